@@ -1,0 +1,77 @@
+"""The teacher's text and its distribution, in memory-mapped shards."""
+
+from enum import IntEnum
+from pathlib import Path
+
+import numpy as np
+
+from distill.errors import DistillError
+from distill.files import atomic, check_format, read_json, write_json
+
+FORMAT = 1
+TOP_K = 32
+
+# One row a token. `top` and `logprob` describe the token that comes next; what they leave of the
+# probability is the tail's mass. A sample is the rows of one conversation.
+ROW = np.dtype([("token", "<i4"), ("role", "u1"), ("top", "<i4", TOP_K), ("logprob", "<f2", TOP_K)])
+Sample = np.ndarray
+
+
+class Role(IntEnum):
+    """Who wrote the next token."""
+
+    GIVEN = 0  # the template or a prompt: no distribution is kept, and no loss is taken
+    ASKED = 1  # the teacher, as the user
+    ANSWER = 2  # the teacher, as itself
+
+
+_HELD_OUT_EVERY = 12
+_MOST_HELD_OUT = 256
+
+
+class Cache:
+    """`fingerprint` names the teacher, template and data; another one's shards are refused."""
+
+    def __init__(self, folder: Path, fingerprint: str) -> None:
+        self.folder, self._index = folder, folder / "index.json"
+        self._state = {"format": FORMAT, "fingerprint": fingerprint}
+        self.shards: list[list[int]] = []  # the lengths of each shard's samples
+        if self._index.exists():
+            index = check_format(read_json(self._index), FORMAT, self._index)
+            if index["fingerprint"] != fingerprint:
+                raise DistillError(f"{folder} holds another teacher's text. Use another --out.")
+            self.shards = index["shards"]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(sum, self.shards))
+
+    def append(self, samples: list[Sample]) -> None:
+        with atomic(self._shard(len(self.shards))) as scratch, scratch.open("wb") as file:
+            np.save(file, np.concatenate(samples))
+        self.shards.append([len(sample) for sample in samples])
+        write_json(self._index, self._state | {"shards": self.shards})
+
+    def samples(self) -> list[Sample]:
+        found: list[Sample] = []
+        for number, lengths in enumerate(self.shards):
+            try:
+                rows = np.asarray(np.load(self._shard(number), mmap_mode="r"))
+            except (OSError, ValueError, EOFError):
+                raise DistillError(
+                    f"{self._shard(number)} is missing or damaged. Start again in another --out."
+                ) from None
+            found += np.split(rows, np.cumsum(lengths)[:-1])
+        return found
+
+    def split(self) -> tuple[list[Sample], list[Sample]]:
+        """Samples to train on, and samples with answers that are held out."""
+        samples = self.samples()
+        answered = [i for i, sample in enumerate(samples) if (sample["role"] == Role.ANSWER).any()]
+        if len(answered) < 2:
+            raise DistillError("the teacher wrote too little. Raise --budget or --tokens.")
+        held = set(answered[:: max(_HELD_OUT_EVERY, len(answered) // _MOST_HELD_OUT)])
+        return [s for i, s in enumerate(samples) if i not in held], [samples[i] for i in sorted(held)]
+
+    def _shard(self, number: int) -> Path:
+        return self.folder / f"{number:05}.npy"

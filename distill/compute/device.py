@@ -1,0 +1,50 @@
+"""Which device and precision torch should use here."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from distill.errors import DistillError
+from distill.machine import Placement
+
+
+def open_device(placement: Placement) -> torch.device:
+    torch.set_num_threads(placement.thread_count)
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    if placement.device == "auto":
+        return torch.device(next(name for name, there in available.items() if there))
+    if not available[placement.device]:
+        raise DistillError(
+            f"--device {placement.device} was asked for, but torch finds no such device. "
+            "Use --device cpu, or install a GPU build from https://pytorch.org/get-started"
+        )
+    return torch.device(placement.device)
+
+
+@cache
+def compute_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it; emulated, it is far slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def seconds_per_call(call: Callable[[], torch.Tensor], repeats: int = 5) -> float:
+    """The best of several, after a warm-up."""
+    times = []
+    for _ in range(repeats + 1):
+        began = time.perf_counter()
+        call().flatten()[0].item()  # waits for the device
+        times.append(time.perf_counter() - began)
+    return min(times[1:])
+
+
+def matmul_rate(device: torch.device) -> float:
+    """FLOPs a second on large square matrices, in the training precision."""
+    side = 2048 if device.type == "cpu" else 8192
+    matrix = torch.randn(side, side, device=device, dtype=compute_dtype(device))
+    return 2 * side**3 / seconds_per_call(lambda: matrix @ matrix)

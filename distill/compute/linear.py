@@ -1,0 +1,75 @@
+"""Matrix products for inference, in the fastest form that this machine has."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from distill.compute.device import compute_dtype, seconds_per_call
+
+Linear = Callable[[Tensor], Tensor]  # [rows, in] -> [rows, out], float32 both
+MakeLinear = Callable[[Tensor, Tensor | None], Linear]
+
+_MIX = 64
+
+
+def exact_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    return lambda x: functional.linear(x, weight, bias)
+
+
+def bfloat16_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    inner = exact_linear(weight.bfloat16(), None if bias is None else bias.bfloat16())
+    return lambda x: inner(x.bfloat16()).float()
+
+
+def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    """About twice float32's speed on AVX2.
+
+    Activations have outlier channels that would take all of the 7 bits that the kernel gives them.
+    An orthogonal mix of each 64 channels, undone in the weights, spreads them out first.
+    """
+    if weight.shape[1] % _MIX:
+        return exact_linear(weight, bias)
+    mixed = _mix(weight)
+    scales = mixed.abs().amax(1).clamp_min(1e-12).double() / 127
+    with warnings.catch_warnings(action="ignore"):  # torch deprecates quantised tensors
+        zeros = torch.zeros(len(scales), dtype=torch.long)
+        integers = torch.quantize_per_channel(mixed, scales, zeros, 0, torch.qint8)
+        packed = torch.ops.quantized.linear_prepack(integers, None)
+
+    def apply(x: Tensor) -> Tensor:
+        x = _mix(x)
+        peak = x.abs().amax(1, keepdim=True).clamp_min_(1e-12)  # the kernel has one scale for all rows
+        y: Tensor = torch.ops.quantized.linear_dynamic(x.div_(peak), packed, True).mul_(peak)
+        return y if bias is None else y.add_(bias)
+
+    return apply
+
+
+@cache
+def fastest_linear(device: torch.device) -> MakeLinear:
+    floats = bfloat16_linear if compute_dtype(device) == torch.bfloat16 else exact_linear
+    if device.type != "cpu":
+        return floats
+    weight, x = torch.ones(2048, 1024), torch.ones(64, 1024)
+    try:
+        as_floats, as_integers = floats(weight, None), int8_linear(weight, None)
+        gain = seconds_per_call(lambda: as_floats(x)) / seconds_per_call(lambda: as_integers(x))
+    except (RuntimeError, AttributeError):  # a build without quantised kernels
+        return floats
+    return int8_linear if gain > 1.2 else floats
+
+
+def _mix(x: Tensor) -> Tensor:
+    return (x.reshape(-1, _MIX) @ _hadamard()).view(x.shape)
+
+
+@cache
+def _hadamard() -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < _MIX:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix / _MIX**0.5

@@ -1,0 +1,23 @@
+"""The architectures that can be pruned, trained and converted: one record each."""
+
+from distill.errors import DistillError
+from distill.families.falcon import FALCON
+from distill.families.family import Family
+from distill.families.gpt2 import GPT2
+from distill.families.llama import LLAMA
+from distill.families.qwen2 import QWEN2
+from distill.families.qwen3 import QWEN3
+
+_BY_TYPE = {
+    model_type: family
+    for family in (LLAMA, QWEN2, QWEN3, FALCON, GPT2)
+    for model_type in family.model_types
+}
+
+
+def family_of(model_type: str) -> Family:
+    if model_type not in _BY_TYPE:
+        raise DistillError(
+            f"its architecture, {model_type!r}, is not supported. Use one of: {', '.join(_BY_TYPE)}."
+        )
+    return _BY_TYPE[model_type]

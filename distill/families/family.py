@@ -1,0 +1,84 @@
+"""The record that describes an architecture."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from distill.shape import Dims, Shape
+
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file: our `parts` stacked, their rows put in `order`, perhaps transposed."""
+
+    name: str
+    parts: tuple[str, ...]
+    order: np.ndarray | None = None
+    transposed: bool = False
+
+    def pack(self, read: Callable[[str], np.ndarray]) -> np.ndarray:
+        parts = [read(part) for part in self.parts]
+        rows = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        rows = rows if self.order is None else rows[self.order]
+        return np.ascontiguousarray(rows.T if self.transposed else rows)
+
+    def unpack(self, stored: np.ndarray, part: str, dims: dict[str, Dims]) -> np.ndarray:
+        rows = stored.T if self.transposed else stored
+        start = sum(dims[earlier][0] for earlier in self.parts[: self.parts.index(part)])
+        span = slice(start, start + dims[part][0])
+        return np.ascontiguousarray(rows[span if self.order is None else np.argsort(self.order)[span]])
+
+    def dims(self, dims: dict[str, Dims]) -> Dims:
+        stacked = (sum(dims[part][0] for part in self.parts), *dims[self.parts[0]][1:])
+        return stacked[::-1] if self.transposed else stacked
+
+
+def module(name: str, *parts: str, order: np.ndarray | None = None, transposed: bool = False) -> Stored:
+    """A weight and its bias, if there is one. `{}` in the name stands for the layer."""
+    return Stored(name, parts, order, transposed)
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # also llama.cpp's name for the architecture
+    model_types: tuple[str, ...]  # transformers' names
+    read_config: Callable[[Config], Shape]
+    write_config: Callable[[Shape], Config]
+    hf_modules: Callable[[Shape], list[Stored]]
+    gguf_modules: Callable[[Shape], list[Stored]]
+    traits: Config = field(default_factory=dict)  # Shape fields that the architecture fixes
+    free_heads: bool = False  # whether heads x head size may differ from the width
+
+    def hf_tensors(self, shape: Shape) -> list[Stored]:
+        return list(_tensors(self.hf_modules(shape), shape))
+
+    def gguf_tensors(self, shape: Shape) -> list[Stored]:
+        return list(_tensors(self.gguf_modules(shape), shape))
+
+
+def _tensors(modules: list[Stored], shape: Shape) -> Iterator[Stored]:
+    present = shape.tensors()
+    for layer in (None, *range(shape.layers)):
+        prefix = "" if layer is None else f"{layer}."
+        for stored in modules:
+            for kind in ("weight", "bias"):
+                parts = tuple(f"{prefix}{part}.{kind}" for part in stored.parts)
+                if parts[0] in present:
+                    yield replace(stored, name=f"{stored.name.format(layer)}.{kind}", parts=parts)
+
+
+GGUF_COMMON = [
+    module("token_embd", "embed"),
+    module("position_embd", "positions"),
+    module("output_norm", "norm"),
+    module("output", "head"),
+    module("blk.{}.attn_output", "o"),
+    module("blk.{}.ffn_gate", "gate"),
+    module("blk.{}.ffn_up", "up"),
+    module("blk.{}.ffn_down", "down"),
+]
+GGUF_NORMS = [module("blk.{}.attn_norm", "attn_norm"), module("blk.{}.ffn_norm", "ffn_norm")]

@@ -1,0 +1,85 @@
+"""Llama, Mistral and SmolLM. The Qwen families reuse these pieces."""
+
+import numpy as np
+
+from distill.errors import DistillError
+from distill.families.family import GGUF_COMMON, GGUF_NORMS, Config, Family, Stored, module
+from distill.families.rope import read_rope, write_rope
+from distill.shape import Shape
+
+HF_MODULES = [
+    module("model.embed_tokens", "embed"),
+    module("model.norm", "norm"),
+    module("lm_head", "head"),
+    module("model.layers.{}.input_layernorm", "attn_norm"),
+    module("model.layers.{}.post_attention_layernorm", "ffn_norm"),
+    *(module(f"model.layers.{{}}.self_attn.{name}_proj", name) for name in "qkvo"),
+    *(module(f"model.layers.{{}}.mlp.{name}_proj", name) for name in ("gate", "up", "down")),
+]
+
+
+def read_config(config: Config) -> Shape:
+    if config.get("hidden_act", "silu") != "silu":
+        raise DistillError(f"llama.cpp can't run its activation, {config['hidden_act']}.")
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    attention_biases = tuple("qkvo") if config.get("attention_bias") else ()
+    return Shape(
+        layers=config["num_hidden_layers"],
+        hidden=hidden,
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads") or heads,
+        head_size=config.get("head_dim") or hidden // heads,
+        ffn=config["intermediate_size"],
+        vocab=config["vocab_size"],
+        context=config.get("max_position_embeddings", 2048),
+        norm_eps=config.get("rms_norm_eps", 1e-6),
+        tied=config.get("tie_word_embeddings", False),
+        rope=read_rope(config),
+        biased=attention_biases + (("gate", "up", "down") if config.get("mlp_bias") else ()),
+    )
+
+
+def write_config(shape: Shape, model_type: str) -> Config:
+    return {
+        "architectures": [f"{model_type.capitalize()}ForCausalLM"],
+        "model_type": model_type,
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_size,
+        "intermediate_size": shape.ffn,
+        "vocab_size": shape.vocab,
+        "max_position_embeddings": shape.context,
+        "rms_norm_eps": shape.norm_eps,
+        "tie_word_embeddings": shape.tied,
+        "attention_bias": "o" in shape.biased,
+        "mlp_bias": "down" in shape.biased,
+        **write_rope(shape.rope),
+    }
+
+
+def _interleaved(heads: int, head_size: int) -> np.ndarray:
+    """llama.cpp rotates neighbouring rows of a head; transformers pairs its two halves."""
+    return np.arange(heads * head_size).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+
+
+def _gguf_modules(shape: Shape) -> list[Stored]:
+    return [
+        *GGUF_COMMON,
+        *GGUF_NORMS,
+        module("blk.{}.attn_q", "q", order=_interleaved(shape.heads, shape.head_size)),
+        module("blk.{}.attn_k", "k", order=_interleaved(shape.kv_heads, shape.head_size)),
+        module("blk.{}.attn_v", "v"),
+    ]
+
+
+LLAMA = Family(
+    name="llama",
+    model_types=("llama", "mistral"),
+    read_config=read_config,
+    write_config=lambda shape: write_config(shape, "llama"),
+    hf_modules=lambda shape: HF_MODULES,
+    gguf_modules=_gguf_modules,
+    free_heads=True,
+)

@@ -1,0 +1,82 @@
+"""A Shape as GGUF metadata, and back. The keys are the same in every family."""
+
+from dataclasses import replace
+from typing import Any
+
+from gguf import GGUFValue, GGUFValueType
+
+from distill.errors import DistillError
+from distill.families.family import Config, Family
+from distill.families.rope import llama3_settings
+from distill.gguf_file import GGUFFile, Metadata
+from distill.shape import Shape
+
+ROPE_DIVISORS = "rope_freqs.weight"
+
+_SIZES = {
+    "layers": "block_count",
+    "context": "context_length",
+    "hidden": "embedding_length",
+    "ffn": "feed_forward_length",
+    "heads": "attention.head_count",
+    "kv_heads": "attention.head_count_kv",
+    "head_size": "attention.key_length",
+}
+_ROPE_SCALING = {
+    "rope_type": "rope.scaling.type",
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+}
+_TYPES = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
+
+
+def _epsilon_key(layer_norm: bool) -> str:
+    return "attention.layer_norm_epsilon" if layer_norm else "attention.layer_norm_rms_epsilon"
+
+
+def write_metadata(family: Family, shape: Shape) -> Metadata:
+    values: dict[str, Any] = {key: getattr(shape, name) for name, key in _SIZES.items()}
+    values["attention.value_length"] = shape.head_size
+    values["vocab_size"] = shape.vocab
+    values[_epsilon_key(shape.layer_norm)] = float(shape.norm_eps)
+    if shape.rope:
+        values["rope.freq_base"] = shape.rope["rope_theta"]
+        values["rope.dimension_count"] = shape.head_size
+    if shape.rope.get("rope_type") in ("linear", "yarn"):
+        rope = shape.rope | {"factor": float(shape.rope["factor"])}
+        values |= {key: rope[name] for name, key in _ROPE_SCALING.items() if name in rope}
+    return {f"{family.name}.{key}": GGUFValue(v, _TYPES[type(v)]) for key, v in values.items()}
+
+
+def read_metadata(family: Family, file: GGUFFile) -> Shape:
+    prefix = f"{family.name}."
+    values = {key.removeprefix(prefix): field.value for key, field in file.metadata.items()}
+    if values.get("expert_count"):
+        raise DistillError("it is a mixture of experts, which is not supported. Use a dense model.")
+    values.setdefault(_SIZES["kv_heads"], values[_SIZES["heads"]])
+    values.setdefault(_SIZES["head_size"], values[_SIZES["hidden"]] // values[_SIZES["heads"]])
+    shape = Shape(
+        **{name: values[key] for name, key in _SIZES.items()},
+        vocab=file.tensors["token_embd.weight"].dims[0],
+        norm_eps=values[_epsilon_key(family.traits.get("layer_norm", False))],
+        tied="output.weight" not in file.tensors,
+        **({"rope": _read_rope(values, file)} | family.traits),
+    )
+    shape = replace(shape, shared_norm=shape.parallel and "blk.0.attn_norm_2.weight" not in file.tensors)
+    has_bias = {
+        part
+        for stored in family.gguf_modules(shape)
+        if f"{stored.name.format(0)}.bias" in file.tensors
+        for part in stored.parts
+    }
+    return replace(shape, biased=tuple(x for x in (*"qkvo", "gate", "up", "down") if x in has_bias))
+
+
+def _read_rope(values: dict[str, Any], file: GGUFFile) -> Config:
+    theta = values.get("rope.freq_base", 10000.0)
+    if ROPE_DIVISORS in file.tensors:
+        return llama3_settings(file.tensors[ROPE_DIVISORS].floats(), theta)
+    rope = {"rope_type": "default", "rope_theta": theta}
+    if values.get(_ROPE_SCALING["rope_type"]) in ("linear", "yarn"):
+        rope |= {name: values[key] for name, key in _ROPE_SCALING.items() if key in values}
+    return rope

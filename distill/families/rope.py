@@ -1,0 +1,59 @@
+"""Rotary position settings, in transformers' form and in llama.cpp's."""
+
+from itertools import product
+
+import numpy as np
+
+from distill.errors import DistillError
+from distill.families.family import Config
+
+_PLAIN_KEYS = {"rope_type", "rope_theta", "factor", "original_max_position_embeddings"}
+
+
+def read_rope(config: Config) -> Config:
+    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    rope["rope_theta"] = float(rope.get("rope_theta", config.get("rope_theta", 10000)))
+    kind = rope["rope_type"]
+    if kind in ("default", "dynamic"):  # dynamic scaling starts beyond the trained context
+        return {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+    if kind == "llama3" or (kind in ("linear", "yarn") and set(rope) <= _PLAIN_KEYS):
+        return rope
+    raise DistillError(
+        f"the RoPE scaling {rope} is not supported. "
+        "Use a model with none, or with llama3, linear or plain yarn scaling."
+    )
+
+
+def write_rope(rope: Config) -> Config:
+    """Both spellings, so that transformers 4 and 5 and other readers agree."""
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    scaled = {} if rope["rope_type"] == "default" else {"rope_scaling": scaling}
+    return {"rope_theta": rope["rope_theta"], **scaled}
+
+
+def llama3_divisors(rope: Config, head_size: int) -> np.ndarray:
+    """What Llama 3 divides each frequency by: llama.cpp's `rope_freqs` tensor."""
+    wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, head_size, 2) / head_size)
+    turns = rope["original_max_position_embeddings"] / wavelengths
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    unscaled = np.clip((turns - low) / (high - low), 0, 1)
+    return (1 / (unscaled + (1 - unscaled) / rope["factor"])).astype(np.float32)
+
+
+def llama3_settings(divisors: np.ndarray, theta: float) -> Config:
+    """The settings behind a `rope_freqs` tensor, which is all that a GGUF keeps of them."""
+    for high, power in product((4, 2, 8, 16, 32), (13, *range(3, 21))):
+        rope = {
+            "rope_type": "llama3",
+            "rope_theta": theta,
+            "factor": float(divisors.max()),
+            "low_freq_factor": 1.0,
+            "high_freq_factor": float(high),
+            "original_max_position_embeddings": 2**power,
+        }
+        if np.allclose(llama3_divisors(rope, 2 * len(divisors)), divisors, rtol=1e-3):
+            return rope
+    raise DistillError(
+        "its rope_freqs tensor is not Llama 3's scaling. Use the model's transformers folder."
+    )

@@ -1,0 +1,78 @@
+"""Writing that either completes or leaves the old state alone."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from distill.errors import DistillError
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a scratch path; the file or folder made there becomes `path` on success."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield scratch
+        if scratch.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        scratch.replace(path)
+    finally:
+        remove(scratch)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="replace")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise DistillError(f"{path} is not valid JSON ({error}). Restore the file.") from None
+    if not isinstance(value, dict):
+        raise DistillError(f"{path} should hold a JSON object. Restore the file.")
+    return value
+
+
+def check_format(record: dict[str, Any], known: int, path: Path) -> dict[str, Any]:
+    if record.get("format") != known:
+        raise DistillError(
+            f"{path} has format {record.get('format')}, and this release reads format {known}. "
+            "Upgrade draftsmith, or use another folder."
+        )
+    return record
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def fingerprint(paths: list[Path]) -> str:
+    """Identifies files by size and evenly spread samples: quick at any size, stable when moved."""
+    state = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        state.update(str(size).encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // 256, 1 << 16)):
+                file.seek(offset)
+                state.update(file.read(1 << 16))
+    return state.hexdigest()[:16]

@@ -1,0 +1,133 @@
+"""Reads a GGUF's header and maps its tensors.
+
+`gguf.GGUFReader` makes an array per token, which takes seconds on a real vocabulary, and it trusts
+the counts in a damaged file. This reads the header directly and refuses such files by name.
+"""
+
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
+
+from distill.errors import DistillError
+
+Metadata = dict[str, GGUFValue]
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dims: tuple[int, ...]  # outermost first, as in numpy
+    type: GGMLQuantizationType
+    data: np.ndarray  # bytes, with one row of the tensor in each row
+
+    def floats(self) -> np.ndarray:
+        return np.array(gguf.dequantize(self.data, self.type), np.float32).reshape(self.dims)
+
+
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def split_parts(path: Path) -> list[Path]:
+    """Every file of the model that `path` is part of, in order."""
+    match = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)
+    if not match:
+        return [path]
+    stem, count = match.groups()
+    parts = [path.with_name(f"{stem}-{n + 1:05}-of-{count}.gguf") for n in range(int(count))]
+    for part in parts:
+        if not part.is_file():
+            raise DistillError(f"{part} is missing. Download every part into one folder.")
+    return parts
+
+
+class GGUFFile:
+    def __init__(self, path: Path) -> None:
+        self.parts = split_parts(path)
+        self.metadata: Metadata = {}
+        self.tensors: dict[str, Tensor] = {}
+        for part in self.parts:
+            try:
+                metadata, tensors = _Parser(part).parse()
+            except (struct.error, ValueError, KeyError, OverflowError) as error:
+                raise DistillError(
+                    f"{part} is cut short or damaged ({error}). Download it again."
+                ) from None
+            self.metadata = metadata | self.metadata
+            self.tensors |= tensors
+        self.architecture: str = self.get("general.architecture", "")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.metadata[key].value if key in self.metadata else default
+
+    def tokenizer_keys(self) -> Metadata:
+        return {key: value for key, value in self.metadata.items() if key.startswith("tokenizer.")}
+
+
+class _Parser:
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.offset = 0
+
+    def parse(self) -> tuple[Metadata, dict[str, Tensor]]:
+        magic, version, tensor_count, key_count = self.unpack("4sIQQ")
+        if magic != b"GGUF" or version not in (2, 3):
+            raise ValueError("not GGUF version 2 or 3")
+        metadata = {self.string(): self.value() for _ in self.bounded(key_count)}
+        infos = [self.tensor_info() for _ in self.bounded(tensor_count)]
+        alignment = metadata["general.alignment"].value if "general.alignment" in metadata else 32
+        start = self.offset + -self.offset % max(alignment, 1)
+        tensors = {}
+        for name, dims, kind, offset in infos:
+            layout = gguf.quant_shape_to_byte_shape(dims, kind)
+            if start + offset + prod(layout) > len(self.data):
+                raise ValueError(f"tensor {name} ends beyond the end of the file")
+            data = np.frombuffer(self.data, np.uint8, prod(layout), start + offset)
+            tensors[name] = Tensor(dims, kind, data.reshape(layout))
+        return metadata, tensors
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from("<" + layout, self.data, self.offset)
+        self.offset += struct.calcsize("<" + layout)
+        return values
+
+    def bounded(self, count: int) -> range:
+        if count > len(self.data) - self.offset:
+            raise ValueError(f"a count of {count} is more than the file holds")
+        return range(count)
+
+    def string(self) -> str:
+        length = len(self.bounded(*self.unpack("Q")))
+        self.offset += length
+        return self.data[self.offset - length : self.offset].decode(errors="surrogateescape")
+
+    def value(self) -> GGUFValue:
+        kind = GGUFValueType(*self.unpack("I"))
+        if kind == GGUFValueType.STRING:
+            return GGUFValue(self.string(), kind)
+        if kind != GGUFValueType.ARRAY:
+            return GGUFValue(self.unpack(_SCALARS[kind])[0], kind)
+        item, count = self.unpack("IQ")
+        if item == GGUFValueType.STRING:
+            items = [self.string() for _ in self.bounded(count)]
+        else:
+            items = list(self.unpack(f"{len(self.bounded(count))}{_SCALARS[item]}"))
+        return GGUFValue(items, kind, GGUFValueType(item))
+
+    def tensor_info(self) -> tuple[str, tuple[int, ...], GGMLQuantizationType, int]:
+        name, (rank,) = self.string(), self.unpack("I")
+        if not 1 <= rank <= 4:
+            raise ValueError(f"tensor {name} has {rank} dimensions")
+        *dims, kind, offset = self.unpack(f"{rank}QIQ")
+        return name, tuple(reversed(dims)), GGMLQuantizationType(kind), offset

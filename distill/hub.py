@@ -1,0 +1,77 @@
+"""From what a user calls a model to a local folder or file."""
+
+import os
+import re
+from pathlib import Path
+
+from distill.errors import DistillError
+
+SHORT_NAMES = {
+    "falcon-180b": "tiiuae/falcon-180B",
+    "falcon-40b": "tiiuae/falcon-40b",
+    "falcon-7b": "tiiuae/falcon-7b",
+    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "gpt2": "openai-community/gpt2",
+    "distilgpt2": "distilbert/distilgpt2",
+}
+
+# The smallest published model with the same vocabulary, by a pattern in the target's name.
+_SIBLINGS = {
+    r"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    r"qwen2\.5.coder": "Qwen/Qwen2.5-Coder-0.5B-Instruct",
+    r"qwen2\.5": "Qwen/Qwen2.5-0.5B-Instruct",
+    r"qwen3(?![.\d])": "Qwen/Qwen3-0.6B",
+    r"llama.3\.[123]": "meta-llama/Llama-3.2-1B-Instruct",
+    r"falcon.(40|180)b": "tiiuae/falcon-7b",
+    r"\bgpt2": "distilbert/distilgpt2",
+}
+
+_METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+def sibling_of(name: str) -> str | None:
+    """The off-the-shelf draft for a model of this name, if one is known."""
+    for pattern, sibling in _SIBLINGS.items():
+        if re.search(pattern, name, re.IGNORECASE):
+            return None if sibling == SHORT_NAMES.get(name.lower(), name) else sibling
+    return None
+
+
+def cache_home() -> Path:
+    if home := os.environ.get("DISTILL_CACHE"):
+        return Path(home)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftsmith"
+
+
+def locate(model: str | Path, *, weights: bool = True) -> Path:
+    """A local path for `model`. From the hub, the weights are fetched only if asked for."""
+    path = Path(model).expanduser()
+    if str(model) and path.exists():
+        return path
+    repo = SHORT_NAMES.get(str(model).lower(), str(model))
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) or repo.lower().endswith(".gguf"):
+        raise DistillError(
+            f"there is no model at {model}. "
+            "Give a GGUF file, a transformers folder, or a hub id such as owner/name."
+        )
+    return _download(repo, _METADATA + ["model*.safetensors"] * weights)
+
+
+def _download(repo: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except errors.GatedRepoError:
+        raise DistillError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
+            "then sign in with: hf auth login"
+        ) from None
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, ValueError) as error:
+        raise DistillError(
+            f"{repo} is not a local path, and the hub did not serve it "
+            f"({str(error).strip().splitlines()[0]}). "
+            "Check the name and the connection; for a private model, run: hf auth login"
+        ) from None

@@ -1,0 +1,70 @@
+"""Process-wide parts of llama.cpp: start-up, its log, GPU support and the quantiser."""
+
+import ctypes
+import os
+from collections import deque
+from functools import cache
+from pathlib import Path
+
+import llama_cpp
+from gguf import GGMLQuantizationType
+
+from distill.errors import DistillError
+
+QUANTS = (
+    *("F32", "F16", "Q8_0", "Q5_0", "Q4_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S"),
+    *("Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+)
+
+_ERROR_LEVEL = 4
+_errors: deque[str] = deque(maxlen=3)
+
+
+@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
+def _keep_errors(level: int, text: bytes, _: ctypes.c_void_p) -> None:
+    if level == _ERROR_LEVEL:
+        _errors.append(text.decode(errors="replace").strip())
+
+
+@cache
+def _initialise() -> None:
+    llama_cpp.llama_log_set(_keep_errors, ctypes.c_void_p(0))
+    llama_cpp.llama_backend_init()
+
+
+def prepare() -> None:
+    """Call before anything whose failure `last_error` should explain."""
+    _initialise()
+    _errors.clear()
+
+
+def last_error() -> str:
+    return _errors[0] if _errors else "it gave no reason"
+
+
+def gpu_layers_for(device: str, asked: int | None) -> int:
+    """The number of layers to offload; -1 is all of them."""
+    prepare()
+    available = llama_cpp.llama_supports_gpu_offload()
+    if not available and (asked or (asked is None and device in ("cuda", "mps"))):
+        backend = "METAL" if device == "mps" else "CUDA"
+        raise DistillError(
+            "a GPU was asked for, but this llama-cpp-python finds none. Use --device cpu, or "
+            f'rebuild it: CMAKE_ARGS="-DGGML_{backend}=on" pip install --force-reinstall '
+            f"--no-cache-dir llama-cpp-python=={llama_cpp.__version__}"
+        )
+    if asked is not None:
+        return asked
+    return -1 if available and device != "cpu" else 0
+
+
+def quantise(source: Path, out: Path, quant: str, *, small_head: bool = False) -> None:
+    """With `small_head`, the output head gets the body's type; the presets keep it larger."""
+    prepare()
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{'ALL' if quant == 'F32' else 'MOSTLY'}_{quant}")
+    params.allow_requantize = True
+    if small_head:
+        params.output_tensor_type = params.token_embedding_type = GGMLQuantizationType[quant[:4]]
+    if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(out), ctypes.byref(params)):
+        raise DistillError(f"llama.cpp can't quantise to {quant}: {last_error()}. Try --quant F16.")

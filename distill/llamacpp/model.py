@@ -1,0 +1,81 @@
+"""A GGUF loaded by llama.cpp, with its tokenizer."""
+
+import ctypes
+import os
+import weakref
+from functools import cached_property
+from pathlib import Path
+
+import llama_cpp
+
+from distill.errors import DistillError
+from distill.gguf_file import GGUFFile
+from distill.llamacpp.library import last_error, prepare
+from distill.vocab import Vocabulary
+
+
+class Model:
+    def __init__(self, path: Path, *, gpu_layers: int = 0, vocab_only: bool = False) -> None:
+        self.path, self.file, self.gpu_layers = path, GGUFFile(path), gpu_layers
+        tokens = self.file.get("tokenizer.ggml.tokens")
+        if not tokens:
+            raise DistillError(f"{path} has no vocabulary. Give a language model, not an mmproj.")
+        if len(set(filter(None, tokens))) < len(list(filter(None, tokens))):
+            raise DistillError(f"{path} has duplicate tokens. Convert it again from its source.")
+        prepare()
+        params = llama_cpp.llama_model_default_params()
+        params.n_gpu_layers, params.vocab_only = gpu_layers, vocab_only
+        handle = llama_cpp.llama_model_load_from_file(os.fsencode(self.file.parts[0]), params)
+        if not handle:
+            raise DistillError(f"llama.cpp can't load {path}: {last_error()}. Use another file.")
+        self.handle = handle
+        weakref.finalize(self, llama_cpp.llama_model_free, handle).atexit = False
+        vocab = llama_cpp.llama_model_get_vocab(handle)
+        assert vocab
+        self._vocab = vocab
+        self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(vocab)
+        self.bos: int = llama_cpp.llama_vocab_bos(vocab)
+        self.eos: int = llama_cpp.llama_vocab_eos(vocab)
+        self.trained_context: int = self.file.get(f"{self.file.architecture}.context_length", 2048)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        texts = (llama_cpp.llama_vocab_get_text(self._vocab, i) for i in range(self.vocab_size))
+        return Vocabulary(
+            kind=self.file.get("tokenizer.ggml.model"),
+            tokens=[text.decode(errors="surrogateescape") for text in texts],
+            added_bos=self.bos if llama_cpp.llama_vocab_get_add_bos(self._vocab) else None,
+            added_eos=self.eos if llama_cpp.llama_vocab_get_add_eos(self._vocab) else None,
+        )
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        is_end = llama_cpp.llama_vocab_is_eog
+        return frozenset(i for i in range(self.vocab_size) if is_end(self._vocab, i))
+
+    def require_rollback(self) -> None:
+        """Refuses models whose state can't forget a rejected token."""
+        for kind in ("is_recurrent", "is_hybrid", "is_diffusion", "has_encoder"):
+            if getattr(llama_cpp, f"llama_model_{kind}")(self.handle):
+                raise DistillError(
+                    f"{self.path} ({self.file.architecture}) can't take back rejected tokens, "
+                    "which speculation needs. Use a plain attention model."
+                )
+
+    def tokenize(self, text: str) -> list[int]:
+        """Special tokens in the text are recognised; none is added."""
+        data = text.encode(errors="replace")
+        buffer = (llama_cpp.llama_token * (3 * len(data) + 8))()
+        count = llama_cpp.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, True)
+        return list(buffer[:count])
+
+    def piece(self, token: int) -> bytes:
+        if not 0 <= token < self.vocab_size:
+            return b""
+        size = -llama_cpp.llama_token_to_piece(self._vocab, token, ctypes.create_string_buffer(1), 0, 0, True)
+        buffer = ctypes.create_string_buffer(size)
+        llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
+        return buffer.raw
+
+    def text(self, tokens: list[int]) -> str:
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")

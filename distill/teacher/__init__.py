@@ -1,0 +1,1 @@
+"""The teacher writes the training text, many sequences at once."""

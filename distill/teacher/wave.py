@@ -1,0 +1,104 @@
+"""A wave: one batch of conversations, written in lockstep, with the distribution kept."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from os.path import commonprefix
+
+import numpy as np
+import torch
+
+from distill.cache import ROW, TOP_K, Role, Sample
+from distill.teacher.engines import Engine
+
+_MOST_FED = 512  # tokens a step, over all sequences
+_THIN = 6  # a wave ends when under one sequence in this many is left: small batches are slow
+
+
+@dataclass(frozen=True)
+class Write:
+    """The teacher's turn. It ends at an end token, at `most` tokens, or at a stop after `least`."""
+
+    role: Role
+    temperature: float
+    most: int
+    least: int = 0
+    stops: frozenset[int] = frozenset()
+
+
+Script = list[list[int] | Write]  # given tokens and the teacher's turns; it starts with tokens
+
+
+class _Conversation:
+    def __init__(self, script: Script, length: int) -> None:
+        self.parts, self.length = deque(script), length
+        self.rows = np.zeros(length, ROW)
+        self.fed = self.written = 0
+        self.unfed: list[int] = []
+        self._take_given()
+
+    def feed(self, count: int) -> list[int]:
+        tokens, self.unfed = self.unfed[:count], self.unfed[count:]
+        self.rows["token"][self.fed : self.fed + count] = tokens
+        self.fed += count
+        return tokens
+
+    def write(self, top: np.ndarray, logprob: np.ndarray, noise: np.ndarray, ends: frozenset[int]) -> None:
+        turn = self.parts[0]
+        assert isinstance(turn, Write)
+        self.rows[self.fed - 1] = self.rows["token"][self.fed - 1], turn.role, top, logprob
+        token = int(top[np.argmax(logprob + turn.temperature * noise)])  # the Gumbel-max trick
+        self.written += 1
+        if token not in ends:
+            self.unfed.append(token)
+        stopped = self.written >= turn.least and token in turn.stops
+        if token in ends or stopped or self.written >= turn.most:
+            self.parts.popleft()
+            self.written = 0
+            self._take_given()
+
+    @property
+    def finished(self) -> bool:
+        return not self.parts or self.fed + len(self.unfed) > self.length
+
+    def sample(self) -> Sample:
+        taught = np.flatnonzero(self.rows["role"])
+        return self.rows[: taught[-1] + 1 if taught.size else 0]
+
+    def _take_given(self) -> None:
+        while self.parts and isinstance(given := self.parts[0], list):
+            self.unfed += given
+            self.parts.popleft()
+
+
+def write_wave(
+    engine: Engine,
+    scripts: list[Script],
+    length: int,
+    ends: frozenset[int],
+    rng: np.random.Generator,
+    go_on: Callable[[int], bool],
+) -> list[Sample]:
+    """`go_on` is told how many tokens the teacher has written, and can end the wave early."""
+    conversations = [_Conversation(script, length) for script in scripts]
+    live = list(conversations)
+    prefix = list(commonprefix([c.unfed[:-1] for c in live]))[:_MOST_FED]  # type: ignore[arg-type]
+    engine.start(prefix, len(live), length)
+    for conversation in live:
+        conversation.feed(len(prefix))
+    written = 0
+    while len(live) * _THIN >= len(scripts) and go_on(written):
+        count = min(max(_MOST_FED // len(live), 1), *(len(c.unfed) for c in live))
+        logits = engine.step([conversation.feed(count) for conversation in live])
+        best = logits.topk(TOP_K)
+        logprob = (best.values - torch.logsumexp(logits, -1, keepdim=True)).cpu().numpy()
+        top, noise = best.indices.cpu().numpy(), rng.gumbel(size=logprob.shape)
+        for row in reversed(range(len(live))):
+            if not live[row].unfed:
+                live[row].write(top[row], logprob[row], noise[row], ends)
+                written += 1
+            if live[row].finished:
+                engine.drop(row)
+                live[row] = live[-1]
+                live.pop()
+    return [sample for c in conversations if len(sample := c.sample())]

@@ -1,0 +1,136 @@
+"""A model's tensors by name, one at a time, from safetensors shards or a GGUF."""
+
+import json
+import struct
+from collections.abc import Callable
+from functools import cached_property
+from math import prod
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from distill.errors import DistillError
+from distill.families import family_of
+from distill.families.metadata import read_metadata
+from distill.files import fingerprint, read_json
+from distill.gguf_file import GGUFFile, Tensor, is_gguf, split_parts
+
+Read = Callable[[str], np.ndarray]
+
+_FLOATS = {name: GGMLQuantizationType[name] for name in ("F32", "F16", "BF16")}
+
+
+class Weights:
+    """Opening needs only the config; tensors are checked and mapped when first asked for."""
+
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.path, self.name = path, name or str(path)
+        self.gguf = open_gguf(path) if path.is_file() else None
+        try:
+            if self.gguf:
+                self.family = family_of(self.gguf.architecture)
+                self.shape = read_metadata(self.family, self.gguf)
+            else:
+                config = _read_config(path)
+                self.family = family_of(str(config.get("model_type")))
+                self.shape = self.family.read_config(config)
+            self._dims = self.shape.tensors()
+        except DistillError as error:
+            raise DistillError(f"{self.name} can't be used: {error}") from None
+        except (KeyError, TypeError, ZeroDivisionError) as error:
+            raise DistillError(
+                f"{self.name} has a missing or invalid setting ({error}). Download it again."
+            ) from None
+        layout = self.family.gguf_tensors if self.gguf else self.family.hf_tensors
+        self._stored = {part: stored for stored in layout(self.shape) for part in stored.parts}
+
+    def read(self, name: str) -> np.ndarray:
+        """One of `shape.tensors()`, as float32."""
+        stored = self._stored[name]
+        return stored.unpack(self._tensors[stored.name].floats(), name, self._dims)
+
+    def verify(self) -> None:
+        """Raises unless every tensor is there, whole and of the right shape."""
+        _ = self._tensors
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        found = self.gguf.tensors if self.gguf else _map_shards(self.path)
+        tensors = {}
+        for stored in self._stored.values():
+            # Checkpoints of a bare base model lack the outermost prefix.
+            tensor = found.get(stored.name) or found.get(stored.name.partition(".")[2])
+            if tensor is None or tensor.dims != stored.dims(self._dims):
+                raise DistillError(
+                    f"{self.name} has no float tensor {stored.name} of shape "
+                    f"{stored.dims(self._dims)}, which its config calls for. Download it again."
+                )
+            tensors[stored.name] = tensor
+        return tensors
+
+
+def open_gguf(path: Path) -> GGUFFile:
+    if not is_gguf(path):
+        with path.open("rb") as file:
+            pointer = file.read(24).startswith(b"version https://git-lfs")
+        raise DistillError(
+            f"{path} is a Git LFS pointer. Fetch the real file with: git lfs pull"
+            if pointer
+            else f"{path} is not a GGUF. Give a GGUF file, a transformers folder or a hub id."
+        )
+    return GGUFFile(path)
+
+
+def model_fingerprint(path: Path) -> str:
+    if path.is_file():
+        return fingerprint(split_parts(path))
+    patterns = ("config.json", "tokenizer*", "*.jinja", "*.safetensors")
+    return fingerprint([file for pattern in patterns for file in sorted(path.glob(pattern))])
+
+
+def _read_config(folder: Path) -> dict[str, object]:
+    if not (folder / "config.json").is_file():
+        raise DistillError("it has no config.json. Give a transformers folder or a GGUF file.")
+    config = read_json(folder / "config.json")
+    if config.get("quantization_config") or config.get("quantization"):
+        raise DistillError(
+            "its weights are quantised for another runtime (GPTQ, AWQ, bitsandbytes or MLX). "
+            "Use the original model, or a GGUF of it."
+        )
+    return config
+
+
+def _map_shards(folder: Path) -> dict[str, Tensor]:
+    if (index := folder / "model.safetensors.index.json").exists():
+        shards = [folder / name for name in sorted({*read_json(index)["weight_map"].values()})]
+    else:
+        shards = sorted(folder.glob("*.safetensors"))
+    if not shards:
+        raise DistillError(
+            f"{folder} has no .safetensors weights, and pickled ones are never loaded. "
+            "Use a safetensors or GGUF copy of the model."
+        )
+    tensors: dict[str, Tensor] = {}
+    for shard in shards:
+        try:
+            tensors |= _map_shard(shard)
+        except (OSError, ValueError, KeyError, struct.error):
+            raise DistillError(f"{shard} is missing or cut short. Download it again.") from None
+    return tensors
+
+
+def _map_shard(path: Path) -> dict[str, Tensor]:
+    """Mapped by hand because safetensors' own reader needs torch for bfloat16."""
+    data = np.memmap(path, np.uint8, "r")
+    start = 8 + struct.unpack_from("<Q", data.data)[0]
+    if start > min(len(data), 1 << 27):
+        raise ValueError("the header is longer than the file")
+    tensors = {}
+    for name, entry in json.loads(data[8:start].tobytes()).items():
+        if (kind := _FLOATS.get(entry.get("dtype"))) is not None and entry["shape"]:
+            layout = gguf.quant_shape_to_byte_shape(entry["shape"], kind)
+            rows = data[start + entry["data_offsets"][0] :][: prod(layout)].reshape(layout)
+            tensors[name] = Tensor(tuple(entry["shape"]), kind, np.asarray(rows))
+    return tensors

@@ -1,0 +1,161 @@
+"""Any model as a GGUF: converted, quantised, and given another model's vocabulary."""
+
+import tempfile
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValue, GGUFValueType, LlamaFileType
+
+from distill.errors import DistillError
+from distill.export.tokenizer import tokenizer_keys
+from distill.export.writer import Pending, write_gguf
+from distill.families.metadata import ROPE_DIVISORS, write_metadata
+from distill.families.rope import llama3_divisors
+from distill.files import atomic
+from distill.gguf_file import Metadata, Tensor
+from distill.llamacpp import QUANTS, quantise
+from distill.machine import require_disk
+from distill.progress import note
+from distill.vocab import same_language, source_rows, take_rows
+from distill.weights import Weights, open_gguf
+
+MADE_BY = "draftsmith.format"
+FORMAT = 1
+
+_TOKENS = "tokenizer.ggml.tokens"
+_BY_TOKEN = ("token_embd.weight", "output.weight", "output.bias")
+
+
+@dataclass(frozen=True)
+class _Contents:
+    architecture: str
+    metadata: Metadata
+    tensors: dict[str, Pending]
+
+
+def check_quant(quant: str) -> str:
+    if quant.upper() not in QUANTS:
+        raise DistillError(f"--quant {quant} is unknown. Use one of: {', '.join(QUANTS)}.")
+    return quant.upper()
+
+
+def vocabulary_keys(model: Path) -> Metadata:
+    """The `tokenizer.*` keys of a GGUF, or those that a folder converts to."""
+    if model.is_file():
+        keys = open_gguf(model).tokenizer_keys()
+        if _TOKENS not in keys:
+            raise DistillError(f"{model} has no vocabulary. Give a language model's GGUF.")
+        return keys
+    return tokenizer_keys(model, Weights(model).shape.vocab)
+
+
+def convert(
+    model: Path,
+    out: Path,
+    quant: str | None,
+    *,
+    match: Metadata | None = None,
+    name: str | None = None,
+    small_head: bool = False,
+) -> None:
+    """Without `quant`, a GGUF keeps its types and a folder becomes F16."""
+    if model.is_file():
+        contents = _from_gguf(model)
+    else:
+        contents = _from_folder(model, Type.F32 if quant == "F32" else Type.F16, name or model.name)
+    if match:
+        contents = _matched(contents, match)
+    metadata = contents.metadata | {MADE_BY: GGUFValue(FORMAT, GGUFValueType.UINT32)}
+    written_as_asked = quant is None or (model.is_dir() and quant in ("F16", "F32"))
+    size = sum(tensor.size for tensor in contents.tensors.values())
+    require_disk(size if written_as_asked else 2 * size, out)
+    with atomic(out) as result:
+        if written_as_asked:
+            write_gguf(result, contents.architecture, metadata, contents.tensors)
+            return
+        assert quant
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".", suffix=".partial") as scratch:
+            wide = Path(scratch, "wide.gguf")
+            write_gguf(wide, contents.architecture, metadata, contents.tensors)
+            block = 256 if "_K" in quant else 32
+            fits = contents.tensors["token_embd.weight"].dims[-1] % block == 0
+            quantise(wide, result, quant, small_head=small_head and fits)
+    if any(t.dims[-1] % block for t in contents.tensors.values() if len(t.dims) == 2) and "Q" in quant:
+        shares = ", ".join(f"{share:.0%} {kind}" for kind, share in tensor_types(out).items())
+        note(f"{quant} needs widths divisible by {block}, so {out.name} is {shares}.")
+
+
+def tensor_types(path: Path) -> dict[str, float]:
+    """The share of a GGUF's matrix weights in each type."""
+    counts: Counter[str] = Counter()
+    for tensor in open_gguf(path).tensors.values():
+        if len(tensor.dims) > 1:
+            counts[tensor.type.name] += prod(tensor.dims)
+    return {kind: count / counts.total() for kind, count in counts.most_common()}
+
+
+def _from_folder(folder: Path, matrices: Type, name: str) -> _Contents:
+    weights = Weights(folder)
+    weights.verify()
+    family, shape = weights.family, weights.shape
+    tensors, all_dims = {}, shape.tensors()
+    if shape.rope.get("rope_type") == "llama3":
+        divisors = llama3_divisors(shape.rope, shape.head_size)
+        tensors[ROPE_DIVISORS] = Pending(divisors.shape, Type.F32, lambda: divisors)
+    for stored in family.gguf_tensors(shape):
+        dims = stored.dims(all_dims)
+        kind = Type.F32 if len(dims) == 1 or stored.parts == ("positions.weight",) else matrices
+        tensors[stored.name] = Pending.of_floats(dims, kind, partial(stored.pack, weights.read))
+    file_type = LlamaFileType.ALL_F32 if matrices == Type.F32 else LlamaFileType.MOSTLY_F16
+    general = {
+        "general.name": GGUFValue(name, GGUFValueType.STRING),
+        "general.file_type": GGUFValue(int(file_type), GGUFValueType.UINT32),
+    }
+    metadata = general | write_metadata(family, shape) | tokenizer_keys(folder, shape.vocab)
+    return _Contents(family.name, metadata, tensors)
+
+
+def _from_gguf(path: Path) -> _Contents:
+    file = open_gguf(path)
+    if _TOKENS not in file.metadata or "token_embd.weight" not in file.tensors:
+        raise DistillError(f"{path} has no vocabulary or no embedding. Give a language model.")
+    tensors = {
+        name: Pending(tensor.dims, tensor.type, partial(np.asarray, tensor.data))
+        for name, tensor in file.tensors.items()
+    }
+    return _Contents(file.architecture, file.metadata, tensors)
+
+
+def _matched(contents: _Contents, keys: Metadata) -> _Contents:
+    wanted, own = keys[_TOKENS].value, contents.metadata[_TOKENS].value
+    if not same_language(wanted, own):
+        note(
+            "warning: the draft lacks many of the target's tokens, so it "
+            "will guess poorly until it is trained: distill run --method align --student DRAFT"
+        )
+    rows = source_rows(wanted, own)
+    tensors = {
+        name: _with_rows(tensor, rows) if name in _BY_TOKEN else tensor
+        for name, tensor in contents.tensors.items()
+    }
+    metadata = {k: v for k, v in contents.metadata.items() if not k.startswith("tokenizer.")} | keys
+    metadata[f"{contents.architecture}.vocab_size"] = GGUFValue(len(rows), GGUFValueType.UINT32)
+    return replace(contents, metadata=metadata, tensors=tensors)
+
+
+def _with_rows(table: Pending, rows: np.ndarray) -> Pending:
+    dims = (len(rows), *table.dims[1:])
+    if rows.min() >= 0 and len(dims) > 1:  # whole rows move as they are, in any type
+        return Pending(dims, table.type, lambda: table.data()[rows])
+    # New rows must be quantised, and the gguf package writes no K-quants.
+    writable = table.type in (Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q5_0, Type.Q4_0)
+
+    def floats() -> np.ndarray:
+        return take_rows(Tensor(table.dims, table.type, table.data().view(np.uint8)).floats(), rows)
+
+    return Pending.of_floats(dims, table.type if writable else Type.Q8_0, floats)

@@ -1,0 +1,132 @@
+"""A transformers tokenizer as GGUF keys, checked by tokenising with both."""
+
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+from gguf import GGUFValue, GGUFValueType, TokenType
+from tokenizers import Tokenizer
+
+from distill.errors import DistillError
+from distill.export.writer import write_gguf
+from distill.files import read_json
+from distill.gguf_file import Metadata
+from distill.llamacpp import Model
+from distill.progress import note
+
+# llama.cpp's names for the ways of splitting text before BPE, the commonest first.
+_PRE_TOKENIZERS = (
+    *("gpt-2", "smollm", "qwen2", "llama-bpe", "falcon", "tekken", "gpt-4o", "deepseek-v3"),
+    *("deepseek-llm", "deepseek-coder", "dbrx", "default"),
+)
+_PROBES = (
+    "Hello world, it's 2024! I'LL pay $1,234,567.89 (or 1000000%)... They'Re DON'T; you've",
+    "def f(x):\n\tif x>=10:\r\n        return  x**2  # ok?!\n\n\n   \n  12   345 end  ",
+    "Größe café naïve — 你好，世界 Привет 🙂🚀 a_b-c/d.e @user #tag <b>camelCaseHTML</b> ``x''",
+    "1. One:\n\n- two.\n(three) \"four\" [5]\n 6  7\n\n8 3333333 0.5 -1 x.y,z!\n",
+)
+
+
+def tokenizer_keys(folder: Path, vocab_size: int) -> Metadata:
+    """`vocab_size` is the embedding's; rows beyond the tokenizer get placeholder tokens."""
+    file = folder / "tokenizer.json"
+    if not file.is_file():
+        raise DistillError(
+            f"{folder} has no tokenizer.json. Save the tokenizer there with transformers' "
+            "save_pretrained, or use a GGUF of the model."
+        )
+    spec = read_json(file)
+    if spec.get("model", {}).get("type", "BPE") != "BPE":
+        raise DistillError(f"{file} is not a BPE tokenizer. Use a GGUF of the model.")
+    try:
+        original = Tokenizer.from_file(str(file))
+    except Exception as error:  # the library raises nothing narrower
+        raise DistillError(f"{file} can't be read ({error}). Download it again.") from None
+    keys = _keys(folder, spec, vocab_size)
+    return _best_reading(keys, original, folder)
+
+
+def load_vocabulary(keys: Metadata) -> Model:
+    """llama.cpp's tokenizer for these keys."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        write_gguf(path := Path(scratch, "vocabulary.gguf"), "llama", keys, {})
+        return Model(path, vocab_only=True)
+
+
+def _keys(folder: Path, spec: dict[str, Any], vocab_size: int) -> Metadata:
+    sentencepiece = spec["model"].get("byte_fallback", False)
+    texts = {index: text for text, index in spec["model"]["vocab"].items()}
+    types = dict.fromkeys(texts, TokenType.NORMAL)
+    if sentencepiece:
+        types |= {i: TokenType.BYTE for i, x in texts.items() if re.fullmatch("<0x[0-9A-F]{2}>", x)}
+    for added in spec.get("added_tokens", []):
+        control = added["special"] or re.fullmatch(r"<[|｜].*[|｜]>", added["content"])
+        texts[added["id"]] = added["content"]
+        types[added["id"]] = TokenType.CONTROL if control else TokenType.USER_DEFINED
+    if max(texts) >= vocab_size:
+        raise DistillError(
+            f"{folder} has {max(texts) + 1} tokens but {vocab_size} embedding rows. "
+            "Use the tokenizer that the model was trained with."
+        )
+    writer = gguf.GGUFWriter(None, "llama")
+    writer.add_tokenizer_model("llama" if sentencepiece else "gpt2")
+    writer.add_token_list([texts.get(i, f"[PAD{i}]") for i in range(vocab_size)])
+    writer.add_token_types([int(types.get(i, TokenType.UNUSED)) for i in range(vocab_size)])
+    if sentencepiece:
+        writer.add_token_scores(_merge_scores(spec["model"], vocab_size))
+    config_file = folder / "tokenizer_config.json"
+    config = read_json(config_file) if config_file.is_file() else {}
+    if config.get("add_prefix_space") is not None:
+        writer.add_add_space_prefix(config["add_prefix_space"])
+    special = gguf.SpecialVocab(folder, load_merges=not sentencepiece, n_vocab=vocab_size)
+    special.add_to_gguf(writer, quiet=True)
+    if isinstance(clean := config.get("clean_up_tokenization_spaces"), bool):
+        writer.add_bool("tokenizer.ggml.clean_spaces", clean)
+    if '"NFC"' in str(spec.get("normalizer")).replace("'", '"'):
+        writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
+    return {key: value for key, value in writer.kv_data[0].items() if key.startswith("tokenizer.")}
+
+
+def _merge_scores(model: dict[str, Any], vocab_size: int) -> list[float]:
+    """SentencePiece joins the pair with the best score first, so a score is a merge's rank."""
+    scores = [-1e9] * vocab_size
+    for rank, merge in reversed(list(enumerate(model["merges"]))):
+        pair = merge.split(" ") if isinstance(merge, str) else merge
+        scores[model["vocab"]["".join(pair)]] = -float(rank)
+    return scores
+
+
+def _best_reading(keys: Metadata, original: Tokenizer, folder: Path) -> Metadata:
+    """Adds the settings under which llama.cpp tokenises as the original does."""
+
+    def pre(name: str) -> Metadata:
+        return {"tokenizer.ggml.pre": GGUFValue(name, GGUFValueType.STRING)}
+
+    if keys["tokenizer.ggml.model"].value == "llama":
+        unspaced = {"tokenizer.ggml.add_space_prefix": GGUFValue(False, GGUFValueType.BOOL)}
+        readings = [pre("default"), pre("default") | unspaced]
+    else:
+        readings = [pre(name) for name in _PRE_TOKENIZERS]
+    expected = [original.encode(text, add_special_tokens=False).ids for text in _PROBES]
+    matches = []
+    for reading in readings:
+        model = load_vocabulary(keys | reading)
+        matches.append(sum(model.tokenize(x) == ids for x, ids in zip(_PROBES, expected, strict=True)))
+        if matches[-1] == len(_PROBES):
+            return _with_added_bos(keys | reading, model, original)
+    note(
+        f"warning: llama.cpp splits some text differently from {folder}'s tokenizer. "
+        "That does no harm in a draft; for a target, prefer its publisher's GGUF."
+    )
+    best = keys | readings[matches.index(max(matches))]
+    return _with_added_bos(best, load_vocabulary(best), original)
+
+
+def _with_added_bos(keys: Metadata, model: Model, original: Tokenizer) -> Metadata:
+    """States add-BOS outright where llama.cpp's default is not what the original does."""
+    key, adds = "tokenizer.ggml.add_bos_token", original.encode("a").ids[:1] == [model.bos]
+    if key in keys or adds == (model.vocabulary.added_bos is not None):
+        return keys
+    return keys | {key: GGUFValue(adds, GGUFValueType.BOOL)}
