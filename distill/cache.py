@@ -16,6 +16,8 @@ TOP_K = 32
 ROW = np.dtype([("token", "<i4"), ("role", "u1"), ("top", "<i4", TOP_K), ("logprob", "<f2", TOP_K)])
 Sample = np.ndarray
 
+MOST_BYTES = 8 << 30
+
 
 class Role(IntEnum):
     """Who wrote the next token."""
@@ -25,7 +27,7 @@ class Role(IntEnum):
     ANSWER = 2  # the teacher, as itself
 
 
-_HELD_OUT_EVERY = 12
+_HELD_OUT_EVERY = 24
 _MOST_HELD_OUT = 256
 
 
@@ -36,21 +38,23 @@ class Cache:
         self.folder, self._index = folder, folder / "index.json"
         self._state = {"format": FORMAT, "fingerprint": fingerprint}
         self.shards: list[list[int]] = []  # the lengths of each shard's samples
+        self.written = 0  # tokens that have a distribution
         if self._index.exists():
             index = check_format(read_json(self._index), FORMAT, self._index)
             if index["fingerprint"] != fingerprint:
                 raise DistillError(f"{folder} holds another teacher's text. Use another --out.")
-            self.shards = index["shards"]
+            self.shards, self.written = index["shards"], index["written"]
 
     @property
-    def tokens(self) -> int:
-        return sum(map(sum, self.shards))
+    def fullness(self) -> float:
+        return sum(map(sum, self.shards)) * ROW.itemsize / MOST_BYTES
 
     def append(self, samples: list[Sample]) -> None:
         with atomic(self._shard(len(self.shards))) as scratch, scratch.open("wb") as file:
             np.save(file, np.concatenate(samples))
         self.shards.append([len(sample) for sample in samples])
-        write_json(self._index, self._state | {"shards": self.shards})
+        self.written += sum(int(np.count_nonzero(sample["role"])) for sample in samples)
+        write_json(self._index, self._state | {"written": self.written, "shards": self.shards})
 
     def samples(self) -> list[Sample]:
         found: list[Sample] = []
@@ -71,7 +75,9 @@ class Cache:
         if len(answered) < 2:
             raise DistillError("the teacher wrote too little. Raise --budget or --tokens.")
         held = set(answered[:: max(_HELD_OUT_EVERY, len(answered) // _MOST_HELD_OUT)])
-        return [s for i, s in enumerate(samples) if i not in held], [samples[i] for i in sorted(held)]
+        return [s for i, s in enumerate(samples) if i not in held], [
+            samples[i] for i in sorted(held)
+        ]
 
     def _shard(self, number: int) -> Path:
         return self.folder / f"{number:05}.npy"

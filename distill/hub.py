@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import cache
 from pathlib import Path
 
 from distill.errors import DistillError
@@ -56,14 +57,15 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
             f"there is no model at {model}. "
             "Give a GGUF file, a transformers folder, or a hub id such as owner/name."
         )
-    return _download(repo, _METADATA + ["model*.safetensors"] * weights)
+    return _download(repo, *_METADATA, *["model*.safetensors"] * weights)
 
 
-def _download(repo: str, patterns: list[str]) -> Path:
+@cache
+def _download(repo: str, *patterns: str) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(repo, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(repo, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
     except errors.GatedRepoError:
         raise DistillError(
             f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "

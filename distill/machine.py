@@ -1,5 +1,6 @@
 """What this machine has."""
 
+import ctypes
 import os
 import platform
 import shutil
@@ -67,12 +68,20 @@ def require_memory(needed: int, job: str, way_out: str) -> None:
 
 
 def require_disk(needed: int, path: Path) -> None:
-    folder = next(parent for parent in (path.absolute(), *path.absolute().parents) if parent.exists())
+    folder = next(
+        parent for parent in (path.absolute(), *path.absolute().parents) if parent.exists()
+    )
     if needed > (free := shutil.disk_usage(folder).free):
         raise DistillError(
             f"{path} needs about {show_bytes(needed)} of disk; {show_bytes(free)} is free. "
             "Free some space, or write to another disk."
         )
+
+
+def release_memory() -> None:
+    """Hands freed memory back, which glibc otherwise keeps from one stage to the next."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class StealMeter:

@@ -60,6 +60,16 @@ class Template:
         before, _, after = self.render([{"role": "user", "content": _SLOT}]).partition(_SLOT)
         return before, after
 
+    def between_turns(self) -> str | None:
+        """The text from the end of an answer to the next user message, if the template has any."""
+        roles = {"user": "first", "assistant": _SLOT}
+        messages = [{"role": role, "content": content} for role, content in roles.items()]
+        try:
+            parts = self.render([*messages, {"role": "user", "content": _SLOT}]).split(_SLOT)
+        except DistillError:
+            return None
+        return parts[1] if len(parts) == 3 else None
+
     def encode(self, messages: Messages) -> list[int]:
         return self.encode_start(self.render(messages))
 
@@ -70,7 +80,9 @@ class Template:
     def encode_continuation(self, text: str) -> list[int]:
         """Without the space that SentencePiece puts at the start of a text."""
         anchor, joined = self.model.tokenize("a"), self.model.tokenize("a" + text)
-        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self.model.tokenize(text)
+        return (
+            joined[len(anchor) :] if joined[: len(anchor)] == anchor else self.model.tokenize(text)
+        )
 
     def _broken(self, error: Exception) -> DistillError:
         return DistillError(

@@ -85,7 +85,10 @@ def convert(
             block = 256 if "_K" in quant else 32
             fits = contents.tensors["token_embd.weight"].dims[-1] % block == 0
             quantise(wide, result, quant, small_head=small_head and fits)
-    if any(t.dims[-1] % block for t in contents.tensors.values() if len(t.dims) == 2) and "Q" in quant:
+    if (
+        any(t.dims[-1] % block for t in contents.tensors.values() if len(t.dims) == 2)
+        and "Q" in quant
+    ):
         shares = ", ".join(f"{share:.0%} {kind}" for kind, share in tensor_types(out).items())
         note(f"{quant} needs widths divisible by {block}, so {out.name} is {shares}.")
 

@@ -21,11 +21,11 @@ _PRE_TOKENIZERS = (
     *("gpt-2", "smollm", "qwen2", "llama-bpe", "falcon", "tekken", "gpt-4o", "deepseek-v3"),
     *("deepseek-llm", "deepseek-coder", "dbrx", "default"),
 )
-_PROBES = (
+PROBES = (
     "Hello world, it's 2024! I'LL pay $1,234,567.89 (or 1000000%)... They'Re DON'T; you've",
     "def f(x):\n\tif x>=10:\r\n        return  x**2  # ok?!\n\n\n   \n  12   345 end  ",
     "Größe café naïve — 你好，世界 Привет 🙂🚀 a_b-c/d.e @user #tag <b>camelCaseHTML</b> ``x''",
-    "1. One:\n\n- two.\n(three) \"four\" [5]\n 6  7\n\n8 3333333 0.5 -1 x.y,z!\n",
+    '1. One:\n\n- two.\n(three) "four" [5]\n 6  7\n\n8 3333333 0.5 -1 x.y,z!\n',
 )
 
 
@@ -109,12 +109,14 @@ def _best_reading(keys: Metadata, original: Tokenizer, folder: Path) -> Metadata
         readings = [pre("default"), pre("default") | unspaced]
     else:
         readings = [pre(name) for name in _PRE_TOKENIZERS]
-    expected = [original.encode(text, add_special_tokens=False).ids for text in _PROBES]
+    expected = [original.encode(text, add_special_tokens=False).ids for text in PROBES]
     matches = []
     for reading in readings:
         model = load_vocabulary(keys | reading)
-        matches.append(sum(model.tokenize(x) == ids for x, ids in zip(_PROBES, expected, strict=True)))
-        if matches[-1] == len(_PROBES):
+        matches.append(
+            sum(model.tokenize(x) == ids for x, ids in zip(PROBES, expected, strict=True))
+        )
+        if matches[-1] == len(PROBES):
             return _with_added_bos(keys | reading, model, original)
     note(
         f"warning: llama.cpp splits some text differently from {folder}'s tokenizer. "

@@ -23,7 +23,9 @@ class Pending:
     data: Callable[[], np.ndarray]
 
     @classmethod
-    def of_floats(cls, dims: Dims, kind: GGMLQuantizationType, make: Callable[[], np.ndarray]) -> "Pending":
+    def of_floats(
+        cls, dims: Dims, kind: GGMLQuantizationType, make: Callable[[], np.ndarray]
+    ) -> "Pending":
         return cls(dims, kind, lambda: gguf.quantize(make(), kind))
 
     @property
@@ -31,7 +33,9 @@ class Pending:
         return prod(gguf.quant_shape_to_byte_shape(self.dims, self.type))
 
 
-def write_gguf(path: Path, architecture: str, metadata: Metadata, tensors: dict[str, Pending]) -> None:
+def write_gguf(
+    path: Path, architecture: str, metadata: Metadata, tensors: dict[str, Pending]
+) -> None:
     writer = gguf.GGUFWriter(path, architecture)
     try:
         for key, field in metadata.items():

@@ -16,8 +16,8 @@ class Rotation:
     def __init__(self, shape: Shape, positions: Tensor) -> None:
         self.active = bool(shape.rope)
         if self.active:
-            frequencies, gain = _frequencies(shape)
-            angles = (positions[:, None] * frequencies.to(positions.device))[:, None]
+            turns, gain = frequencies(shape)
+            angles = (positions[:, None] * turns.to(positions.device))[:, None]
             self.cos = gain * torch.cat([angles.cos(), angles.cos()], -1)
             self.sin = gain * torch.cat([-angles.sin(), angles.sin()], -1)
 
@@ -33,7 +33,8 @@ class PackedAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         by_sequence = (
-            x.transpose(0, 1)[None].split(self.lengths, 2) for x in (self._rotate(q), self._rotate(k), v)
+            x.transpose(0, 1)[None].split(self.lengths, 2)
+            for x in (self._rotate(q), self._rotate(k), v)
         )
         outputs = [
             functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -42,7 +43,7 @@ class PackedAttention:
         return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 
-def _frequencies(shape: Shape) -> tuple[Tensor, float]:
+def frequencies(shape: Shape) -> tuple[Tensor, float]:
     rope, size = shape.rope, shape.head_size
     plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
     if rope["rope_type"] == "llama3":

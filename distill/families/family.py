@@ -30,14 +30,18 @@ class Stored:
         rows = stored.T if self.transposed else stored
         start = sum(dims[earlier][0] for earlier in self.parts[: self.parts.index(part)])
         span = slice(start, start + dims[part][0])
-        return np.ascontiguousarray(rows[span if self.order is None else np.argsort(self.order)[span]])
+        return np.ascontiguousarray(
+            rows[span if self.order is None else np.argsort(self.order)[span]]
+        )
 
     def dims(self, dims: dict[str, Dims]) -> Dims:
         stacked = (sum(dims[part][0] for part in self.parts), *dims[self.parts[0]][1:])
         return stacked[::-1] if self.transposed else stacked
 
 
-def module(name: str, *parts: str, order: np.ndarray | None = None, transposed: bool = False) -> Stored:
+def module(
+    name: str, *parts: str, order: np.ndarray | None = None, transposed: bool = False
+) -> Stored:
     """A weight and its bias, if there is one. `{}` in the name stands for the layer."""
     return Stored(name, parts, order, transposed)
 

@@ -62,7 +62,9 @@ def read_metadata(family: Family, file: GGUFFile) -> Shape:
         tied="output.weight" not in file.tensors,
         **({"rope": _read_rope(values, file)} | family.traits),
     )
-    shape = replace(shape, shared_norm=shape.parallel and "blk.0.attn_norm_2.weight" not in file.tensors)
+    shape = replace(
+        shape, shared_norm=shape.parallel and "blk.0.attn_norm_2.weight" not in file.tensors
+    )
     has_bias = {
         part
         for stored in family.gguf_modules(shape)

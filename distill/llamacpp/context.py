@@ -39,7 +39,9 @@ class Context:
         self._handle, self._batch = handle, llama_cpp.llama_batch_init(BATCH, 0, 1)
         weakref.finalize(self, _free, handle, self._batch, model).atexit = False
         if not memory:
-            raise DistillError(f"{model.path} does not generate text. Give a causal language model.")
+            raise DistillError(
+                f"{model.path} does not generate text. Give a causal language model."
+            )
         self._memory = memory
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> np.ndarray:
@@ -91,7 +93,11 @@ class Context:
         batch.n_tokens = len(rows)
         before = {sequence: len(self.tokens[sequence]) for sequence, _, _ in rows}
         for i, (sequence, token, wanted) in enumerate(rows):
-            batch.token[i], batch.pos[i], batch.logits[i] = token, len(self.tokens[sequence]), wanted
+            batch.token[i], batch.pos[i], batch.logits[i] = (
+                token,
+                len(self.tokens[sequence]),
+                wanted,
+            )
             batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
             self.tokens[sequence].append(token)
             outputs += wanted

@@ -62,7 +62,9 @@ def quantise(source: Path, out: Path, quant: str, *, small_head: bool = False) -
     """With `small_head`, the output head gets the body's type; the presets keep it larger."""
     prepare()
     params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{'ALL' if quant == 'F32' else 'MOSTLY'}_{quant}")
+    params.ftype = getattr(
+        llama_cpp, f"LLAMA_FTYPE_{'ALL' if quant == 'F32' else 'MOSTLY'}_{quant}"
+    )
     params.allow_requantize = True
     if small_head:
         params.output_tensor_type = params.token_embedding_type = GGMLQuantizationType[quant[:4]]

@@ -66,13 +66,17 @@ class Model:
         """Special tokens in the text are recognised; none is added."""
         data = text.encode(errors="replace")
         buffer = (llama_cpp.llama_token * (3 * len(data) + 8))()
-        count = llama_cpp.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, True)
+        count = llama_cpp.llama_tokenize(
+            self._vocab, data, len(data), buffer, len(buffer), False, True
+        )
         return list(buffer[:count])
 
     def piece(self, token: int) -> bytes:
         if not 0 <= token < self.vocab_size:
             return b""
-        size = -llama_cpp.llama_token_to_piece(self._vocab, token, ctypes.create_string_buffer(1), 0, 0, True)
+        size = -llama_cpp.llama_token_to_piece(
+            self._vocab, token, ctypes.create_string_buffer(1), 0, 0, True
+        )
         buffer = ctypes.create_string_buffer(size)
         llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
         return buffer.raw

@@ -1,17 +1,17 @@
 """Batched decoding on torch and on llama.cpp. All sequences advance together."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from distill.compute.attention import Rotation
 from distill.compute.block import Block, embed, head_of, load_block, load_outer, normalise
-from distill.compute.device import compute_dtype
 from distill.compute.linear import MakeLinear, fastest_linear
 from distill.llamacpp import Context, Model
+from distill.teacher.kv import DenseKV, RowSumKV
 from distill.weights import Weights
 
 
@@ -53,7 +53,9 @@ class LlamaCppEngine:
 
 
 class TorchEngine:
-    def __init__(self, weights: Weights, device: torch.device, make: MakeLinear | None = None) -> None:
+    def __init__(
+        self, weights: Weights, device: torch.device, make: MakeLinear | None = None
+    ) -> None:
         make = make or fastest_linear(device)
         self.name = f"torch {make.__name__.removesuffix('_linear').replace('exact', 'float32')}"
         self._shape, self._device = weights.shape, device
@@ -66,42 +68,34 @@ class TorchEngine:
         ]
 
     def start(self, prefix: list[int], count: int, length: int) -> None:
-        shape = self._shape
-        dims = (shape.layers, 2, count, shape.kv_heads, length, shape.head_size)
-        self.__dict__.pop("_kv", None)
-        self._kv = torch.empty(dims, dtype=compute_dtype(self._device), device=self._device)
+        self.__dict__.pop("_kv", None)  # one KV cache at a time
+        kind = RowSumKV if self._device.type == "cpu" else DenseKV
+        self._kv = kind(self._shape, count, length, self._device)
         self._count, self._length = 1, 0
         if prefix:
             self.step([prefix])
-            self._kv[:, :, 1:, :, : len(prefix)] = self._kv[:, :, :1, :, : len(prefix)]
+            self._kv.copy(0, slice(1, count))
         self._count = count
 
     @torch.no_grad()
     def step(self, tokens: Sequence[Sequence[int]]) -> Tensor:
-        shape, count, start = self._shape, self._count, self._length
-        fed = len(tokens[0])
-        end = self._length = start + fed
-        span = torch.arange(start, end, device=self._device)
-        rotate = Rotation(shape, span.repeat(count))
-        # The queries of one KV head are stacked as positions, so its keys are read only once.
-        visible = torch.arange(end, device=self._device) <= span.repeat(shape.group)[:, None]
+        count, fed, start = self._count, len(tokens[0]), self._length
+        self._length += fed
+        self._kv.advance(count, start, self._length)
+        positions = torch.arange(start, self._length, device=self._device).repeat(count)
+        rotate = Rotation(self._shape, positions)
 
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self._kv[layer, :, :count, :, :end]
-            keys[:, :, start:] = rotate(k).unflatten(0, (count, fed)).transpose(1, 2)
-            values[:, :, start:] = v.unflatten(0, (count, fed)).transpose(1, 2)
-            q = rotate(q).unflatten(0, (count, fed)).transpose(1, 2).to(keys.dtype)
-            q = q.reshape(count, shape.kv_heads, -1, shape.head_size)
-            out = functional.scaled_dot_product_attention(q, keys, values, visible if fed > 1 else None)
-            return out.reshape(count, shape.heads, fed, -1).transpose(1, 2).flatten(0, 1).float()
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            q, k, v = (
+                x.unflatten(0, (count, fed)).transpose(1, 2) for x in (rotate(q), rotate(k), v)
+            )
+            return self._kv.attend(layer, q, k, v).transpose(1, 2).flatten(0, 1)
 
-        ids = torch.tensor(tokens, device=self._device).flatten()
-        x = embed(self._outer, ids, span.repeat(count))
-        for layer in range(shape.layers):
-            x = self._blocks[layer](x, attend)
-        return self._head(normalise(x[fed - 1 :: fed], shape, self._outer, "norm"))
+        x = embed(self._outer, torch.tensor(tokens, device=self._device).flatten(), positions)
+        for layer, block in enumerate(self._blocks):
+            x = block(x, partial(attend, layer))
+        return self._head(normalise(x[fed - 1 :: fed], self._shape, self._outer, "norm"))
 
     def drop(self, row: int) -> None:
         self._count -= 1
-        used = self._kv[..., : self._length, :]
-        used[:, :, row] = used[:, :, self._count]
+        self._kv.copy(self._count, slice(row, row + 1))

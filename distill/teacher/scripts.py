@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections.abc import Callable
 from importlib.resources import files
 from random import Random
 
@@ -9,9 +10,10 @@ from distill.cache import Role
 from distill.teacher.wave import Script, Write
 from distill.template import Template
 
-ANSWER = Write(Role.ANSWER, temperature=0.7, most=192)
+ANSWER = Write(Role.ANSWER, temperature=0.7, most=160)
 
 _KINDS = {"chat": 7, "code": 2, "maths": 3, "translation": 1, "summary": 3, "passage": 4}
+_FOLLOW_UPS = 4
 _GAP = re.compile(r"<(sentence|question|passage|code)>")
 
 
@@ -20,6 +22,8 @@ class SelfPrompter:
 
     def __init__(self, template: Template) -> None:
         self._template = template
+        self._before, self._after = template.around_user_turn()
+        self._between = template.between_turns()
         self._seeds = tomllib.loads((files(__package__) / "seeds.toml").read_text("utf-8"))
         texts = [template.model.text([token]) for token in range(template.model.vocab_size)]
         self._words = [t[1:] for t in texts[:30_000] if re.fullmatch(" [a-z]{5,}", t)] or ["garden"]
@@ -32,16 +36,23 @@ class SelfPrompter:
         self._gaps = {
             "sentence": Write(Role.ASKED, 1.0, 48, 5, sentence_end),
             "question": Write(Role.ASKED, 1.0, 40, 2, ending(r"\?|\n")),
-            "passage": Write(Role.ASKED, 0.9, 170, 110, sentence_end),
+            "passage": Write(Role.ASKED, 0.9, 160, 90, sentence_end),
             "code": Write(Role.ASKED, 0.8, 90, 40, ending(r"\n")),
         }
 
     def script(self, rng: Random) -> Script:
+        """Tasks follow each other until the wave ends, which keeps its batch full."""
+        script = self._exchange(self._before, self._template.encode_start, rng)
+        if self._between is not None:
+            for _ in range(_FOLLOW_UPS):
+                script += self._exchange(self._between, self._template.encode_continuation, rng)
+        return script
+
+    def _exchange(self, lead: str, encode_lead: Callable[[str], list[int]], rng: Random) -> Script:
         (kind,) = rng.choices(list(_KINDS), list(_KINDS.values()))
         task = self._fill(rng.choice(self._seeds["tasks"][kind]), rng)
-        before, after = self._template.around_user_turn()
-        first, *rest = _GAP.split(before + task + (after if self._template.is_chat else "\n"))
-        script: Script = [self._template.encode_start(first)]
+        first, *rest = _GAP.split(lead + task + (self._after or "\n"))
+        script: Script = [encode_lead(first)]
         for gap, text in zip(rest[::2], rest[1::2], strict=True):
             script += [self._gaps[gap], self._template.encode_continuation(text)]
         return [*script, ANSWER]

@@ -17,7 +17,7 @@ _THIN = 6  # a wave ends when under one sequence in this many is left: small bat
 
 @dataclass(frozen=True)
 class Write:
-    """The teacher's turn. It ends at an end token, at `most` tokens, or at a stop after `least`."""
+    """The teacher's turn. After `least` tokens it ends at a stop or end token; else at `most`."""
 
     role: Role
     temperature: float
@@ -43,11 +43,16 @@ class _Conversation:
         self.fed += count
         return tokens
 
-    def write(self, top: np.ndarray, logprob: np.ndarray, noise: np.ndarray, ends: frozenset[int]) -> None:
+    def write(
+        self, top: np.ndarray, logprob: np.ndarray, noise: np.ndarray, ends: frozenset[int]
+    ) -> None:
         turn = self.parts[0]
         assert isinstance(turn, Write)
         self.rows[self.fed - 1] = self.rows["token"][self.fed - 1], turn.role, top, logprob
-        token = int(top[np.argmax(logprob + turn.temperature * noise)])  # the Gumbel-max trick
+        scores = logprob + turn.temperature * noise  # the Gumbel-max trick
+        if self.written < turn.least:
+            scores[[token in ends for token in top.tolist()]] = -np.inf
+        token = int(top[np.argmax(scores)])
         self.written += 1
         if token not in ends:
             self.unfed.append(token)
@@ -59,7 +64,7 @@ class _Conversation:
 
     @property
     def finished(self) -> bool:
-        return not self.parts or self.fed + len(self.unfed) > self.length
+        return not self.parts or self.fed >= self.length
 
     def sample(self) -> Sample:
         taught = np.flatnonzero(self.rows["role"])
@@ -88,7 +93,9 @@ def write_wave(
         conversation.feed(len(prefix))
     written = 0
     while len(live) * _THIN >= len(scripts) and go_on(written):
-        count = min(max(_MOST_FED // len(live), 1), *(len(c.unfed) for c in live))
+        count = min(
+            max(_MOST_FED // len(live), 1), length - live[0].fed, *(len(c.unfed) for c in live)
+        )
         logits = engine.step([conversation.feed(count) for conversation in live])
         best = logits.topk(TOP_K)
         logprob = (best.values - torch.logsumexp(logits, -1, keepdim=True)).cpu().numpy()

@@ -1,0 +1,25 @@
+"""How much a stage may spend."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Allowance:
+    """Tokens if given, which makes a stage repeatable; otherwise seconds from now."""
+
+    seconds: float = 0
+    tokens: int | None = None
+    saved: Callable[[], None] = lambda: None  # called when work so far is safely on disk
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.began
+
+    def used(self, tokens: int, already: float = 0) -> float:
+        """The share used. A resumed stage spreads its seconds over what `already` leaves."""
+        if self.tokens is not None:
+            return tokens / max(self.tokens, 1)
+        return already + (1 - already) * self.elapsed / max(self.seconds, 1e-3)

@@ -1,0 +1,149 @@
+"""The command line. Each command parses, calls one public function, and prints."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import distill
+from distill.errors import DistillError
+from distill.progress import note
+
+app = typer.Typer(
+    help="Make and measure speculative-decoding drafts for llama.cpp.",
+    epilog="Example: distill run --teacher smollm2-360m --size 25% --budget 30m",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_MODEL = "A hub id, a short name, a transformers folder or a GGUF."
+Model = Annotated[str, Option(help=_MODEL, metavar="MODEL")]
+Size = Annotated[str | None, Option(help="The student's parameters: 7b, 135M or 25%.")]
+Data = Annotated[
+    list[str] | None, Option(help="Prompts for the teacher to answer.", metavar="FILE")
+]
+Prompts = Annotated[str | None, Option(help="Measure on these, not the built-in.", metavar="FILE")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
+Threads = Annotated[int | None, Option(help="By default, the physical cores.")]
+GpuLayers = Annotated[int | None, Option(help="Layers to offload; -1 is all.")]
+Context = Annotated[int, Option(help="The most tokens in a measured prompt and its answer.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+@app.command()
+def run(
+    teacher: Model,
+    size: Size = None,
+    out: Annotated[str | None, Option(help="The run folder; by default runs/TEACHER.")] = None,
+    data: Data = None,
+    budget: Annotated[str | None, Option(help="Wall-clock time: 90s, 30m (default), 2h.")] = None,
+    tokens: Annotated[str | None, Option(help="Instead of a budget, text to write: 200k.")] = None,
+    method: Annotated[str, Option(help="prune, align, or auto (align if --student).")] = "auto",
+    student: Annotated[str | None, Option(help="A small model to align.", metavar="MODEL")] = None,
+    target: Annotated[str | None, Option(help="The GGUF you will run.", metavar="GGUF")] = None,
+    quant: Annotated[str, Option(help="The draft's quantisation.")] = "Q8_0",
+    against: Annotated[list[str] | None, Option(help="Measure it too.", metavar="DRAFT")] = None,
+    until: Annotated[str, Option(help="generate, prune, train, export or eval.")] = "eval",
+    prompts: Prompts = None,
+    device: Device = "auto",
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    draft_gpu_layers: GpuLayers = None,
+    context: Context = 4096,
+    seed: int = 0,
+    as_json: Json = False,
+) -> None:
+    """Make a draft for a model and measure it. The same command resumes."""
+    options = _options(locals(), data=data or (), against=against or ())
+    _print(distill.run(**options), "show_report", as_json)
+
+
+@app.command()
+def prune(
+    teacher: Model,
+    out: Annotated[str, Option(help="A new transformers folder.", metavar="DIR")],
+    size: Size = None,
+    layers: Annotated[int | None, Option(help="Instead of a size: cut only the depth.")] = None,
+    data: Data = None,
+    tokens: Annotated[str, Option(help="How much text to measure importance on.")] = "12k",
+    device: Device = "auto",
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    seed: int = 0,
+    as_json: Json = False,
+) -> None:
+    """Cut a model down and repair it, without training."""
+    _print(distill.prune_model(**_options(locals(), data=data or ())), "show_pruning", as_json)
+
+
+@app.command()
+def export(
+    model: Annotated[str, Argument(help=_MODEL)],
+    out: Annotated[str, Option(metavar="FILE.gguf")],
+    match: Annotated[str | None, Option(help="Take its vocabulary.", metavar="TARGET")] = None,
+    quant: Annotated[str | None, Option(help="F16, Q8_0, Q4_0, Q4_K_M and others.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model as a GGUF."""
+    _print(distill.export_gguf(model, out, match=match, quant=quant), "show_export", as_json)
+
+
+@app.command()
+def check(target: Model, draft: Model, as_json: Json = False) -> None:
+    """Say whether llama.cpp accepts a draft for a target. Exits 1 if not."""
+    result = distill.check_draft(target, draft)
+    _print(result, "show_check", as_json)
+    raise typer.Exit(0 if result["compatible"] else 1)
+
+
+@app.command("eval")
+def evaluate(
+    target: Model,
+    drafts: Annotated[list[str], Option("--draft", help="A model, or lookup.", metavar="DRAFT")],
+    prompts: Prompts = None,
+    limit: Annotated[int | None, Option(help="Use only the first N prompts.")] = None,
+    max_tokens: int = 96,
+    temperature: float = 0.0,
+    draft_max: Annotated[str, Option(help="Tokens drafted a step.", metavar="N|auto")] = "auto",
+    report: Annotated[str | None, Option(help="Also write a page.", metavar="FILE.html")] = None,
+    device: Device = "auto",
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    draft_gpu_layers: GpuLayers = None,
+    context: Context = 4096,
+    seed: int = 0,
+    as_json: Json = False,
+) -> None:
+    """Race drafts against plain decoding."""
+    if draft_max != "auto" and not draft_max.isdecimal():
+        raise DistillError(f"--draft-max is {draft_max}. Give a number, or auto.")
+    options = _options(locals(), draft_max=None if draft_max == "auto" else int(draft_max))
+    _print(distill.evaluate(**options), "show_report", as_json)
+
+
+def _options(arguments: dict[str, Any], **parsed: Any) -> dict[str, Any]:
+    """A command's flags are its function's keywords."""
+    return {name: value for name, value in arguments.items() if name != "as_json"} | parsed
+
+
+def _print(result: dict[str, Any], show: str, as_json: bool) -> None:
+    from distill import display
+
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        getattr(display, show)(result)
+
+
+def main() -> None:
+    try:
+        app(prog_name="distill")  # typer turns Ctrl-C into exit 130
+    except DistillError as error:
+        note(f"error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        note(f"error: {error}. Check the path, its permissions and the free disk, then repeat.")
+        sys.exit(2)

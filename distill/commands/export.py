@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Any
+
+from distill.errors import DistillError
+from distill.export.convert import MADE_BY, check_quant, convert, tensor_types, vocabulary_keys
+from distill.gguf_file import GGUFFile, is_gguf
+from distill.hub import locate
+from distill.models import short_name
+
+
+def export_gguf(
+    model: str | Path, out: str | Path, *, match: str | Path | None = None, quant: str | None = None
+) -> dict[str, Any]:
+    """Writes `model` as a GGUF, with the vocabulary of `match` if that is given.
+
+    Without `quant`, a GGUF keeps its types and anything else becomes Q8_0. Returns the file's
+    `bytes`, and `types`: the share of its weights in each type.
+    """
+    out, quant = Path(out), check_quant(quant) if quant else None
+    if out.exists() and not (out.is_file() and is_gguf(out) and MADE_BY in GGUFFile(out).metadata):
+        raise DistillError(f"{out} exists and is not a GGUF of ours. Choose another --out.")
+    if out.exists() and any(
+        Path(given).exists() and out.samefile(given) for given in (model, match) if given
+    ):
+        raise DistillError(f"{out} is one of the inputs. Choose another --out.")
+    keys = vocabulary_keys(locate(match, weights=False)) if match else None
+    path = locate(model)
+    convert(
+        path, out, quant or (None if path.is_file() else "Q8_0"), match=keys, name=short_name(model)
+    )
+    return {"format": 1, "out": str(out), "bytes": out.stat().st_size, "types": tensor_types(out)}

@@ -1,0 +1,92 @@
+"""Users' models in the form that a job needs: a GGUF, a vocabulary, a student's folder."""
+
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from distill.errors import DistillError
+from distill.export.convert import FORMAT, convert, vocabulary_keys
+from distill.export.hf_tokenizer import write_tokenizer
+from distill.export.tokenizer import load_vocabulary
+from distill.families.family import Family
+from distill.files import atomic, write_json
+from distill.hub import cache_home, locate
+from distill.llamacpp import Model
+from distill.progress import note
+from distill.shape import Shape
+from distill.vocab import Vocabulary, mismatches, source_rows, take_rows
+from distill.weights import Read, Weights, model_fingerprint, open_gguf
+
+TARGET_QUANT = "Q8_0"
+
+_TOKENIZER_FILES = ("tokenizer*", "*.jinja", "special_tokens_map.json", "vocab.json", "merges.txt")
+
+
+def short_name(model: str | Path) -> str:
+    return Path(model).absolute().name
+
+
+def as_gguf(model: str | Path) -> Path:
+    """Anything but a GGUF is converted once, into the cache."""
+    path = locate(model)
+    if path.is_file():
+        open_gguf(path)
+        return path
+    name = short_name(model)
+    converted = (
+        cache_home() / f"gguf-{FORMAT}" / model_fingerprint(path) / f"{name}-{TARGET_QUANT}.gguf"
+    )
+    if not converted.exists():
+        Weights(path, str(model)).verify()
+        note(f"Converting {model} to {TARGET_QUANT}, once, into {converted}")
+        convert(path, converted, TARGET_QUANT, name=name)
+    return converted
+
+
+def vocabulary_of(model: str | Path) -> Vocabulary:
+    """Fetches and converts no weights."""
+    return load_vocabulary(vocabulary_keys(locate(model, weights=False))).vocabulary
+
+
+def refusal(target: str | Path, draft: str | Path, problems: list[str]) -> str:
+    repair = ["distill", "export", str(draft), "--match", str(target), "--out", "fixed.gguf"]
+    return f"{draft} can't draft for {target}: {'; '.join(problems)}.\nFix it with: {shlex.join(repair)}"
+
+
+def require_compatible(target: str | Path, vocabulary: Vocabulary, draft: str | Path) -> None:
+    if problems := mismatches(vocabulary, vocabulary_of(draft)):
+        raise DistillError(refusal(target, draft, problems))
+
+
+def write_student(
+    folder: Path, family: Family, shape: Shape, read: Read, target: Model, tokenizer_source: Path
+) -> None:
+    """An ordinary transformers folder. A folder's tokenizer is copied, a GGUF's is rebuilt."""
+    from safetensors.numpy import save_file
+
+    ids = {
+        f"{name}_token_id": i for name, i in (("bos", target.bos), ("eos", target.eos)) if i >= 0
+    }
+    with atomic(folder) as scratch:
+        scratch.mkdir()
+        tensors = {stored.name: stored.pack(read) for stored in family.hf_tensors(shape)}
+        save_file(tensors, scratch / "model.safetensors", metadata={"format": "pt"})
+        write_json(scratch / "config.json", family.write_config(shape) | ids | {"dtype": "float32"})
+        if tokenizer_source.is_file():
+            write_tokenizer(target, scratch)
+        for file in (f for pattern in _TOKENIZER_FILES for f in tokenizer_source.glob(pattern)):
+            shutil.copyfile(file, scratch / file.name)
+
+
+def reading_as(target: Vocabulary, own: Vocabulary, read: Read) -> Read:
+    """`read`, with the token tables rearranged for the target's vocabulary."""
+    rows = source_rows(target.tokens, own.tokens)
+
+    def matched(name: str) -> np.ndarray:
+        return (
+            take_rows(read(name), rows) if name in ("embed.weight", "head.weight") else read(name)
+        )
+
+    return matched

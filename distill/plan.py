@@ -1,0 +1,137 @@
+"""The student's shape and what a run needs, from metadata alone."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import log
+
+from distill.cache import MOST_BYTES, ROW
+from distill.errors import DistillError
+from distill.families.family import Family
+from distill.shape import Shape
+from distill.units import parse_size, show_count
+
+_BLOCK, _K_BLOCK = 32, 256  # what llama.cpp's quantisations need an input width to divide by
+_MOST_EMBEDDING = 0.55  # of the student
+_TOLERANCE = 0.1
+
+
+def student_shape(
+    family: Family, teacher: Shape, size: str | int, *, k_quant: bool = False
+) -> Shape:
+    """Width goes last: the embedding is inherited best whole. Depth goes faster than the FFN."""
+    wanted = parse_size(size, teacher.parameters)
+    if wanted >= teacher.parameters:
+        raise DistillError(
+            f"--size {size} is not below the teacher's {show_count(teacher.parameters)} "
+            "parameters. A draft must be much smaller; try --size 25%."
+        )
+    narrowing = min(
+        1,
+        (4 * wanted / teacher.parameters) ** 0.6,
+        _MOST_EMBEDDING * wanted / teacher.outer_parameters,
+    )
+
+    def distance(shape: Shape) -> float:
+        full_ffn = replace(shape, ffn=teacher.ffn * shape.hidden // teacher.hidden)
+        kept = max(wanted - shape.outer_parameters, 1) / (
+            teacher.layers * full_ffn.block_parameters
+        )
+        depth = teacher.layers * min(kept, 1) ** 0.7
+        widths = {"hidden": shape.hidden, "ffn": shape.ffn}
+        awkward = [
+            name
+            for name, n in widths.items()
+            if n % _K_BLOCK and (k_quant or n != getattr(teacher, name))
+        ]
+        return (
+            2 * abs(log(shape.hidden / teacher.hidden / narrowing))
+            + abs(log(shape.layers / depth))
+            + 10 * abs(log(shape.parameters / wanted))
+            + len(awkward) * (1 if k_quant else 0.3)
+        )
+
+    shapes = [s for s in _candidates(family, teacher, wanted) if s.parameters < teacher.parameters]
+    if close := [s for s in shapes if abs(s.parameters / wanted - 1) <= _TOLERANCE]:
+        return min(close, key=distance)
+    nearest = min((s.parameters for s in shapes), key=lambda n: abs(n - wanted), default=0)
+    raise DistillError(
+        f"no student of this teacher has about {show_count(wanted)} parameters. "
+        + (f"The nearest is --size {show_count(nearest)}." if nearest else "Use a larger teacher.")
+    )
+
+
+def shallower(teacher: Shape, layers: int) -> Shape:
+    if not 1 <= layers < teacher.layers:
+        raise DistillError(
+            f"--layers is {layers}, and the teacher has {teacher.layers}. "
+            f"Give a number from 1 to {teacher.layers - 1}."
+        )
+    return replace(teacher, layers=layers)
+
+
+def calibration_tokens(written: int, student: Shape) -> int:
+    """How much text to prune on: a share of what was written, so that it scales with the budget."""
+    return min(max(written // 7, 2000), 32 * max(student.ffn, student.hidden))
+
+
+def pruning_memory(teacher: Shape, student: Shape, tokens: int) -> int:
+    weights = teacher.outer_parameters + 3 * teacher.block_parameters + 2 * student.parameters
+    return 4 * (weights + tokens * 4 * (teacher.hidden + student.ffn))
+
+
+def pruning_disk(teacher: Shape, student: Shape, tokens: int) -> int:
+    return 4 * (teacher.layers * teacher.hidden * tokens + student.parameters)
+
+
+def run_memory(teacher: Shape, student: Shape) -> int:
+    """The largest stage: the teacher at 8 bits, the cut, or the student with Adam's state."""
+    training = 4 * student.parameters + 28 * student.layers * student.block_parameters
+    pruning = pruning_memory(teacher, student, calibration_tokens(100_000, student))
+    return max(round(1.1 * teacher.parameters), pruning, training) + (1 << 30)
+
+
+def run_disk(teacher: Shape, student: Shape, tokens: int, *, converts: bool) -> int:
+    """With `converts`, the teacher passes through F16 on its way to Q8_0."""
+    cache = min(2 * tokens * ROW.itemsize, MOST_BYTES)
+    checkpoints = 32 * student.layers * student.block_parameters
+    pruning = pruning_disk(teacher, student, calibration_tokens(tokens, student))
+    return (
+        round(3.1 * teacher.parameters * converts)
+        + cache
+        + pruning
+        + checkpoints
+        + 8 * student.parameters
+    )
+
+
+def _candidates(family: Family, teacher: Shape, wanted: int) -> Iterator[Shape]:
+    stride = _BLOCK if teacher.hidden <= 8 * _K_BLOCK else _K_BLOCK
+    for hidden in sorted({teacher.hidden, *range(stride, teacher.hidden, stride)}):
+        if not (narrow := _with_width(family, teacher, hidden)):
+            continue
+        bare = replace(narrow, ffn=0).block_parameters
+        per_neuron = replace(narrow, ffn=1).block_parameters - bare
+        for layers in range(1, teacher.layers + 1):
+            room = ((wanted - narrow.outer_parameters) / layers - bare) / per_neuron
+            for block in (_BLOCK, _K_BLOCK):
+                ffn = min(max(round(room / block), 1) * block, teacher.ffn)
+                yield replace(narrow, layers=layers, ffn=ffn)
+
+
+def _with_width(family: Family, teacher: Shape, hidden: int) -> Shape | None:
+    """Heads keep their size, so that their rotary frequencies still mean the same."""
+    if hidden == teacher.hidden:
+        return teacher
+    options = [
+        replace(teacher, hidden=hidden, heads=kv_heads * group, kv_heads=kv_heads)
+        for kv_heads in range(1, teacher.kv_heads + 1)
+        for group in range(1, teacher.group + 1)
+        if kv_heads * group * teacher.head_size == hidden
+        or (family.free_heads and hidden % (kv_heads * group) == 0)  # transformers insists
+    ]
+    ideal = teacher.heads * hidden / teacher.hidden
+    return min(
+        options,
+        key=lambda s: (abs(log(s.heads / ideal)), abs(s.group - teacher.group)),
+        default=None,
+    )

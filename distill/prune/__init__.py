@@ -1,0 +1,1 @@
+"""Cuts a teacher down to a student: measure, choose, repair."""

@@ -1,0 +1,91 @@
+"""Pruning from end to end."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from distill.cache import Sample
+from distill.compute.block import Tensors, load_outer
+from distill.progress import progress
+from distill.prune import copying
+from distill.prune.choice import choose
+from distill.prune.importance import measure
+from distill.prune.repair import Repair
+from distill.prune.trace import Text, Trace
+from distill.prune.width import principal_directions
+from distill.shape import Shape
+from distill.units import show_count
+from distill.weights import Weights
+
+_DEEP_CUT = 1 / 3  # of the blocks' weights kept; below it, the teacher's copying does not survive
+
+
+@dataclass(frozen=True)
+class Cut:
+    shape: Shape
+    tensors: Tensors
+    layer_importance: list[float]
+    spans: list[range]  # of teacher layers, for each student layer
+
+    def read(self, name: str) -> np.ndarray:
+        return self.tensors[name].numpy()
+
+    def summary(self) -> dict[str, Any]:
+        spans = [[span.start, span.stop] for span in self.spans]
+        return {"layer_importance": self.layer_importance, "spans": spans}
+
+
+def first_tokens(samples: list[Sample], tokens: int) -> list[Sample]:
+    taken: list[Sample] = []
+    for sample in samples:
+        if (tokens := tokens - len(sample)) < 0 and taken:
+            break
+        taken.append(sample)
+    return taken
+
+
+def cut(
+    teacher: Weights,
+    student: Shape,
+    samples: list[Sample],
+    device: torch.device,
+    scratch: Path,
+    seed: int,
+) -> Cut:
+    kept = (
+        student.layers
+        * student.block_parameters
+        / (teacher.shape.layers * teacher.shape.block_parameters)
+    )
+    anchor = (
+        copying.anchor_token(samples) if kept < _DEEP_CUT and copying.has_room(student) else None
+    )
+    with (
+        tempfile.TemporaryDirectory(dir=scratch, prefix=".", suffix=".partial") as folder,
+        progress("prune") as advance,
+    ):
+        trace = Trace(teacher, Text(samples, teacher, device), Path(folder))
+        trace.record(lambda done: advance(done / 3, "running the teacher"))
+        importance = measure(trace, lambda done: advance((1 + done) / 3, "measuring importance"))
+        reserved = 0 if anchor is None else copying.reserved_kv_heads(student)
+        choices = choose(importance, teacher.shape, student, reserved)
+        host = (
+            student
+            if anchor is None
+            else copying.host_shape(student, trace.entering(choices[0].span.stop))
+        )
+        outer = load_outer(teacher, device)
+        repair = Repair(trace, outer, host, principal_directions(trace, outer, host.hidden))
+        tensors = repair.build(choices, lambda done: advance((2 + done) / 3, "repairing"))
+        if anchor is not None:
+            divisors = repair.divisors[1], repair.divisors[-1]
+            tensors, student = copying.graft(
+                tensors, host.norm_eps, student, anchor, divisors, seed
+            )
+        advance(1, f"{show_count(student.parameters)} parameters")
+    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+    return Cut(student, tensors, importance.layers.tolist(), [choice.span for choice in choices])

@@ -1,0 +1,102 @@
+"""A run's folder: its settings, its clock, and which stages are done."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from distill.errors import DistillError
+from distill.files import check_format, read_json, remove, write_json
+
+FORMAT = 1
+STAGES = ("generate", "prune", "train", "export", "eval")
+
+_LOCK = ".lock"
+
+
+def stored_run(
+    folder: Path, settings: dict[str, Any], fingerprints: dict[str, Any]
+) -> dict[str, Any]:
+    """The state to go on from. Refuses a folder that is not this very run's, and changes nothing."""
+    fresh = {
+        "format": FORMAT,
+        "settings": settings,
+        "fingerprints": fingerprints,
+        "seconds": 0,
+        "stages": {},
+    }
+    if not (index := folder / "run.json").exists():
+        if folder.exists() and (folder.is_file() or any(p.name != _LOCK for p in folder.iterdir())):
+            raise DistillError(f"{folder} exists and is not a run folder. Choose another --out.")
+        return fresh
+    state = read_json(index)
+    if "fingerprints" not in state:
+        raise DistillError(f"{index} is not ours. Choose another --out.")
+    check_format(state, FORMAT, index)
+    for name, value in settings.items():
+        if (was := state["settings"].get(name)) != value:
+            raise DistillError(
+                f"{folder} was started with {name} {was}, not {value}. "
+                "Repeat the first command to resume it, or choose another --out."
+            )
+    for name, value in fingerprints.items():
+        if state["fingerprints"].get(name) != value:
+            raise DistillError(
+                f"{folder} was started with another {name}. "
+                "Repeat the first command to resume it, or choose another --out."
+            )
+    return state
+
+
+class RunDir:
+    def __init__(self, folder: Path, state: dict[str, Any], set_up_seconds: float) -> None:
+        self.folder, self.state = folder, state
+        self.stages: dict[str, dict[str, Any]] = state["stages"]
+        self._zero = time.monotonic() - state["seconds"] - set_up_seconds
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls,
+        folder: Path,
+        settings: dict[str, Any],
+        fingerprints: dict[str, Any],
+        set_up_seconds: float,
+    ) -> Iterator["RunDir"]:
+        stored_run(folder, settings, fingerprints)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / _LOCK)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise DistillError(
+                f"another run is using {folder}. Wait, or choose another --out."
+            ) from None
+        try:
+            for leftover in list(folder.rglob(".*.partial")):  # from a run that was killed
+                remove(leftover)
+            run = cls(folder, stored_run(folder, settings, fingerprints), set_up_seconds)
+            run.save()
+            yield run
+        finally:
+            lock.release()
+
+    @property
+    def seconds(self) -> float:
+        """On the run's clock. Work that an interruption lost is not on it."""
+        return float(time.monotonic() - self._zero)
+
+    def finish(self, stage: str, results: dict[str, Any]) -> None:
+        earlier = sum(done["seconds"] for done in self.stages.values())
+        self.stages[stage] = results | {"seconds": self.seconds - earlier}
+        self.save()
+
+    def forget(self, stage: str) -> None:
+        """Marks a stage as not done, and gives its time back."""
+        self._zero += self.stages.pop(stage, {}).get("seconds", 0)
+
+    def save(self) -> None:
+        write_json(self.folder / "run.json", self.state | {"seconds": self.seconds})

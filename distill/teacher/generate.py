@@ -1,0 +1,133 @@
+"""Fills the cache, on whichever engine is faster here."""
+
+import time
+from collections.abc import Iterator
+from itertools import islice
+from random import Random
+from typing import Any
+
+import numpy as np
+import torch
+
+from distill.budget import Allowance
+from distill.cache import Cache
+from distill.compute.device import open_device
+from distill.llamacpp import Model
+from distill.machine import Placement, free_memory
+from distill.progress import note, progress
+from distill.prompts import Prompt, fitting
+from distill.teacher.engines import Engine, LlamaCppEngine, TorchEngine
+from distill.teacher.scripts import ANSWER, SelfPrompter
+from distill.teacher.wave import Script, write_wave
+from distill.template import Messages, Template
+from distill.units import show_count
+from distill.weights import Weights
+
+_TYPICAL_TOKENS = 280  # written in one conversation
+_SELF_PROMPTED_LENGTH = 352
+_ANSWERS_PER_PROMPT = 2
+_LONGEST = 4096
+_FEWEST = 6
+
+
+def generate(
+    teacher: Weights,
+    target: Model,
+    prompts: list[Prompt],
+    cache: Cache,
+    allowance: Allowance,
+    *,
+    placement: Placement,
+    seed: int,
+) -> dict[str, Any]:
+    """The user's prompts come first; when they run out, the teacher prompts itself."""
+    device = open_device(placement)
+    engine, rate = fastest_engine(teacher, target, device, placement.thread_count)
+    template = Template(target)
+    prompts = fitting(prompts, template, min(target.trained_context, _LONGEST) - ANSWER.most // 4)
+    scripts = _scripts(template, [prompt.messages for prompt in prompts], seed)
+    scripts = islice(scripts, sum(map(len, cache.shards)), None)
+    began, before = time.monotonic(), cache.written
+
+    def tokens_left() -> float:
+        by_time = (allowance.seconds - allowance.elapsed) * rate
+        return by_time if allowance.tokens is None else allowance.tokens - cache.written
+
+    with progress("generate") as advance:
+
+        def go_on(written: int) -> bool:
+            total = cache.written + written
+            used = max(allowance.used(total), cache.fullness)
+            advance(used, f"{show_count(total)} tokens")
+            # However small the allowance, the first wave runs on until there are answers in it.
+            return used < 1 or (not cache.shards and total < _FEWEST * _TYPICAL_TOKENS // 2)
+
+        while go_on(0) and (not cache.shards or tokens_left() > _FEWEST * _TYPICAL_TOKENS / 4):
+            wanted = max(round(tokens_left() / _TYPICAL_TOKENS), _FEWEST)
+            wave, length = _next_wave(scripts, wanted, teacher, device)
+            rng = np.random.default_rng([seed, len(cache.shards)])
+            if samples := write_wave(engine, wave, length, target.end_tokens, rng, go_on):
+                cache.append(samples)
+                allowance.saved()
+                rate = (cache.written - before) / (time.monotonic() - began)
+        advance(1, f"{show_count(cache.written)} tokens, {rate:.0f} a second on {engine.name}")
+    return {"engine": engine.name, "tokens": cache.written, "tokens_per_second": rate}
+
+
+def fastest_engine(
+    teacher: Weights, target: Model, device: torch.device, threads: int
+) -> tuple[Engine, float]:
+    engines: list[Engine] = [LlamaCppEngine(target, threads)]
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
+    if 4 * teacher.shape.parameters < 0.6 * room and teacher.shape.vocab == target.vocab_size:
+        engines.append(TorchEngine(teacher, device))
+    rates = [_probe(engine, min(32, _capacity(teacher, device, 256))) for engine in engines]
+    note(
+        ", ".join(f"{e.name} writes {r:.0f} tokens/s" for e, r in zip(engines, rates, strict=True))
+    )
+    return engines[int(np.argmax(rates))], max(rates)
+
+
+def _probe(engine: Engine, sequences: int) -> float:
+    engine.start([], sequences, 8)
+    times = []
+    for step in range(3):
+        began = time.perf_counter()
+        engine.step([[step]] * sequences)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    return sequences / min(times)
+
+
+def _capacity(teacher: Weights, device: torch.device, length: int) -> int:
+    """How many sequences to decode at once: enough to be bound by compute, if their KV fits."""
+    shape = teacher.shape
+    kv_bytes = 4 * shape.layers * shape.kv_heads * shape.head_size * length
+    if device.type == "cuda":
+        return int(np.clip(torch.cuda.mem_get_info(device)[1] // 4 // kv_bytes, 1, 256))
+    room = min(max(2 << 30, shape.parameters * 2), free_memory() // 2)
+    return int(np.clip(room // kv_bytes, 1, 120))
+
+
+def _next_wave(
+    scripts: Iterator[Script], wanted: int, teacher: Weights, device: torch.device
+) -> tuple[list[Script], int]:
+    wave: list[Script] = []
+    length = _SELF_PROMPTED_LENGTH
+    while len(wave) < min(wanted, _capacity(teacher, device, length)):
+        wave.append(next(scripts))
+        assert isinstance(prompt := wave[-1][0], list)
+        length = max(length, len(prompt) + ANSWER.most)
+    return wave, min(length, teacher.shape.context)
+
+
+def _scripts(template: Template, prompts: list[Messages], seed: int) -> Iterator[Script]:
+    rng = Random(seed)
+    for _ in range(_ANSWERS_PER_PROMPT):
+        shuffled = rng.sample(prompts, len(prompts))
+        for start in range(0, len(shuffled), 256):
+            # Prompts of like length share a wave, so that they are read many tokens a step.
+            for tokens in sorted(map(template.encode, shuffled[start : start + 256]), key=len):
+                yield [tokens, ANSWER]
+    prompter = SelfPrompter(template)
+    while True:
+        yield prompter.script(rng)

@@ -1,0 +1,1 @@
+"""Distils a student toward the cached teacher."""

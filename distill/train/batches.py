@@ -1,0 +1,50 @@
+"""Samples as padded batches, in an order that depends only on the seed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distill.cache import ROW, Role, Sample
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tensor  # [samples, length], padded on the right, where causal attention can't see
+    taught: Tensor  # [samples, length]: where the loss is taken
+    top: Tensor  # [taught, k]
+    logprob: Tensor  # [taught, k]
+
+    @classmethod
+    def of(cls, samples: list[Sample], device: torch.device, least: Role = Role.ASKED) -> "Batch":
+        rows = np.zeros((len(samples), max(map(len, samples))), ROW)
+        for row, sample in zip(rows, samples, strict=True):
+            row[: len(sample)] = sample
+        taught = rows["role"] >= least
+        arrays = (
+            rows["token"].astype(np.int64),
+            taught,
+            rows["top"][taught].astype(np.int64),
+            rows["logprob"][taught].astype(np.float32),
+        )
+        return cls(*(torch.from_numpy(array).to(device) for array in arrays))
+
+
+def grouped(samples: list[Sample], tokens: int) -> list[list[Sample]]:
+    """Groups of about `tokens`, each of like lengths."""
+    groups: list[list[Sample]] = [[]]
+    for sample in sorted(samples, key=len):
+        if sum(map(len, groups[-1])) + len(sample) / 2 > tokens and groups[-1]:
+            groups.append([])
+        groups[-1].append(sample)
+    return groups
+
+
+def endless(samples: list[Sample], tokens: int, seed: int) -> Iterator[list[Sample]]:
+    for epoch in count():
+        rng = np.random.default_rng([seed, epoch])
+        groups = grouped([samples[i] for i in rng.permutation(len(samples))], tokens)
+        yield from (groups[i] for i in rng.permutation(len(groups)))

@@ -1,0 +1,51 @@
+"""Everything that training needs to go on, in one file that is replaced whole."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from distill.errors import DistillError
+from distill.files import atomic, check_format
+
+FORMAT = 1
+
+Groups = dict[str, dict[str, Tensor]]
+
+
+@dataclass
+class Position:
+    step: int = 0
+    tokens: int = 0
+    flops: float = 0
+    stepping_seconds: float = 0
+    done: float = 0  # the share of the schedule
+    curve: list[dict[str, float]] = field(default_factory=list)
+
+
+def save(path: Path, position: Position, groups: Groups) -> None:
+    tensors = {
+        f"{group}:{name}": t.detach()
+        for group, named in groups.items()
+        for name, t in named.items()
+    }
+    record = json.dumps({"format": FORMAT, **asdict(position)})
+    with atomic(path) as scratch:
+        save_file(tensors, scratch, metadata={"draftsmith": record})
+
+
+def load(path: Path) -> tuple[Position, Groups]:
+    groups: Groups = {}
+    try:
+        with safe_open(path, "pt") as file:
+            record = check_format(json.loads(file.metadata()["draftsmith"]), FORMAT, path)
+            for key in file.keys():  # noqa: SIM118
+                group, name = key.split(":")
+                groups.setdefault(group, {})[name] = file.get_tensor(key)
+    except SafetensorError:
+        raise DistillError(f"{path} is damaged. Delete it, and training starts again.") from None
+    del record["format"]
+    return Position(**record), groups

@@ -1,0 +1,65 @@
+"""Forward KL to the teacher's top tokens and its tail, a few rows of logits at a time."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MOST_LOGITS = 1 << 22  # held at once
+_SAMPLED = 2048
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The part of the head that a batch is scored on."""
+
+    head: Tensor  # [columns, width]
+    log_weight: Tensor  # [columns]: how many tokens each stands for
+    top: Tensor  # [rows, k]: the teacher's tokens, as columns
+
+
+def all_columns(head: Tensor, top: Tensor) -> Columns:
+    return Columns(head, head.new_zeros(len(head)), top)
+
+
+def sampled_columns(head: Tensor, top: Tensor, rng: np.random.Generator) -> Columns:
+    """Every token that the teacher ranks anywhere in the batch, and a weighted draw of the rest.
+
+    The full head would be most of a small student's cost.
+    """
+    ranked, columns = top.unique(return_inverse=True)
+    others = np.setdiff1d(np.arange(len(head)), ranked.cpu().numpy(), assume_unique=True)
+    if len(others) <= 2 * _SAMPLED:
+        return all_columns(head, top)
+    drawn = torch.from_numpy(rng.choice(others, _SAMPLED, replace=False)).to(ranked.device)
+    log_weight = head.new_zeros(len(ranked) + _SAMPLED)
+    log_weight[len(ranked) :] = math.log(len(others) / _SAMPLED)
+    return Columns(head[torch.cat([ranked, drawn])], log_weight, columns)
+
+
+def divergence(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
+    """KL for each row, with all tokens outside `top` as one outcome. `teacher` is log-probabilities."""
+    student = logits.gather(1, top) - logits.logsumexp(1, keepdim=True)
+    tail, student_tail = (1 - x.exp().sum(1) for x in (teacher, student))
+    tail = tail.clamp_min(0)
+    in_top = torch.xlogy(teacher.exp(), teacher.exp()) - teacher.exp() * student
+    return in_top.sum(1) + torch.xlogy(tail, tail) - tail * student_tail.clamp_min(1e-6).log()
+
+
+def loss_and_gradient(
+    hidden: Tensor, columns: Columns, teacher: Tensor, dtype: torch.dtype
+) -> tuple[float, Tensor]:
+    """The mean loss, and its gradient for `hidden` [rows, width]. The head is frozen."""
+    head, step = columns.head.to(dtype), max(_MOST_LOGITS // len(columns.head), 16)
+    total, gradients = hidden.new_zeros(()), []
+    for part, top, wanted in zip(
+        *(x.split(step) for x in (hidden, columns.top, teacher)), strict=True
+    ):
+        part = part.detach().requires_grad_()
+        logits = (part.to(dtype) @ head.T).float() + columns.log_weight
+        loss = divergence(logits, top, wanted).sum() / len(hidden)
+        gradients.append(torch.autograd.grad(loss, part)[0])
+        total = total + loss.detach()
+    return float(total), torch.cat(gradients)

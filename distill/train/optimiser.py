@@ -1,0 +1,55 @@
+"""Adam, with each weight's step in proportion to the size of its row."""
+
+import re
+
+import torch
+from torch import Tensor
+
+_FIRST_LAYER_SHARE = 0.1  # all later layers depend on the early ones, so those move least
+_VECTOR_FACTOR = 3.0
+
+
+class RelativeAdam:
+    """Refitted matrices differ in scale by orders of magnitude, so no one absolute rate suits them."""
+
+    def __init__(self, weights: dict[str, Tensor], layers: int) -> None:
+        self._weights = weights
+        self._scales = {
+            name: _scale(name, weight.detach(), layers) for name, weight in weights.items()
+        }
+        self._steps = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        # At a rate and a decay of 1, torch's fused kernel leaves just Adam's step in `_steps`.
+        self._adam = torch.optim.AdamW(
+            self._steps.values(), lr=1, betas=(0.85, 0.98), eps=1e-12, weight_decay=1, fused=True
+        )
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        for name, weight in self._weights.items():
+            self._steps[name].grad, weight.grad = weight.grad, None
+        self._adam.step()
+        self._adam.zero_grad()
+        for name, weight in self._weights.items():
+            weight.addcmul_(self._steps[name], self._scales[name], value=rate)
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{kind}/{name}": value
+            for name, step in self._steps.items()
+            for kind, value in self._adam.state.get(step, {}).items()
+        }
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for key, value in state.items():
+            kind, name = key.split("/")
+            step = self._steps[name]
+            self._adam.state[step][kind] = value.to(step.device, copy=True)
+
+
+def _scale(name: str, weight: Tensor, layers: int) -> Tensor:
+    layer = re.search(r"\.(\d+)\.", name)
+    depth = _FIRST_LAYER_SHARE ** (1 - int(layer[1]) / (layers - 1)) if layer and layers > 1 else 1
+    if weight.dim() > 1:
+        return depth * weight.square().mean(1, keepdim=True).sqrt()
+    size = weight.square().mean().sqrt().clamp_min(0.01) if name.endswith("bias") else weight.abs()
+    return depth * _VECTOR_FACTOR * size

@@ -1,0 +1,1 @@
+"""Speculative decoding on llama.cpp, and measurements of it."""

@@ -1,0 +1,111 @@
+"""From rounds to the report's figures."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from distill.eval.decoder import Answer
+from distill.eval.race import Contender, Round
+
+Figures = dict[str, Any]
+Report = dict[str, Any]
+
+_SHORTEST_LOOP = 32
+
+
+def plain_figures(rounds: list[Round]) -> Figures:
+    tokens, seconds = _tally([r.plain for r in rounds]).sum(0)
+    return {
+        "tokens_per_second": _share(tokens, seconds),
+        "tokens": int(tokens),
+        "prompt_tokens": sum(r.prompt_tokens for r in rounds),
+        "prompt_seconds": sum(r.prompt_seconds + r.plain.prompt_seconds for r in rounds),
+        "looping_answers": sum(loops(r.plain.tokens) for r in rounds),
+    }
+
+
+def draft_figures(rounds: list[Round], index: int, contender: Contender, greedy: bool) -> Figures:
+    laps = [r.laps[index] for r in rounds]
+    steps = [step for lap in laps for step in lap.answer.steps]
+    categories = dict.fromkeys(r.category for r in rounds)
+    return {
+        "name": contender.name,
+        "draft_max": contender.length,
+        **_core(rounds, index, greedy),
+        "prompt_seconds": sum(
+            r.prompt_seconds + r.laps[index].answer.prompt_seconds for r in rounds
+        ),
+        "acceptance_by_position": [
+            _share(sum(s.accepted > at for s in steps), sum(s.drafted > at for s in steps))
+            for at in range(max((step.drafted for step in steps), default=0))
+        ],
+        "flips": [
+            {"prompt": number, "position": lap.flip[0], "logit_gap": lap.flip[1]}
+            for number, lap in enumerate(laps)
+            if lap.flip
+        ],
+        "by_category": {
+            name: _core([r for r in rounds if r.category == name], index, greedy)
+            for name in categories
+        },
+    }
+
+
+def best_draft(drafts: list[Figures]) -> str | None:
+    """The fastest of those that beat plain decoding beyond the noise, which one prompt can't show."""
+    winners = [d for d in drafts if d["prompts"] > 1 and d["speedup_ci95"][0] > 1]
+    return max(winners, key=lambda draft: draft["speedup"])["name"] if winners else None
+
+
+def loops(tokens: list[int]) -> bool:
+    """Whether an answer ends in one phrase over and over, which flatters any draft."""
+    for period in range(1, len(tokens) // 3 + 1):
+        span = max(3 * period, _SHORTEST_LOOP)
+        if span <= len(tokens) and tokens[-span:-period] == tokens[period - span :]:
+            return True
+    return False
+
+
+def interval(rows: np.ndarray, statistic: Callable[[np.ndarray], float]) -> list[float]:
+    """A 95% jackknife interval over prompts, for a statistic of their column sums."""
+    count, total = len(rows), rows.sum(0)
+    centre = statistic(total)
+    if count < 2:
+        return [centre, centre]
+    error = np.std([statistic(total - row) for row in rows]) * np.sqrt(count - 1)
+    freedom = count - 1
+    student_t = {1: 12.71, 2: 4.30, 3: 3.18}.get(freedom, 1.96 + 2.37 / freedom + 3.4 / freedom**2)
+    return [max(float(centre - student_t * error), 0.0), float(centre + student_t * error)]
+
+
+def _core(rounds: list[Round], index: int, greedy: bool) -> Figures:
+    laps = [r.laps[index] for r in rounds]
+    steps = [step for lap in laps for step in lap.answer.steps]
+    timing = np.hstack([_tally([lap.answer for lap in laps]), _tally([r.plain for r in rounds])])
+    agreed = np.array([(lap.agreement.sum(), len(lap.agreement)) for lap in laps], float)
+    tokens, seconds = timing.sum(0)[:2]
+
+    def speedup(sums: np.ndarray) -> float:
+        return _share(_share(*sums[:2]), _share(*sums[2:]))
+
+    return {
+        "prompts": len(rounds),
+        "agreement": _share(*agreed.sum(0)),
+        "agreement_ci95": [min(x, 1.0) for x in interval(agreed, lambda sums: _share(*sums))],
+        "acceptance": _share(sum(s.accepted for s in steps), sum(s.drafted for s in steps)),
+        "tokens_per_step": _share(tokens, len(steps)),
+        "tokens_per_second": _share(tokens, seconds),
+        "speedup": speedup(timing.sum(0)),
+        "speedup_ci95": interval(timing, speedup),
+        "identical": float(np.mean([lap.flip is None for lap in laps])) if greedy else None,
+    }
+
+
+def _tally(answers: list[Answer]) -> np.ndarray:
+    """[answers, 2]: tokens and seconds, both after the first token."""
+    return np.array([(len(answer.tokens) - 1, answer.seconds) for answer in answers], float)
+
+
+def _share(part: float, whole: float) -> float:
+    return float(part / whole) if whole else 0.0

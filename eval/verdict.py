@@ -1,0 +1,61 @@
+"""What a report comes to, in words and in commands to paste."""
+
+import shlex
+from pathlib import Path
+
+from distill.eval.figures import Figures, Report
+
+
+def verdict(report: Report) -> str:
+    drafts, plain = report["drafts"], report["plain"]["tokens_per_second"]
+    draft = max(drafts, key=lambda d: (d["name"] == report["best"], d["speedup"]))
+    low, high = draft["speedup_ci95"]
+    figure = f"{draft['speedup']:.2f}x (95% interval {low:.2f} to {high:.2f})"
+    if report["best"]:
+        return (
+            f"Use {draft['name']}: {figure}, "
+            f"from {plain:.1f} to {draft['tokens_per_second']:.1f} tokens a second."
+        )
+    return (
+        "Use no draft on this machine: none beats plain decoding beyond the noise. "
+        f"The closest is {draft['name']}, at {figure}."
+    )
+
+
+def cautions(report: Report) -> list[str]:
+    found = []
+    if flips := [flip for draft in report["drafts"] for flip in draft["flips"]]:
+        found.append(
+            f"Greedy answers that left plain decoding's: {len(flips)}. Logits vary slightly with "
+            "batch size, which can flip a near-tie; the two tokens' logits were at most "
+            f"{max(flip['logit_gap'] for flip in flips):.2f} apart."
+        )
+    if looping := report["plain"]["looping_answers"]:
+        found.append(f"Answers that end in a loop, which flatters any draft: {looping}.")
+    if (steal := report["machine"]["steal"]) > 0.1:
+        found.append(f"The host took up to {steal:.0%} of the CPU, so the times are unreliable.")
+    return found
+
+
+def worth_running(report: Report) -> list[Figures]:
+    """The first draft, which is a run's own, and the best."""
+    return [d for i, d in enumerate(report["drafts"]) if i == 0 or d["name"] == report["best"]]
+
+
+def commands(target: Path, draft: Path | None, length: int) -> dict[str, str]:
+    """How to run a draft; None is lookup."""
+    ours = [
+        "distill",
+        "eval",
+        "--target",
+        target,
+        "--draft",
+        draft or "lookup",
+        "--draft-max",
+        length,
+    ]
+    stock: list[object] = ["llama-server", "-m", target, "--spec-type"]
+    stock += (
+        ["draft-simple", "-md", draft, "--spec-draft-n-max", length] if draft else ["ngram-simple"]
+    )
+    return {"draftsmith": shlex.join(map(str, ours)), "llama-server": shlex.join(map(str, stock))}
