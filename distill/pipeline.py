@@ -32,7 +32,7 @@ from distill.teacher.generate import generate
 from distill.units import show_duration
 
 # Shares of the budget. Pruning scales with the text, and training takes what is left.
-_GENERATE_UNTIL, _TRAIN_UNTIL = 0.42, 0.9
+_GENERATE_UNTIL, _TRAIN_UNTIL = 0.36, 0.91
 _PASSES = 2  # over the text, when the run is sized by tokens
 _RATES = {"prune": 2e-3, "align": 5e-4}
 

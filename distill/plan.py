@@ -71,7 +71,7 @@ def shallower(teacher: Shape, layers: int) -> Shape:
 
 def calibration_tokens(written: int, student: Shape) -> int:
     """How much text to prune on: a share of what was written, so that it scales with the budget."""
-    return min(max(written // 7, 2000), 32 * max(student.ffn, student.hidden))
+    return min(max(written // 5, 2000), 32 * max(student.ffn, student.hidden))
 
 
 def pruning_memory(teacher: Shape, student: Shape, tokens: int) -> int:

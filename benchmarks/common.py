@@ -1,0 +1,16 @@
+"""What the benchmarks share."""
+
+import json
+import sys
+from typing import Any, NoReturn
+
+from distill import machine
+
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SIBLING = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def conclude(figures: dict[str, Any], targets: dict[str, bool]) -> NoReturn:
+    """Prints the figures, and exits 1 if a target was missed."""
+    print(json.dumps({"machine": machine.describe(), **figures, "targets": targets}, indent=2))
+    sys.exit(0 if all(targets.values()) else 1)

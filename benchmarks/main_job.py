@@ -1,0 +1,51 @@
+"""Runs the main job, and checks its budget and its memory.
+
+Usage: python -m benchmarks.main_job RUN_FOLDER
+"""
+
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.common import TEACHER, conclude
+from distill.compute.device import matmul_rate, open_device
+from distill.files import read_json
+from distill.hub import locate
+from distill.machine import Placement, StealMeter
+
+BUDGET = 30 * 60
+
+
+def main(folder: Path) -> None:
+    if folder.exists():
+        sys.exit(f"{folder} exists, and a resumed run can't be timed. Give a new folder.")
+    locate(TEACHER)  # downloads are not part of the budget
+    device = open_device(Placement())
+    before = matmul_rate(device)
+    command = ["run", "--teacher", TEACHER, "--method", "prune", "--size", "25%", "--budget", "30m"]
+    meter, began = StealMeter(), time.monotonic()
+    subprocess.run([sys.executable, "-m", "distill", *command, "--out", folder], check=True)
+    seconds, steal = time.monotonic() - began, meter.share()
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20  # Linux counts KiB
+    matmul = max(before, matmul_rate(device))
+    training = read_json(folder / "run.json")["stages"]["train"]["flops_per_second"]
+    conclude(
+        {
+            "seconds": seconds,
+            "peak GiB": peak,
+            "matmul GFLOPS": matmul / 1e9,
+            "training GFLOPS": training / 1e9,
+            "steal": steal,
+        },
+        {
+            "within 10% of the budget": abs(seconds / BUDGET - 1) <= 0.1,
+            "under 8 GiB": peak < 8,
+            "training at 40% of the matmul rate": training >= 0.4 * matmul,
+        },
+    )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
