@@ -46,8 +46,9 @@ class Cache:
             self.shards, self.written = index["shards"], index["written"]
 
     @property
-    def fullness(self) -> float:
-        return sum(map(sum, self.shards)) * ROW.itemsize / MOST_BYTES
+    def room(self) -> int:
+        """How many more rows fit."""
+        return MOST_BYTES // ROW.itemsize - sum(map(sum, self.shards))
 
     def append(self, samples: list[Sample]) -> None:
         with atomic(self._shard(len(self.shards))) as scratch, scratch.open("wb") as file:

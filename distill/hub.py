@@ -4,6 +4,7 @@ import os
 import re
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from distill.errors import DistillError
 
@@ -63,9 +64,20 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
 @cache
 def _download(repo: str, *patterns: str) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class DelayedBar(tqdm):
+        """Silent when everything is already in the cache."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2, "leave": False})
 
     try:
-        return Path(snapshot_download(repo, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(
+                repo, allow_patterns=list(patterns), ignore_patterns=["*/*"], tqdm_class=DelayedBar
+            )
+        )
     except errors.GatedRepoError:
         raise DistillError(
             f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "

@@ -10,10 +10,12 @@ from distill.eval.measure import LOOKUP, Trial
 from distill.files import digest
 from distill.hub import locate, sibling_of
 from distill.machine import Placement, require_disk, require_memory
-from distill.models import require_compatible, vocabulary_of
+from distill.models import require_compatible, tokenizer_of, vocabulary_of
 from distill.progress import note
-from distill.prompts import Prompt
+from distill.prompts import Prompt, fitting
+from distill.rundir import stored_run
 from distill.shape import Shape
+from distill.template import Template
 from distill.vocab import Vocabulary, mismatches, same_language
 from distill.weights import Weights, model_fingerprint
 
@@ -35,10 +37,14 @@ class Job:
     trial: Trial
     placement: Placement
 
+    @property
+    def method(self) -> str:
+        return "align" if self.start else "prune"
+
     def settings(self) -> dict[str, Any]:
         """What must be the same for a folder's finished stages to be reused."""
         return {
-            "method": "align" if self.start else "prune",
+            "method": self.method,
             "size": self.shape.parameters,
             "budget": self.seconds,
             "tokens": self.tokens,
@@ -58,14 +64,19 @@ class Job:
         big, small = self.teacher.shape, self.shape
         way_out = "Use a smaller --size, a smaller teacher, or a larger machine."
         require_memory(plan.run_memory(big, small), "this run", way_out)
-        if not (out / "run.json").exists():
+        if not stored_run(out):
             tokens = self.tokens or round((self.seconds or 0) * _GUESSED_TOKENS_PER_SECOND)
             require_disk(plan.run_disk(big, small, tokens, converts=self.target is None), out)
 
     def with_vocabularies_checked(self) -> "Job":
         """Also adds the known off-the-shelf draft to the rivals, if it fits."""
         name = self.target or self.teacher.name
-        vocabulary = vocabulary_of(name)
+        tokenizer = tokenizer_of(name)
+        vocabulary, limit = (
+            tokenizer.vocabulary,
+            min(self.trial.context, self.teacher.shape.context),
+        )
+        prompts = fitting(self.prompts, Template(tokenizer), limit - self.trial.max_tokens)
         if self.target and self.target != self.teacher.path:
             _require_same_ids(self.teacher.name, vocabulary, name)
         if self.start and not same_language(
@@ -79,7 +90,7 @@ class Job:
             if rival != LOOKUP:
                 require_compatible(name, vocabulary, rival)
         rivals = [*self._sibling(vocabulary), *self.rivals, LOOKUP]
-        return replace(self, rivals=list(dict.fromkeys(rivals)))
+        return replace(self, prompts=prompts, rivals=list(dict.fromkeys(rivals)))
 
     def fetch_weights(self) -> None:
         for weights in filter(None, (self.teacher, self.start)):

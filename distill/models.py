@@ -45,14 +45,19 @@ def as_gguf(model: str | Path) -> Path:
     return converted
 
 
-def vocabulary_of(model: str | Path) -> Vocabulary:
+def tokenizer_of(model: str | Path) -> Model:
     """Fetches and converts no weights."""
-    return load_vocabulary(vocabulary_keys(locate(model, weights=False))).vocabulary
+    return load_vocabulary(vocabulary_keys(locate(model, weights=False)), str(model))
+
+
+def vocabulary_of(model: str | Path) -> Vocabulary:
+    return tokenizer_of(model).vocabulary
 
 
 def refusal(target: str | Path, draft: str | Path, problems: list[str]) -> str:
     repair = ["distill", "export", str(draft), "--match", str(target), "--out", "fixed.gguf"]
-    return f"{draft} can't draft for {target}: {'; '.join(problems)}.\nFix it with: {shlex.join(repair)}"
+    cause = f"{draft} can't draft for {target}: {'; '.join(problems)}."
+    return f"{cause}\nFix it with: {shlex.join(repair)}"
 
 
 def require_compatible(target: str | Path, vocabulary: Vocabulary, draft: str | Path) -> None:

@@ -55,9 +55,8 @@ class Pipeline:
                 note(f"{stage}: done earlier")
                 continue
             if job.seconds:
-                note(
-                    f"{stage}: starting, {show_duration(max(job.seconds - run.seconds, 0))} of the budget left"
-                )
+                left = show_duration(max(job.seconds - run.seconds, 0))
+                note(f"{stage}: starting, {left} of the budget left")
             run.finish(stage, getattr(self, f"_{stage}")())
             gc.collect()
             release_memory()
@@ -110,7 +109,7 @@ class Pipeline:
         allowance = Allowance(self._seconds_until(_TRAIN_UNTIL), tokens, saved=self._run.save)
         trainer = Trainer(student, samples, held_out, job.trial.seed)
         results = trainer.train(
-            allowance, _RATES[job.settings()["method"]], self._folder / "checkpoint.safetensors"
+            allowance, _RATES[job.method], self._folder / "checkpoint.safetensors"
         )
         student.save(self._folder / "student")
         return results
@@ -167,7 +166,8 @@ class Pipeline:
         job, stages = self._job, self._run.stages
         return {
             "folder": str(self._folder),
-            "method": job.settings()["method"],
+            "name": job.teacher.name,
+            "method": job.method,
             "teacher": job.teacher.shape.summary(),
             "student": job.shape.summary(),
             "seconds": sum(stage["seconds"] for stage in stages.values()),

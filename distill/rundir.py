@@ -17,25 +17,27 @@ STAGES = ("generate", "prune", "train", "export", "eval")
 _LOCK = ".lock"
 
 
-def stored_run(
-    folder: Path, settings: dict[str, Any], fingerprints: dict[str, Any]
-) -> dict[str, Any]:
-    """The state to go on from. Refuses a folder that is not this very run's, and changes nothing."""
-    fresh = {
-        "format": FORMAT,
-        "settings": settings,
-        "fingerprints": fingerprints,
-        "seconds": 0,
-        "stages": {},
-    }
+def stored_run(folder: Path) -> dict[str, Any] | None:
+    """Refuses a folder that holds anything but a run."""
     if not (index := folder / "run.json").exists():
-        if folder.exists() and (folder.is_file() or any(p.name != _LOCK for p in folder.iterdir())):
+        if folder.exists() and (folder.is_file() or not all(map(_is_scratch, folder.iterdir()))):
             raise DistillError(f"{folder} exists and is not a run folder. Choose another --out.")
-        return fresh
+        return None
     state = read_json(index)
     if "fingerprints" not in state:
         raise DistillError(f"{index} is not ours. Choose another --out.")
-    check_format(state, FORMAT, index)
+    return check_format(state, FORMAT, index)
+
+
+def _is_scratch(path: Path) -> bool:
+    return path.name == _LOCK or path.match(".run.json.*.partial")
+
+
+def _state(folder: Path, settings: dict[str, Any], fingerprints: dict[str, Any]) -> dict[str, Any]:
+    """Where to go on from. Stages made with other settings are never reused."""
+    if not (state := stored_run(folder)):
+        identity = {"settings": settings, "fingerprints": fingerprints}
+        return {"format": FORMAT, **identity, "seconds": 0, "stages": {}}
     for name, value in settings.items():
         if (was := state["settings"].get(name)) != value:
             raise DistillError(
@@ -66,7 +68,7 @@ class RunDir:
         fingerprints: dict[str, Any],
         set_up_seconds: float,
     ) -> Iterator["RunDir"]:
-        stored_run(folder, settings, fingerprints)
+        stored_run(folder)
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / _LOCK)
         try:
@@ -78,7 +80,7 @@ class RunDir:
         try:
             for leftover in list(folder.rglob(".*.partial")):  # from a run that was killed
                 remove(leftover)
-            run = cls(folder, stored_run(folder, settings, fingerprints), set_up_seconds)
+            run = cls(folder, _state(folder, settings, fingerprints), set_up_seconds)
             run.save()
             yield run
         finally:

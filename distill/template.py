@@ -86,6 +86,6 @@ class Template:
 
     def _broken(self, error: Exception) -> DistillError:
         return DistillError(
-            f"the chat template of {self.model.path} failed: {error}. "
+            f"the chat template of {self.model.name} failed: {error}. "
             "Change the prompts to suit it, or use a file with a working template."
         )

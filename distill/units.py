@@ -5,7 +5,7 @@ import re
 from distill.errors import DistillError
 
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
-_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SECONDS: dict[str, float] = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def _parse(text: str | float, units: dict[str, float], what: str, examples: str) -> float:
@@ -21,11 +21,13 @@ def parse_size(text: str | int, whole: int) -> int:
 
 
 def parse_count(text: str | int) -> int:
-    return round(_parse(text, _COUNTS, "count", "200k or 2M"))
+    if (count := round(_parse(text, _COUNTS, "count", "200k or 2M"))) < 1:
+        raise DistillError(f"{text!r} is less than one. Write a count like 200k or 2M.")
+    return count
 
 
 def parse_duration(text: str | float) -> float:
-    return _parse(text, {**_SECONDS}, "duration", "90s, 30m or 2h")
+    return _parse(text, _SECONDS, "duration", "90s, 30m or 2h")
 
 
 def show_count(count: float) -> str:

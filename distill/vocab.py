@@ -1,5 +1,6 @@
-"""llama.cpp's rule for which drafts a target accepts, and how to make a draft meet it."""
+"""Comparing tokens: llama.cpp's rule for which drafts a target accepts, and how to meet it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,3 +73,9 @@ def take_rows(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
     taken = table[rows]
     taken[rows < 0] = table.mean(axis=0)
     return taken
+
+
+def shared_prefix(sequences: Sequence[Sequence[int]]) -> int:
+    """How many tokens at the start are the same in all."""
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((i for i, column in columns if len(set(column)) > 1), min(map(len, sequences)))

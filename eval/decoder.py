@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from distill.eval.drafters import Drafter
 from distill.eval.sampling import Proposal, Sampler
 from distill.llamacpp import Context
+from distill.vocab import shared_prefix
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,7 @@ def decode(
     """
     context, end = list(prompt), min(len(prompt) + max_tokens, target.size + 1)
     held = target.tokens[0]
-    differing = (i for i, (a, b) in enumerate(zip(held, prompt, strict=False)) if a != b)
-    target.rewind(min(next(differing, len(held)), len(prompt) - 1))
+    target.rewind(shared_prefix([held, prompt[:-1]]))
     if drafter:
         drafter.rewind(0)
         drafter.read(prompt)

@@ -53,7 +53,7 @@ def draft_figures(rounds: list[Round], index: int, contender: Contender, greedy:
 
 
 def best_draft(drafts: list[Figures]) -> str | None:
-    """The fastest of those that beat plain decoding beyond the noise, which one prompt can't show."""
+    """The fastest that beats plain decoding beyond the noise, which one prompt can't show."""
     winners = [d for d in drafts if d["prompts"] > 1 and d["speedup_ci95"][0] > 1]
     return max(winners, key=lambda draft: draft["speedup"])["name"] if winners else None
 

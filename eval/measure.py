@@ -56,7 +56,7 @@ def measure(
     placement: Placement,
     seconds: float | None = None,
 ) -> Report:
-    """`drafts` maps names to GGUFs, or to None for lookup. With `seconds`, prompts may be left out."""
+    """`drafts` maps names to GGUFs, or None for lookup. Prompts beyond `seconds` are left out."""
     began = time.monotonic()
     model = _load(target[1], placement, placement.gpu_layers)
     template, limit = Template(model), min(trial.context, model.trained_context)

@@ -10,6 +10,7 @@ from distill.eval.drafters import Drafter
 from distill.eval.sampling import Sampler, one_hot
 from distill.llamacpp import Context
 from distill.machine import StealMeter
+from distill.vocab import shared_prefix
 
 _MOST_STEAL = 0.1
 _ATTEMPTS = 3
@@ -82,7 +83,7 @@ class Race:
     ) -> tuple[int, float] | None:
         if self.temperature or plain == other:
             return None
-        at = next(i for i, (a, b) in enumerate(zip(plain, other, strict=False)) if a != b)
+        at = shared_prefix([plain, other])
         self.target.rewind(len(prompt) - 1)
         logits = self.target.feed(prompt[-1:] + plain[:at])[0]
         return at, abs(float(logits[plain[at]] - logits[other[at]]))

@@ -48,7 +48,7 @@ class Sampler:
 
 
 def residual(p: np.ndarray, q: np.ndarray) -> np.ndarray:
-    """What the target wants and the draft under-supplies; drawing from it undoes the draft's bias."""
+    """What the draft under-supplies. Drawing from it after a rejection undoes the draft's bias."""
     left: np.ndarray = np.maximum(p - q, 0)
     return left if left.any() else p
 

@@ -12,8 +12,8 @@ def drafts_table(report: Report) -> Rows:
         "length",
         "agree",
         "accept",
-        "tokens/ step",
-        "tokens/ s",
+        "per step",
+        "tokens/s",
         "speed-up",
         "95% interval",
         "same",
@@ -82,11 +82,13 @@ def run_card(report: Report) -> Rows:
         ["student", f"{size(run['student'])}; {types}"],
         [
             "text",
-            f"{show_count(generate['tokens'])} tokens, {generate['tokens_per_second']:.0f} a second on {generate['engine']}",
+            f"{show_count(generate['tokens'])} tokens, "
+            f"{generate['tokens_per_second']:.0f} a second on {generate['engine']}",
         ],
         [
             "training",
-            f"{show_count(train['tokens'])} tokens; held-out agreement {train['curve'][0]['agreement']:.3f} to {train['agreement']:.3f}",
+            f"{show_count(train['tokens'])} tokens; held-out agreement "
+            f"{train['curve'][0]['agreement']:.3f} to {train['agreement']:.3f}",
         ],
         ["time", f"{show_duration(run['seconds'])} ({times})"],
     ]

@@ -24,7 +24,7 @@ def write_tokenizer(model: Model, folder: Path) -> None:
 
     tokenizer = max(candidates, key=matches)
     if matches(tokenizer) < len(PROBES):
-        note(f"warning: the student's tokenizer.json splits some text unlike {model.path.name}.")
+        note(f"warning: the student's tokenizer.json splits some text unlike {model.name}.")
     for token, kind in zip(tokens, types, strict=False):
         if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED):
             special = kind != TokenType.USER_DEFINED

@@ -48,11 +48,11 @@ def tokenizer_keys(folder: Path, vocab_size: int) -> Metadata:
     return _best_reading(keys, original, folder)
 
 
-def load_vocabulary(keys: Metadata) -> Model:
+def load_vocabulary(keys: Metadata, name: str = "the model") -> Model:
     """llama.cpp's tokenizer for these keys."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         write_gguf(path := Path(scratch, "vocabulary.gguf"), "llama", keys, {})
-        return Model(path, vocab_only=True)
+        return Model(path, vocab_only=True, name=name)
 
 
 def _keys(folder: Path, spec: dict[str, Any], vocab_size: int) -> Metadata:
@@ -84,7 +84,7 @@ def _keys(folder: Path, spec: dict[str, Any], vocab_size: int) -> Metadata:
     special.add_to_gguf(writer, quiet=True)
     if isinstance(clean := config.get("clean_up_tokenization_spaces"), bool):
         writer.add_bool("tokenizer.ggml.clean_spaces", clean)
-    if '"NFC"' in str(spec.get("normalizer")).replace("'", '"'):
+    if "'NFC'" in repr(spec.get("normalizer")):
         writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
     return {key: value for key, value in writer.kv_data[0].items() if key.startswith("tokenizer.")}
 
@@ -112,7 +112,7 @@ def _best_reading(keys: Metadata, original: Tokenizer, folder: Path) -> Metadata
     expected = [original.encode(text, add_special_tokens=False).ids for text in PROBES]
     matches = []
     for reading in readings:
-        model = load_vocabulary(keys | reading)
+        model = load_vocabulary(keys | reading, str(folder))
         matches.append(
             sum(model.tokenize(x) == ids for x, ids in zip(PROBES, expected, strict=True))
         )

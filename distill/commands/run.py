@@ -67,7 +67,7 @@ def run(
         data=_training_prompts(data, measuring),
         prompts=measuring,
         rivals=list(map(str, against)),
-        seconds=None if tokens else parse_duration("30m" if budget is None else budget),
+        seconds=None if tokens is not None else parse_duration("30m" if budget is None else budget),
         tokens=None if tokens is None else parse_count(tokens),
         quant=quant,
         trial=Trial(context=context, seed=seed),

@@ -59,8 +59,11 @@ class Block:
         self.up = fused("gate", "up") if shape.gated else fused("up")
 
     def __call__(self, x: Tensor, attend: Attend) -> Tensor:
-        attended = x + self.o(self.heads(x, attend))
+        attended = x + self.attention(x, attend)
         return attended + self.down(self.neurons(x if self.shape.parallel else attended))
+
+    def attention(self, x: Tensor, attend: Attend) -> Tensor:
+        return self.o(self.heads(x, attend))
 
     def heads(self, x: Tensor, attend: Attend) -> Tensor:
         qkv = self.qkv(normalise(x, self.shape, self.norms, "attn_norm"))

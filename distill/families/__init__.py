@@ -18,6 +18,7 @@ _BY_TYPE = {
 def family_of(model_type: str) -> Family:
     if model_type not in _BY_TYPE:
         raise DistillError(
-            f"its architecture, {model_type!r}, is not supported. Use one of: {', '.join(_BY_TYPE)}."
+            f"its architecture, {model_type!r}, is not supported. "
+            f"Use one of: {', '.join(_BY_TYPE)}."
         )
     return _BY_TYPE[model_type]

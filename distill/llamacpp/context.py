@@ -32,7 +32,7 @@ class Context:
         handle = llama_cpp.llama_init_from_model(model.handle, params)
         if not handle:
             raise DistillError(
-                f"llama.cpp can't make a context for {model.path}: {last_error()}. "
+                f"llama.cpp can't make a context for {model.name}: {last_error()}. "
                 "Try a smaller --context or fewer --gpu-layers."
             )
         memory = llama_cpp.llama_get_memory(handle)
@@ -40,7 +40,7 @@ class Context:
         weakref.finalize(self, _free, handle, self._batch, model).atexit = False
         if not memory:
             raise DistillError(
-                f"{model.path} does not generate text. Give a causal language model."
+                f"{model.name} does not generate text. Give a causal language model."
             )
         self._memory = memory
 
@@ -67,7 +67,7 @@ class Context:
         self._check(sequence, (), 0)
         if length < len(self.tokens[sequence]):
             if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1):
-                raise DistillError(f"{self.model.path} can't roll back. Use an attention model.")
+                raise DistillError(f"{self.model.name} can't roll back. Use an attention model.")
             del self.tokens[sequence][length:]
 
     def copy(self, source: int, sequence: int) -> None:

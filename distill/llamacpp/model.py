@@ -15,19 +15,28 @@ from distill.vocab import Vocabulary
 
 
 class Model:
-    def __init__(self, path: Path, *, gpu_layers: int = 0, vocab_only: bool = False) -> None:
-        self.path, self.file, self.gpu_layers = path, GGUFFile(path), gpu_layers
+    def __init__(
+        self, path: Path, *, gpu_layers: int = 0, vocab_only: bool = False, name: str | None = None
+    ) -> None:
+        self.name, self.file, self.gpu_layers = name or str(path), GGUFFile(path), gpu_layers
         tokens = self.file.get("tokenizer.ggml.tokens")
         if not tokens:
-            raise DistillError(f"{path} has no vocabulary. Give a language model, not an mmproj.")
-        if len(set(filter(None, tokens))) < len(list(filter(None, tokens))):
-            raise DistillError(f"{path} has duplicate tokens. Convert it again from its source.")
+            raise DistillError(f"{self.name} has no vocabulary. Give a language model.")
+        named = [token for token in tokens if token]  # llama.cpp names empty ones itself
+        if len(set(named)) < len(named):
+            raise DistillError(
+                f"{self.name} has duplicate tokens. Convert it again from its source."
+            )
+        sentencepiece = self.file.get("tokenizer.ggml.model") == "llama"
+        self._lacks_bytes = sentencepiece and not {f"<0x{b:02X}>" for b in range(256)} <= {*tokens}
         prepare()
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers, params.vocab_only = gpu_layers, vocab_only
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(self.file.parts[0]), params)
         if not handle:
-            raise DistillError(f"llama.cpp can't load {path}: {last_error()}. Use another file.")
+            raise DistillError(
+                f"llama.cpp can't load {self.name}: {last_error()}. Use another file."
+            )
         self.handle = handle
         weakref.finalize(self, llama_cpp.llama_model_free, handle).atexit = False
         vocab = llama_cpp.llama_model_get_vocab(handle)
@@ -58,12 +67,17 @@ class Model:
         for kind in ("is_recurrent", "is_hybrid", "is_diffusion", "has_encoder"):
             if getattr(llama_cpp, f"llama_model_{kind}")(self.handle):
                 raise DistillError(
-                    f"{self.path} ({self.file.architecture}) can't take back rejected tokens, "
+                    f"{self.name} ({self.file.architecture}) can't take back rejected tokens, "
                     "which speculation needs. Use a plain attention model."
                 )
 
     def tokenize(self, text: str) -> list[int]:
         """Special tokens in the text are recognised; none is added."""
+        if self._lacks_bytes:  # llama.cpp would abort at the first unknown character
+            raise DistillError(
+                f"{self.name} has a SentencePiece vocabulary without byte tokens, which "
+                "llama.cpp can't tokenise. Use another model."
+            )
         data = text.encode(errors="replace")
         buffer = (llama_cpp.llama_token * (3 * len(data) + 8))()
         count = llama_cpp.llama_tokenize(

@@ -16,7 +16,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from distill.cache import Sample
 from distill.compute.attention import frequencies
@@ -35,8 +34,8 @@ _CODE = slice(64, CHANNELS)
 
 _POSITION_PAIRS, _POSITION_SHARPNESS = 10, 80.0
 _MATCH_SHARPNESS = 30.0
-_TYPICAL_DISTANCE = 300
-_CODE_GROWTH = 30.0  # the fetched code must drown out the token's own
+_TYPICAL_DISTANCE, _MOST_TURN = 300, 0.7  # matches are best there, and still good close by
+_CODE_GROWTH = 30 / 7  # for each unit of boost: the fetched code must drown out the token's own
 
 
 @dataclass(frozen=True)
@@ -79,55 +78,40 @@ def host_shape(shape: Shape, second_layer_input: Tensor) -> Shape:
 
 
 def graft(
-    host: Tensors,
-    host_eps: float,
-    shape: Shape,
-    anchor: int,
-    scales: tuple[float, float],
-    seed: int,
+    host: Tensors, host_eps: float, shape: Shape, anchor: int, divisors: list[float], seed: int
 ) -> tuple[Tensors, Shape]:
-    """`scales` are what the second layer's norm and the final norm typically divide by."""
+    """`divisors` are what each layer's first norm, then the final norm, typically divides by."""
     width = shape.hidden - CHANNELS
-    widened = (shape.hidden / width) ** 0.5  # a mean over more channels
-    shape = replace(shape, norm_eps=host_eps / widened**2)
-    tensors = {}
-    for name, dims in shape.tensors().items():
-        tensor = host[name].cpu() / (widened if "norm" in name else 1)
-        gaps = [
-            x
-            for have, want in zip(tensor.shape[::-1], dims[::-1], strict=True)
-            for x in (0, want - have)
-        ]
-        tensors[name] = pad(tensor, gaps)
-    unit = float(host["embed.weight"].std())
-    signs = (
-        torch.randint(2, (shape.vocab, CHANNELS), generator=torch.Generator().manual_seed(seed))
-        * 2.0
-        - 1
-    )
-    signs[:, _ONE], signs[:, _ANCHOR : _CODE.start], signs[anchor] = 1, 0, 0
-    signs[anchor, _ONE] = signs[anchor, _ANCHOR] = 1
+    diluted = (width / shape.hidden) ** 0.5  # norms now take their mean over more channels
+    shape = replace(shape, norm_eps=host_eps * diluted**2)
+    tensors = {name: torch.zeros(dims) for name, dims in shape.tensors().items()}
+    for name, tensor in host.items():
+        tensors[name][tuple(map(slice, tensor.shape))] = tensor * (diluted if "norm" in name else 1)
+    unit = float(host["embed.weight"].std())  # so that quantisation treats all channels alike
     for table in {"embed.weight", "head.weight"} & tensors.keys():
-        tensors[table][:, width:] = unit * signs
+        tensors[table][:, width:] = unit * _token_bits(shape.vocab, anchor, seed)
     tensors["0.attn_norm.weight"][width:] = shape.norm_eps**0.5 / unit
-    tensors["1.attn_norm.weight"][width:] = scales[0] / widened / unit
-    most = max(matcher.boost for matcher in _MATCHERS)
-    tensors["norm.weight"][width:][_CODE] = (
-        scales[1] / widened * most / (_CODE_GROWTH * unit**2 * _CODE_BITS)
-    )
+    tensors["1.attn_norm.weight"][width:] = divisors[1] * diluted / unit
+    logit_of_a_match = _CODE_GROWTH * unit**2 * _CODE_BITS / (divisors[-1] * diluted)
+    tensors["norm.weight"][width:][_CODE] = 1 / logit_of_a_match
+    first_head, size = shape.heads - reserved_kv_heads(shape) * shape.group, shape.head_size
     for layer, wire in enumerate((_fetch, _match)):
-        for number in range(2):
-            head = shape.heads - reserved_kv_heads(shape) * shape.group + number
-            q, k, v, o = wire(number, frequencies(shape)[0], shape.head_size)
-            own, shared = (
-                slice(i * shape.head_size, (i + 1) * shape.head_size)
-                for i in (head, head // shape.group)
-            )
+        for number, head in enumerate((first_head, first_head + 1)):
+            q, k, v, o = wire(number, frequencies(shape)[0], size)
+            own, shared = (slice(i * size, (i + 1) * size) for i in (head, head // shape.group))
             tensors[f"{layer}.q.weight"][own, width:] = q
             tensors[f"{layer}.k.weight"][shared, width:] = k
             tensors[f"{layer}.v.weight"][shared, width:] = v
             tensors[f"{layer}.o.weight"][width:, own] = o * unit
     return tensors, shape
+
+
+def _token_bits(vocab_size: int, anchor: int, seed: int) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    bits = torch.randint(2, (vocab_size, CHANNELS), generator=generator) * 2.0 - 1
+    bits[:, _ANCHOR : _CODE.start] = bits[anchor] = 0
+    bits[:, _ONE] = bits[anchor, _ANCHOR] = 1
+    return bits
 
 
 def _blank(size: int) -> list[Tensor]:
@@ -159,12 +143,11 @@ def _match(number: int, turns: Tensor, size: int) -> list[Tensor]:
     k[rest[0], _ANCHOR] = 4
     q[rest[0], _ONE] = matcher.threshold * full_match / 4
     v[:_CODE_BITS, _CODE] = torch.eye(_CODE_BITS)
-    o[_CODE, :_CODE_BITS] = (
-        torch.eye(_CODE_BITS) * _CODE_GROWTH * matcher.boost / max(m.boost for m in _MATCHERS)
-    )
+    o[_CODE, :_CODE_BITS] = torch.eye(_CODE_BITS) * _CODE_GROWTH * matcher.boost
     sharpness = (_MATCH_SHARPNESS * size**0.5 / (_BITS + _EARLIER_BITS)) ** 0.5
     q *= (_BITS + _EARLIER_BITS) / full_match
-    return [_turned_back(q * sharpness, turns * _TYPICAL_DISTANCE), k * sharpness, v, o]
+    aim = (turns * _TYPICAL_DISTANCE).clamp_max(_MOST_TURN)
+    return [_turned_back(q * sharpness, aim), k * sharpness, v, o]
 
 
 def _turned_back(q: Tensor, angles: Tensor) -> Tensor:

@@ -82,9 +82,8 @@ def cut(
         repair = Repair(trace, outer, host, principal_directions(trace, outer, host.hidden))
         tensors = repair.build(choices, lambda done: advance((2 + done) / 3, "repairing"))
         if anchor is not None:
-            divisors = repair.divisors[1], repair.divisors[-1]
             tensors, student = copying.graft(
-                tensors, host.norm_eps, student, anchor, divisors, seed
+                tensors, host.norm_eps, student, anchor, repair.divisors, seed
             )
         advance(1, f"{show_count(student.parameters)} parameters")
     tensors = {name: tensor.cpu() for name, tensor in tensors.items()}

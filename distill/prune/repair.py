@@ -37,9 +37,8 @@ class Repair:
         self.tensors = {name: outer[name] @ basis for name in tables}
         self._x = embed(self.tensors, trace.text.tokens, trace.text.positions)
 
-        self.divisors: list[
-            float
-        ] = []  # what each layer's first norm, then the final one, divides by
+        # What each layer's first norm, then the final norm, typically divides by.
+        self.divisors: list[float] = []
 
     @torch.no_grad()
     def build(self, choices: list[Choice], done: Callable[[float], None]) -> Tensors:
@@ -135,7 +134,7 @@ class Repair:
         return torch.cat(outputs, 1), self._basis.T @ torch.cat(columns, 1), block
 
     def _write(self, name: str, units: Tensor, goal: Tensor, prior: Tensor, made: Tensors) -> None:
-        """Fits an output matrix that takes the stream to `goal`. Only its direction is ever read."""
+        """Fits a matrix that takes the stream to `goal`, whose direction is all that norms read."""
         weights = self._trace.text.weights / goal.square().sum(1).clamp_min(1e-12)
         missing = goal @ self._basis - self._x
         if name in self._student.biased:

@@ -1,7 +1,6 @@
 """The teacher's residual stream on some text, kept on disk so that memory holds one block."""
 
 from collections.abc import Callable
-from os.path import commonprefix
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from distill.cache import Sample
 from distill.compute.attention import PackedAttention
 from distill.compute.block import Block, embed, load_block, load_outer
 from distill.compute.linear import fastest_linear
+from distill.vocab import shared_prefix
 from distill.weights import Weights
 
 _CHUNK = 1024  # tokens at a time: small enough for the CPU's caches
@@ -27,7 +27,7 @@ class Text:
         )
         self.positions = torch.cat([torch.arange(len(s)) for s in samples]).to(device)
         # The template's opening is the same in every sample, and would count too much.
-        shared = len(commonprefix([s["token"].tolist() for s in samples]))
+        shared = shared_prefix([s["token"].tolist() for s in samples]) if len(samples) > 1 else 0
         self.weights = torch.where((self.positions > 0) & (self.positions < shared), 0.1, 1.0)
         self.chunks: list[tuple[slice, PackedAttention]] = []
         start, lengths = 0, []
@@ -55,7 +55,7 @@ class Trace:
                 shape, load_block(teacher, layer, text.device), fastest_linear(text.device)
             )
             self._save(f"{layer}", x)
-            attended = x + text.map(lambda x, attend, b=block: b.o(b.heads(x, attend)), x)  # type: ignore[misc]
+            attended = x + text.map(block.attention, x)
             self._save(f"{layer}-attended", attended)
             ffn_input = x if shape.parallel else attended
             x = attended + torch.cat(

@@ -30,6 +30,6 @@ def principal_directions(trace: Trace, outer: Tensors, width: int) -> Tensor:
 
 
 def _spread(rows: Tensor) -> Tensor:
-    """Second moments, scaled by the typical direction's so that a few huge ones don't set the scale."""
+    """Second moments, in units of a typical channel's: a few huge ones must not set the scale."""
     moments = rows.T @ rows
     return moments / rows.var(0).median() / len(rows)

@@ -14,7 +14,7 @@ from distill.cache import Cache
 from distill.compute.device import open_device
 from distill.llamacpp import Model
 from distill.machine import Placement, free_memory
-from distill.progress import note, progress
+from distill.progress import progress
 from distill.prompts import Prompt, fitting
 from distill.teacher.engines import Engine, LlamaCppEngine, TorchEngine
 from distill.teacher.scripts import ANSWER, SelfPrompter
@@ -57,7 +57,7 @@ def generate(
 
         def go_on(written: int) -> bool:
             total = cache.written + written
-            used = max(allowance.used(total), cache.fullness)
+            used = allowance.used(total)
             advance(used, f"{show_count(total)} tokens")
             # However small the allowance, the first wave runs on until there are answers in it.
             return used < 1 or (not cache.shards and total < _FEWEST * _TYPICAL_TOKENS // 2)
@@ -65,6 +65,8 @@ def generate(
         while go_on(0) and (not cache.shards or tokens_left() > _FEWEST * _TYPICAL_TOKENS / 4):
             wanted = max(round(tokens_left() / _TYPICAL_TOKENS), _FEWEST)
             wave, length = _next_wave(scripts, wanted, teacher, device)
+            if not (wave := wave[: cache.room // length]):
+                break
             rng = np.random.default_rng([seed, len(cache.shards)])
             if samples := write_wave(engine, wave, length, target.end_tokens, rng, go_on):
                 cache.append(samples)
@@ -82,9 +84,6 @@ def fastest_engine(
     if 4 * teacher.shape.parameters < 0.6 * room and teacher.shape.vocab == target.vocab_size:
         engines.append(TorchEngine(teacher, device))
     rates = [_probe(engine, min(32, _capacity(teacher, device, 256))) for engine in engines]
-    note(
-        ", ".join(f"{e.name} writes {r:.0f} tokens/s" for e, r in zip(engines, rates, strict=True))
-    )
     return engines[int(np.argmax(rates))], max(rates)
 
 
@@ -115,7 +114,8 @@ def _next_wave(
     length = _SELF_PROMPTED_LENGTH
     while len(wave) < min(wanted, _capacity(teacher, device, length)):
         wave.append(next(scripts))
-        assert isinstance(prompt := wave[-1][0], list)
+        prompt = wave[-1][0]
+        assert isinstance(prompt, list)
         length = max(length, len(prompt) + ANSWER.most)
     return wave, min(length, teacher.shape.context)
 

@@ -18,7 +18,7 @@ _GAP = re.compile(r"<(sentence|question|passage|code)>")
 
 
 class SelfPrompter:
-    """Opens the user's turn and lets the teacher finish it, so every token it writes is a lesson."""
+    """Opens the user's turn and lets the teacher finish it, so the prompts are lessons too."""
 
     def __init__(self, template: Template) -> None:
         self._template = template

@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from os.path import commonprefix
 
 import numpy as np
 import torch
 
 from distill.cache import ROW, TOP_K, Role, Sample
 from distill.teacher.engines import Engine
+from distill.vocab import shared_prefix
 
 _MOST_FED = 512  # tokens a step, over all sequences
 _THIN = 6  # a wave ends when under one sequence in this many is left: small batches are slow
@@ -87,7 +87,7 @@ def write_wave(
     """`go_on` is told how many tokens the teacher has written, and can end the wave early."""
     conversations = [_Conversation(script, length) for script in scripts]
     live = list(conversations)
-    prefix = list(commonprefix([c.unfed[:-1] for c in live]))[:_MOST_FED]  # type: ignore[arg-type]
+    prefix = live[0].unfed[: min(shared_prefix([c.unfed[:-1] for c in live]), _MOST_FED)]
     engine.start(prefix, len(live), length)
     for conversation in live:
         conversation.feed(len(prefix))

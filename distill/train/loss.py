@@ -40,7 +40,7 @@ def sampled_columns(head: Tensor, top: Tensor, rng: np.random.Generator) -> Colu
 
 
 def divergence(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
-    """KL for each row, with all tokens outside `top` as one outcome. `teacher` is log-probabilities."""
+    """KL by row from the `teacher` log-probabilities; tokens outside `top` are one outcome."""
     student = logits.gather(1, top) - logits.logsumexp(1, keepdim=True)
     tail, student_tail = (1 - x.exp().sum(1) for x in (teacher, student))
     tail = tail.clamp_min(0)

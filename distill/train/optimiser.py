@@ -10,7 +10,7 @@ _VECTOR_FACTOR = 3.0
 
 
 class RelativeAdam:
-    """Refitted matrices differ in scale by orders of magnitude, so no one absolute rate suits them."""
+    """Refitted matrices differ in scale by orders of magnitude: no absolute rate suits them all."""
 
     def __init__(self, weights: dict[str, Tensor], layers: int) -> None:
         self._weights = weights

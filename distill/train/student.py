@@ -65,4 +65,4 @@ def _clip_gradient_by_token(module: nn.Module, inputs: object, output: Tensor) -
         return gradient * (limit / norms.clamp_min(1e-30)).clamp_max(1).to(gradient.dtype)
 
     if output.requires_grad:
-        output.register_hook(clip)  # type: ignore[no-untyped-call]
+        output.register_hook(clip)

@@ -83,7 +83,7 @@ class Trainer:
         loss, gradient = loss_and_gradient(hidden, columns, batch.logprob, student.dtype)
         if not math.isfinite(loss):
             return False
-        hidden.backward(gradient)  # type: ignore[no-untyped-call]
+        hidden.backward(gradient)
         self._optimiser.step(rate)
         tokens = sum(map(len, samples))
         weights = sum(weight.numel() for weight in student.trained.values())
@@ -121,5 +121,5 @@ class Trainer:
         self._best = {name: weight.clone() for name, weight in groups["best"].items()}
 
     def _status(self) -> str:
-        position = self._position
-        return f"{show_count(position.tokens)} tokens, held-out agreement {position.curve[-1]['agreement']:.3f}"
+        tokens, agreement = self._position.tokens, self._position.curve[-1]["agreement"]
+        return f"{show_count(tokens)} tokens, held-out agreement {agreement:.3f}"

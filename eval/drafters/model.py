@@ -37,7 +37,7 @@ class ModelDrafter:
         return probs
 
     def _catch_up(self, context: list[int], outputs: int) -> np.ndarray:
-        """llama.cpp lets the two vocabularies differ a little in size; this hides the difference."""
+        """Also hides the small difference in vocabulary size that llama.cpp allows."""
         own = self._context.model.vocab_size
         self._context.rewind(len(context) - outputs)
         unseen = [t if t < own else 0 for t in context[len(self._context.tokens[0]) :]]

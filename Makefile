@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: install demo test lint
+
+install: $(INSTALLED)
+
+# torch goes first and pinned, so that nothing else pulls in another build of it.
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	@echo "Installing. llama-cpp-python compiles for about five minutes the first time."
+	$(BIN)/pip install --quiet --editable '.[train,dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/distill run --teacher HuggingFaceTB/SmolLM2-360M-Instruct --size 25% --budget 10m --out runs/demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,78 @@
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import distill
+from distill.cost import Costs
+from distill.eval.figures import best_draft, interval, loops
+
+
+def test_eval_gives_the_figures_and_keeps_text_as_text(gguf_of, tmp_path, command):
+    name = shutil.copy(gguf_of(), tmp_path / "<script>[bold]it's $(x).gguf")
+    rows = [{"turns": [f"Tell me {n} things"], "category": f"<i>[red]{n % 2}"} for n in range(5)]
+    (prompts := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    arguments = ["eval", "--target", gguf_of(), "--draft", name, "--draft", "lookup", "--limit", 4]
+    arguments += ["--prompts", prompts, "--max-tokens", 21, "--draft-max", 3]
+    code, out, _ = command(*arguments, "--json", "--report", tmp_path / "r.html")
+    report = json.loads(out)
+    twin, lookup = report["drafts"]
+    assert (code, report["format"], report["prompts"], lookup["name"]) == (0, 1, 4, "lookup")
+    assert min(twin["agreement"], twin["acceptance"]) > 0.95 and twin["identical"] == 1
+    assert 3.6 < twin["tokens_per_step"] <= 4
+    assert twin["speedup"] == pytest.approx(
+        twin["tokens_per_second"] / report["plain"]["tokens_per_second"]
+    )
+    assert twin["speedup_ci95"][0] <= twin["speedup"] <= twin["speedup_ci95"][1]
+    assert [c["prompts"] for c in twin["by_category"].values()] == [2, 2]
+    assert str(name) in shlex.split(twin["commands"]["llama-server"])
+    page = (tmp_path / "r.html").read_text()
+    assert "<script>" not in page and "<i>" not in page and "&lt;script&gt;" in page
+    assert page.count("<svg") == 2 and "http" not in page
+    assert "<i>[red]1" in command(*arguments)[1]
+
+
+def test_eval_needs_no_torch(folder_of, few_prompts):
+    script = (
+        "import sys, distill; sys.modules['torch'] = sys.modules['transformers'] = None;"
+        "report = distill.evaluate(sys.argv[1], [sys.argv[1]], prompts=sys.argv[2], temperature=0.7);"
+        "assert report['drafts'][0]['acceptance'] > 0.9"
+    )
+    subprocess.run([sys.executable, "-c", script, folder_of(), few_prompts], check=True)
+
+
+def test_a_page_never_replaces_someone_elses_file(gguf_of, tmp_path):
+    (page := tmp_path / "index.html").write_text("<p>mine</p>")
+    with pytest.raises(distill.DistillError, match="not a report of ours"):
+        distill.evaluate(gguf_of(), ["lookup"], report=page)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5, 8, 30])
+def test_the_interval_of_a_mean_is_students(count):
+    values = np.random.default_rng(count).normal(50, 1, count)
+    expected = stats.t.interval(0.95, count - 1, values.mean(), stats.sem(values))
+    rows = np.stack([values, np.ones(count)], 1)
+    assert interval(rows, lambda sums: sums[0] / sums[1]) == pytest.approx(expected, abs=0.01)
+
+
+def test_best_goes_by_time_beyond_the_noise():
+    def draft(name, speedup, low, prompts=9):
+        return {"name": name, "speedup": speedup, "speedup_ci95": [low, 9], "prompts": prompts}
+
+    assert best_draft([draft("noisy", 1.5, 0.9), draft("sure", 1.2, 1.1)]) == "sure"
+    assert best_draft([draft("slow", 0.7, 0.6), draft("once", 2, 2, prompts=1)]) is None
+
+
+def test_loops_are_recognised():
+    assert loops([*range(20), *[1, 2, 3] * 12]) and not loops([*range(60), 1, 1, 1, 1])
+
+
+def test_length_follows_the_steps_in_the_cost_curve():
+    costs = Costs([1, 1.1, 1.8, 1.7, 2.3], draft=0.02)
+    assert costs.speedup(0.5, 1) == pytest.approx(1.5 / 1.12)
+    assert (costs.best_length(0.5), costs.best_length(0.9)) == (1, 3)

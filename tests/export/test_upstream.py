@@ -1,0 +1,38 @@
+"""Our files against llama.cpp's own converter. LLAMA_CPP_SOURCE says where its source is."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+import distill
+from distill.gguf_file import GGUFFile
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+SOURCE = Path(
+    os.environ.get("LLAMA_CPP_SOURCE") or CACHE / "llama-server-0.3.38/source/vendor/llama.cpp"
+)
+
+
+@pytest.mark.skipif(not SOURCE.exists(), reason="set LLAMA_CPP_SOURCE to llama.cpp's source")
+@pytest.mark.parametrize("name", ["smollm2-135m", "distilgpt2"])
+def test_tensors_and_tokenizer_equal_the_upstream_converters(name, pretrained, tmp_path):
+    folder, ours, theirs = pretrained(name), tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
+    converter = [sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "f16"]
+    subprocess.run([*converter, "--outfile", theirs], check=True)
+    distill.export_gguf(folder, ours, quant="F16")
+
+    mine, upstream = GGUFFile(ours), GGUFFile(theirs)
+    assert mine.tokenizer_keys().keys() == upstream.tokenizer_keys().keys()
+    for key, value in upstream.metadata.items():
+        if not key.startswith("general."):
+            assert bool(mine.metadata[key] == value), key
+    expected = {tensor.name: tensor for tensor in gguf.GGUFReader(theirs).tensors}
+    assert mine.tensors.keys() == expected.keys()
+    for name, tensor in mine.tensors.items():
+        assert (tensor.type, tensor.dims) == (expected[name].tensor_type, expected[name].data.shape)
+        assert np.array_equal(tensor.data, expected[name].data.view(np.uint8)), name

@@ -1,0 +1,105 @@
+"""Tiny random models, made by transformers and tokenizers alone."""
+
+from functools import cache
+from importlib.resources import files
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from distill.cache import ROW, Role
+from distill.llamacpp import Context, Model
+
+VOCAB = 512
+TEXT = (files("distill.teacher") / "seeds.toml").read_text()
+TOKENS = np.random.default_rng(0).integers(5, VOCAB, 48).tolist()
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_COMMON = {
+    "hidden_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+}
+_LLAMA = _COMMON | {"num_key_value_heads": 2, "intermediate_size": 256}
+_SCALED = {"factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 5000.0}
+_LLAMA3 = _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+CONFIGS = {
+    "llama": ("llama", _LLAMA | {"tie_word_embeddings": True}),
+    "llama3": ("llama", _LLAMA | {"rope_parameters": _LLAMA3, "head_dim": 64}),
+    "llama-biased": ("llama", _LLAMA | {"attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", _LLAMA),
+    "qwen2": ("qwen2", _LLAMA),
+    "qwen2-yarn": ("qwen2", _LLAMA | {"rope_parameters": _SCALED | {"rope_type": "yarn"}}),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 64}),
+    "falcon-7b": ("falcon", _COMMON | {"multi_query": True}),
+    "falcon-40b": ("falcon", _COMMON | {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "gpt2": ("gpt2", {"n_embd": 128, "n_layer": 4, "n_head": 4, "n_positions": 512}),
+}
+
+
+@cache
+def _tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([TEXT], trainer)
+    return tokenizer
+
+
+def make(folder, kind="llama", seed=0, template=CHATML, dtype=torch.float32, **changes):
+    model_type, options = CONFIGS[kind]
+    options = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 2} | options | changes
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **options)
+    )
+    # Large enough weights, and uneven norms and biases, so that no mix-up goes unnoticed.
+    for name, weight in model.named_parameters():
+        mean = float(weight.dim() == 1 and name.endswith("weight"))
+        weight.data.normal_(mean, 0.08 if weight.dim() > 1 else 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size="1MB")
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=_tokenizer(),
+        bos_token="<|endoftext|>",
+        eos_token="<|im_end|>",
+        chat_template=template,
+    ).save_pretrained(folder)
+    return folder
+
+
+def samples(count=8, length=96, seed=0):
+    """Random text, without a teacher's distribution."""
+    rng, made = np.random.default_rng(seed), []
+    for _ in range(count):
+        made.append(np.zeros(length, ROW))
+        made[-1]["token"], made[-1]["role"] = rng.integers(5, VOCAB, length), Role.ANSWER
+    return made
+
+
+def transformers_logits(folder, tokens=TOKENS):
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(info.values()), info
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def llamacpp_logits(path, tokens=TOKENS):
+    return Context(Model(path), 512, 1).feed(tokens, len(tokens)).copy()
+
+
+def error(logits, expected):
+    """Relative to the spread of the expected logits."""
+    return float(np.sqrt(np.mean((logits - expected) ** 2)) / expected.std())

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+import torch
+
+from distill.train import loss
+from distill.train.loss import all_columns, divergence, loss_and_gradient, sampled_columns
+
+
+def problem(vocab, k, rows=100):
+    torch.manual_seed(0)
+    top = torch.randn(rows, vocab).mul(4).log_softmax(1).topk(k)
+    return torch.randn(rows, 16), torch.randn(vocab, 16) / 4, top.indices, top.values
+
+
+def test_chunks_give_torchs_kl_and_its_gradient(monkeypatch):
+    monkeypatch.setattr(loss, "_MOST_LOGITS", 1000)
+    hidden, head, top, teacher = problem(50, 49)  # a tail of one token makes it the exact KL
+    full = torch.zeros(100, 50).scatter(1, top, teacher.exp())
+    full += (full == 0) * (1 - full.sum(1, keepdim=True)).clamp_min(0)
+    log_q = (hidden.requires_grad_() @ head.T).log_softmax(1)
+    expected = torch.nn.functional.kl_div(log_q, full, reduction="batchmean")
+    rows_seen = []
+    monkeypatch.setattr(
+        loss, "divergence", lambda x, *rest: rows_seen.append(len(x)) or divergence(x, *rest)
+    )
+    value, gradient = loss_and_gradient(hidden, all_columns(head, top), teacher, torch.float32)
+    assert value == pytest.approx(expected.item(), rel=1e-4) and max(rows_seen) == 20
+    assert torch.allclose(gradient, torch.autograd.grad(expected, hidden)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sampled_head_stands_for_the_whole(dtype):
+    hidden, head, top, teacher = problem(30_000, 8)
+    columns = sampled_columns(head, top, np.random.default_rng(0))
+    exact, slope = loss_and_gradient(hidden, all_columns(head, top), teacher, torch.float32)
+    value, gradient = loss_and_gradient(hidden, columns, teacher, dtype)
+    assert len(columns.head) < 3000 and value == pytest.approx(exact, rel=0.01)
+    assert torch.cosine_similarity(gradient.flatten(), slope.flatten(), 0) > 0.98
+
+
+def test_masked_logits_and_certain_students_stay_finite():
+    logits = torch.tensor([[90.0, 0, -90, 0]], requires_grad=True)
+    value = divergence(logits, torch.tensor([[0, 1]]), torch.tensor([[-0.5, -torch.inf]]))
+    assert value.isfinite() and torch.autograd.grad(value, logits)[0].isfinite().all()
