@@ -39,7 +39,7 @@ def refused(command, tmp_path, monkeypatch):
         ("no file at", "--data nothing.jsonl"),
         ("no model at", "--against nothing.gguf"),
         ("--threads is 0", "--threads 0"),
-        ("no prompt fits", "--context 64"),
+        ("no prompt fits", "--context 32"),
     ],
 )
 def test_bad_options(refused, folder_of, message, options):

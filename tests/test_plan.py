@@ -11,9 +11,15 @@ from distill.units import parse_count, parse_duration, parse_size
 
 def llama_like(kind, hidden, layers, heads, kv_heads, ffn, vocab, **more):
     return {
-        "model_type": kind, "hidden_size": hidden, "num_hidden_layers": layers, "vocab_size": vocab,
-        "num_attention_heads": heads, "num_key_value_heads": kv_heads, "intermediate_size": ffn, **more,
-    }  # fmt: skip
+        "model_type": kind,
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "vocab_size": vocab,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": ffn,
+        **more,
+    }
 
 
 FALCON_180B = llama_like(

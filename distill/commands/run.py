@@ -1,5 +1,6 @@
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,7 @@ def run(
     start = Weights(locate(student, weights=False), str(student)) if student else None
     if start and start.shape.parameters >= weights.shape.parameters:
         raise DistillError(f"{student} is not smaller than {teacher}. Give a smaller --student.")
+    trial = Trial(context=context, seed=seed)
     job = Job(
         teacher=weights,
         target=_target_file(target) if target else weights.path if weights.gguf else None,
@@ -70,7 +72,9 @@ def run(
         seconds=None if tokens is not None else parse_duration("30m" if budget is None else budget),
         tokens=None if tokens is None else parse_count(tokens),
         quant=quant,
-        trial=Trial(context=context, seed=seed),
+        trial=replace(
+            trial, max_tokens=min(trial.max_tokens, context // 3, weights.shape.context // 3)
+        ),
         placement=placement,
     )
     job.require_room(folder)

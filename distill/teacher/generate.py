@@ -12,6 +12,7 @@ import torch
 from distill.budget import Allowance
 from distill.cache import Cache
 from distill.compute.device import open_device
+from distill.errors import DistillError
 from distill.llamacpp import Model
 from distill.machine import Placement, free_memory
 from distill.progress import progress
@@ -72,6 +73,11 @@ def generate(
                 cache.append(samples)
                 allowance.saved()
                 rate = (cache.written - before) / (time.monotonic() - began)
+            elif go_on(0):
+                raise DistillError(
+                    f"the teacher's context of {length} tokens leaves no room for an answer. "
+                    "Use a teacher with a longer one."
+                )
         advance(1, f"{show_count(cache.written)} tokens, {rate:.0f} a second on {engine.name}")
     return {"engine": engine.name, "tokens": cache.written, "tokens_per_second": rate}
 

@@ -12,6 +12,7 @@ from distill.teacher.engines import Engine
 from distill.vocab import shared_prefix
 
 _MOST_FED = 512  # tokens a step, over all sequences
+_LEAST_WRITTEN = 32
 _THIN = 6  # a wave ends when under one sequence in this many is left: small batches are slow
 
 
@@ -76,6 +77,13 @@ class _Conversation:
             self.parts.popleft()
 
 
+def _worth_going_on(live: list[_Conversation], started: int) -> bool:
+    """A thin wave ends early, but not before its longest prompts have had some answer."""
+    return len(live) * _THIN >= started or any(
+        np.count_nonzero(c.rows["role"]) < _LEAST_WRITTEN for c in live
+    )
+
+
 def write_wave(
     engine: Engine,
     scripts: list[Script],
@@ -87,12 +95,14 @@ def write_wave(
     """`go_on` is told how many tokens the teacher has written, and can end the wave early."""
     conversations = [_Conversation(script, length) for script in scripts]
     live = list(conversations)
-    prefix = live[0].unfed[: min(shared_prefix([c.unfed[:-1] for c in live]), _MOST_FED)]
+    prefix = live[0].unfed[
+        : min(shared_prefix([c.unfed[:-1] for c in live]), _MOST_FED, length - 1)
+    ]
     engine.start(prefix, len(live), length)
     for conversation in live:
         conversation.feed(len(prefix))
     written = 0
-    while len(live) * _THIN >= len(scripts) and go_on(written):
+    while _worth_going_on(live, len(scripts)) and go_on(written):
         count = min(
             max(_MOST_FED // len(live), 1), length - live[0].fed, *(len(c.unfed) for c in live)
         )

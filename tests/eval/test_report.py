@@ -40,7 +40,8 @@ def test_eval_gives_the_figures_and_keeps_text_as_text(gguf_of, tmp_path, comman
 def test_eval_needs_no_torch(folder_of, few_prompts):
     script = (
         "import sys, distill; sys.modules['torch'] = sys.modules['transformers'] = None;"
-        "report = distill.evaluate(sys.argv[1], [sys.argv[1]], prompts=sys.argv[2], temperature=0.7);"
+        "_, model, prompts = sys.argv;"
+        "report = distill.evaluate(model, [model], prompts=prompts, temperature=0.7);"
         "assert report['drafts'][0]['acceptance'] > 0.9"
     )
     subprocess.run([sys.executable, "-c", script, folder_of(), few_prompts], check=True)

@@ -103,7 +103,7 @@ def test_export_overwrites_only_its_own_files(folder_of, gguf_of, tmp_path):
 
 
 def assert_round_trip(folder, vocab_size, tmp_path):
-    """The original, llama.cpp with our keys, and the tokenizer that we rebuild from those, agree."""
+    """The original, llama.cpp with our keys, and the tokenizer rebuilt from those, agree."""
     expected = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(SENTENCE).ids
     model = load_vocabulary(tokenizer_keys(folder, vocab_size))
     assert model.tokenize(SENTENCE) == expected
