@@ -24,7 +24,7 @@ from distill.eval.figures import interval
 from distill.eval.race import agreement
 from distill.eval.sampling import Sampler
 from distill.export.convert import convert, vocabulary_keys
-from distill.files import read_json, write_json
+from distill.files import digest, read_json, write_json
 from distill.hub import locate
 from distill.llamacpp import Context, Model
 from distill.machine import Placement, cores
@@ -104,6 +104,15 @@ def train(run: Path, kind: str, threads: int | None) -> None:
     write_json(run / f"{kind}.json", results | {"rate": rate, "trials": trials})
 
 
+def greedy_answers(run: Path, target: Context, prompts: list[list[int]]) -> list[list[int]]:
+    """Kept in the run folder: they take most of the time, and no draft changes them."""
+    kept = run / f"answers-{digest(prompts)}.json"
+    if not kept.exists():
+        answers = [Answer.timed(decode(target, p, MAX_TOKENS, Sampler(0, 0))) for p in prompts]
+        write_json(kept, {"answers": [answer.tokens for answer in answers]})
+    return read_json(kept)["answers"]
+
+
 def compare(run: Path, prompts: Path) -> None:
     """Agreement needs no timing, so the drafts only score the target's greedy answers."""
     files = {name: run / f"{name}.gguf" for name in ("draft", *RATES)} | {SIBLING: as_gguf(SIBLING)}
@@ -112,14 +121,13 @@ def compare(run: Path, prompts: Path) -> None:
         ModelDrafter(Context(Model(file), 4096, cores()), target.model.vocab_size)
         for file in files.values()
     ]
-    template, rows, categories = Template(target.model), [], []
-    for prompt in read_prompts(prompts):
-        tokens = template.encode(prompt.messages)
-        answer = Answer.timed(decode(target, tokens, MAX_TOKENS, Sampler(0, 0))).tokens
+    template, questions, rows = Template(target.model), read_prompts(prompts), []
+    encoded = [template.encode(question.messages) for question in questions]
+    categories = [question.category for question in questions]
+    for tokens, answer in zip(encoded, greedy_answers(run, target, encoded), strict=True):
         for drafter in drafters:
             drafter.rewind(0)
         rows.append([*agreement(target, [*drafters], tokens, answer, 0).sum(1), len(answer)])
-        categories.append(prompt.category)
     table, figures = np.array(rows, float), {}
     for column, name in enumerate(files):
         pairs = table[:, [column, -1]]

@@ -100,7 +100,9 @@ class Pipeline:
         return summary
 
     def _train(self) -> dict[str, Any]:
-        from distill.train.student import Student  # transformers takes seconds to import
+        # transformers takes seconds to import, and only this stage needs it.
+        from distill.train.gain import tune_gain
+        from distill.train.student import Student
         from distill.train.trainer import Trainer
 
         job, (samples, held_out) = self._job, self._cache().split()
@@ -111,6 +113,8 @@ class Pipeline:
         results = trainer.train(
             allowance, _RATES[job.method], self._folder / "checkpoint.safetensors"
         )
+        if channels := self._run.stages["prune"].get("copying_channels"):
+            results |= tune_gain(student, slice(*channels), held_out)
         student.save(self._folder / "student")
         return results
 

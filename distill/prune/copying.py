@@ -67,6 +67,10 @@ def has_room(shape: Shape) -> bool:
     return bool(plain_attention and roomy and shape.kv_heads > reserved_kv_heads(shape))
 
 
+def output_channels(shape: Shape) -> list[int]:
+    return [shape.hidden - _CODE_BITS, shape.hidden]
+
+
 def host_shape(shape: Shape, second_layer_input: Tensor) -> Shape:
     """The part of the student that is left to the teacher's weights.
 

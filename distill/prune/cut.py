@@ -30,13 +30,18 @@ class Cut:
     tensors: Tensors
     layer_importance: list[float]
     spans: list[range]  # of teacher layers, for each student layer
+    copying_channels: list[int] | None  # the first and the end, if it has the circuit
 
     def read(self, name: str) -> np.ndarray:
         return self.tensors[name].numpy()
 
     def summary(self) -> dict[str, Any]:
         spans = [[span.start, span.stop] for span in self.spans]
-        return {"layer_importance": self.layer_importance, "spans": spans}
+        return {
+            "layer_importance": self.layer_importance,
+            "spans": spans,
+            "copying_channels": self.copying_channels,
+        }
 
 
 def first_tokens(samples: list[Sample], tokens: int) -> list[Sample]:
@@ -86,5 +91,8 @@ def cut(
                 tensors, host.norm_eps, student, anchor, repair.divisors, seed
             )
         advance(1, f"{show_count(student.parameters)} parameters")
+    channels = None if anchor is None else copying.output_channels(student)
     tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
-    return Cut(student, tensors, importance.layers.tolist(), [choice.span for choice in choices])
+    return Cut(
+        student, tensors, importance.layers.tolist(), [choice.span for choice in choices], channels
+    )
