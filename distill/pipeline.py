@@ -121,8 +121,16 @@ class Pipeline:
     def _export(self) -> dict[str, Any]:
         draft, name = self._folder / "draft.gguf", f"Draft for {short_name(self._job.teacher.name)}"
         keys = vocabulary_keys(self._target)
+        # After a deep cut, the first token's state is too sensitive to rounding in these layers.
+        fragile = 2 if self._run.stages["prune"].get("copying_channels") else 0
         convert(
-            self._folder / "student", draft, self._job.quant, match=keys, name=name, small_head=True
+            self._folder / "student",
+            draft,
+            self._job.quant,
+            match=keys,
+            name=name,
+            small_head=True,
+            f16_layers=fragile,
         )
         remove(self._folder / "checkpoint.safetensors")
         return {"types": tensor_types(draft)}

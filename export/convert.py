@@ -62,6 +62,7 @@ def convert(
     match: Metadata | None = None,
     name: str | None = None,
     small_head: bool = False,
+    f16_layers: int = 0,
 ) -> None:
     """Without `quant`, a GGUF keeps its types and a folder becomes F16."""
     if model.is_file():
@@ -84,7 +85,7 @@ def convert(
             write_gguf(wide, contents.architecture, metadata, contents.tensors)
             block = 256 if "_K" in quant else 32
             fits = contents.tensors["token_embd.weight"].dims[-1] % block == 0
-            quantise(wide, result, quant, small_head=small_head and fits)
+            quantise(wide, result, quant, small_head=small_head and fits, f16_layers=f16_layers)
     if (
         any(t.dims[-1] % block for t in contents.tensors.values() if len(t.dims) == 2)
         and "Q" in quant

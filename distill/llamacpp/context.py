@@ -1,7 +1,9 @@
 """A KV cache and the calls that fill it."""
 
+import ctypes
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -108,8 +110,12 @@ class Context:
         if not outputs:
             llama_cpp.llama_synchronize(self._handle)
             return np.empty((0, self.model.vocab_size), np.float32)
-        logits = llama_cpp.llama_get_logits(self._handle)
-        return np.ctypeslib.as_array(logits, (outputs, self.model.vocab_size))
+        floats = ctypes.c_float * (outputs * self.model.vocab_size)
+        logits: Any = floats.from_address(
+            ctypes.addressof(llama_cpp.llama_get_logits(self._handle).contents)
+        )
+        logits.owner = self  # the memory is the context's, so the array must keep it alive
+        return np.frombuffer(logits, np.float32).reshape(outputs, -1)
 
 
 def _free(handle: llama_cpp.llama_context_p, batch: llama_cpp.llama_batch, _: Model) -> None:

@@ -58,14 +58,24 @@ def gpu_layers_for(device: str, asked: int | None) -> int:
     return -1 if available and device != "cpu" else 0
 
 
-def quantise(source: Path, out: Path, quant: str, *, small_head: bool = False) -> None:
-    """With `small_head`, the output head gets the body's type; the presets keep it larger."""
+def quantise(
+    source: Path, out: Path, quant: str, *, small_head: bool = False, f16_layers: int = 0
+) -> None:
+    """With `small_head`, the output head gets the body's type; the presets keep it larger.
+
+    The first `f16_layers` blocks are left unquantised.
+    """
     prepare()
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(
         llama_cpp, f"LLAMA_FTYPE_{'ALL' if quant == 'F32' else 'MOSTLY'}_{quant}"
     )
     params.allow_requantize = True
+    patterns = [rf"^blk\.{layer}\.".encode() for layer in range(f16_layers)]
+    overrides = (llama_cpp.llama_model_tensor_override * (f16_layers + 1))(  # ends in a null
+        *((pattern, GGMLQuantizationType.F16) for pattern in patterns)
+    )
+    params.tt_overrides = overrides
     if small_head:
         params.output_tensor_type = params.token_embedding_type = GGMLQuantizationType[quant[:4]]
     if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(out), ctypes.byref(params)):

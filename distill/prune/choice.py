@@ -45,7 +45,7 @@ def choose(
         return head_score + neuron_score, Choice(
             span,
             {layer: members[layer, kept] for layer, kept in kept_groups.items()},
-            {layer: neurons.indices[layer, kept] for layer, kept in ranks.items()},
+            {layer: neurons.indices[layer, kept].sort().values for layer, kept in ranks.items()},
         )
 
     longest = 2 * -(-teacher.layers // student.layers)

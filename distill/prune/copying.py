@@ -27,7 +27,7 @@ CHANNELS = 128
 
 # The added channels. The first 64 are fetched and matched; the code lives in the last 64.
 _SIGNATURE = slice(0, _BITS)
-_ONE, _ANCHOR = _BITS, _BITS + 1
+_ONE, _ANCHOR, _PEAK = _BITS, _BITS + 1, _BITS + 2
 _PREVIOUS = slice(32, 32 + _BITS)
 _BEFORE_THAT = slice(_PREVIOUS.stop, _PREVIOUS.stop + _EARLIER_BITS)
 _CODE = slice(64, CHANNELS)
@@ -115,6 +115,7 @@ def _token_bits(vocab_size: int, anchor: int, seed: int) -> Tensor:
     bits = torch.randint(2, (vocab_size, CHANNELS), generator=generator) * 2.0 - 1
     bits[:, _ANCHOR : _CODE.start] = bits[anchor] = 0
     bits[:, _ONE] = bits[anchor, _ANCHOR] = 1
+    bits[:, _PEAK] = 8 / 7  # Q4_0 spans -8 to 7 of its block's peak; this makes both signs exact
     return bits
 
 

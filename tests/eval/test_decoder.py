@@ -76,9 +76,11 @@ def test_plain_decoding_is_transformers_and_a_good_draft_saves_steps(folder_of, 
 
 def test_an_end_token_inside_an_accepted_run_ends_the_output(gguf_of):
     target, twin = context(gguf_of("qwen2")), ModelDrafter(context(gguf_of("qwen2")), 512)
-    plain = answer(target, PROMPT, 12, GREEDY).tokens
+    prompts = [tiny.TOKENS[:n] for n in range(1, 40)]
+    prompt = next(p for p in prompts if len(set(answer(target, p, 4, GREEDY).tokens)) == 4)
+    plain = answer(target, prompt, 12, GREEDY).tokens
     target.model.end_tokens = frozenset({plain[3]})
-    stopped = answer(target, PROMPT, 12, GREEDY, twin, 8)
+    stopped = answer(target, prompt, 12, GREEDY, twin, 8)
     assert stopped.tokens == plain[:4] and stopped.steps[0].accepted == 3
 
 

@@ -10,7 +10,6 @@ import distill
 from distill.compute.linear import exact_linear
 from distill.llamacpp import Model
 from distill.models import write_student
-from distill.plan import student_shape
 from distill.prune.cut import cut
 from distill.teacher.engines import TorchEngine
 from distill.weights import Weights
@@ -28,8 +27,8 @@ def model(request, folder_of, gguf_of, tmp_path_factory):
     folder, gguf = folder_of(kind), gguf_of(kind)
     if state == "pruned":
         teacher, scratch = Weights(folder), tmp_path_factory.mktemp("pruned")
-        shape = student_shape(teacher.family, teacher.shape, "12%")
-        assert shape.hidden < 128 and shape.heads < 4 and shape.layers < 4 and shape.ffn < 256
+        kv_heads = max(teacher.shape.kv_heads // 2, 1)
+        shape = replace(teacher.shape, layers=2, hidden=64, heads=2, kv_heads=kv_heads, ffn=96)
         made = cut(teacher, shape, tiny.samples(), CPU, scratch, 0)
         write_student(
             scratch / "student", teacher.family, made.shape, made.read, Model(gguf), folder

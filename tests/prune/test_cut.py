@@ -6,6 +6,7 @@ import torch
 
 import distill
 from distill.compute.block import load_block, load_outer
+from distill.export.convert import convert, tensor_types
 from distill.llamacpp import Model
 from distill.models import write_student
 from distill.prune import copying
@@ -79,7 +80,8 @@ def test_the_copying_circuit_repeats_unseen_text_in_llamacpp(
         Model(gguf_of()),
         weights.path,
     )
-    distill.export_gguf(tmp_path / "s", tmp_path / "s.gguf", quant=quant)
+    convert(tmp_path / "s", tmp_path / "s.gguf", quant, small_head=True, f16_layers=2)
+    assert tensor_types(tmp_path / "s.gguf").keys() == {quant, "F16"}
     text = np.random.default_rng(0).permutation(np.arange(5, 512))[:100].tolist()
     guesses = tiny.llamacpp_logits(tmp_path / "s.gguf", [0, 1, *text, *text]).argmax(1)
     assert np.mean(guesses[103:-1] == text[2:]) > 0.9
@@ -91,7 +93,7 @@ def test_perplexity_is_transformers(folder_of):
     logits = torch.tensor(tiny.transformers_logits(folder_of("gpt2"), tokens))
     expected = torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:])).exp()
     assert perplexity(Weights(folder_of("gpt2")), [sample], CPU) == pytest.approx(
-        expected, rel=1e-3
+        expected.item(), rel=1e-3
     )
 
 
