@@ -1,12 +1,13 @@
 """Geometry for the report's SVG plots. The page's template draws it, and escapes the labels."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 WIDTH, HEIGHT = 520, 250
 LEFT, RIGHT, TOP, BOTTOM = 48, 505, 12, 208
 
-Points = list[tuple[float, float]]
+Points = Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,12 @@ class Axis:
 
 @dataclass(frozen=True)
 class Plot:
-    series: dict[str, Points]
+    series: Mapping[str, Points]
     x: Axis
     y: Axis
 
     @classmethod
-    def of(cls, series: dict[str, Points], margin: float = 0) -> "Plot":
+    def of(cls, series: Mapping[str, Points], margin: float = 0) -> "Plot":
         """`margin` leaves room for bars."""
         xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
         x = Axis.covering(min(xs), max(xs), LEFT + margin, RIGHT - margin, least_step=1)

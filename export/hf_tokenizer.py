@@ -64,7 +64,7 @@ def _byte_level(model: Model) -> list[Tokenizer]:
         return [pre.Split(Regex(pattern), "isolated"), pre.ByteLevel(False, use_regex=False)]
 
     gpt2 = pre.ByteLevel(add_prefix_space=False)
-    splits = {
+    splits: dict[str, list[Any]] = {
         "gpt-2": [gpt2],
         "smollm": [pre.Digits(individual_digits=True), gpt2],
         "qwen2": words(""),

@@ -55,12 +55,13 @@ def read_metadata(family: Family, file: GGUFFile) -> Shape:
         raise DistillError("it is a mixture of experts, which is not supported. Use a dense model.")
     values.setdefault(_SIZES["kv_heads"], values[_SIZES["heads"]])
     values.setdefault(_SIZES["head_size"], values[_SIZES["hidden"]] // values[_SIZES["heads"]])
+    traits: Config = {"rope": _read_rope(values, file)} | family.traits
     shape = Shape(
         **{name: values[key] for name, key in _SIZES.items()},
         vocab=file.tensors["token_embd.weight"].dims[0],
         norm_eps=values[_epsilon_key(family.traits.get("layer_norm", False))],
         tied="output.weight" not in file.tensors,
-        **({"rope": _read_rope(values, file)} | family.traits),
+        **traits,
     )
     shape = replace(
         shape, shared_norm=shape.parallel and "blk.0.attn_norm_2.weight" not in file.tensors

@@ -13,7 +13,7 @@ _PLAIN_KEYS = {"rope_type", "rope_theta", "factor", "original_max_position_embed
 def read_rope(config: Config) -> Config:
     rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
     rope.setdefault("rope_type", rope.pop("type", "default"))
-    rope["rope_theta"] = float(rope.get("rope_theta", config.get("rope_theta", 10000)))
+    rope["rope_theta"] = float(rope.get("rope_theta") or config.get("rope_theta") or 10000)
     kind = rope["rope_type"]
     if kind in ("default", "dynamic"):  # dynamic scaling starts beyond the trained context
         return {"rope_type": "default", "rope_theta": rope["rope_theta"]}

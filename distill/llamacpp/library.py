@@ -71,11 +71,10 @@ def quantise(
         llama_cpp, f"LLAMA_FTYPE_{'ALL' if quant == 'F32' else 'MOSTLY'}_{quant}"
     )
     params.allow_requantize = True
+    override = llama_cpp.llama_model_tensor_override
     patterns = [rf"^blk\.{layer}\.".encode() for layer in range(f16_layers)]
-    overrides = (llama_cpp.llama_model_tensor_override * (f16_layers + 1))(  # ends in a null
-        *((pattern, GGMLQuantizationType.F16) for pattern in patterns)
-    )
-    params.tt_overrides = overrides
+    overrides = [override(pattern, GGMLQuantizationType.F16) for pattern in patterns]
+    params.tt_overrides = (override * (f16_layers + 1))(*overrides)  # ends in a null
     if small_head:
         params.output_tensor_type = params.token_embedding_type = GGMLQuantizationType[quant[:4]]
     if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(out), ctypes.byref(params)):

@@ -34,7 +34,7 @@ class Repair:
         tables = [
             name for name in ("embed.weight", "positions.weight", "head.weight") if name in outer
         ]
-        self.tensors = {name: outer[name] @ basis for name in tables}
+        self.tensors: Tensors = {name: outer[name] @ basis for name in tables}
         self._x = embed(self.tensors, trace.text.tokens, trace.text.positions)
 
         # What each layer's first norm, then the final norm, typically divides by.

@@ -33,7 +33,9 @@ class Student:
             elif isinstance(module, nn.Linear | Conv1D):
                 module.register_forward_hook(_clip_gradient_by_token)
         self.head.requires_grad_(False)
-        self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.trained: dict[str, Tensor] = {
+            name: p for name, p in model.named_parameters() if p.requires_grad
+        }
         self.layers: int = model.config.num_hidden_layers  # type: ignore[union-attr,assignment]
 
     def hidden(self, batch: Batch) -> Tensor:

@@ -30,7 +30,7 @@ class Trainer:
         self, student: Student, samples: list[Sample], held_out: list[Sample], seed: int
     ) -> None:
         self._student, self._samples, self._held_out, self._seed = student, samples, held_out, seed
-        self._optimiser = RelativeAdam(dict(student.trained), student.layers)
+        self._optimiser = RelativeAdam(student.trained, student.layers)
         self._batch_tokens = 700 if student.device.type == "cpu" else 4096
         self._position = Position()
         self._best: dict[str, torch.Tensor] = {}
@@ -60,7 +60,7 @@ class Trainer:
                 overdue = time.monotonic() - checked > _MOST_SECONDS_UNSAVED
                 if int(position.done * _CHECKS) > int(before * _CHECKS) or overdue:
                     self._check()
-                    groups = {"weights": dict(self._student.trained), "best": self._best}
+                    groups = {"weights": self._student.trained, "best": self._best}
                     checkpoint.save(saved, position, groups | {"adam": self._optimiser.state()})
                     allowance.saved()
                     checked = time.monotonic()
