@@ -117,18 +117,12 @@ def _best_reading(keys: Metadata, original: Tokenizer, folder: Path) -> Metadata
             sum(model.tokenize(x) == ids for x, ids in zip(PROBES, expected, strict=True))
         )
         if matches[-1] == len(PROBES):
-            return _with_added_bos(keys | reading, model, original)
-    note(
-        f"warning: llama.cpp splits some text differently from {folder}'s tokenizer. "
-        "That does no harm in a draft; for a target, prefer its publisher's GGUF."
-    )
-    best = keys | readings[matches.index(max(matches))]
-    return _with_added_bos(best, load_vocabulary(best), original)
-
-
-def _with_added_bos(keys: Metadata, model: Model, original: Tokenizer) -> Metadata:
-    """States add-BOS outright where llama.cpp's default is not what the original does."""
-    key, adds = "tokenizer.ggml.add_bos_token", original.encode("a").ids[:1] == [model.bos]
-    if key in keys or adds == (model.vocabulary.added_bos is not None):
-        return keys
-    return keys | {key: GGUFValue(adds, GGUFValueType.BOOL)}
+            break
+    else:
+        note(
+            f"warning: llama.cpp splits some text differently from {folder}'s tokenizer. "
+            "That does no harm in a draft; for a target, prefer its publisher's GGUF."
+        )
+    # Stated outright, because llama.cpp's default depends on the pre-tokenizer.
+    adds_bos = GGUFValue(original.encode("a").ids[:1] == [model.bos], GGUFValueType.BOOL)
+    return {"tokenizer.ggml.add_bos_token": adds_bos} | keys | readings[matches.index(max(matches))]

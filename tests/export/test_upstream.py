@@ -1,6 +1,7 @@
 """Our files against llama.cpp's own converter. LLAMA_CPP_SOURCE says where its source is."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 import distill
 from distill.gguf_file import GGUFFile
@@ -18,11 +20,21 @@ SOURCE = Path(
 )
 
 
+def without_mask_buffers(folder, copy):
+    """GPT-2 checkpoints store their causal masks, and the upstream converter stops at those."""
+    shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = load_file(folder / "model.safetensors")
+    kept = {name: tensor for name, tensor in tensors.items() if not name.endswith(".attn.bias")}
+    save_file(kept, copy / "model.safetensors")
+    return copy
+
+
 @pytest.mark.skipif(not SOURCE.exists(), reason="set LLAMA_CPP_SOURCE to llama.cpp's source")
 @pytest.mark.parametrize("name", ["smollm2-135m", "distilgpt2"])
 def test_tensors_and_tokenizer_equal_the_upstream_converters(name, pretrained, tmp_path):
     folder, ours, theirs = pretrained(name), tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
-    converter = [sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "f16"]
+    source = without_mask_buffers(folder, tmp_path / name)
+    converter = [sys.executable, SOURCE / "convert_hf_to_gguf.py", source, "--outtype", "f16"]
     subprocess.run([*converter, "--outfile", theirs], check=True)
     distill.export_gguf(folder, ours, quant="F16")
 
