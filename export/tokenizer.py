@@ -81,6 +81,8 @@ def _keys(folder: Path, spec: dict[str, Any], vocab_size: int) -> Metadata:
     if config.get("add_prefix_space") is not None:
         writer.add_add_space_prefix(config["add_prefix_space"])
     special = gguf.SpecialVocab(folder, load_merges=not sentencepiece, n_vocab=vocab_size)
+    if "'ByteLevel'" in repr(spec.get("post_processor")):
+        special.add_special_token.setdefault("eos", False)
     special.add_to_gguf(writer, quiet=True)
     if isinstance(clean := config.get("clean_up_tokenization_spaces"), bool):
         writer.add_bool("tokenizer.ggml.clean_spaces", clean)
