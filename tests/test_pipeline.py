@@ -31,7 +31,9 @@ def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, co
     assert code == 0 and "Verdict:" in shown and "--spec-type draft-simple" in shown
     report = json.loads((out / "report.json").read_text())
     train, own = report["run"]["stages"]["train"], report["drafts"][0]
-    assert train["agreement"] > train["curve"][0]["agreement"] + 0.01
+    before, *after = (point["agreement"] for point in train["curve"])
+    assert max(after) > before
+    assert train["copying_gain"] > 1 and train["agreement"] > max(after)
     assert train["curve"][-1]["kl"] < 0.9 * train["curve"][0]["kl"]
     assert own["name"] == "draft.gguf" and own["agreement"] > 0.15 and own["tokens_per_step"] > 1.1
     assert (out / "report.html").read_text().count("<svg") == 4
