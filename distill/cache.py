@@ -7,6 +7,7 @@ import numpy as np
 
 from distill.errors import DistillError
 from distill.files import atomic, check_format, read_json, write_json
+from distill.vocab import shared_prefix
 
 FORMAT = 1
 TOP_K = 32
@@ -17,6 +18,7 @@ ROW = np.dtype([("token", "<i4"), ("role", "u1"), ("top", "<i4", TOP_K), ("logpr
 Sample = np.ndarray
 
 MOST_BYTES = 8 << 30
+_LONGEST_JOINED = 2048
 
 
 class Role(IntEnum):
@@ -25,6 +27,21 @@ class Role(IntEnum):
     GIVEN = 0  # the template or a prompt: no distribution is kept, and no loss is taken
     ASKED = 1  # the teacher, as the user
     ANSWER = 2  # the teacher, as itself
+
+
+def joined(samples: list[Sample], context: int) -> list[Sample]:
+    """These samples as longer conversations, which fit the context and have one opening each.
+
+    A deep cut that has met only short text falls apart in any longer context.
+    """
+    opening = shared_prefix([sample["token"][:-1].tolist() for sample in samples])
+    sequences = samples[:1]
+    for sample in samples[1:]:
+        if len(sequences[-1]) + len(sample) - opening > min(context, _LONGEST_JOINED):
+            sequences.append(sample)
+        else:
+            sequences[-1] = np.concatenate([sequences[-1], sample[opening:]])
+    return sequences
 
 
 _HELD_OUT_EVERY = 24

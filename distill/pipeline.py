@@ -26,7 +26,8 @@ from distill.models import (
     write_student,
 )
 from distill.progress import note
-from distill.prune.cut import cut, first_tokens
+from distill.prune.calibration import first_tokens
+from distill.prune.cut import cut
 from distill.rundir import STAGES, RunDir
 from distill.teacher.generate import generate
 from distill.units import show_duration
@@ -34,7 +35,6 @@ from distill.units import show_duration
 # Shares of the budget. Pruning scales with the text, and training takes what is left.
 _GENERATE_UNTIL, _TRAIN_UNTIL = 0.36, 0.91
 _PASSES = 2  # over the text, when the run is sized by tokens
-_RATES = {"prune": 2e-3, "align": 5e-4}
 
 
 class Pipeline:
@@ -101,6 +101,7 @@ class Pipeline:
 
     def _train(self) -> dict[str, Any]:
         # transformers takes seconds to import, and only this stage needs it.
+        from distill.train import recipe
         from distill.train.gain import tune_gain
         from distill.train.student import Student
         from distill.train.trainer import Trainer
@@ -110,9 +111,9 @@ class Pipeline:
         tokens = job.tokens and _PASSES * sum(map(len, samples))
         allowance = Allowance(self._seconds_until(_TRAIN_UNTIL), tokens, saved=self._run.save)
         trainer = Trainer(student, samples, held_out, job.trial.seed)
-        results = trainer.train(
-            allowance, _RATES[job.method], self._folder / "checkpoint.safetensors"
-        )
+        deep = plan.is_deep_cut(job.teacher.shape, job.shape)
+        chosen = recipe.ALIGN if job.start else recipe.DEEP_CUT if deep else recipe.LIGHT_CUT
+        results = trainer.train(allowance, chosen, self._folder / "checkpoint.safetensors")
         if channels := self._run.stages["prune"].get("copying_channels"):
             results |= tune_gain(student, slice(*channels), held_out)
         student.save(self._folder / "student")

@@ -1,17 +1,19 @@
 """A circuit that predicts what followed the last tokens when they were last seen.
 
 Teachers copy from their context with heads that depend on most of their layers, so a deep cut loses
-the skill, and a short training run can't bring it back. It can be written down, though, with one KV
-head in each of the first two layers and a few channels added to the stream:
+the skill, and a short training run can't bring it back. It can be written down, though, with three
+heads in each of the first two layers and a few channels added to the stream:
 
     embedding  gives each token a random signature, and a random code for the head to match
-    layer 0    fetches the signatures of the two tokens before
-    layer 1    attends to where those match the latest two tokens, and outputs that token's code
+    layer 0    fetches the signatures of the three tokens before
+    layer 1    attends to where those match the latest one, two and three tokens, and outputs the
+               code of the token there
 
 The result is an ordinary model, and training goes on to tune these weights like any others.
 """
 
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -22,30 +24,28 @@ from distill.compute.attention import frequencies
 from distill.compute.block import Tensors
 from distill.shape import Shape
 
-_BITS, _EARLIER_BITS, _CODE_BITS = 18, 10, 64
+_BITS = (14, 10, 6)  # of the signature that are compared: for the latest token, then further back
+_CODE_BITS = 64
 CHANNELS = 128
 
 # The added channels. The first 64 are fetched and matched; the code lives in the last 64.
-_SIGNATURE = slice(0, _BITS)
-_ONE, _ANCHOR, _PEAK = _BITS, _BITS + 1, _BITS + 2
-_PREVIOUS = slice(32, 32 + _BITS)
-_BEFORE_THAT = slice(_PREVIOUS.stop, _PREVIOUS.stop + _EARLIER_BITS)
+_ONE, _ANCHOR, _PEAK = range(_BITS[0], _BITS[0] + 3)
+_SIGNATURES = (0, *accumulate(_BITS[:-1], initial=32))  # where each starts, by how far back it is
 _CODE = slice(64, CHANNELS)
 
 _POSITION_PAIRS, _POSITION_SHARPNESS = 10, 80.0
-_MATCH_SHARPNESS = 30.0
+_MATCH_SHARPNESS = 40.0
 _TYPICAL_DISTANCE, _MOST_TURN = 300, 0.7  # matches are best there, and still good close by
 _CODE_GROWTH = 30 / 7  # for each unit of boost: the fetched code must drown out the token's own
 
 
 @dataclass(frozen=True)
 class _Matcher:
-    earlier: float  # the weight of the second-last token
     threshold: float  # the share of a full match below which attention rests on the anchor
     boost: float  # added to the copied token's logit
 
 
-_MATCHERS = (_Matcher(1, 0.8, 7), _Matcher(0, 0.8, 4))
+_MATCHERS = (_Matcher(0.9, 4.5), _Matcher(0.87, 4), _Matcher(0.83, 2.5))  # of 1, 2 and 3 tokens
 
 
 def anchor_token(samples: list[Sample]) -> int | None:
@@ -58,7 +58,7 @@ def anchor_token(samples: list[Sample]) -> int | None:
 
 
 def reserved_kv_heads(shape: Shape) -> int:
-    return -(-2 // shape.group)
+    return -(-len(_MATCHERS) // shape.group)
 
 
 def has_room(shape: Shape) -> bool:
@@ -100,7 +100,7 @@ def graft(
     tensors["norm.weight"][width:][_CODE] = 1 / logit_of_a_match
     first_head, size = shape.heads - reserved_kv_heads(shape) * shape.group, shape.head_size
     for layer, wire in enumerate((_fetch, _match)):
-        for number, head in enumerate((first_head, first_head + 1)):
+        for number, head in enumerate(range(first_head, first_head + len(_MATCHERS))):
             q, k, v, o = wire(number, frequencies(shape)[0], size)
             own, shared = (slice(i * size, (i + 1) * size) for i in (head, head // shape.group))
             tensors[f"{layer}.q.weight"][own, width:] = q
@@ -128,9 +128,8 @@ def _fetch(number: int, turns: Tensor, size: int) -> list[Tensor]:
     q, k, v, o = _blank(size)
     pairs = torch.arange(_POSITION_PAIRS)
     k[pairs, _ONE] = q[pairs, _ONE] = (_POSITION_SHARPNESS * size**0.5 / _POSITION_PAIRS) ** 0.5
-    v[:_BITS, _SIGNATURE] = torch.eye(_BITS)
-    into = (_PREVIOUS, _BEFORE_THAT)[number]
-    o[into, :_BITS] = torch.eye(_BITS)[: into.stop - into.start]
+    own, fetched = torch.arange(_BITS[0]), torch.arange(_BITS[number])
+    v[own, own] = o[_SIGNATURES[number + 1] + fetched, fetched] = 1
     return [_turned_back(q, turns * (number + 1)), k, v, o]
 
 
@@ -138,19 +137,18 @@ def _match(number: int, turns: Tensor, size: int) -> list[Tensor]:
     """Signatures are compared in the slowest rotary pairs, where distance hardly matters."""
     matcher, (q, k, v, o) = _MATCHERS[number], _blank(size)
     slowest_first = torch.arange(size).view(2, -1).T.flip(0).flatten()
-    rest, latest, earlier = slowest_first[: 2 + _BITS + _EARLIER_BITS].split(
-        [2, _BITS, _EARLIER_BITS]
-    )
-    full_match = _BITS + matcher.earlier * _EARLIER_BITS
-    q[latest, _SIGNATURE] = k[latest, _PREVIOUS] = torch.eye(_BITS)
-    q[earlier, _PREVIOUS] = matcher.earlier * torch.eye(_BITS)[:_EARLIER_BITS]
-    k[earlier, _BEFORE_THAT] = torch.eye(_EARLIER_BITS)
+    rest, *places = slowest_first[: 2 + sum(_BITS)].split([2, *_BITS])
+    for back, place in enumerate(places):
+        bits = torch.arange(len(place))
+        q[place, _SIGNATURES[back] + bits] = float(back <= number)
+        k[place, _SIGNATURES[back + 1] + bits] = 1
+    full_match = sum(_BITS[: number + 1])
     k[rest[0], _ANCHOR] = 4
     q[rest[0], _ONE] = matcher.threshold * full_match / 4
     v[:_CODE_BITS, _CODE] = torch.eye(_CODE_BITS)
     o[_CODE, :_CODE_BITS] = torch.eye(_CODE_BITS) * _CODE_GROWTH * matcher.boost
-    sharpness = (_MATCH_SHARPNESS * size**0.5 / (_BITS + _EARLIER_BITS)) ** 0.5
-    q *= (_BITS + _EARLIER_BITS) / full_match
+    sharpness = (_MATCH_SHARPNESS * size**0.5 / sum(_BITS)) ** 0.5
+    q *= sum(_BITS) / full_match
     aim = (turns * _TYPICAL_DISTANCE).clamp_max(_MOST_TURN)
     return [_turned_back(q * sharpness, aim), k * sharpness, v, o]
 

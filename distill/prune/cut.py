@@ -10,8 +10,10 @@ import torch
 
 from distill.cache import Sample
 from distill.compute.block import Tensors, load_outer
+from distill.plan import is_deep_cut
 from distill.progress import progress
 from distill.prune import copying
+from distill.prune.calibration import some_joined
 from distill.prune.choice import choose
 from distill.prune.importance import measure
 from distill.prune.repair import Repair
@@ -20,8 +22,6 @@ from distill.prune.width import principal_directions
 from distill.shape import Shape
 from distill.units import show_count
 from distill.weights import Weights
-
-_DEEP_CUT = 1 / 3  # of the blocks' weights kept; below it, the teacher's copying does not survive
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,6 @@ class Cut:
         }
 
 
-def first_tokens(samples: list[Sample], tokens: int) -> list[Sample]:
-    taken: list[Sample] = []
-    for sample in samples:
-        if (tokens := tokens - len(sample)) < 0 and taken:
-            break
-        taken.append(sample)
-    return taken
-
-
 def cut(
     teacher: Weights,
     student: Shape,
@@ -61,19 +52,14 @@ def cut(
     scratch: Path,
     seed: int,
 ) -> Cut:
-    kept = (
-        student.layers
-        * student.block_parameters
-        / (teacher.shape.layers * teacher.shape.block_parameters)
-    )
-    anchor = (
-        copying.anchor_token(samples) if kept < _DEEP_CUT and copying.has_room(student) else None
-    )
+    needs_circuit = is_deep_cut(teacher.shape, student) and copying.has_room(student)
+    anchor = copying.anchor_token(samples) if needs_circuit else None
     with (
         tempfile.TemporaryDirectory(dir=scratch, prefix=".", suffix=".partial") as folder,
         progress("prune") as advance,
     ):
-        trace = Trace(teacher, Text(samples, teacher, device), Path(folder))
+        text = Text(some_joined(samples, teacher.shape.context), teacher, device)
+        trace = Trace(teacher, text, Path(folder))
         trace.record(lambda done: advance(done / 3, "running the teacher"))
         importance = measure(trace, lambda done: advance((1 + done) / 3, "measuring importance"))
         reserved = 0 if anchor is None else copying.reserved_kv_heads(student)

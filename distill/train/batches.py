@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.cache import ROW, Role, Sample
+from distill.cache import ROW, Role, Sample, joined
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,10 @@ def grouped(samples: list[Sample], tokens: int) -> list[list[Sample]]:
     return groups
 
 
-def endless(samples: list[Sample], tokens: int, seed: int) -> Iterator[list[Sample]]:
+def endless(samples: list[Sample], tokens: int, context: int, seed: int) -> Iterator[list[Sample]]:
+    """Every other batch is joined into long conversations."""
     for epoch in count():
         rng = np.random.default_rng([seed, epoch])
         groups = grouped([samples[i] for i in rng.permutation(len(samples))], tokens)
-        yield from (groups[i] for i in rng.permutation(len(groups)))
+        for number, index in enumerate(rng.permutation(len(groups))):
+            yield joined(groups[index], context) if number % 2 else groups[index]

@@ -1,7 +1,7 @@
-"""How loudly some channels should speak in the logits, judged by agreement and not by KL.
+"""How loudly some channels should speak in the logits, judged by agreement and not by the loss.
 
-KL keeps the copying circuit quiet, since a confident wrong guess costs it dearly. A draft pays the
-same for any wrong guess, so it does better to copy whenever copying is the likeliest to be right.
+The loss keeps the copying circuit quiet, since a confident wrong guess costs it dearly. A draft
+pays the same for any wrong guess, so it does better to copy whenever that is likeliest to be right.
 """
 
 import torch

@@ -1,6 +1,7 @@
-"""Forward KL to the teacher's top tokens and its tail, a few rows of logits at a time."""
+"""Losses against the teacher's top tokens, a few rows of logits at a time."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,9 @@ from torch import Tensor
 
 _MOST_LOGITS = 1 << 22  # held at once
 _SAMPLED = 2048
+_POWER, _TEMPERATURE = 0.25, 0.7
+
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,18 @@ def divergence(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
     return in_top.sum(1) + torch.xlogy(tail, tail) - tail * student_tail.clamp_min(1e-6).log()
 
 
+def shortfall(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
+    """Generalised cross-entropy by row (arXiv 1805.07836), to a sharpened teacher.
+
+    KL spends a weak student on tokens that it will never get right; this gives up on those.
+    """
+    student = logits.gather(1, top) - logits.logsumexp(1, keepdim=True)
+    wanted = (teacher / _TEMPERATURE).softmax(1)
+    return (1 - (wanted * (_POWER * student).exp()).sum(1)) / _POWER
+
+
 def loss_and_gradient(
-    hidden: Tensor, columns: Columns, teacher: Tensor, dtype: torch.dtype
+    loss: Loss, hidden: Tensor, columns: Columns, teacher: Tensor, dtype: torch.dtype
 ) -> tuple[float, Tensor]:
     """The mean loss, and its gradient for `hidden` [rows, width]. The head is frozen."""
     head, step = columns.head.to(dtype), max(_MOST_LOGITS // len(columns.head), 16)
@@ -59,7 +73,7 @@ def loss_and_gradient(
     ):
         part = part.detach().requires_grad_()
         logits = (part.to(dtype) @ head.T).float() + columns.log_weight
-        loss = divergence(logits, top, wanted).sum() / len(hidden)
-        gradients.append(torch.autograd.grad(loss, part)[0])
-        total = total + loss.detach()
+        value = loss(logits, top, wanted).sum() / len(hidden)
+        gradients.append(torch.autograd.grad(value, part)[0])
+        total = total + value.detach()
     return float(total), torch.cat(gradients)

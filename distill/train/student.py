@@ -37,6 +37,7 @@ class Student:
             name: p for name, p in model.named_parameters() if p.requires_grad
         }
         self.layers: int = model.config.num_hidden_layers  # type: ignore[union-attr,assignment]
+        self.context: int = model.config.max_position_embeddings  # type: ignore[union-attr,assignment]
 
     def hidden(self, batch: Batch) -> Tensor:
         """[taught positions, width], as the head reads them."""

@@ -15,8 +15,9 @@ from distill.progress import note, progress
 from distill.train import checkpoint
 from distill.train.batches import Batch, endless, grouped
 from distill.train.checkpoint import Position
-from distill.train.loss import divergence, loss_and_gradient, sampled_columns
+from distill.train.loss import Loss, divergence, loss_and_gradient, sampled_columns
 from distill.train.optimiser import RelativeAdam
+from distill.train.recipe import Recipe
 from distill.train.student import Student
 from distill.units import show_count
 
@@ -35,7 +36,7 @@ class Trainer:
         self._position = Position()
         self._best: dict[str, torch.Tensor] = {}
 
-    def train(self, allowance: Allowance, rate: float, saved: Path) -> dict[str, Any]:
+    def train(self, allowance: Allowance, recipe: Recipe, saved: Path) -> dict[str, Any]:
         """Goes on from `saved` if it exists, and leaves the student with its best weights."""
         if saved.exists():
             self._restore(saved)
@@ -44,13 +45,16 @@ class Trainer:
         position, checked = self._position, time.monotonic()
         already = position.done
         batches = islice(
-            endless(self._samples, self._batch_tokens, self._seed), position.step, None
+            endless(self._samples, self._batch_tokens, self._student.context, self._seed),
+            position.step,
+            None,
         )
         with progress("train") as advance:
             while position.done < 1:
                 advance(position.done, self._status())
                 warmth = min((position.step + 1) / _WARM_UP_STEPS, 1)
-                if not self._step(next(batches), rate * warmth * (1 - position.done)):
+                rate = recipe.rate * warmth * (1 - position.done)
+                if not self._step(next(batches), recipe.loss, rate):
                     note("warning: the loss is no longer finite. Keeping the best weights so far.")
                     break
                 before, position.done = (
@@ -73,15 +77,15 @@ class Trainer:
             "curve": position.curve,
         }
 
-    def _step(self, samples: list[Sample], rate: float) -> bool:
+    def _step(self, samples: list[Sample], loss: Loss, rate: float) -> bool:
         began, student, position = time.monotonic(), self._student, self._position
         batch = Batch.of(samples, student.device)
         hidden = student.hidden(batch)
         columns = sampled_columns(
             student.head, batch.top, np.random.default_rng([self._seed, position.step])
         )
-        loss, gradient = loss_and_gradient(hidden, columns, batch.logprob, student.dtype)
-        if not math.isfinite(loss):
+        value, gradient = loss_and_gradient(loss, hidden, columns, batch.logprob, student.dtype)
+        if not math.isfinite(value):
             return False
         hidden.backward(gradient)
         self._optimiser.step(rate)

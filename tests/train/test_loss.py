@@ -20,10 +20,14 @@ def test_chunks_give_torchs_kl_and_its_gradient(monkeypatch):
     log_q = (hidden.requires_grad_() @ head.T).log_softmax(1)
     expected = torch.nn.functional.kl_div(log_q, full, reduction="batchmean")
     rows_seen = []
-    monkeypatch.setattr(
-        loss, "divergence", lambda x, *rest: rows_seen.append(len(x)) or divergence(x, *rest)
+
+    def counted(logits, *rest):
+        rows_seen.append(len(logits))
+        return divergence(logits, *rest)
+
+    value, gradient = loss_and_gradient(
+        counted, hidden, all_columns(head, top), teacher, torch.float32
     )
-    value, gradient = loss_and_gradient(hidden, all_columns(head, top), teacher, torch.float32)
     assert value == pytest.approx(expected.item(), rel=1e-4) and max(rows_seen) == 20
     assert torch.allclose(gradient, torch.autograd.grad(expected, hidden)[0], atol=1e-5)
 
@@ -32,8 +36,10 @@ def test_chunks_give_torchs_kl_and_its_gradient(monkeypatch):
 def test_a_sampled_head_stands_for_the_whole(dtype):
     hidden, head, top, teacher = problem(30_000, 8)
     columns = sampled_columns(head, top, np.random.default_rng(0))
-    exact, slope = loss_and_gradient(hidden, all_columns(head, top), teacher, torch.float32)
-    value, gradient = loss_and_gradient(hidden, columns, teacher, dtype)
+    exact, slope = loss_and_gradient(
+        divergence, hidden, all_columns(head, top), teacher, torch.float32
+    )
+    value, gradient = loss_and_gradient(divergence, hidden, columns, teacher, dtype)
     assert len(columns.head) < 3000 and value == pytest.approx(exact, rel=0.01)
     assert torch.cosine_similarity(gradient.flatten(), slope.flatten(), 0) > 0.98
 

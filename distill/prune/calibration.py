@@ -1,0 +1,22 @@
+"""The text that the cut is measured and repaired on."""
+
+from itertools import cycle, islice
+
+from distill.cache import Sample, joined
+
+_JOINED = (1, 1, 4, 1, 1)  # conversations in each sequence
+
+
+def first_tokens(samples: list[Sample], tokens: int) -> list[Sample]:
+    taken: list[Sample] = []
+    for sample in samples:
+        if (tokens := tokens - len(sample)) < 0 and taken:
+            break
+        taken.append(sample)
+    return taken
+
+
+def some_joined(samples: list[Sample], context: int) -> list[Sample]:
+    rest, sizes = iter(samples), cycle(_JOINED)
+    groups = ([first, *islice(rest, next(sizes) - 1)] for first in rest)
+    return [sequence for group in groups for sequence in joined(group, context)]
