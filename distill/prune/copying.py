@@ -45,7 +45,7 @@ class _Matcher:
     boost: float  # added to the copied token's logit
 
 
-_MATCHERS = (_Matcher(0.9, 4.5), _Matcher(0.87, 4), _Matcher(0.83, 2.5))  # of 1, 2 and 3 tokens
+_MATCHERS = (_Matcher(0.96, 4.5), _Matcher(0.9, 4), _Matcher(0.86, 2.5))  # of 1, 2 and 3 tokens
 
 
 def anchor_token(samples: list[Sample]) -> int | None:
@@ -128,6 +128,8 @@ def _fetch(number: int, turns: Tensor, size: int) -> list[Tensor]:
     q, k, v, o = _blank(size)
     pairs = torch.arange(_POSITION_PAIRS)
     k[pairs, _ONE] = q[pairs, _ONE] = (_POSITION_SHARPNESS * size**0.5 / _POSITION_PAIRS) ** 0.5
+    # Anchors attend to anchors, which have no signature: a fetched one would shift the thresholds.
+    k[-1, _ANCHOR] = q[-1, _ANCHOR] = (_POSITION_SHARPNESS * size**0.5) ** 0.5
     own, fetched = torch.arange(_BITS[0]), torch.arange(_BITS[number])
     v[own, own] = o[_SIGNATURES[number + 1] + fetched, fetched] = 1
     return [_turned_back(q, turns * (number + 1)), k, v, o]

@@ -84,7 +84,7 @@ def test_the_copying_circuit_repeats_unseen_text_in_llamacpp(
     assert tensor_types(tmp_path / "s.gguf").keys() == {quant, "F16"}
     text = np.random.default_rng(0).permutation(np.arange(5, 512))[:100].tolist()
     guesses = tiny.llamacpp_logits(tmp_path / "s.gguf", [0, 1, *text, *text]).argmax(1)
-    assert np.mean(guesses[103:-1] == text[2:]) > 0.9
+    assert np.mean(guesses[103:-1] == text[2:]) == 1
 
 
 def test_perplexity_is_transformers(folder_of):
