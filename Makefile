@@ -10,7 +10,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	@echo "Installing. llama-cpp-python compiles for about five minutes the first time."
+	@echo "Installing. llama-cpp-python compiles for 5 to 12 minutes the first time."
 	$(BIN)/pip install --quiet --editable '.[train,dev]'
 	touch $@
 

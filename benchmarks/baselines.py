@@ -1,7 +1,7 @@
 """A run's draft beside the same shape from every n-th layer and from random weights.
 
-All three learn from the run's own cache, for the same number of tokens. Each baseline gets the best
-of three learning rates, judged on held-out teacher text, and the teacher's embedding.
+All three learn from the run's own cache, with the same loss, for the same number of tokens. Each
+baseline gets the teacher's embedding and the best of three learning rates in a short trial.
 
 Usage: python -m benchmarks.baselines train RUN_FOLDER every-nth|random [THREADS]
        python -m benchmarks.baselines compare RUN_FOLDER PROMPTS
@@ -32,11 +32,12 @@ from distill.models import as_gguf, write_student
 from distill.prompts import read_prompts
 from distill.shape import Shape
 from distill.template import Template
+from distill.train.recipe import DEEP_CUT
 from distill.train.student import Student
 from distill.train.trainer import Trainer
 from distill.weights import Read, Weights
 
-RATES = {"every-nth": (0.003, 0.01, 0.03), "random": (0.01, 0.03, 0.1)}
+RATES = {"every-nth": (0.005, 0.015, 0.045), "random": (0.01, 0.03, 0.09)}
 TRIAL_TOKENS = 5000
 MAX_TOKENS = 96
 
@@ -92,9 +93,10 @@ def train(run: Path, kind: str, threads: int | None) -> None:
         def distil(rate: float, tokens: int, judges: int | None) -> tuple[Student, dict]:
             student, saved = Student(start, device), Path(scratch, f"{rate}-{tokens}")
             trainer = Trainer(student, samples, held_out[:judges], seed=0)
-            return student, trainer.train(Allowance(tokens=tokens), rate, saved)
+            recipe = replace(DEEP_CUT, rate=rate)
+            return student, trainer.train(Allowance(tokens=tokens), recipe, saved)
 
-        trials = {rate: distil(rate, TRIAL_TOKENS, 2)[1]["curve"][-1]["kl"] for rate in RATES[kind]}
+        trials = {rate: distil(rate, TRIAL_TOKENS, 3)[1]["curve"][-1]["kl"] for rate in RATES[kind]}
         rate = min(trials, key=trials.__getitem__)
         student, results = distil(
             rate, read_json(run / "run.json")["stages"]["train"]["tokens"], None

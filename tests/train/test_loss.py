@@ -3,7 +3,13 @@ import pytest
 import torch
 
 from distill.train import loss
-from distill.train.loss import all_columns, divergence, loss_and_gradient, sampled_columns
+from distill.train.loss import (
+    all_columns,
+    divergence,
+    loss_and_gradient,
+    sampled_columns,
+    shortfall,
+)
 
 
 def problem(vocab, k, rows=100):
@@ -48,3 +54,11 @@ def test_masked_logits_and_certain_students_stay_finite():
     logits = torch.tensor([[90.0, 0, -90, 0]], requires_grad=True)
     value = divergence(logits, torch.tensor([[0, 1]]), torch.tensor([[-0.5, -torch.inf]]))
     assert value.isfinite() and torch.autograd.grad(value, logits)[0].isfinite().all()
+
+
+def test_the_shortfall_falls_toward_the_teachers_token_and_gives_up_on_hopeless_ones():
+    logits = torch.tensor([[30.0, 0, 0], [0, 0, 0], [-30, 0, 0]], requires_grad=True)
+    values = shortfall(logits, torch.tensor([[0, 1]] * 3), torch.tensor([[0, -torch.inf]] * 3))
+    assert values.tolist() == pytest.approx([0, 4 * (1 - 3**-0.25), 4], abs=0.01)
+    _, unsure, hopeless = torch.autograd.grad(values.sum(), logits)[0][:, 0]
+    assert unsure < 100 * hopeless < 0
