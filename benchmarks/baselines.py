@@ -32,7 +32,8 @@ from distill.models import as_gguf, write_student
 from distill.prompts import read_prompts
 from distill.shape import Shape
 from distill.template import Template
-from distill.train.recipe import DEEP_CUT
+from distill.train.loss import shortfall
+from distill.train.recipe import Recipe
 from distill.train.student import Student
 from distill.train.trainer import Trainer
 from distill.weights import Read, Weights
@@ -93,8 +94,8 @@ def train(run: Path, kind: str, threads: int | None) -> None:
         def distil(rate: float, tokens: int, judges: int | None) -> tuple[Student, dict]:
             student, saved = Student(start, device), Path(scratch, f"{rate}-{tokens}")
             trainer = Trainer(student, samples, held_out[:judges], seed=0)
-            recipe = replace(DEEP_CUT, rate=rate)
-            return student, trainer.train(Allowance(tokens=tokens), recipe, saved)
+            recipe = Recipe(shortfall, rate)
+            return student, trainer.train(Allowance(tokens=tokens), lambda _: recipe, saved)
 
         trials = {rate: distil(rate, TRIAL_TOKENS, 3)[1]["curve"][-1]["kl"] for rate in RATES[kind]}
         rate = min(trials, key=trials.__getitem__)

@@ -111,9 +111,8 @@ class Pipeline:
         tokens = job.tokens and _PASSES * sum(map(len, samples))
         allowance = Allowance(self._seconds_until(_TRAIN_UNTIL), tokens, saved=self._run.save)
         trainer = Trainer(student, samples, held_out, job.trial.seed)
-        deep = plan.is_deep_cut(job.teacher.shape, job.shape)
-        chosen = recipe.ALIGN if job.start else recipe.DEEP_CUT if deep else recipe.LIGHT_CUT
-        results = trainer.train(allowance, chosen, self._folder / "checkpoint.safetensors")
+        choose = recipe.for_pretrained if job.start else recipe.for_pruned
+        results = trainer.train(allowance, choose, self._folder / "checkpoint.safetensors")
         if channels := self._run.stages["prune"].get("copying_channels"):
             results |= tune_gain(student, slice(*channels), held_out)
         student.save(self._folder / "student")

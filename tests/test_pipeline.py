@@ -1,6 +1,5 @@
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ from filelock import FileLock
 
 import distill
 from distill.train import recipe
+from distill.train.loss import divergence
 from distill.train.trainer import Trainer
 from distill.weights import Weights
 from tests import tiny
@@ -107,7 +107,7 @@ def test_an_interrupted_run_ends_with_the_same_weights(folder_of, tmp_path, monk
 
 @pytest.mark.parametrize("rate", [5.0, float("nan")])
 def test_training_that_goes_wrong_exports_the_best_weights(folder_of, tmp_path, monkeypatch, rate):
-    monkeypatch.setattr(recipe, "LIGHT_CUT", replace(recipe.LIGHT_CUT, rate=rate))
+    monkeypatch.setattr(recipe, "for_pruned", lambda kl: recipe.Recipe(divergence, rate))
     distill.run(folder_of(), size="70%", tokens="3k", out=tmp_path, until="train")
     before, after = (
         Weights(tmp_path / name).read("0.q.weight") for name in ("untrained", "student")

@@ -1,16 +1,21 @@
-"""How hard to train, by how much of its skill the student starts with."""
+"""How hard to train, by how far from the teacher the student starts."""
 
 from dataclasses import dataclass
 
 from distill.train.loss import Loss, divergence, shortfall
 
+_FAR = 2.0  # nats of held-out KL
+
 
 @dataclass(frozen=True)
 class Recipe:
-    rate: float
     loss: Loss
+    rate: float
 
 
-ALIGN = Recipe(5e-4, divergence)
-LIGHT_CUT = Recipe(2e-3, divergence)
-DEEP_CUT = Recipe(8e-3, shortfall)
+def for_pruned(kl: float) -> Recipe:
+    return Recipe(shortfall, 8e-3) if kl > _FAR else Recipe(divergence, 2e-3)
+
+
+def for_pretrained(kl: float) -> Recipe:
+    return Recipe(divergence, 5e-4)

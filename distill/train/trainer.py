@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -36,14 +37,16 @@ class Trainer:
         self._position = Position()
         self._best: dict[str, torch.Tensor] = {}
 
-    def train(self, allowance: Allowance, recipe: Recipe, saved: Path) -> dict[str, Any]:
+    def train(
+        self, allowance: Allowance, choose: Callable[[float], Recipe], saved: Path
+    ) -> dict[str, Any]:
         """Goes on from `saved` if it exists, and leaves the student with its best weights."""
         if saved.exists():
             self._restore(saved)
         else:
             self._check()
         position, checked = self._position, time.monotonic()
-        already = position.done
+        already, recipe = position.done, choose(position.curve[0]["kl"])
         batches = islice(
             endless(self._samples, self._batch_tokens, self._student.context, self._seed),
             position.step,
