@@ -28,7 +28,6 @@ def serving(program: str, pasted: str) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} -t {cores()} -c 4096 -np 1".split()
-    flags += ["--spec-draft-p-min", "0"]  # older builds stop drafting early unless told not to
     url = f"http://127.0.0.1:{port}"
     command = [program, *shlex.split(pasted)[1:], *flags]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:

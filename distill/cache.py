@@ -29,12 +29,17 @@ class Role(IntEnum):
     ANSWER = 2  # the teacher, as itself
 
 
-def joined(samples: list[Sample], context: int) -> list[Sample]:
+def opening_of(samples: list[Sample]) -> int:
+    """How many tokens of the template every one of these starts with."""
+    return shared_prefix([sample["token"][:-1] for sample in samples])
+
+
+def joined(samples: list[Sample], opening: int, context: int) -> list[Sample]:
     """These samples as longer conversations, which fit the context and have one opening each.
 
-    A deep cut that has met only short text falls apart in any longer context.
+    A deep cut that has met only short text falls apart in any longer context. `opening` is that of
+    all the text, since a few samples may share a whole prompt.
     """
-    opening = shared_prefix([sample["token"][:-1].tolist() for sample in samples])
     sequences = samples[:1]
     for sample in samples[1:]:
         if len(sequences[-1]) + len(sample) - opening > min(context, _LONGEST_JOINED):

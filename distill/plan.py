@@ -69,11 +69,6 @@ def shallower(teacher: Shape, layers: int) -> Shape:
     return replace(teacher, layers=layers)
 
 
-def is_deep_cut(teacher: Shape, student: Shape) -> bool:
-    """Under a third of the blocks' weights are kept, and little of the teacher's skill."""
-    return 3 * student.layers * student.block_parameters < teacher.layers * teacher.block_parameters
-
-
 def calibration_tokens(written: int, student: Shape) -> int:
     """How much text to prune on: a share of what was written, so that it scales with the budget."""
     return min(max(written // 4, 2000), 32 * max(student.ffn, student.hidden))

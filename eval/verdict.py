@@ -55,7 +55,9 @@ def commands(target: Path, draft: Path | None, length: int) -> dict[str, str]:
         length,
     ]
     stock: list[object] = ["llama-server", "-m", target, "--spec-type"]
-    stock += (
-        ["draft-simple", "-md", draft, "--spec-draft-n-max", length] if draft else ["ngram-simple"]
-    )
+    if draft:  # older builds stop drafting early unless p-min is given
+        stock += ["draft-simple", "-md", draft, "--spec-draft-n-max", length]
+        stock += ["--spec-draft-p-min", 0]
+    else:
+        stock += ["ngram-simple"]
     return {"draftsmith": shlex.join(map(str, ours)), "llama-server": shlex.join(map(str, stock))}

@@ -38,14 +38,17 @@ def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, co
     assert train["curve"][-1]["kl"] < 0.9 * train["curve"][0]["kl"]
     assert own["name"] == "draft.gguf" and own["agreement"] > 0.15 and own["tokens_per_step"] > 1.1
     assert (out / "report.html").read_text().count("<svg") == 4
+    distill.export_gguf(out / "student", exact := tmp_path / "exact.gguf", quant="F32")
     tokens = list(range(300, 340))
-    assert (
-        tiny.error(
-            tiny.llamacpp_logits(out / "draft.gguf", tokens),
-            tiny.transformers_logits(out / "student", tokens),
-        )
-        < 0.1
+    expected = tiny.transformers_logits(out / "student", tokens)
+    assert tiny.error(tiny.llamacpp_logits(exact, tokens), expected) < 0.02
+    # Rounding moves this student's logits by a tenth or two; it must not cost agreement.
+    rows = np.load(out / "cache/00000.npy")[:500]
+    rounded, unrounded = (
+        tiny.llamacpp_logits(path, rows["token"].tolist()).argmax(1) == rows["top"][:, 0]
+        for path in (out / "draft.gguf", exact)
     )
+    assert rounded.sum() > 0.85 * unrounded.sum() > 30
 
 
 @pytest.mark.parametrize("kind", ["llama3", "qwen2", "qwen3", "falcon-7b", "falcon-40b", "gpt2"])

@@ -2,7 +2,7 @@
 
 from itertools import cycle, islice
 
-from distill.cache import Sample, joined
+from distill.cache import Sample, joined, opening_of
 
 _JOINED = (1, 1, 4, 1, 1)  # conversations in each sequence
 
@@ -17,6 +17,6 @@ def first_tokens(samples: list[Sample], tokens: int) -> list[Sample]:
 
 
 def some_joined(samples: list[Sample], context: int) -> list[Sample]:
-    rest, sizes = iter(samples), cycle(_JOINED)
+    rest, sizes, opening = iter(samples), cycle(_JOINED), opening_of(samples)
     groups = ([first, *islice(rest, next(sizes) - 1)] for first in rest)
-    return [sequence for group in groups for sequence in joined(group, context)]
+    return [sequence for group in groups for sequence in joined(group, opening, context)]

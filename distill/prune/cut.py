@@ -10,7 +10,6 @@ import torch
 
 from distill.cache import Sample
 from distill.compute.block import Tensors, load_outer
-from distill.plan import is_deep_cut
 from distill.progress import progress
 from distill.prune import copying
 from distill.prune.calibration import some_joined
@@ -52,7 +51,7 @@ def cut(
     scratch: Path,
     seed: int,
 ) -> Cut:
-    needs_circuit = is_deep_cut(teacher.shape, student) and copying.has_room(student)
+    needs_circuit = _is_deep_cut(teacher.shape, student) and copying.has_room(student)
     anchor = copying.anchor_token(samples) if needs_circuit else None
     with (
         tempfile.TemporaryDirectory(dir=scratch, prefix=".", suffix=".partial") as folder,
@@ -82,3 +81,8 @@ def cut(
     return Cut(
         student, tensors, importance.layers.tolist(), [choice.span for choice in choices], channels
     )
+
+
+def _is_deep_cut(teacher: Shape, student: Shape) -> bool:
+    """Under a third of the blocks' weights are kept, and little of the teacher's skill."""
+    return 3 * student.layers * student.block_parameters < teacher.layers * teacher.block_parameters

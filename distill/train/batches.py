@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.cache import ROW, Role, Sample, joined
+from distill.cache import ROW, Role, Sample, joined, opening_of
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,9 @@ def grouped(samples: list[Sample], tokens: int) -> list[list[Sample]]:
 
 def endless(samples: list[Sample], tokens: int, context: int, seed: int) -> Iterator[list[Sample]]:
     """Every other batch is joined into long conversations."""
+    opening = opening_of(samples)
     for epoch in count():
         rng = np.random.default_rng([seed, epoch])
         groups = grouped([samples[i] for i in rng.permutation(len(samples))], tokens)
         for number, index in enumerate(rng.permutation(len(groups))):
-            yield joined(groups[index], context) if number % 2 else groups[index]
+            yield joined(groups[index], opening, context) if number % 2 else groups[index]

@@ -43,9 +43,13 @@ def sampled_columns(head: Tensor, top: Tensor, rng: np.random.Generator) -> Colu
     return Columns(head[torch.cat([ranked, drawn])], log_weight, columns)
 
 
+def _logprobs_at(top: Tensor, logits: Tensor) -> Tensor:
+    return logits.gather(1, top) - logits.logsumexp(1, keepdim=True)
+
+
 def divergence(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
     """KL by row from the `teacher` log-probabilities; tokens outside `top` are one outcome."""
-    student = logits.gather(1, top) - logits.logsumexp(1, keepdim=True)
+    student = _logprobs_at(top, logits)
     tail, student_tail = (1 - x.exp().sum(1) for x in (teacher, student))
     tail = tail.clamp_min(0)
     in_top = torch.xlogy(teacher.exp(), teacher.exp()) - teacher.exp() * student
@@ -57,7 +61,7 @@ def shortfall(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
 
     KL spends a weak student on tokens that it will never get right; this gives up on those.
     """
-    student = logits.gather(1, top) - logits.logsumexp(1, keepdim=True)
+    student = _logprobs_at(top, logits)
     wanted = (teacher / _TEMPERATURE).softmax(1)
     return (1 - (wanted * (_POWER * student).exp()).sum(1)) / _POWER
 

@@ -21,7 +21,7 @@ def conversations(seed, count=12):
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("context", [96, 200, 8192])
-@pytest.mark.parametrize("join", [joined, some_joined])
+@pytest.mark.parametrize("join", [lambda s, context: joined(s, 3, context), some_joined])
 def test_joining_fits_the_context_and_drops_only_openings(join, context, seed):
     samples = conversations(seed)
     sequences = join(samples, context)
@@ -35,3 +35,13 @@ def test_training_meets_contexts_longer_than_any_conversation():
     batches = islice(endless(conversations(0), 300, 8192, seed=0), 4)
     longest = [max(map(len, batch)) for batch in batches]
     assert min(longest) < 96 < max(longest)
+
+
+def test_answers_to_one_prompt_each_keep_the_prompt():
+    samples = sorted(conversations(0), key=len)
+    for sample in samples[1:]:
+        sample["token"][3:8] = 4
+    batches = list(islice(endless(samples, 150, 8192, seed=0), 20))
+    for sequence in [*some_joined(samples, 8192), *(s for batch in batches for s in batch)]:
+        answers = sum(s[8:].tobytes() in sequence.tobytes() for s in samples[1:])
+        assert np.count_nonzero(sequence["token"] == 4) == 5 * answers
