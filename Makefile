@@ -11,7 +11,7 @@ $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	@echo "Installing. llama-cpp-python compiles for 5 to 12 minutes the first time."
-	$(BIN)/pip install --quiet --editable '.[train,dev]'
+	$(BIN)/pip install --quiet --editable '.[train,serve,dev]'
 	touch $@
 
 demo: $(INSTALLED)

@@ -6,25 +6,44 @@ from typing import TYPE_CHECKING, Any
 from distill.errors import DistillError
 
 if TYPE_CHECKING:
+    from distill.commands.chat import chat
     from distill.commands.check import check_draft
     from distill.commands.evaluate import evaluate
     from distill.commands.export import export_gguf
     from distill.commands.prune import prune_model
     from distill.commands.run import run
+    from distill.commands.serve import serve
+    from distill.dropin.gguf_draft import GGUFDraft
+    from distill.dropin.llama import Llama
 
-__all__ = ["DistillError", "check_draft", "evaluate", "export_gguf", "prune_model", "run"]
+__all__ = [
+    "DistillError",
+    "GGUFDraft",
+    "Llama",
+    "chat",
+    "check_draft",
+    "evaluate",
+    "export_gguf",
+    "prune_model",
+    "run",
+    "serve",
+]
 
-_COMMANDS = {
-    "check_draft": "check",
-    "evaluate": "evaluate",
-    "export_gguf": "export",
-    "prune_model": "prune",
-    "run": "run",
+_HOMES = {
+    "GGUFDraft": "dropin.gguf_draft",
+    "Llama": "dropin.llama",
+    "chat": "commands.chat",
+    "check_draft": "commands.check",
+    "evaluate": "commands.evaluate",
+    "export_gguf": "commands.export",
+    "prune_model": "commands.prune",
+    "run": "commands.run",
+    "serve": "commands.serve",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """Commands load on first use, so that `import distill` and `--help` are quick."""
-    if name not in _COMMANDS:
+    """Names load on first use, so that `import distill` and `--help` are quick."""
+    if name not in _HOMES:
         raise AttributeError(f"module 'distill' has no attribute {name!r}")
-    return getattr(import_module(f"distill.commands.{_COMMANDS[name]}"), name)
+    return getattr(import_module(f"distill.{_HOMES[name]}"), name)

@@ -29,7 +29,10 @@ Prompts = Annotated[str | None, Option(help="Measure on these, not the built-in.
 Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
 Threads = Annotated[int | None, Option(help="By default, the physical cores.")]
 GpuLayers = Annotated[int | None, Option(help="Layers to offload; -1 is all.")]
-Context = Annotated[int, Option(help="The most tokens in a measured prompt and its answer.")]
+DraftGpuLayers = Annotated[int | None, Option(help="The same for the draft.")]
+Context = Annotated[int, Option(help="The most tokens in a prompt and its answer.")]
+Draft = Annotated[str | None, Option(help="A model, or lookup.")]
+DraftMax = Annotated[str, Option(help="Tokens drafted a step.", metavar="N|auto")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -51,7 +54,7 @@ def run(
     device: Device = "auto",
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
-    draft_gpu_layers: GpuLayers = None,
+    draft_gpu_layers: DraftGpuLayers = None,
     context: Context = 4096,
     seed: int = 0,
     as_json: Json = False,
@@ -107,21 +110,72 @@ def evaluate(
     limit: Annotated[int | None, Option(help="Use only the first N prompts.")] = None,
     max_tokens: int = 96,
     temperature: float = 0.0,
-    draft_max: Annotated[str, Option(help="Tokens drafted a step.", metavar="N|auto")] = "auto",
+    draft_max: DraftMax = "auto",
     report: Annotated[str | None, Option(help="Also write a page.", metavar="FILE.html")] = None,
     device: Device = "auto",
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
-    draft_gpu_layers: GpuLayers = None,
+    draft_gpu_layers: DraftGpuLayers = None,
     context: Context = 4096,
     seed: int = 0,
     as_json: Json = False,
 ) -> None:
     """Race drafts against plain decoding."""
+    options = _options(locals(), draft_max=_length(draft_max))
+    _print(distill.evaluate(**options), "show_report", as_json)
+
+
+@app.command()
+def chat(
+    target: Model,
+    prompt: Annotated[
+        str | None, Argument(help="Without one, each line of input is a turn.")
+    ] = None,
+    draft: Draft = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    max_tokens: int | None = None,
+    temperature: float = 0.7,
+    draft_max: DraftMax = "auto",
+    colour: Annotated[
+        bool, Option("--colour", "--color", help="Accepted tokens in green.")
+    ] = False,
+    device: Device = "auto",
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    draft_gpu_layers: DraftGpuLayers = None,
+    context: Context = 4096,
+    seed: int | None = None,
+    as_json: Json = False,
+) -> None:
+    """Talk to a model, and see how fast it answers."""
+    result = distill.chat(**_options(locals(), draft_max=_length(draft_max), quiet=as_json))
+    if as_json:
+        print(json.dumps(result, indent=2))
+
+
+@app.command()
+def serve(
+    target: Model,
+    draft: Draft = None,
+    draft_max: DraftMax = "auto",
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: Annotated[str | None, Option(help="Require it.", envvar="DISTILL_API_KEY")] = None,
+    device: Device = "auto",
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    draft_gpu_layers: DraftGpuLayers = None,
+    context: Context = 4096,
+    seed: Annotated[int | None, Option(help="For requests that give none.")] = None,
+) -> None:
+    """Serve a model with its draft, in OpenAI's protocol."""
+    distill.serve(**_options(locals(), draft_max=_length(draft_max)))
+
+
+def _length(draft_max: str) -> int | None:
     if draft_max != "auto" and not draft_max.isdecimal():
         raise DistillError(f"--draft-max is {draft_max}. Give a number, or auto.")
-    options = _options(locals(), draft_max=None if draft_max == "auto" else int(draft_max))
-    _print(distill.evaluate(**options), "show_report", as_json)
+    return None if draft_max == "auto" else int(draft_max)
 
 
 def _options(arguments: dict[str, Any], **parsed: Any) -> dict[str, Any]:

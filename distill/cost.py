@@ -1,19 +1,72 @@
-"""What a draft is worth: measured costs, and the speed-up that they predict."""
+"""What a step costs on this machine, learnt from the steps that are really taken."""
 
-from dataclasses import dataclass
+import math
+
+import numpy as np
+
+LARGEST_BATCH = 16
+
+_DRAFT, _READ = LARGEST_BATCH, LARGEST_BATCH + 1  # after the batch sizes
+
+# Standard deviations, all of log seconds.
+_NOISE = 0.08  # of one timing
+_SHARED_DRIFT, _OWN_DRIFT = 0.02, 0.004  # between timings: of the machine, and of one cost
+_STEPS = 0.15  # of one batch size from a smooth curve
+_OUTLIER = 2.5
+_OPTIMISM = 0.7
 
 
-@dataclass(frozen=True)
 class Costs:
-    """In plain target steps."""
+    """A Kalman filter over log seconds, so a busy machine is not mistaken for a costly batch.
+
+    Costs are given in plain target steps, and the less sure ones a little low, so they get tried.
+    """
 
     verify: list[float]  # verify[k]: a batch of k drafted tokens and the target's own
-    draft: float  # one drafted token
+    draft: float  # one pass of the draft
+    read: float  # each token that the draft catches up on
 
-    def speedup(self, chance: float, length: int) -> float:
-        """For tokens that are each accepted with this chance."""
-        tokens_per_step = sum(chance**accepted for accepted in range(length + 1))
-        return tokens_per_step / (self.verify[length] + length * self.draft)
+    def __init__(self, draft_share: float) -> None:
+        """`draft_share` is a first guess at `draft`."""
+        curve = np.log1p(0.2 * np.arange(LARGEST_BATCH))
+        self._mean = np.append(curve, np.log([draft_share, draft_share / 4]))
+        slope, draft = np.append(0.6 * curve, [0, 0]), np.append(0 * curve, [0.5, 0.5])
+        own = np.eye(len(self._mean))
+        self._spread = 100 + np.outer(slope, slope) + np.outer(draft, draft) + _STEPS**2 * own
+        self._drift = _SHARED_DRIFT**2 + _OWN_DRIFT**2 * own
+        self._publish(0)
+
+    def timed_verify(self, drafted: int, seconds: float) -> None:
+        self._observe(drafted, seconds)
+        self._publish(drafted)
+
+    def timed_draft(self, tokens: int, seconds: float) -> None:
+        """A pass in which the draft read this many tokens."""
+        if tokens <= 2:
+            self._observe(_DRAFT, seconds)
+        elif tokens >= 8:
+            self._observe(_READ, seconds / tokens)
 
     def best_length(self, chance: float) -> int:
-        return max(range(1, len(self.verify)), key=lambda length: self.speedup(chance, length))
+        """The best fixed length, for tokens that are each accepted with this chance."""
+        cost = np.exp(self._mean)
+        lengths = np.arange(LARGEST_BATCH // 2)
+        speed = np.cumsum(chance**lengths) / (cost[lengths] + lengths * cost[_DRAFT])
+        return int(speed[1:].argmax()) + 1
+
+    def _observe(self, index: int, seconds: float) -> None:
+        self._spread += self._drift
+        shared = self._spread[index].copy()
+        variance = shared[index] + _NOISE**2
+        limit = _OUTLIER * math.sqrt(variance)
+        surprise = min(max(math.log(max(seconds, 1e-9)) - self._mean[index], -limit), limit)
+        gain = shared / variance
+        self._mean += surprise * gain
+        self._spread -= gain[:, None] * shared
+
+    def _publish(self, known: int) -> None:
+        spread = self._spread
+        doubt = np.sqrt(np.abs(spread.diagonal() - 2 * spread[known] + spread[known, known]))
+        *self.verify, self.draft, self.read = np.exp(
+            self._mean - self._mean[0] - _OPTIMISM * doubt
+        ).tolist()

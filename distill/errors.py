@@ -7,10 +7,17 @@ class DistillError(Exception):
     """The input or the machine won't do. The message names the cause and the fix."""
 
 
-def require_training_extra(job: str) -> None:
-    missing = [name for name in ("torch", "transformers", "safetensors") if not find_spec(name)]
+class BadValue(DistillError, ValueError):
+    """Where code written for llama-cpp-python catches ValueError."""
+
+
+_EXTRAS = {"train": ("torch", "transformers", "safetensors"), "serve": ("fastapi", "uvicorn")}
+
+
+def require_extra(extra: str, job: str) -> None:
+    missing = [name for name in _EXTRAS[extra] if not find_spec(name)]
     if missing:
         raise DistillError(
             f"{job} needs {', '.join(missing)}. "
-            "Install the train extra, from the project's folder: pip install '.[train]'"
+            f"Install the {extra} extra, from the project's folder: pip install '.[{extra}]'"
         )

@@ -6,7 +6,8 @@ from typing import Any
 
 from distill import plan
 from distill.errors import DistillError
-from distill.eval.measure import LOOKUP, Trial
+from distill.eval.drafting import LOOKUP
+from distill.eval.measure import Trial
 from distill.files import digest
 from distill.hub import locate, sibling_of
 from distill.machine import Placement, require_disk, require_memory

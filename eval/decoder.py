@@ -1,22 +1,22 @@
-"""The decoding loop: draft, verify in one batch, roll back."""
+"""The decoding loop: propose a tree, verify it in one batch, and walk down it."""
 
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from time import perf_counter
+from typing import NamedTuple
 
-from distill.eval.drafters import Drafter
-from distill.eval.sampling import Proposal, Sampler
+import numpy as np
+
+from distill.eval.proposers import Proposer
+from distill.eval.sampling import Sampler
+from distill.eval.speculation import Speculation, count_step, count_token
+from distill.eval.tree import Node, as_batch
 from distill.llamacpp import Context
 from distill.vocab import shared_prefix
 
 
-@dataclass(frozen=True)
-class Step:
-    """One pass of the target."""
-
-    tokens: list[int]
-    drafted: int
-    accepted: int
+class Token(NamedTuple):
+    id: int
+    logits: np.ndarray  # that it was chosen from; valid until the next token
 
 
 def decode(
@@ -24,49 +24,37 @@ def decode(
     prompt: list[int],
     max_tokens: int,
     sampler: Sampler,
-    drafter: Drafter | None = None,
-    length: int = 0,
-) -> Iterator[Step]:
-    """The first step reads the prompt and gives one token. An end token is the last one given.
+    proposer: Proposer,
+    counts: Speculation,
+) -> Iterator[Token]:
+    """Each token is chosen only when it is asked for, so the caller can stop anywhere.
 
     Whatever part of the prompt `target` already holds is not read again.
     """
+    began = perf_counter()
     context, end = list(prompt), min(len(prompt) + max_tokens, target.size + 1)
-    held = target.tokens[0]
-    target.rewind(shared_prefix([held, prompt[:-1]]))
-    if drafter:
-        drafter.rewind(0)
-        drafter.read(prompt)
-    while len(context) < end:
-        limit = min(length, end - len(context) - 1) if len(context) > len(prompt) else 0
-        proposal = drafter.propose(context, limit, sampler) if drafter and limit else Proposal()
-        logits = target.feed(context[len(held) :] + proposal.tokens, len(proposal.tokens) + 1)
-        tokens = sampler.verify(proposal, logits)
-        accepted = len(tokens) - 1
-        target.rewind(len(context) + accepted)
-        if drafter:
-            drafter.rewind(len(context) + accepted)
-        stop = next((i + 1 for i, t in enumerate(tokens) if t in target.model.end_tokens), None)
-        context += tokens[:stop]
-        yield Step(tokens[:stop], len(proposal.tokens), min(accepted, stop or accepted))
-        if stop:
+    target.rewind(held := shared_prefix([target.tokens[0], prompt[:-1]]))
+    logits, node, row = target.feed(prompt[held:]), Node(prompt[-1]), 0
+    proposer.begin(context, end - len(context), sampler)
+    while True:
+        child = node.reveal(sampler.choose(logits[row], node.draw))
+        if len(context) == len(prompt):
+            counts.reused_tokens += held
+            counts.prompt_tokens += len(prompt) - held
+            counts.prompt_seconds += perf_counter() - began
+        else:
+            count_token(counts, child, perf_counter() - began)
+        context.append(child.token)
+        yield Token(child.token, logits[row])
+        if len(context) >= end:
             return
-
-
-@dataclass(frozen=True)
-class Answer:
-    first: Step
-    steps: list[Step]  # after the first token
-    prompt_seconds: float  # until the first token
-    seconds: float  # after it
-
-    @classmethod
-    def timed(cls, steps: Iterator[Step]) -> "Answer":
-        began = time.perf_counter()
-        first = next(steps)
-        started = time.perf_counter()
-        return cls(first, list(steps), started - began, time.perf_counter() - started)
-
-    @property
-    def tokens(self) -> list[int]:
-        return [token for step in (self.first, *self.steps) for token in step.tokens]
+        began = perf_counter()
+        if child.row is not None:
+            node, row = child, child.row
+            target.follow(row)
+        else:
+            nodes = proposer.propose(context, end - len(context), target.room - 1, sampler)
+            started = perf_counter()
+            logits, node, row = target.feed_tree(*as_batch(nodes)), nodes[0], 0
+            proposer.verified(nodes, perf_counter() - started)
+            count_step(counts, nodes)

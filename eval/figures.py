@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from distill.eval.decoder import Answer
-from distill.eval.race import Contender, Round
+from distill.eval.race import Answer, Lap, Round
+from distill.eval.speculation import Speculation
 
 Figures = dict[str, Any]
 Report = dict[str, Any]
@@ -20,25 +20,20 @@ def plain_figures(rounds: list[Round]) -> Figures:
         "tokens_per_second": _share(tokens, seconds),
         "tokens": int(tokens),
         "prompt_tokens": sum(r.prompt_tokens for r in rounds),
-        "prompt_seconds": sum(r.prompt_seconds + r.plain.prompt_seconds for r in rounds),
+        "prompt_seconds": sum(r.prompt_seconds + r.plain.counts.prompt_seconds for r in rounds),
         "looping_answers": sum(loops(r.plain.tokens) for r in rounds),
     }
 
 
-def draft_figures(rounds: list[Round], index: int, contender: Contender, greedy: bool) -> Figures:
+def draft_figures(rounds: list[Round], index: int, greedy: bool) -> Figures:
     laps = [r.laps[index] for r in rounds]
-    steps = [step for lap in laps for step in lap.answer.steps]
-    categories = dict.fromkeys(r.category for r in rounds)
+    counts, categories = _counts(laps), dict.fromkeys(r.category for r in rounds)
     return {
-        "name": contender.name,
-        "draft_max": contender.length,
         **_core(rounds, index, greedy),
-        "prompt_seconds": sum(
-            r.prompt_seconds + r.laps[index].answer.prompt_seconds for r in rounds
-        ),
+        "model_share": _share(counts.model_steps, counts.steps),
+        "prompt_seconds": counts.prompt_seconds + sum(r.prompt_seconds for r in rounds),
         "acceptance_by_position": [
-            _share(sum(s.accepted > at for s in steps), sum(s.drafted > at for s in steps))
-            for at in range(max((step.drafted for step in steps), default=0))
+            counts.accepted_at[depth] / steps for depth, steps in sorted(counts.drafted_at.items())
         ],
         "flips": [
             {"prompt": number, "position": lap.flip[0], "logit_gap": lap.flip[1]}
@@ -81,10 +76,9 @@ def interval(rows: np.ndarray, statistic: Callable[[np.ndarray], float]) -> list
 
 def _core(rounds: list[Round], index: int, greedy: bool) -> Figures:
     laps = [r.laps[index] for r in rounds]
-    steps = [step for lap in laps for step in lap.answer.steps]
+    counts = _counts(laps)
     timing = np.hstack([_tally([lap.answer for lap in laps]), _tally([r.plain for r in rounds])])
     agreed = np.array([(lap.agreement.sum(), len(lap.agreement)) for lap in laps], float)
-    tokens, seconds = timing.sum(0)[:2]
 
     def speedup(sums: np.ndarray) -> float:
         return _share(_share(*sums[:2]), _share(*sums[2:]))
@@ -93,18 +87,22 @@ def _core(rounds: list[Round], index: int, greedy: bool) -> Figures:
         "prompts": len(rounds),
         "agreement": _share(*agreed.sum(0)),
         "agreement_ci95": [min(x, 1.0) for x in interval(agreed, lambda sums: _share(*sums))],
-        "acceptance": _share(sum(s.accepted for s in steps), sum(s.drafted for s in steps)),
-        "tokens_per_step": _share(tokens, len(steps)),
-        "tokens_per_second": _share(tokens, seconds),
+        "acceptance": counts.acceptance,
+        "tokens_per_step": counts.tokens_per_step,
+        "tokens_per_second": counts.tokens_per_second,
         "speedup": speedup(timing.sum(0)),
         "speedup_ci95": interval(timing, speedup),
         "identical": float(np.mean([lap.flip is None for lap in laps])) if greedy else None,
     }
 
 
+def _counts(laps: list[Lap]) -> Speculation:
+    return sum((lap.answer.counts for lap in laps), Speculation())
+
+
 def _tally(answers: list[Answer]) -> np.ndarray:
     """[answers, 2]: tokens and seconds, both after the first token."""
-    return np.array([(len(answer.tokens) - 1, answer.seconds) for answer in answers], float)
+    return np.array([(answer.counts.tokens, answer.counts.seconds) for answer in answers], float)
 
 
 def _share(part: float, whole: float) -> float:

@@ -6,12 +6,10 @@ from pathlib import Path
 
 from distill import machine
 from distill.errors import DistillError
-from distill.eval import figures, tuning
-from distill.eval.drafters import Drafter
-from distill.eval.drafters.lookup import LookupDrafter
-from distill.eval.drafters.model import ModelDrafter
+from distill.eval import figures
+from distill.eval.drafting import LONGEST_DRAFT, Drafting, load
 from distill.eval.figures import Report
-from distill.eval.race import Contender, Race, Round
+from distill.eval.race import Contender, Race, Round, answer
 from distill.eval.sampling import Sampler
 from distill.eval.verdict import commands
 from distill.llamacpp import Context, Model, gpu_layers_for
@@ -21,14 +19,18 @@ from distill.prompts import Prompt, fitting
 from distill.template import Template
 
 FORMAT = 1
-LOOKUP = "lookup"
 
 _FEWEST_ROUNDS = 2
+_WARM_UP = (
+    "Here is a packing list: a warm coat, two pairs of socks, a torch, a map of the coast. "
+    "Write it out again as a list, and say why each thing is useful."
+)
+_WARM_UP_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class Trial:
-    """How to measure. Without `draft_max`, each draft gets the length that suits it."""
+    """How to measure. Without `draft_max`, the controller chooses what to draft."""
 
     max_tokens: int = 96
     temperature: float = 0.0
@@ -40,7 +42,7 @@ class Trial:
         for flag, value, least, most in (
             ("--max-tokens", self.max_tokens, 2, 1 << 20),
             ("--temperature", self.temperature, 0, 100),
-            ("--draft-max", 1 if self.draft_max is None else self.draft_max, 1, 64),
+            ("--draft-max", 1 if self.draft_max is None else self.draft_max, 1, LONGEST_DRAFT),
             ("--context", self.context, 32, 1 << 22),
             ("--seed", self.seed, 0, 2**63 - 1),
         ):
@@ -64,8 +66,9 @@ def measure(
     encoded = [template.encode(prompt.messages) for prompt in prompts]
     size = min(max(max(map(len, encoded)) + trial.max_tokens, 256), limit)
     context = Context(model, size, placement.thread_count)
-    drafters = {name: _drafter(path, context, placement) for name, path in drafts.items()}
-    contenders = _contenders(context, template, drafters, trial)
+    loaded = {name: _drafting(path, context, placement) for name, path in drafts.items()}
+    contenders = [Contender(d.drafter, d.proposer(trial.draft_max)) for d in loaded.values()]
+    _warm_up(context, template, contenders, trial)
     race = Race(context, contenders, trial.max_tokens, trial.temperature, trial.seed)
     rounds: list[Round] = []
     with progress("eval") as advance:
@@ -78,11 +81,12 @@ def measure(
             advance(max(number / len(prompts), spent), f"{number} prompts")
             rounds.append(race.run_round(number, tokens, prompt.category, redo=spent < 0.8))
         advance(1, f"{len(rounds)} prompts")
-    results = [
-        figures.draft_figures(rounds, index, contender, trial.temperature == 0)
-        | {"commands": commands(target[1], drafts[contender.name], contender.length)}
-        for index, contender in enumerate(contenders)
-    ]
+    results = []
+    for index, (name, drafting) in enumerate(loaded.items()):
+        found = figures.draft_figures(rounds, index, trial.temperature == 0)
+        stock_length = trial.draft_max or drafting.controller.costs.best_length(found["agreement"])
+        pasted = commands(target[1], drafts[name], trial.draft_max, stock_length)
+        results.append({"name": name, "draft_max": trial.draft_max, **found, "commands": pasted})
     return {
         "format": FORMAT,
         "target": target[0],
@@ -102,30 +106,20 @@ def measure(
 
 
 def _load(path: Path, placement: Placement, gpu_layers: int | None) -> Model:
-    model = Model(path, gpu_layers=gpu_layers_for(placement.device, gpu_layers))
-    model.require_rollback()
-    return model
+    return load(path, gpu_layers_for(placement.device, gpu_layers))
 
 
-def _drafter(path: Path | None, target: Context, placement: Placement) -> Drafter:
-    if path is None:
-        return LookupDrafter(target.model.vocab_size)
-    model = _load(path, placement, placement.draft_gpu_layers)
-    return ModelDrafter(
-        Context(model, target.size, placement.thread_count), target.model.vocab_size
-    )
+def _drafting(path: Path | None, target: Context, placement: Placement) -> Drafting:
+    draft = _load(path, placement, placement.draft_gpu_layers) if path else None
+    return Drafting(target.model, draft, target.size, placement.thread_count)
 
 
-def _contenders(
-    target: Context, template: Template, drafters: dict[str, Drafter], trial: Trial
-) -> list[Contender]:
-    """Also the warm-up: it touches every model's weights before anything is timed."""
-    prompt = template.encode([{"role": "user", "content": tuning.WARM_UP}])[-target.size // 2 :]
-    costs = tuning.verify_costs(target, prompt)
-    contenders = []
-    for name, drafter in drafters.items():
+def _warm_up(
+    target: Context, template: Template, contenders: list[Contender], trial: Trial
+) -> None:
+    """Touches every model's weights before anything is timed, on a prompt that is not measured."""
+    prompt = template.encode([{"role": "user", "content": _WARM_UP}])[-target.size // 2 :]
+    for contender in contenders:
+        contender.drafter.read(prompt)
         sampler = Sampler(trial.temperature, trial.seed)
-        drafter.read(prompt)
-        length = trial.draft_max or tuning.best_length(target, prompt, drafter, sampler, *costs)
-        contenders.append(Contender(name, drafter, length))
-    return contenders
+        answer(target, prompt, _WARM_UP_TOKENS, sampler, contender.proposer)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distill.eval.decoder import Answer, decode
+from distill.eval.decoder import decode
 from distill.eval.drafters import Drafter
+from distill.eval.proposers import Proposer
 from distill.eval.sampling import Sampler, one_hot
+from distill.eval.speculation import Speculation
 from distill.llamacpp import Context
 from distill.machine import StealMeter
 from distill.vocab import shared_prefix
@@ -19,9 +21,25 @@ _ROWS = 64  # of vocabulary-sized distributions, held at once
 
 @dataclass(frozen=True)
 class Contender:
-    name: str
     drafter: Drafter
-    length: int
+    proposer: Proposer
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: list[int]  # an end token is the last
+    counts: Speculation
+
+
+def answer(
+    target: Context, prompt: list[int], max_tokens: int, sampler: Sampler, proposer: Proposer
+) -> Answer:
+    made, ends = Answer([], Speculation()), target.model.end_tokens
+    for token in decode(target, prompt, max_tokens, sampler, proposer, made.counts):
+        made.tokens.append(token.id)
+        if token.id in ends:
+            break
+    return made
 
 
 @dataclass(frozen=True)
@@ -64,19 +82,20 @@ class Race:
         drafters = [contender.drafter for contender in self.contenders]
         agreements = agreement(self.target, drafters, prompt, plain.tokens, self.temperature)
         laps = [
-            Lap(answer, agreed, self._flip(prompt, plain.tokens, answer.tokens))
-            for answer, agreed in zip(answers, agreements, strict=True)
+            Lap(made, agreed, self._flip(prompt, plain.tokens, made.tokens))
+            for made, agreed in zip(answers, agreements, strict=True)
         ]
         return Round(category, len(prompt), prompt_seconds, plain, laps, steal)
 
     def _answers(self, number: int, prompt: list[int]) -> list[Answer]:
-        setups = [(None, 0), *((c.drafter, c.length) for c in self.contenders)]
+        proposers = [Proposer(), *(contender.proposer for contender in self.contenders)]
+        for contender in self.contenders:  # a redone round must read the prompt again
+            contender.drafter.align([], 0)
         answers = {}
-        for turn in np.roll(range(len(setups)), number):  # nobody is always first
+        for turn in np.roll(range(len(proposers)), number):  # nobody is always first
             sampler = Sampler(self.temperature, [self.seed, number])
-            steps = decode(self.target, prompt, self.max_tokens, sampler, *setups[turn])
-            answers[turn] = Answer.timed(steps)
-        return [answers[turn] for turn in range(len(setups))]
+            answers[turn] = answer(self.target, prompt, self.max_tokens, sampler, proposers[turn])
+        return [answers[turn] for turn in range(len(proposers))]
 
     def _flip(
         self, prompt: list[int], plain: list[int], other: list[int]
@@ -98,12 +117,12 @@ def agreement(
 ) -> np.ndarray:
     """[drafters, positions]: the chance of acceptance, sum(min(p, q)), along the target's answer.
 
-    `target` and the drafters must hold this prompt, or a part of it.
+    `target` must hold this prompt, or a part of it.
     """
     sampler, chances = Sampler(temperature, 0), []
     target.rewind(len(prompt) - 1)
     for drafter in drafters:
-        drafter.rewind(len(prompt) - 1)
+        drafter.align(prompt, 0)
     for start in range(0, len(answer), _ROWS):
         chosen = answer[start : start + _ROWS]
         context = prompt + answer[: start + len(chosen) - 1]

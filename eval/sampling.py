@@ -1,50 +1,82 @@
 """Exact speculative sampling (Chen et al., arXiv 2302.01318). Greedy is its limit at zero."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
+_LEAST_ODDS = 1e-3  # against the draft's favourite; rarer tokens are never proposed
+_CANDIDATES = 3
 
-@dataclass(frozen=True)
-class Proposal:
-    tokens: list[int] = field(default_factory=list)
-    # What each token was drawn from. None where it was not drawn but simply chosen.
-    probs: list[np.ndarray] | None = None
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """A token that the draft drew, and the distribution that it came from."""
+
+    token: int
+    ids: np.ndarray
+    probs: np.ndarray
+
+
+@dataclass(frozen=True, slots=True)
+class Guess:
+    """What a drafter expects at one position."""
+
+    confidence: dict[int, float]  # by token, its own choice first
+    draw: Draw | None = None
+
+    @property
+    def token(self) -> int:
+        return next(iter(self.confidence))
 
 
 class Sampler:
-    def __init__(self, temperature: float, seed: int | list[int]) -> None:
-        self.temperature, self.greedy = temperature, temperature == 0
-        self._rng = np.random.default_rng(seed)
+    """Chooses the target's tokens. A drafted token is accepted if it is the one chosen."""
+
+    def __init__(self, temperature: float, seed: int | list[int] | None, min_p: float = 0) -> None:
+        self.temperature, self.greedy = max(temperature, 1e-6), temperature == 0
+        self.draws = not self.greedy  # whether the draft draws its token, or gives its favourite
+        self._min_p, self._rng = min_p, np.random.default_rng(seed)
 
     def probs(self, logits: np.ndarray) -> np.ndarray:
         if self.greedy:
             return one_hot(logits.argmax(-1), logits.shape[-1])
-        weights: np.ndarray = np.exp(
-            (logits - logits.max(-1, keepdims=True)) / max(self.temperature, 1e-6)
-        )
+        weights: np.ndarray = np.exp((logits - logits.max(-1, keepdims=True)) / self.temperature)
         weights /= weights.sum(-1, keepdims=True)
         return weights
 
-    def draw(self, weights: np.ndarray) -> int:
+    def guess(self, logits: np.ndarray) -> Guess | None:
+        """From the draft's logits."""
+        best = logits[logits.argmax()]
+        if not np.isfinite(best):
+            return None
+        ids = np.flatnonzero(logits >= best + np.log(_LEAST_ODDS, dtype=np.float32))
+        odds = np.exp(logits[ids] - best, dtype=np.float64)
+        ranked, draw = odds.argsort()[: -_CANDIDATES - 1 : -1].tolist(), None
+        if self.draws:
+            weights = odds ** (1 / self.temperature) * (odds >= min(self._min_p, 1))
+            ranked.insert(0, self._draw(weights))
+            draw = Draw(int(ids[ranked[0]]), ids, weights / weights.sum())
+        shares = odds[ranked] / odds.sum()
+        return Guess(dict(zip(ids[ranked].tolist(), shares.tolist(), strict=True)), draw)
+
+    def choose(self, logits: np.ndarray, draw: Draw | None) -> int:
+        """From the target's logits. The result has the target's distribution, whatever `draw`."""
+        if self.greedy:
+            return int(logits.argmax())
+        p = self.probs(logits)
+        return self._correct(draw, np.arange(len(p)), p) if draw else self._draw(p)
+
+    def _correct(self, draw: Draw, ids: np.ndarray, p: np.ndarray) -> int:
+        """The draft's token x is kept with probability min(1, p(x) / q(x))."""
+        q_drawn = draw.probs[draw.ids.searchsorted(draw.token)]
+        if self._rng.random() * q_drawn < p[ids == draw.token].sum():
+            return draw.token
+        at = draw.ids.searchsorted(ids).clip(max=len(draw.ids) - 1)
+        return int(ids[self._draw(residual(p, draw.probs[at] * (draw.ids[at] == ids)))])
+
+    def _draw(self, weights: np.ndarray) -> int:
         cumulative = weights.cumsum(dtype=np.float64)
         return int(cumulative.searchsorted(self._rng.random() * cumulative[-1], "right"))
-
-    def verify(self, proposal: Proposal, logits: np.ndarray) -> list[int]:
-        """The drafted tokens that survive, then one of the target's own.
-
-        `logits` is [drafted + 1, vocabulary]. Token x is kept with probability min(1, p(x) / q(x)).
-        """
-        if self.greedy:
-            own: list[int] = logits.argmax(-1).tolist()
-            wrong = (i for i, token in enumerate(proposal.tokens) if token != own[i])
-            return own[: next(wrong, len(proposal.tokens)) + 1]
-        for i, token in enumerate(proposal.tokens):
-            p = self.probs(logits[i])
-            q = proposal.probs[i] if proposal.probs else one_hot(np.array(token), len(p))
-            if self._rng.random() * q[token] >= p[token]:
-                return [*proposal.tokens[:i], self.draw(residual(p, q))]
-        return [*proposal.tokens, self.draw(self.probs(logits[-1]))]
 
 
 def residual(p: np.ndarray, q: np.ndarray) -> np.ndarray:

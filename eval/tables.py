@@ -23,7 +23,7 @@ def drafts_table(report: Report) -> Rows:
     for draft in report["drafts"]:
         rows.append([
             draft["name"],
-            str(draft["draft_max"]),
+            str(draft["draft_max"] or "auto"),
             *(f"{draft[name]:.2f}" for name in ("agreement", "acceptance", "tokens_per_step")),
             f"{draft['tokens_per_second']:.1f}",
             f"{draft['speedup']:.2f}x",

@@ -3,7 +3,10 @@
 import shlex
 from pathlib import Path
 
+from distill.eval.drafting import LOOKUP
 from distill.eval.figures import Figures, Report
+
+_LITTLE_USE = 0.25
 
 
 def verdict(report: Report) -> str:
@@ -30,6 +33,12 @@ def cautions(report: Report) -> list[str]:
             "batch size, which can flip a near-tie; the two tokens' logits were at most "
             f"{max(flip['logit_gap'] for flip in flips):.2f} apart."
         )
+    for draft in report["drafts"]:
+        if draft["name"] != LOOKUP and (share := draft.get("model_share", 1)) < _LITTLE_USE:
+            found.append(
+                f"{draft['name']} was worth running in only {share:.0%} of steps, so its speed is "
+                f"mostly that of n-grams, which --draft {LOOKUP} gives alone."
+            )
     if looping := report["plain"]["looping_answers"]:
         found.append(f"Answers that end in a loop, which flatters any draft: {looping}.")
     if (steal := report["machine"]["steal"]) > 0.1:
@@ -42,18 +51,10 @@ def worth_running(report: Report) -> list[Figures]:
     return [d for i, d in enumerate(report["drafts"]) if i == 0 or d["name"] == report["best"]]
 
 
-def commands(target: Path, draft: Path | None, length: int) -> dict[str, str]:
-    """How to run a draft; None is lookup."""
-    ours = [
-        "distill",
-        "eval",
-        "--target",
-        target,
-        "--draft",
-        draft or "lookup",
-        "--draft-max",
-        length,
-    ]
+def commands(target: Path, draft: Path | None, fixed: int | None, length: int) -> dict[str, str]:
+    """How to run a draft; None is lookup. llama-server needs a `length` even if none is `fixed`."""
+    ours: list[object] = ["distill", "serve", "--target", target, "--draft", draft or LOOKUP]
+    ours += ["--draft-max", fixed] if fixed else []
     stock: list[object] = ["llama-server", "-m", target, "--spec-type"]
     if draft:  # older builds stop drafting early unless p-min is given
         stock += ["draft-simple", "-md", draft, "--spec-draft-n-max", length]

@@ -3,7 +3,8 @@ from pathlib import Path
 from typing import Any
 
 from distill.errors import DistillError
-from distill.eval.measure import LOOKUP, Trial, measure
+from distill.eval.drafting import LOOKUP
+from distill.eval.measure import Trial, measure
 from distill.eval.page import require_replaceable, write_page
 from distill.llamacpp import gpu_layers_for
 from distill.machine import Placement
@@ -30,7 +31,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Races `drafts` (models, or "lookup") against plain decoding, and returns the report.
 
-    Without `draft_max`, each draft gets the length that measured costs favour. `report` is a path
+    Without `draft_max`, the controller decides in each step what to draft. `report` is a path
     for the HTML page.
     """
     trial = Trial(max_tokens, temperature, draft_max, context, seed)

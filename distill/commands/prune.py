@@ -6,7 +6,7 @@ from typing import Any
 from distill import plan
 from distill.budget import Allowance
 from distill.cache import Cache
-from distill.errors import DistillError, require_training_extra
+from distill.errors import DistillError, require_extra
 from distill.files import atomic, write_json
 from distill.hub import locate
 from distill.llamacpp import Model, gpu_layers_for
@@ -51,7 +51,7 @@ def prune_model(
     )
     require_memory(plan.pruning_memory(big, small, count), "pruning", "Lower --size or --tokens.")
     require_disk(plan.pruning_disk(big, small, count), out)
-    require_training_extra("pruning")
+    require_extra("train", "pruning")
 
     from distill.compute.device import open_device
     from distill.prune.cut import cut

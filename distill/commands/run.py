@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from distill.errors import DistillError, require_training_extra
+from distill.errors import DistillError, require_extra
 from distill.eval.measure import Trial
 from distill.export.convert import check_quant
 from distill.hub import locate
@@ -78,7 +78,7 @@ def run(
         placement=placement,
     )
     job.require_room(folder)
-    require_training_extra("making a draft")
+    require_extra("train", "making a draft")
     job = job.with_vocabularies_checked()
     job.fetch_weights()
     began = time.monotonic()

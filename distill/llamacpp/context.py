@@ -2,7 +2,8 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import llama_cpp
@@ -13,38 +14,62 @@ from distill.llamacpp.library import last_error, prepare
 from distill.llamacpp.model import Model
 
 BATCH = 512
+MOST_BRANCHES = 16
+
+_ABORTED = 2
+_Row = tuple[int, int, Sequence[int], bool]  # a token, its position, its sequences, has logits
+
+
+class Interrupted(Exception):
+    """Whoever asked for the work no longer wants it."""
+
+
+def allow_trees(params: llama_cpp.llama_context_params) -> None:
+    """Each branch is a sequence, and all share one cache."""
+    params.n_seq_max, params.kv_unified = MOST_BRANCHES, True
 
 
 class Context:
-    """`sequences` independent sequences of up to `size` tokens. `tokens` mirrors the KV cache."""
+    """`sequences` independent sequences of up to `size` tokens. `tokens` mirrors the KV cache.
 
-    def __init__(self, model: Model, size: int, threads: int, sequences: int = 1) -> None:
+    A lone sequence can also take a tree of tokens. `borrowed` is a context that someone else made
+    with `allow_trees`, and frees.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        size: int,
+        threads: int,
+        sequences: int = 1,
+        borrowed: llama_cpp.llama_context_p | None = None,
+    ) -> None:
         if not 1 <= sequences <= llama_cpp.llama_max_parallel_sequences() or size < 1:
             raise ValueError(f"no context holds {sequences} sequences of {size} tokens")
         # Beyond its trained context, a table of learned positions is read out of bounds.
-        self.model, self.size = model, min(size, model.trained_context)
+        stretches = borrowed and not model.learned_positions
+        self.model, self.size = model, size if stretches else min(size, model.trained_context)
         self.tokens: list[list[int]] = [[] for _ in range(sequences)]
-        params = llama_cpp.llama_context_default_params()
-        params.n_ctx, params.n_seq_max = max(self.size * sequences, BATCH), sequences
-        params.n_batch = params.n_ubatch = BATCH
-        params.n_threads = params.n_threads_batch = threads
-        params.swa_full = True
-        params.offload_kqv = params.op_offload = model.gpu_layers != 0
-        prepare()
-        handle = llama_cpp.llama_init_from_model(model.handle, params)
-        if not handle:
-            raise DistillError(
-                f"llama.cpp can't make a context for {model.name}: {last_error()}. "
-                "Try a smaller --context or fewer --gpu-layers."
-            )
-        memory = llama_cpp.llama_get_memory(handle)
-        self._handle, self._batch = handle, llama_cpp.llama_batch_init(BATCH, 0, 1)
-        weakref.finalize(self, _free, handle, self._batch, model).atexit = False
-        if not memory:
+        self.unwanted: Callable[[], bool] | None = (
+            None  # asked before a batch, and during a long one
+        )
+        self._handle = borrowed or _open(model, self.size, threads, sequences)
+        self._capacity: int = llama_cpp.llama_n_batch(self._handle)
+        self._batch = llama_cpp.llama_batch_init(self._capacity, 0, MOST_BRANCHES)
+        owned = None if borrowed else self._handle
+        weakref.finalize(self, _free, owned, self._batch, model).atexit = False
+        if not (memory := llama_cpp.llama_get_memory(self._handle)):
             raise DistillError(
                 f"{model.name} does not generate text. Give a causal language model."
             )
         self._memory = memory
+        self._tree: list[_Row] = []  # the last one fed, until it is settled
+        self._followed = 0
+
+    @property
+    def room(self) -> int:
+        """How many tokens the next tree may have."""
+        return min(self.size - len(self.tokens[0]), self._capacity)
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> np.ndarray:
         """Appends to the first sequence; returns the logits after each of the last `outputs`."""
@@ -52,25 +77,66 @@ class Context:
 
     def feed_each(self, feeds: dict[int, Sequence[int]], outputs: int = 1) -> np.ndarray:
         """Returns [len(feeds) * outputs, vocabulary], valid until the next call."""
+        self.settle()
         for sequence, tokens in feeds.items():
             self._check(sequence, tokens, outputs)
-        rows = [
-            (sequence, token, index >= len(tokens) - outputs)
+        rows: list[_Row] = [
+            (token, len(self.tokens[sequence]) + i, (sequence,), i >= len(tokens) - outputs)
             for sequence, tokens in feeds.items()
-            for index, token in enumerate(tokens)
+            for i, token in enumerate(tokens)
         ]
-        if len(rows) <= BATCH:
-            return self._decode(rows)
-        starts = range(0, len(rows), BATCH)
-        return np.concatenate([self._decode(rows[i : i + BATCH]).copy() for i in starts])
+        if len(rows) <= self._capacity:
+            return self._append(rows)
+        batches = (rows[i : i + self._capacity] for i in range(0, len(rows), self._capacity))
+        return np.concatenate([self._append(batch).copy() for batch in batches])
+
+    def feed_tree(self, tokens: list[int], parents: list[int]) -> np.ndarray:
+        """Logits for every row. The root, row 0, is kept, and the rows that you `follow`."""
+        self.settle()
+        self._check(0, tokens, 1)
+        branches, positions = _lay_out(parents, len(self.tokens[0]))
+        if len(tokens) > self.room or len(branches[0]) > MOST_BRANCHES or len(self.tokens) > 1:
+            raise ValueError("this context can't hold the tree")
+        for branch in branches[0][1:]:
+            llama_cpp.llama_memory_seq_cp(self._memory, 0, branch, -1, -1)
+        self._tree = list(zip(tokens, positions, branches, [True] * len(tokens), strict=True))
+        self._followed = 0
+        logits = self._decode(self._tree)
+        self.follow(0)
+        return logits
+
+    def follow(self, row: int) -> None:
+        """Keeps a child of the row that was last kept."""
+        self.tokens[0].append(self._tree[row][0])
+        self._followed = row
+
+    def settle(self) -> None:
+        """Drops what was not followed of the last tree."""
+        tree, self._tree = self._tree, []
+        if not tree:
+            return
+        (_, start, branches, _), end = tree[0], len(self.tokens[0])
+        if winner := tree[self._followed][2][0]:
+            self._remove(0, start)
+            llama_cpp.llama_memory_seq_cp(self._memory, winner, 0, start, end)
+        elif end - start < len(tree):
+            self._remove(0, end)
+        for branch in branches[1:]:
+            self._remove(branch, 0)
 
     def rewind(self, length: int, sequence: int = 0) -> None:
         """Forgets all but the first `length` tokens."""
+        self.settle()
         self._check(sequence, (), 0)
         if length < len(self.tokens[sequence]):
-            if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1):
-                raise DistillError(f"{self.model.name} can't roll back. Use an attention model.")
+            self._remove(sequence, length)
             del self.tokens[sequence][length:]
+
+    def adopt(self, tokens: list[int]) -> None:
+        """Takes over a borrowed cache, whose owner says that it starts with these."""
+        self.settle()
+        self.tokens[0] = tokens[: llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1]
+        self._remove(0, len(self.tokens[0]))
 
     def copy(self, source: int, sequence: int) -> None:
         """Makes `sequence` the same as `source`."""
@@ -79,6 +145,10 @@ class Context:
         if self.tokens[source]:
             llama_cpp.llama_memory_seq_cp(self._memory, source, sequence, -1, -1)
         self.tokens[sequence] = list(self.tokens[source])
+
+    def _remove(self, sequence: int, start: int) -> None:
+        if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, -1):
+            raise DistillError(f"{self.model.name} can't roll back. Use an attention model.")
 
     def _check(self, sequence: int, tokens: Sequence[int], outputs: int) -> None:
         if not 0 <= sequence < len(self.tokens):
@@ -90,23 +160,37 @@ class Context:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.model.vocab_size:
             raise ValueError("a token is outside the vocabulary")
 
-    def _decode(self, rows: list[tuple[int, int, bool]]) -> np.ndarray:
+    def _append(self, rows: list[_Row]) -> np.ndarray:
+        if self.unwanted and len(rows) > MOST_BRANCHES:
+            with _aborting(self._handle, self.unwanted):
+                logits = self._decode(rows)
+        else:
+            logits = self._decode(rows)
+        for token, _, (sequence,), _ in rows:
+            self.tokens[sequence].append(token)
+        return logits
+
+    def _decode(self, rows: list[_Row]) -> np.ndarray:
+        if self.unwanted and self.unwanted():
+            raise Interrupted
         batch, outputs = self._batch, 0
         batch.n_tokens = len(rows)
-        before = {sequence: len(self.tokens[sequence]) for sequence, _, _ in rows}
-        for i, (sequence, token, wanted) in enumerate(rows):
-            batch.token[i], batch.pos[i], batch.logits[i] = (
-                token,
-                len(self.tokens[sequence]),
-                wanted,
-            )
-            batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
-            self.tokens[sequence].append(token)
+        for i, (token, position, sequences, wanted) in enumerate(rows):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, position, wanted
+            batch.n_seq_id[i] = len(sequences)
+            for j, sequence in enumerate(sequences):
+                batch.seq_id[i][j] = sequence
             outputs += wanted
-        if rows and (status := llama_cpp.llama_decode(self._handle, batch)):
-            for sequence, length in before.items():
-                self.rewind(length, sequence)
-            raise DistillError(f"llama.cpp failed to decode (status {status}): {last_error()}")
+        try:
+            status = llama_cpp.llama_decode(self._handle, batch) if rows else 0
+            if status == _ABORTED:
+                raise Interrupted
+            if status:
+                raise DistillError(f"llama.cpp failed to decode (status {status}): {last_error()}")
+        except BaseException:  # Ctrl-C too, which arrives once the cache has the batch
+            for sequence, held in enumerate(self.tokens):
+                self._remove(sequence, len(held))
+            raise
         if not outputs:
             llama_cpp.llama_synchronize(self._handle)
             return np.empty((0, self.model.vocab_size), np.float32)
@@ -118,7 +202,56 @@ class Context:
         return np.frombuffer(logits, np.float32).reshape(outputs, -1)
 
 
-def _free(handle: llama_cpp.llama_context_p, batch: llama_cpp.llama_batch, _: Model) -> None:
+def _lay_out(parents: list[int], start: int) -> tuple[list[list[int]], list[int]]:
+    """Each row's sequences, one for every leaf under it, and its position."""
+    if not all(0 <= parent < row for row, parent in enumerate(parents[1:], 1)):
+        raise ValueError("a parent must come before its children")
+    positions, inner = [start], set(parents)
+    for parent in parents[1:]:
+        positions.append(positions[parent] + 1)
+    branches: list[list[int]] = [[] for _ in parents]
+    leaves = [row for row in range(len(parents)) if row not in inner]
+    for branch, row in enumerate(sorted(leaves, key=lambda leaf: -positions[leaf])):
+        while row >= 0:
+            branches[row].append(branch)
+            row = parents[row] if row else -1
+    return branches, positions
+
+
+@contextmanager
+def _aborting(handle: llama_cpp.llama_context_p, unwanted: Callable[[], bool]) -> Iterator[None]:
+    callback = llama_cpp.ggml_abort_callback(lambda _: unwanted())
+    llama_cpp.llama_set_abort_callback(handle, callback, ctypes.c_void_p())
+    try:
+        yield
+    finally:
+        llama_cpp.llama_set_abort_callback(
+            handle, llama_cpp.ggml_abort_callback(), ctypes.c_void_p()
+        )
+
+
+def _open(model: Model, size: int, threads: int, sequences: int) -> llama_cpp.llama_context_p:
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx, params.n_seq_max = max(size * sequences, BATCH), sequences
+    if sequences == 1:
+        allow_trees(params)
+        if not model.gpu_layers:  # on a CPU it is slower for the few tokens of a step
+            params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    params.n_batch = params.n_ubatch = BATCH
+    params.n_threads = params.n_threads_batch = threads
+    params.swa_full = True
+    params.offload_kqv = params.op_offload = model.gpu_layers != 0
+    prepare()
+    if not (handle := llama_cpp.llama_init_from_model(model.handle, params)):
+        raise DistillError(
+            f"llama.cpp can't make a context for {model.name}: {last_error()}. "
+            "Try a smaller --context or fewer --gpu-layers."
+        )
+    return handle
+
+
+def _free(handle: llama_cpp.llama_context_p | None, batch: llama_cpp.llama_batch, _: Model) -> None:
     """Holds the model, which must outlive its context."""
     llama_cpp.llama_batch_free(batch)
-    llama_cpp.llama_free(handle)
+    if handle:
+        llama_cpp.llama_free(handle)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import llama_cpp
 from gguf import GGMLQuantizationType
+from llama_cpp import _logger
 
 from distill.errors import DistillError
 
@@ -24,6 +25,8 @@ _errors: deque[str] = deque(maxlen=3)
 def _keep_errors(level: int, text: bytes, _: ctypes.c_void_p) -> None:
     if level == _ERROR_LEVEL:
         _errors.append(text.decode(errors="replace").strip())
+    if _logger.logger.level:  # a stock Llama has said how verbose to be
+        _logger.llama_log_callback(level, text.decode(errors="replace").encode(), None)
 
 
 @cache
@@ -49,7 +52,7 @@ def gpu_layers_for(device: str, asked: int | None) -> int:
     if not available and (asked or (asked is None and device in ("cuda", "mps"))):
         backend = "METAL" if device == "mps" else "CUDA"
         raise DistillError(
-            "a GPU was asked for, but this llama-cpp-python finds none. Use --device cpu, or "
+            "a GPU was asked for, but this llama-cpp-python finds none. Use the CPU, or "
             f'rebuild it: CMAKE_ARGS="-DGGML_{backend}=on" pip install --force-reinstall '
             f"--no-cache-dir llama-cpp-python=={llama_cpp.__version__}"
         )

@@ -47,6 +47,14 @@ class Model:
         self.eos: int = llama_cpp.llama_vocab_eos(vocab)
         self.trained_context: int = self.file.get(f"{self.file.architecture}.context_length", 2048)
 
+    @property
+    def learned_positions(self) -> bool:
+        return "position_embd.weight" in self.file.tensors
+
+    @property
+    def file_size(self) -> int:
+        return sum(part.stat().st_size for part in self.file.parts)
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
         texts = (llama_cpp.llama_vocab_get_text(self._vocab, i) for i in range(self.vocab_size))
@@ -85,14 +93,14 @@ class Model:
         )
         return list(buffer[:count])
 
-    def piece(self, token: int) -> bytes:
+    def piece(self, token: int, special: bool = True) -> bytes:
         if not 0 <= token < self.vocab_size:
             return b""
         size = -llama_cpp.llama_token_to_piece(
-            self._vocab, token, ctypes.create_string_buffer(1), 0, 0, True
+            self._vocab, token, ctypes.create_string_buffer(1), 0, 0, special
         )
         buffer = ctypes.create_string_buffer(size)
-        llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
+        llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, special)
         return buffer.raw
 
     def text(self, tokens: list[int]) -> str:

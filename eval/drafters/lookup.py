@@ -1,39 +1,54 @@
 """No model: what followed the last few tokens when they were last seen."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from distill.eval.sampling import Proposal, Sampler, one_hot
+from distill.eval.sampling import Guess, Sampler, one_hot
 
-_ORDERS = (4, 3, 2)
+_LONGEST = 16
+_WINDOW = 16384  # tokens searched, which bounds the cost of a step
+
+
+class Match(NamedTuple):
+    token: int
+    length: int  # of the longest ending of the context that was seen before
+    seen: int  # how often it was
+    followed: int  # how often by this token
 
 
 class LookupDrafter:
-    def __init__(self, target_vocab: int) -> None:
-        self._vocab = target_vocab
-        self._follower: dict[tuple[int, ...], int] = {}  # n-gram -> where its continuation starts
-        self._indexed = 0
+    """The context is kept as a string, a character a token, so searching it runs in C."""
 
-    def rewind(self, length: int) -> None:
-        if length < self._indexed:
-            self._follower.clear()
-            self._indexed = 0
+    def __init__(self, target_vocab: int) -> None:
+        self._vocab, self._text = target_vocab, ""
+
+    def align(self, context: list[int], settled: int) -> None:
+        self._text = self._text[:settled]
 
     def read(self, context: list[int]) -> None:
-        for position in range(self._indexed, len(context)):
-            for order in _ORDERS:
-                if position >= order:
-                    self._follower[tuple(context[position - order : position])] = position
-        self._indexed = len(context)
+        # llama-cpp-python puts -1 where an image is.
+        self._text += "".join([chr(max(token, 0)) for token in context[len(self._text) :]])
 
-    def propose(self, context: list[int], limit: int, sampler: Sampler) -> Proposal:
+    def match(self, context: list[int]) -> Match | None:
         self.read(context)
-        for order in _ORDERS:
-            if (start := self._follower.get(tuple(context[-order:]))) is not None:
-                return Proposal(context[start : start + limit])
-        return Proposal()
+        text, length, end = self._text, 0, len(context) - 1
+        start = max(end - _WINDOW, 0)
+        while length < _LONGEST and (at := text.rfind(text[-length - 1 :], start, end)) >= 0:
+            length += 1
+            end = at + length
+        if not length:
+            return None
+        ending, follower = text[-length:], text[end]
+        seen, followed = text.count(ending, start, -1), text.count(ending + follower, start)
+        return Match(ord(follower), length, seen, followed)
+
+    def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
+        match = self.match(context)
+        return Guess({match.token: 1.0}) if match and match.length > 1 else None
 
     def forecast(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
-        self.rewind(len(context) - rows + 1)
+        self.align(context, len(context) - rows)
         ends = range(len(context) - rows + 1, len(context) + 1)
-        guesses = [self.propose(context[:end], 1, sampler).tokens or [-1] for end in ends]
-        return one_hot(np.array(guesses)[:, 0], self._vocab)
+        guesses = (self.guess(context[:end], sampler) for end in ends)
+        return one_hot(np.array([guess.token if guess else -1 for guess in guesses]), self._vocab)

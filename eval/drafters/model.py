@@ -2,46 +2,62 @@
 
 import numpy as np
 
-from distill.eval.sampling import Proposal, Sampler
+from distill.eval.sampling import Guess, Sampler
 from distill.llamacpp import Context
+from distill.vocab import shared_prefix
+
+_OPENING = 24  # tokens that are never skipped, because attention rests on them
 
 
 class ModelDrafter:
-    """Once its own context is full it proposes nothing, and the target goes on alone."""
+    """Where the context is longer than its own, it skips the middle."""
 
     def __init__(self, context: Context, target_vocab: int) -> None:
         self._context, self._vocab = context, target_vocab
+        self._opening, self._skipped = min(_OPENING, context.size // 4), 0
 
-    def rewind(self, length: int) -> None:
-        self._context.rewind(length)
+    def align(self, context: list[int], settled: int) -> None:
+        if self._skipped and settled < self._opening + self._skipped:
+            self._skip(0)
+        held = self._context.tokens[0]
+        start = min(settled - self._skipped, len(held))
+        since = context[start + self._skipped : len(held) + self._skipped]
+        self._context.rewind(start + shared_prefix([held[start:], since]))
+
+    def backlog(self, context: list[int]) -> int:
+        """How many tokens it must read before it can guess."""
+        unread = len(context) - self._skipped - len(self._context.tokens[0])
+        return min(max(unread, 1), self._context.size)
+
+    def skim(self, context: list[int], last: int) -> None:
+        """Goes on from the `last` tokens, if that is less to read."""
+        if self.backlog(context) > self._opening + last:
+            self._skip(len(context) - self._opening - last)
 
     def read(self, context: list[int]) -> None:
-        self._catch_up(context[: self._context.size], 0)
+        self._catch_up(context, 0)
 
-    def propose(self, context: list[int], limit: int, sampler: Sampler) -> Proposal:
-        tokens: list[int] = []
-        probs = []
-        for _ in range(min(limit, self._context.size + 1 - len(context))):
-            logits = self._catch_up(context + tokens, 1)[0]
-            if sampler.greedy:
-                tokens.append(int(logits.argmax()))
-            else:
-                probs.append(sampler.probs(logits))
-                tokens.append(sampler.draw(probs[-1]))
-        return Proposal(tokens, probs or None)
+    def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
+        return sampler.guess(self._catch_up(context, 1)[0])
 
     def forecast(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         probs = np.zeros((rows, self._vocab), np.float32)
         if (seen := rows - max(len(context) - self._context.size, 0)) > 0:
-            probs[:seen] = sampler.probs(self._catch_up(context[: self._context.size], seen))
+            logits = self._catch_up(context[: self._context.size], seen)
+            probs[:seen, : logits.shape[1]] = sampler.probs(logits)
         return probs
+
+    def _skip(self, tokens: int) -> None:
+        self._skipped = tokens
+        self._context.rewind(self._opening)
 
     def _catch_up(self, context: list[int], outputs: int) -> np.ndarray:
         """Also hides the small difference in vocabulary size that llama.cpp allows."""
-        own = self._context.model.vocab_size
-        self._context.rewind(len(context) - outputs)
-        unseen = [t if t < own else 0 for t in context[len(self._context.tokens[0]) :]]
-        logits = self._context.feed(unseen, outputs)
-        if own >= self._vocab:
-            return logits[:, : self._vocab]
-        return np.pad(logits, ((0, 0), (0, self._vocab - own)), constant_values=-np.inf)
+        size, own = self._context.size, self._context.model.vocab_size
+        if len(context) - self._skipped > size:
+            self._skip(len(context) - size * 3 // 4)
+        self._context.rewind(len(context) - self._skipped - outputs)
+        held = len(self._context.tokens[0])
+        unread = context[held : self._opening] + context[max(held, self._opening) + self._skipped :]
+        logits = self._context.feed([token if 0 <= token < own else 0 for token in unread], outputs)
+        return logits[:, : self._vocab]

@@ -1,20 +1,18 @@
-from collections import Counter
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
-from scipy.stats import chisquare
 
-from distill.eval import sampling
-from distill.eval.decoder import Answer, decode
 from distill.eval.drafters.lookup import LookupDrafter
 from distill.eval.drafters.model import ModelDrafter
-from distill.eval.race import agreement
+from distill.eval.proposers import Proposer
+from distill.eval.proposers.fixed import FixedLength
+from distill.eval.race import agreement, answer
 from distill.eval.sampling import Sampler
 from distill.llamacpp import Context, Model
 from tests import tiny
+from tests.markov import eager
 
 GREEDY = Sampler(0, 0)
 PROMPT = tiny.TOKENS[:12]
@@ -22,10 +20,6 @@ PROMPT = tiny.TOKENS[:12]
 
 def context(path, size=256):
     return Context(Model(path), size, 1)
-
-
-def answer(*arguments):
-    return Answer.timed(decode(*arguments))
 
 
 @pytest.fixture(scope="module")
@@ -53,48 +47,55 @@ def assert_greedy(folder_logits, prompt, tokens):
 @given(
     kind=st.sampled_from(["close", "poor", "short", "padded", "lookup"]),
     prompt=st.lists(st.integers(5, 12), min_size=1, max_size=30),
-    length=st.integers(1, 8),
+    length=st.integers(0, 8),
     most=st.integers(1, 40),
 )
 def test_greedy_output_is_the_targets(gguf_of, target, drafters, kind, prompt, length, most):
-    tokens = answer(target, prompt, most, GREEDY, drafters[kind], length).tokens
+    model = None if kind == "lookup" else drafters[kind]
+    proposer = FixedLength(drafters[kind], length) if length else eager(model, 512)
+    tokens = answer(target, prompt, most, GREEDY, proposer).tokens
     assert len(tokens) == most or tokens[-1] in target.model.end_tokens
     assert_greedy(tiny.llamacpp_logits(gguf_of("qwen2"), prompt + tokens[:-1]), prompt, tokens)
 
 
 def test_plain_decoding_is_transformers_and_a_good_draft_saves_steps(folder_of, target, drafters):
-    plain = answer(target, PROMPT, 60, GREEDY)
+    plain = answer(target, PROMPT, 60, GREEDY, Proposer())
     assert_greedy(
         tiny.transformers_logits(folder_of("qwen2"), PROMPT + plain.tokens[:-1]),
         PROMPT,
         plain.tokens,
     )
-    fast = answer(target, PROMPT, 60, GREEDY, drafters["close"], 3)
-    assert fast.tokens == plain.tokens and len(fast.steps) < 0.8 * len(plain.steps)
-    assert sum(step.accepted + 1 for step in fast.steps) == len(fast.tokens) - 1
+    fast = answer(target, PROMPT, 60, GREEDY, FixedLength(drafters["close"], 3))
+    assert fast.tokens == plain.tokens and fast.counts.steps < 0.8 * plain.counts.steps
+    assert fast.counts.accepted + fast.counts.steps == len(fast.tokens) - 1
 
 
 def test_an_end_token_inside_an_accepted_run_ends_the_output(gguf_of):
     target, twin = context(gguf_of("qwen2")), ModelDrafter(context(gguf_of("qwen2")), 512)
     prompts = [tiny.TOKENS[:n] for n in range(1, 40)]
-    prompt = next(p for p in prompts if len(set(answer(target, p, 4, GREEDY).tokens)) == 4)
-    plain = answer(target, prompt, 12, GREEDY).tokens
+    prompt = next(
+        p for p in prompts if len(set(answer(target, p, 4, GREEDY, Proposer()).tokens)) == 4
+    )
+    plain = answer(target, prompt, 12, GREEDY, Proposer()).tokens
     target.model.end_tokens = frozenset({plain[3]})
-    stopped = answer(target, prompt, 12, GREEDY, twin, 8)
-    assert stopped.tokens == plain[:4] and stopped.steps[0].accepted == 3
+    stopped = answer(target, prompt, 12, GREEDY, FixedLength(twin, 8))
+    assert stopped.tokens == plain[:4] and stopped.counts.accepted == 3
 
 
 def test_decoding_fills_the_targets_context_and_stops(gguf_of, drafters):
     target = context(gguf_of("gpt2"), 4096)
     target.model.end_tokens = frozenset()
-    assert len(answer(target, PROMPT * 40, 1000, GREEDY, drafters["short"], 4).tokens) == 513 - 480
+    assert (
+        len(answer(target, PROMPT * 40, 1000, GREEDY, FixedLength(drafters["short"], 4)).tokens)
+        == 513 - 480
+    )
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_agreement_is_the_overlap_of_transformers_distributions(
     folder_of, gguf_of, target, temperature
 ):
-    tokens = answer(target, PROMPT, 100, Sampler(temperature, 0)).tokens
+    tokens = answer(target, PROMPT, 100, Sampler(temperature, 0), Proposer()).tokens
     draft = {"num_hidden_layers": 1}
     drafters = [ModelDrafter(context(gguf_of("qwen2", **o)), 512) for o in ({}, draft)]
     twin, other = agreement(target, drafters, PROMPT, tokens, temperature)
@@ -112,67 +113,23 @@ def test_agreement_is_the_overlap_of_transformers_distributions(
     assert other.mean() == pytest.approx(np.minimum(p, q).sum(1).mean(), abs=0.015)
 
 
-class Markov:
-    """A stand-in for a context: four tokens, each row of logits depending on the last one."""
-
-    size, vocab_size, end_tokens = 64, 4, frozenset()
-
-    def __init__(self, seed):
-        self.model, self.tokens = self, [[]]
-        self.logits = np.random.default_rng(seed).normal(0, 0.7, (4, 4)).astype(np.float32)
-
-    def feed(self, tokens, outputs):
-        self.tokens[0] += tokens
-        return self.logits[tokens[len(tokens) - outputs :]]
-
-    def rewind(self, length):
-        del self.tokens[0][length:]
-
-
-def joint_p_value(kind):
-    """Of four sampled tokens' joint distribution, against the exact one."""
-    target, sampler, prompt, draws = Markov(0), Sampler(0.9, 1), [0, 0, 1, 0, 2, 0, 3, 0], 8000
-    drafter = LookupDrafter(4) if kind == "lookup" else ModelDrafter(Markov(1), 4)
-    seen = Counter(
-        tuple(answer(target, prompt, 4, sampler, drafter, 2).tokens) for _ in range(draws)
-    )
-    p = softmax(target.logits.astype(float) / 0.9, 1)
-    exact = np.einsum("a,ab,bc,cd->abcd", p[0], p, p, p)
-    return pooled_p_value(np.array([seen[key] for key in np.ndindex(exact.shape)]), exact.ravel())
-
-
-def pooled_p_value(counts, probs):
-    expected = probs / probs.sum() * counts.sum()
-    rare = expected < 5
-    return chisquare(*(np.append(x[~rare], x[rare].sum()) for x in (counts, expected))).pvalue
-
-
-@pytest.mark.parametrize("kind", ["model", "lookup"])
-def test_sampling_has_the_targets_distribution(kind, monkeypatch):
-    assert joint_p_value(kind) > 0.01
-    monkeypatch.setattr(sampling, "residual", lambda p, q: p)
-    assert joint_p_value(kind) < 1e-6
-
-
-def test_sampling_on_llamacpp_has_transformers_distribution(folder_of, gguf_of, monkeypatch):
-    """The second token is the first that a draft proposes."""
-    one_layer, temperature = {"num_hidden_layers": 1}, 0.5
-    target = context(gguf_of("qwen2", **one_layer))
-    target.model.end_tokens = frozenset()
-    poor = ModelDrafter(context(gguf_of(seed=1, **one_layer)), 512)
-    logits = tiny.transformers_logits(folder_of("qwen2", **one_layer), [*PROMPT, 7])[-1]
-
-    class FirstTokenFixed(Sampler):
-        def verify(self, proposal, logits):
-            return super().verify(proposal, logits) if proposal.tokens else [7]
-
-    def p_value():
-        sampler = FirstTokenFixed(temperature, 0)
-        tokens = [answer(target, PROMPT, 3, sampler, poor, 1).tokens[1] for _ in range(2500)]
-        return pooled_p_value(
-            np.bincount(tokens, minlength=512), softmax(logits.astype(float) / temperature)
-        )
-
-    assert p_value() > 0.01
-    monkeypatch.setattr(sampling, "residual", lambda p, q: p)
-    assert p_value() < 1e-4
+@given(st.data())
+def test_every_row_of_a_tree_sees_its_own_path_and_only_the_followed_one_stays(
+    gguf_of, target, data
+):
+    target.rewind(0)
+    kept, alone = [], context(gguf_of("qwen2"))
+    for _ in range(3):
+        tokens = data.draw(st.lists(st.integers(5, 511), min_size=1, max_size=16))
+        parents = [-1, *(data.draw(st.integers(0, row - 1)) for row in range(1, len(tokens)))]
+        paths = [[0]]
+        for row, parent in enumerate(parents[1:], 1):
+            paths.append([*paths[parent], row])
+        for path, logits in zip(paths, target.feed_tree(tokens, parents), strict=True):
+            alone.rewind(0)
+            assert tiny.error(logits, alone.feed(kept + [tokens[row] for row in path])[0]) < 0.01
+        followed = data.draw(st.sampled_from(paths))
+        for row in followed[1:]:
+            target.follow(row)
+        kept += [tokens[row] for row in followed]
+        assert target.tokens == [kept]

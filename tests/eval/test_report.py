@@ -9,7 +9,6 @@ import pytest
 from scipy import stats
 
 import distill
-from distill.cost import Costs
 from distill.eval.figures import best_draft, interval, loops
 
 
@@ -41,7 +40,7 @@ def test_eval_needs_no_torch(folder_of, few_prompts):
     script = (
         "import sys, distill; sys.modules['torch'] = sys.modules['transformers'] = None;"
         "_, model, prompts = sys.argv;"
-        "report = distill.evaluate(model, [model], prompts=prompts, temperature=0.7);"
+        "report = distill.evaluate(model, [model], prompts=prompts, temperature=0.7, draft_max=2);"
         "assert report['drafts'][0]['acceptance'] > 0.9"
     )
     subprocess.run([sys.executable, "-c", script, folder_of(), few_prompts], check=True)
@@ -71,9 +70,3 @@ def test_best_goes_by_time_beyond_the_noise():
 
 def test_loops_are_recognised():
     assert loops([*range(20), *[1, 2, 3] * 12]) and not loops([*range(60), 1, 1, 1, 1])
-
-
-def test_length_follows_the_steps_in_the_cost_curve():
-    costs = Costs([1, 1.1, 1.8, 1.7, 2.3], draft=0.02)
-    assert costs.speedup(0.5, 1) == pytest.approx(1.5 / 1.12)
-    assert (costs.best_length(0.5), costs.best_length(0.9)) == (1, 3)

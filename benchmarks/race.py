@@ -1,0 +1,249 @@
+"""Races `distill serve` against stock llama-server at its best, and a useless draft against none.
+
+The peer's settings first run heats on a few of the prompts; the fastest go on to the race.
+
+Usage: python -m benchmarks.race PROMPTS LLAMA_SERVER [--help for the rest]
+"""
+
+import argparse
+import json
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGUFReader
+
+import distill
+from benchmarks.common import conclude
+from benchmarks.servers import Reply, ask, peer_flags, serving
+from distill.eval.figures import interval
+from distill.hub import cache_home
+from distill.machine import StealMeter
+from distill.models import as_gguf
+from distill.progress import note
+from distill.prompts import read_prompts
+from distill.template import Messages
+
+# The model, its type, and how many times the peer's best we must reach.
+TARGETS = {
+    "1.7B-Q8_0": ("smollm2-1.7b", "Q8_0", 1.15),
+    "1.7B-Q4_K_M": ("smollm2-1.7b", "Q4_K_M", 1.0),
+    "360M-Q8_0": ("smollm2-360m", "Q8_0", 1.0),
+}
+TEMPERATURES = (0.0, 0.7)
+CONTEXT, MOST_STEAL, HEAT_TOKENS = 1536, 0.1, 24
+HEAT_LENGTHS = (0.2, 0.35, 0.5, 0.65, 0.85)  # quantiles of the prompts' lengths
+
+Asker = Callable[[Messages, float, int], Reply]
+Results = dict[tuple[str, float], list[Reply]]  # by contender and temperature
+
+
+def peer_settings(draft: Path) -> dict[str, list[object]]:
+    def drafting(length: int, p_min: float) -> list[object]:
+        limits = ["--spec-draft-n-max", length, "--spec-draft-p-min", p_min]
+        return ["-md", draft, *limits, "--spec-draft-sampling", "probabilistic"]
+
+    def ngrams(match: int, length: int) -> list[object]:
+        return ["--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", length]
+
+    kind, both = "--spec-type", "ngram-simple,draft-simple"
+    return {
+        "no draft": [],
+        **{f"n-gram {n}+3": [kind, "ngram-simple", *ngrams(n, 3)] for n in (2, 3)},
+        **{
+            f"length {length}, p-min {p_min}": [kind, "draft-simple", *drafting(length, p_min)]
+            for length, p_min in ((1, 0), (1, 0.5), (3, 0), (3, 0.6), (7, 0.75))
+        },
+        "n-gram 3+3, length 1": [kind, both, *ngrams(3, 3), *drafting(1, 0)],
+        "n-gram 3+3, length 3, p-min 0.6": [kind, both, *ngrams(3, 3), *drafting(3, 0.6)],
+    }
+
+
+def lap(askers: dict[str, Asker], prompt: Messages, turn: int, tokens: int, into: Results) -> float:
+    """Everyone answers at each temperature, in a rotating order. Returns the host's steal."""
+    worst = 0.0
+    for temperature in TEMPERATURES:
+        firsts: dict[str, float] = {}  # a redone round finds the prompt cached
+        for _ in range(3):
+            meter, replies = StealMeter(), {}
+            for name in np.roll(list(askers), turn).tolist():
+                replies[name] = askers[name](prompt, temperature, tokens)
+                firsts.setdefault(name, replies[name].first)
+            if (steal := meter.share()) <= MOST_STEAL:
+                break
+        worst = max(worst, steal)
+        for name, reply in replies.items():
+            into[name, temperature].append(Reply(**vars(reply) | {"first": firsts[name]}))
+    return worst
+
+
+def speed(*replies: Reply) -> float:
+    return sum(reply.tokens for reply in replies) / sum(reply.seconds for reply in replies)
+
+
+def ratio(ours: list[Reply], theirs: list[Reply], *, whole: bool) -> dict[str, Any]:
+    """Of tokens a second. `whole` counts the wait for the first token too."""
+    rows = np.array(
+        [
+            [
+                n
+                for reply in pair
+                for n in (reply.tokens + whole, reply.seconds + whole * reply.first)
+            ]
+            for pair in zip(ours, theirs, strict=True)
+        ]
+    )
+
+    def of(sums: np.ndarray) -> float:
+        return float(sums[0] / sums[1] * sums[3] / sums[2])
+
+    return {"ratio": of(rows.sum(0)), "ci95": interval(rows, of)}
+
+
+@dataclass(frozen=True)
+class Track:
+    target: Path
+    draft: Path
+    program: str
+    prompts: list[Messages]
+    max_tokens: int
+
+    def heats(
+        self, settings: dict[str, list[object]], quantiles: tuple[float, ...], places: int
+    ) -> dict[str, list[object]]:
+        """The fastest `places` settings. The slowest quarter drops out after each prompt."""
+        by_length = sorted(self.prompts, key=lambda messages: len(str(messages)))
+        results: Results = defaultdict(list)
+        with ExitStack() as servers:
+            askers = {name: self._peer(servers, flags) for name, flags in settings.items()}
+            for turn, quantile in enumerate(quantiles):
+                lap(askers, by_length[int(quantile * len(by_length))], turn, HEAT_TOKENS, results)
+                speeds = {
+                    name: round(speed(*(r for t in TEMPERATURES for r in results[name, t])), 2)
+                    for name in askers
+                }
+                note(f"heat: {speeds}")
+                ranked = sorted(askers, key=speeds.__getitem__, reverse=True)
+                askers = {
+                    name: askers[name] for name in ranked[: max(len(ranked) * 3 // 4, places)]
+                }
+        return {name: settings[name] for name in list(askers)[:places]}
+
+    def against_the_peer(self, finalists: int) -> dict[str, Any]:
+        attention = {f"-fa {mode}": ["-fa", mode] for mode in ("on", "off")}
+        ((mode, flags),) = self.heats(attention, HEAT_LENGTHS[2:4], 1).items()
+        settings = {
+            f"{name}, {mode}": own + flags for name, own in peer_settings(self.draft).items()
+        }
+        best = self.heats(settings, HEAT_LENGTHS, finalists)
+        with ExitStack() as servers:
+            askers = {name: self._peer(servers, flags) for name, flags in best.items()}
+            askers["ours"] = partial(ask, servers.enter_context(self._ours(self.draft)))
+            results, figures = self._race(askers, self.prompts)
+        for temperature in TEMPERATURES:
+            peer = max(best, key=lambda name: speed(*results[name, temperature]))
+            pair = results["ours", temperature], results[peer, temperature]
+            figures[f"at {temperature}"] = {
+                "peer": peer,
+                **ratio(*pair, whole=False),
+                "whole requests": ratio(*pair, whole=True),
+                "same text": sum(a.text == b.text for a, b in zip(*pair, strict=True)),
+            }
+        return figures
+
+    def with_a_useless_draft(self, count: int) -> dict[str, Any]:
+        """The target's prompt is cached for both, so the draft's reading of it counts in full."""
+        with self._ours(scrambled(self.draft)) as url:
+            askers = {"useless": partial(ask, url), "plain": partial(ask, url, draft_max=0)}
+            results, figures = self._race(askers, self.prompts[:count], askers["plain"])
+        return figures | {
+            f"at {t}": ratio(results["useless", t], results["plain", t], whole=True)
+            for t in TEMPERATURES
+        }
+
+    def _race(
+        self, askers: dict[str, Asker], prompts: list[Messages], primer: Asker | None = None
+    ) -> tuple[Results, dict[str, Any]]:
+        results: Results = defaultdict(list)
+        for asker in askers.values():
+            asker([{"role": "user", "content": "Name some colours."}], 0, 8)
+        steal = 0.0
+        for turn, prompt in enumerate(prompts):
+            if primer:
+                primer(prompt, 0, 1)
+            steal = max(steal, lap(askers, prompt, turn, self.max_tokens, results))
+            note(f"{turn + 1}: { ({key: round(speed(*r), 2) for key, r in results.items()}) }")
+        return results, {"prompts": len(prompts), "steal": steal} | {
+            name: {
+                "tokens a second": [speed(*results[name, t]) for t in TEMPERATURES],
+                "seconds to the first token": np.mean([r.first for r in results[name, 0]]),
+            }
+            for name in askers
+        }
+
+    def _peer(self, servers: ExitStack, flags: list[object]) -> Asker:
+        command = [self.program, "-m", self.target, *peer_flags(CONTEXT), *flags]
+        return partial(ask, servers.enter_context(serving(command)))
+
+    def _ours(self, draft: Path) -> Any:
+        models = ["--target", self.target, "--draft", draft]
+        return serving([sys.executable, "-m", "distill", "serve", *models, "--context", CONTEXT])
+
+
+def scrambled(draft: Path) -> Path:
+    """As costly and as confident as `draft`, with its tokens shuffled."""
+    path = Path(shutil.copy(draft, cache_home() / "benchmarks" / "scrambled.gguf"))
+    (table,) = (t.data for t in GGUFReader(path, "r+").tensors if t.name == "token_embd.weight")
+    table[:] = table[np.random.default_rng(0).permutation(len(table))]
+    return path
+
+
+def target_file(name: str) -> Path:
+    if not (path := cache_home() / "benchmarks" / f"{name}.gguf").exists():
+        distill.export_gguf(TARGETS[name][0], path, quant=TARGETS[name][1])
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("llama_server")
+    parser.add_argument("--target", action="append", choices=TARGETS, help="by default, all")
+    parser.add_argument("--limit", type=int, default=26)
+    parser.add_argument("--max-tokens", type=int, default=96)
+    parser.add_argument("--finalists", type=int, default=3, help="of the peer's settings")
+    parser.add_argument("--useless", type=int, default=26, help="prompts with the useless draft")
+    given = parser.parse_args()
+    prompts = [prompt.messages for prompt in read_prompts(given.prompts)[: given.limit]]
+    figures, met = {}, {}
+    for name in given.target or TARGETS:
+        draft = as_gguf("smollm2-135m")
+        track = Track(target_file(name), draft, given.llama_server, prompts, given.max_tokens)
+        for title, run, count, least in (
+            (
+                f"{name}, against the peer",
+                track.against_the_peer,
+                given.finalists,
+                TARGETS[name][2],
+            ),
+            (f"{name}, useless draft", track.with_a_useless_draft, given.useless, 0.97),
+        ):
+            if count:
+                found = figures[title] = run(count)
+                note(f"{title}: {json.dumps(found)}")
+                met |= {
+                    f"{title}: {least}x at {t}": found[f"at {t}"]["ratio"] >= least
+                    for t in TEMPERATURES
+                }
+    conclude(figures, met)
+
+
+if __name__ == "__main__":
+    main()

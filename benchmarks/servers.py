@@ -1,0 +1,74 @@
+"""Starts servers on loopback, and times their answers from one HTTP client."""
+
+import json
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.request import ProxyHandler, Request, build_opener
+
+from distill.machine import cores
+from distill.template import Messages
+
+_open = build_opener(ProxyHandler({})).open
+_SAMPLING = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}  # both servers' defaults
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    first: float  # seconds until the first token
+    seconds: float  # after it
+    timings: dict[str, Any]
+
+    @property
+    def tokens(self) -> int:
+        """After the first."""
+        return self.timings["predicted_n"] - 1
+
+
+def peer_flags(context: int) -> list[object]:
+    return ["-t", cores(), "-c", context, "-np", 1, "--cache-ram", 0]
+
+
+@contextmanager
+def serving(command: Sequence[object]) -> Iterator[str]:
+    """Yields the server's address once it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, words = f"http://127.0.0.1:{port}", [*command, "--host", "127.0.0.1", "--port", port]
+    with (
+        tempfile.NamedTemporaryFile("w+") as log,
+        subprocess.Popen(list(map(str, words)), stdout=log, stderr=log) as server,
+    ):
+        try:
+            while server.poll() is None:
+                with suppress(OSError), _open(f"{url}/health"):
+                    break
+                time.sleep(0.2)
+            else:
+                log.seek(0)
+                raise RuntimeError(f"{command} did not start:\n{log.read()[-2000:]}")
+            yield url
+        finally:
+            server.terminate()
+
+
+def ask(url: str, messages: Messages, temperature: float, max_tokens: int, **fields: Any) -> Reply:
+    body = {"messages": messages, "temperature": temperature, "max_tokens": max_tokens}
+    data = json.dumps(body | _SAMPLING | fields | {"stream": True}).encode()
+    request = Request(f"{url}/v1/chat/completions", data, {"Content-Type": "application/json"})
+    text, first, timings, began = "", None, {}, time.perf_counter()
+    with _open(request) as stream:
+        for line in stream:
+            if line.startswith(b"data: {"):
+                chunk = json.loads(line[5:])
+                timings = chunk.get("timings", timings)
+                if piece := chunk["choices"][0]["delta"].get("content"):
+                    text, first = text + piece, first or time.perf_counter()
+    ended = time.perf_counter()
+    return Reply(text, (first or ended) - began, ended - (first or ended), timings)

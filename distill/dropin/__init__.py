@@ -1,0 +1,1 @@
+"""Speculative decoding behind llama-cpp-python's own interfaces."""

@@ -1,0 +1,80 @@
+"""Drafts across the stock class's interface, in both directions."""
+
+import os
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from distill.eval.drafting import LONGEST_DRAFT, Drafting, load
+from distill.eval.proposers import Proposer
+from distill.eval.sampling import Sampler
+from distill.eval.speculation import Speculation, count_step, count_token
+from distill.eval.tree import Node, as_batch, chain
+from distill.llamacpp import Context, gpu_layers_for
+from distill.llamacpp.stock import LlamaDraftModel
+from distill.machine import cores
+from distill.models import as_gguf
+
+_UNKNOWN = 1 << 20  # how much of the answer is left
+
+
+class GGUFDraft(LlamaDraftModel):
+    """A model as the `draft_model` of a stock `llama_cpp.Llama`, which needs `logits_all=True`.
+
+    `draft_max` fixes the length; by default it follows the measured speed. `speculation` counts
+    every step so far. `distill.Llama` is faster, and keeps no logits.
+    """
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        draft_max: int | None = None,
+        n_ctx: int = 4096,
+        n_threads: int | None = None,
+        n_gpu_layers: int = 0,
+    ) -> None:
+        self.model_path, self.speculation = str(as_gguf(os.fspath(model_path))), Speculation()
+        draft = load(as_gguf(self.model_path), gpu_layers_for("auto", n_gpu_layers))
+        drafting = Drafting(None, draft, n_ctx, n_threads or cores())
+        self._proposer = drafting.proposer(draft_max, branches=False)
+        self._sampler, self._returned = Sampler(0, 0), 0.0
+        self._context: list[int] = []
+        self._nodes: list[Node] = []
+
+    def __call__(self, input_ids: np.ndarray, /, **kwargs: Any) -> np.ndarray:
+        waited, context = perf_counter() - self._returned, input_ids.tolist()
+        if not context:
+            return np.empty(0, np.intc)
+        new = context[len(self._context) :]
+        drafted = [node.token for node in self._nodes[1 : len(new)]]
+        if self._nodes and new and context[:-1] == self._context + drafted:
+            self._learn(new, waited)
+        else:
+            self._proposer.begin(context, _UNKNOWN, self._sampler)
+        began, self._context = perf_counter(), context
+        self._nodes = self._proposer.propose(context, _UNKNOWN, LONGEST_DRAFT, self._sampler)
+        tokens, _ = as_batch(self._nodes)
+        self._returned = perf_counter()
+        self.speculation.seconds += self._returned - began
+        return np.array(tokens[1:], np.intc)
+
+    def _learn(self, chosen: list[int], seconds: float) -> None:
+        """The stock class tells a draft nothing, but the next context shows what was accepted."""
+        self._proposer.verified(self._nodes, seconds)
+        count_step(self.speculation, self._nodes)
+        for node, token in zip(self._nodes, chosen, strict=False):
+            count_token(self.speculation, node.reveal(token), seconds / len(chosen))
+
+
+class StockDraft(Proposer):
+    """Any `LlamaDraftModel`, such as the stock prompt lookup, in our decoder."""
+
+    def __init__(self, draft: Callable[[np.ndarray], np.ndarray], target: Context) -> None:
+        self._draft, self._vocab = draft, target.model.vocab_size
+
+    def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
+        tokens = self._draft(np.array(context, np.intc))[: min(left - 1, room)]
+        return chain(context[-1], np.clip(tokens, 0, self._vocab - 1).tolist())

@@ -1,0 +1,187 @@
+"""`llama_cpp.Llama` with our decoder in place of its own."""
+
+import inspect
+import os
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distill.dropin.gguf_draft import StockDraft
+from distill.dropin.loading import DraftModel, drafting_for, open_target
+from distill.dropin.logprobs import Logprobs
+from distill.dropin.sampler import ChainSampler
+from distill.errors import BadValue
+from distill.eval.decoder import decode
+from distill.eval.drafting import require_length
+from distill.eval.proposers import Proposer
+from distill.eval.speculation import Speculation
+from distill.llamacpp import Context
+from distill.llamacpp.stock import NO_SEEDS, LlamaDraftModel, SharedLlama, StockLlama
+from distill.machine import cores
+from distill.vocab import shared_prefix
+
+_GENERATE = inspect.signature(StockLlama.generate)
+_COMPLETE = inspect.signature(StockLlama._create_completion)
+_SCORED_ROWS = 64  # of a prompt's logits, held at once
+
+
+@dataclass
+class _Call:
+    """What a completion knows and the stock class does not pass on to `generate`."""
+
+    max_tokens: int | None = None
+    seeded: bool = False
+    logprobs: Logprobs | None = None
+    echo: bool = False
+
+
+class Llama(SharedLlama):
+    """A `llama_cpp.Llama` whose `draft_model` may be a model's path, another Llama or "lookup".
+
+    `draft_max` fixes the draft length, and 0 turns drafting off; by default it follows the measured
+    speed. It can be changed between calls. `draft_gpu_layers` offloads the draft, by default wholly
+    if any of the target is. `speculation` has the counts of the latest call.
+    """
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        draft_model: DraftModel = None,
+        draft_max: int | None = None,
+        draft_gpu_layers: int | None = None,
+        **options: Any,
+    ) -> None:
+        require_length(draft_max)
+        self.draft_max, self.speculation = draft_max, Speculation()
+        self._draft_gpu_layers, self._seeded = draft_gpu_layers, options.get("seed") not in NO_SEEDS
+        self._call: _Call | None = None
+        model = open_target(Path(model_path), options, drafted=draft_model is not None)
+        threads = options["n_threads"] = options.get("n_threads") or cores()
+        options["n_threads_batch"] = options.get("n_threads_batch") or threads
+        options["swa_full"] = options.get("swa_full") or draft_model is not None or None
+        super().__init__(os.fspath(model_path), **options)
+        self.draft_model, self._drafting = draft_model, None  # type: ignore[assignment]
+        if model and (draft_model is not None or not (self._is_recurrent or self._is_hybrid)):
+            self._drafting = drafting_for(self, self._lend(model), draft_model, draft_gpu_layers)
+
+    def generate(
+        self, tokens: Sequence[int], *args: Any, **options: Any
+    ) -> Generator[int, Sequence[int] | None, None]:
+        call, self._call = self._call or _Call(), None
+        if not (target := self._lent):
+            return (yield from super().generate(tokens, *args, **options))
+        settings = _arguments(_GENERATE, self, tokens, *args, **options)
+        context = [int(token) for token in settings.pop("tokens")]
+        if not settings.pop("reset"):
+            context = self._input_ids.tolist() + context
+        stops, seeded = settings.pop("stopping_criteria"), call.seeded or self._seeded
+        sampler, proposer = self._sampler_for(settings, seeded), self._proposer(target, seeded)
+        turn, self.speculation = self._take_turn(), Speculation()
+        target.adopt(self._input_ids.tolist())
+        sent: Sequence[int] | None = []
+        while sent is not None:
+            context += sent
+            self._read(target, context, call)
+            left = call.max_tokens or target.size
+            for token in decode(target, context, left, sampler, proposer, self.speculation):
+                if call.logprobs:
+                    call.logprobs.add(token.id, token.logits)
+                if stops or self._logits_all:
+                    self.scores[self.n_tokens - 1 if self._logits_all else 0] = token.logits
+                if stops and stops(self._input_ids, self._scores[-1]):
+                    return
+                sent = yield token.id
+                if self._turn != turn:
+                    raise BadValue("this Llama was used since this stream's last token. Ask again.")
+                context = [*self._input_ids.tolist(), token.id] if sent else context
+                if sent or self.n_tokens == target.size:
+                    break
+                self.input_ids[self.n_tokens] = token.id
+                self.n_tokens += 1
+            sent = sent or None
+
+    def set_seed(self, seed: int) -> None:
+        if not self._call:  # a completion sets one too, given or not
+            self._seeded = seed not in NO_SEEDS
+        super().set_seed(seed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {  # type: ignore[no-any-return]
+            "draft_max": self.draft_max,
+            "draft_gpu_layers": self._draft_gpu_layers,
+        }
+
+    @property
+    def _scores(self) -> np.ndarray:
+        return super()._scores if self._logits_all else self.scores[:1]
+
+    def _create_completion(self, *args: Any, **options: Any) -> Iterator[Any]:
+        if not self._lent:
+            yield from super()._create_completion(*args, **options)
+            return
+        given = _arguments(_COMPLETE, self, *args, **options)
+        call = _Call(max(given["max_tokens"] or 0, 0), given["seed"] not in NO_SEEDS)
+        if (count := given.pop("logprobs")) is not None:
+            call.echo = given["echo"] and not given["stream"]
+            offset = 0 if call.echo else len(given["prompt"])
+            call.logprobs = Logprobs(count, self.detokenize, self.token_bos(), offset)
+        self._call = call
+        try:
+            for part in super()._create_completion(**given):
+                choice, usage = part["choices"][0], part.get("usage")
+                if call.logprobs and usage:
+                    counted = usage["total_tokens" if call.echo else "completion_tokens"]
+                    choice["logprobs"] = call.logprobs.take(counted)
+                elif call.logprobs and not choice["finish_reason"]:
+                    choice["logprobs"] = call.logprobs.for_chunk(choice["text"])
+                yield part
+        finally:
+            if self._call is call:  # it failed before `generate`
+                self._call = None
+
+    def _read(self, target: Context, prompt: list[int], call: _Call) -> None:
+        """Makes `prompt` the context. The decoder reads it, unless its logits are wanted."""
+        if not 0 < len(prompt) <= target.size:
+            raise BadValue(f"the prompt has {len(prompt)} tokens. Give 1 to {target.size}.")
+        kept = 0 if call.echo else shared_prefix([target.tokens[0], prompt[:-1]])
+        target.rewind(kept)
+        self.input_ids[: len(prompt)], self.n_tokens = prompt, len(prompt)
+        self._requires_eval = True
+        echoed = call.logprobs if call.echo else None
+        if echoed:
+            echoed.add(prompt[0], None)
+        while (echoed or self._logits_all) and kept < len(prompt) - 1:
+            part = prompt[kept : min(kept + _SCORED_ROWS, len(prompt) - 1)]
+            for logits in target.feed(part, len(part)):
+                if self._logits_all:
+                    self.scores[kept] = logits
+                kept += 1
+                if echoed:
+                    echoed.add(prompt[kept], logits)
+
+    def _sampler_for(self, settings: dict[str, Any], seeded: bool) -> ChainSampler:
+        processors = settings.pop("logits_processor")
+
+        def process(logits: np.ndarray) -> np.ndarray:
+            for processor in processors:
+                logits = processor(self._input_ids, logits)
+            return logits
+
+        return ChainSampler(self._chain(**settings), settings, processors and process, seeded)
+
+    def _proposer(self, target: Context, seeded: bool) -> Proposer:
+        if self._drafting:
+            return self._drafting.proposer(self.draft_max, branches=not seeded)
+        if isinstance(self.draft_model, LlamaDraftModel) and self.draft_max != 0:
+            return StockDraft(self.draft_model, target)
+        return Proposer()
+
+
+def _arguments(method: inspect.Signature, *args: Any, **options: Any) -> dict[str, Any]:
+    bound = method.bind(*args, **options)
+    bound.apply_defaults()
+    return {name: value for name, value in bound.arguments.items() if name != "self"}

@@ -1,0 +1,49 @@
+"""A `Llama` from the options that commands take."""
+
+from pathlib import Path
+
+from distill.dropin.llama import Llama
+from distill.errors import DistillError
+from distill.eval.drafting import require_length
+from distill.llamacpp import gpu_layers_for
+from distill.machine import Placement
+from distill.models import as_gguf
+
+
+def open_llama(
+    target: str | Path,
+    draft: str | Path | None,
+    draft_max: int | None,
+    placement: Placement,
+    context: int,
+    seed: int | None = None,
+) -> Llama:
+    require_length(draft_max)
+    if not 32 <= context <= 1 << 22:
+        raise DistillError(f"--context is {context}. Give a number from 32 to {1 << 22}.")
+    layers = gpu_layers_for(placement.device, placement.gpu_layers)
+    draft_layers = gpu_layers_for(placement.device, placement.draft_gpu_layers)
+    try:
+        llama = Llama(
+            as_gguf(target),
+            draft_model=draft,
+            draft_max=draft_max,
+            draft_gpu_layers=draft_layers,
+            n_gpu_layers=layers,
+            n_ctx=context,
+            n_threads=placement.thread_count,
+            seed=seed,
+            flash_attn=layers != 0,
+            offload_kqv=layers != 0,
+            op_offload=placement.device != "cpu",
+            verbose=False,
+        )
+    except ValueError as error:
+        if isinstance(error, DistillError):
+            raise
+        raise DistillError(
+            f"llama.cpp can't load {target}: {error}. Lower --context or --gpu-layers."
+        ) from None
+    if not llama._lent:
+        raise DistillError(f"{target} can't take back tokens. Use a plain attention model.")
+    return llama

@@ -1,0 +1,105 @@
+"""llama-cpp-python's own classes, and the parts of `Llama` that a subclass must reach into."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import llama_cpp
+from llama_cpp import Llama as StockLlama
+from llama_cpp import LlamaGrammar, LlamaState
+from llama_cpp.llama_speculative import LlamaDraftModel
+from llama_cpp.llama_tokenizer import LlamaTokenizer
+
+from distill.errors import BadValue
+from distill.llamacpp.chain import Chain
+from distill.llamacpp.context import Context, allow_trees
+from distill.llamacpp.model import Model
+
+__all__ = ["NO_SEEDS", "LlamaDraftModel", "LlamaGrammar", "SharedLlama", "StockLlama"]
+
+NO_SEEDS = (None, -1, llama_cpp.LLAMA_DEFAULT_SEED)
+
+
+class SharedLlama(StockLlama):
+    """A stock Llama that lends its KV cache to a `Context`, and takes it back when it needs it."""
+
+    _lent: Context | None = None
+    _turn = 0  # changes whenever the cache changes hands
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "context_params":  # the constructor has no arguments for these
+            allow_trees(value)
+        super().__setattr__(name, value)
+
+    def _lend(self, model: Model) -> Context:
+        """`model` is this one's vocabulary."""
+        self._lent = Context(model, self.n_ctx(), self.n_threads, borrowed=self.ctx)
+        if type(self.tokenizer_) is LlamaTokenizer:
+            self.tokenizer_ = _PieceTokenizer(self, model)
+        return self._lent
+
+    def _stop_when(self, unwanted: Callable[[], bool]) -> None:
+        """Work then ends in `Interrupted`."""
+        assert self._lent
+        self._lent.unwanted = unwanted
+
+    def _take_turn(self) -> int:
+        if self._lent:
+            if self._ctx.ctx is None:
+                raise BadValue("this Llama is closed. Make a new one.")
+            self._lent.settle()
+        self._turn += 1
+        return self._turn
+
+    def _chain(self, grammar: LlamaGrammar | None, **settings: Any) -> Chain:
+        """The stock class's samplers, in its order."""
+        if grammar:
+            text, root = grammar._grammar.encode(), grammar._root.encode()
+            if not (parsed := llama_cpp.llama_sampler_init_grammar(self._model.vocab, text, root)):
+                raise BadValue("llama.cpp can't parse the grammar. Give GBNF with a root rule.")
+            llama_cpp.llama_sampler_free(parsed)
+        return Chain(self._init_sampler(grammar=grammar, **settings), self.n_vocab())
+
+    def eval(self, tokens: Sequence[int]) -> None:
+        self._take_turn()
+        super().eval(tokens)
+
+    def sample(self, *args: Any, **options: Any) -> int:
+        if self._requires_eval and self.n_tokens:  # the last logits may be a rejected token's
+            self.n_tokens -= 1
+            self.eval([int(self.input_ids[self.n_tokens])])
+        return super().sample(*args, **options)
+
+    def reset(self) -> None:
+        self._take_turn()
+        super().reset()
+
+    def save_state(self) -> LlamaState:
+        if self._lent:
+            self._take_turn()
+            self._lent.adopt(self._input_ids.tolist())
+        return super().save_state()
+
+    def load_state(self, state: LlamaState) -> None:
+        self._take_turn()
+        super().load_state(state)
+
+    def close(self) -> None:
+        self._turn += 1
+        if hasattr(self, "_stack"):
+            super().close()
+
+
+class _PieceTokenizer(LlamaTokenizer):
+    """The stock class spells out the whole answer after every token; this makes that cheap."""
+
+    def __init__(self, llama: StockLlama, model: Model) -> None:
+        super().__init__(llama)
+        self._bos = model.bos
+        self._pieces = cache(lambda token: model.piece(token, special=False)), cache(model.piece)
+
+    def detokenize(
+        self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
+    ) -> bytes:
+        text = b"".join(map(self._pieces[bool(special)], tokens))
+        return text.removeprefix(b" ") if len(tokens) and tokens[0] == self._bos else text

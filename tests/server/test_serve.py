@@ -1,0 +1,180 @@
+"""`distill serve` as a process on loopback, through the real `openai` client."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import llama_cpp
+import openai
+import pytest
+
+from distill.models import as_gguf
+
+KEY = "a key"
+ASK = [{"role": "user", "content": "Name three colours."}]
+SCHEMA = {"type": "object", "properties": {"red": {"type": "boolean"}}, "required": ["red"]}
+ENDLESS = {"model": "m", "prompt": "1, 2,", "max_tokens": 4000, "logit_bias": {0: -100, 2: -100}}
+
+
+@contextmanager
+def serving(*flags):
+    command = [sys.executable, "-m", "distill", "serve", "--port", "0", *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+/v1", server.stderr.readline())[0]
+            yield openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=120)
+        finally:
+            server.send_signal(signal.SIGINT)
+            assert "Traceback" not in server.stderr.read() and server.wait() == 130
+
+
+@pytest.fixture(scope="module")
+def path(pretrained):
+    return as_gguf(pretrained("smollm2-135m"))
+
+
+@pytest.fixture(scope="module")
+def client(path):
+    with serving("--target", path, "--draft", path, "--draft-max", 2, "--api-key", KEY) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def stock(path):
+    llama = llama_cpp.Llama(str(path), verbose=False, n_threads=2)
+    return lambda messages, **options: llama.create_chat_completion(messages, **options)["choices"][
+        0
+    ]["message"]["content"]
+
+
+def chat(client, messages=ASK, **options):
+    options = {"temperature": 0, "max_tokens": 12} | options
+    return client.chat.completions.create(model="any", messages=messages, **options)
+
+
+def health(client):
+    return httpx.get(str(client.base_url.join("/health"))).json()
+
+
+def test_answers_are_the_stock_classs_whole_or_streamed(client, stock):
+    whole, expected = chat(client), stock(ASK, temperature=0, max_tokens=12)
+    *chunks, last = chat(client, stream=True, stream_options={"include_usage": True})
+    assert whole.choices[0].message.content == expected
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+    assert last.usage == whole.usage and whole.usage.completion_tokens == 12
+    for timings in (whole.timings, chunks[-1].timings):
+        assert (
+            timings["predicted_n"] == 12 and 0 < timings["draft_n_accepted"] <= timings["draft_n"]
+        )
+        assert min(timings["prompt_n"], timings["prompt_ms"], timings["predicted_ms"]) > 0
+    seeded = chat(client, temperature=0.9, seed=7).choices[0].message.content
+    assert seeded == stock(ASK, temperature=0.9, max_tokens=12, seed=7)
+
+
+def test_a_request_may_set_the_draft_length_for_itself(client):
+    drafted = [
+        chat(client, extra_body={"draft_max": length}).timings["draft_n"]
+        for length in (0, 10, None)
+    ]
+    assert drafted == [0, 10, 7]
+    assert chat(client, extra_body={"draft_max": "auto"}).usage.completion_tokens == 12
+
+
+def test_completions_models_logprobs_schemas_and_tools(client, path):
+    assert [model.id for model in client.models.list()] == [path.name]
+    options = {"model": "m", "prompt": "1, 2, 3,", "temperature": 0, "stop": "6", "logprobs": 2}
+    (choice,) = client.completions.create(**options).choices
+    assert (choice.text, choice.finish_reason) == (" 4, 5, ", "stop")
+    assert len(choice.logprobs.top_logprobs[0]) == 2
+    parts = [{"role": "user", "content": [{"type": "text", "text": ASK[0]["content"]}]}]
+    (scored,) = chat(client, parts, logprobs=True).choices
+    assert "".join(entry.token for entry in scored.logprobs.content) == scored.message.content
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
+    assert "red" in json.loads(chat(client, response_format=form).choices[0].message.content)
+    tools = [{"type": "function", "function": {"name": "paint", "parameters": SCHEMA}}]
+    (call,) = chat(client, tools=tools, tool_choice="required").choices[0].message.tool_calls
+    assert call.function.name == "paint" and "red" in json.loads(call.function.arguments)
+
+
+def test_concurrent_requests_all_get_their_own_answers(client, stock):
+    asks = [[{"role": "user", "content": f"Count on from {n}."}] for n in range(6)]
+    expected = [stock(ask, temperature=0, max_tokens=12) for ask in asks]
+
+    def text(number):
+        if number % 2:
+            return chat(client, asks[number]).choices[0].message.content
+        chunks = chat(client, asks[number], stream=True)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(text, range(6))) == expected
+    assert len(set(expected)) > 1
+
+
+@pytest.mark.parametrize("during", ["a stream", "a whole answer", "the prompt"])
+def test_a_client_that_leaves_stops_its_work(client, during):
+    prompt = [5 + n % 400 for n in range(3900 if during == "the prompt" else 4)]
+    if during == "a stream":
+        with client.completions.create(**ENDLESS | {"prompt": prompt}, stream=True) as stream:
+            next(stream)
+    else:
+        with pytest.raises(openai.APITimeoutError):
+            client.completions.create(**ENDLESS | {"prompt": prompt}, timeout=0.5)
+    for _ in range(100):  # left to run, it would take minutes
+        if not health(client)["requests"]:
+            break
+        time.sleep(0.1)
+    assert health(client) == {"status": "ok", "requests": 0}
+    assert chat(client).usage.completion_tokens == 12
+
+
+@pytest.mark.parametrize(
+    "body, status, message",
+    [
+        (
+            {"messages": [{"role": "user", "content": "word " * 5000}]},
+            400,
+            "context window of 4096",
+        ),
+        ({"messages": [{"role": "user", "content": "x" * 2**20}]}, 413, "over 1048576 bytes"),
+        ({"messages": []}, 400, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "content"),
+        ({"draft_max": 65}, 400, "draft_max"),
+        ({"temperature": -1}, 400, "temperature"),
+        ({"n": 2}, 400, "n: "),
+        ({"logit_bias": {"99999": 1}}, 400, "unknown token"),
+        ({"grammar": "root ::= root"}, 400, "grammar"),
+        ({"response_format": {"type": "json_object", "schema": {"type": "x"}}}, 400, "schema"),
+        ({"tool_choice": "required"}, 400, "tool_choice"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_bad_requests_get_a_clear_refusal(client, body, status, message, stream):
+    with pytest.raises(openai.APIStatusError, match=message) as refused:
+        chat(client, stream=stream, extra_body=body)
+    assert refused.value.status_code == status
+
+
+def test_the_key_is_required(client):
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="another").models.list()
+
+
+def test_ctrl_c_stops_it_in_the_middle_of_an_answer(path):
+    with serving("--target", path) as client:
+        stream = client.completions.create(**ENDLESS, stream=True)
+        assert next(stream).choices[0].text
+
+
+def test_a_taken_port_is_refused_before_loading(command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        code, _, error = command("serve", "--target", "none.gguf", "--port", taken.getsockname()[1])
+    assert code == 2 and "--port" in error

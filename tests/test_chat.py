@@ -1,0 +1,37 @@
+import io
+import json
+import re
+
+import llama_cpp
+import pytest
+
+from distill.models import as_gguf
+
+
+def test_chat_streams_colours_accepted_tokens_and_gives_the_speed(pretrained, command):
+    path = as_gguf(pretrained("smollm2-135m"))
+    flags = ["--target", path, "--draft", path, "--draft-max", 2, "--temperature", 0]
+    code, out, error = command("chat", *flags, "--max-tokens", 10, "--colour", "Name a river.")
+    expected = llama_cpp.Llama(str(path), verbose=False).create_chat_completion(
+        [{"role": "user", "content": "Name a river."}], temperature=0, max_tokens=10
+    )["choices"][0]["message"]["content"]
+    assert code == 0 and re.sub(r"\x1b\[\d+m", "", out) == expected + "\n"
+    assert out.count("\x1b[32m") == 6 and "6 of 6 drafted" in error and "a second" in error
+
+
+def test_old_turns_make_way_in_a_long_conversation(gguf_of, command, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Tell me more about rivers and lakes.\n\n" * 8))
+    flags = ["--target", gguf_of(), "--draft", "lookup", "--context", 256, "--max-tokens", 8]
+    code, out, error = command("chat", *flags, "--seed", 1, "--json")
+    result = json.loads(out)
+    assert code == 0 and len(result["messages"]) == 16 and "no longer fit" in error
+    assert result["timings"][1]["cache_n"] > 0
+    code, _, error = command("chat", *flags, "word " * 300)
+    assert code == 2 and "--context" in error
+
+
+@pytest.mark.skipif(llama_cpp.llama_supports_gpu_offload(), reason="there is a GPU")
+@pytest.mark.parametrize("flag", ["--gpu-layers=-1", "--draft-gpu-layers=-1", "--device=cuda"])
+def test_a_missing_gpu_is_reported_with_the_install_command(gguf_of, command, flag):
+    code, _, error = command("chat", "--target", gguf_of(), "--draft", gguf_of(), flag, "Hello")
+    assert code == 2 and 'CMAKE_ARGS="-DGGML_CUDA=on" pip install' in error
