@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,8 @@ class Role(IntEnum):
 
 def opening_of(samples: list[Sample]) -> int:
     """How many tokens of the template every one of these starts with."""
-    return shared_prefix([sample["token"][:-1] for sample in samples])
+    tokens: list[Any] = [sample["token"][:-1] for sample in samples]
+    return shared_prefix(tokens)
 
 
 def joined(samples: list[Sample], opening: int, context: int) -> list[Sample]:

@@ -11,9 +11,9 @@ _DRAFT, _READ = LARGEST_BATCH, LARGEST_BATCH + 1  # after the batch sizes
 # Standard deviations, all of log seconds.
 _NOISE = 0.08  # of one timing
 _SHARED_DRIFT, _OWN_DRIFT = 0.02, 0.004  # between timings: of the machine, and of one cost
-_STEPS = 0.15  # of one batch size from a smooth curve
-_OUTLIER = 2.5
-_OPTIMISM = 0.7
+_STEPS = 0.25  # of one batch size from a smooth curve
+_OUTLIER = 2.0  # a timing can be too slow by accident, but not too fast
+_OPTIMISM = 0.4
 
 
 class Costs:
@@ -58,8 +58,8 @@ class Costs:
         self._spread += self._drift
         shared = self._spread[index].copy()
         variance = shared[index] + _NOISE**2
-        limit = _OUTLIER * math.sqrt(variance)
-        surprise = min(max(math.log(max(seconds, 1e-9)) - self._mean[index], -limit), limit)
+        surprise = math.log(max(seconds, 1e-9)) - self._mean[index]
+        surprise = min(surprise, _OUTLIER * math.sqrt(variance))
         gain = shared / variance
         self._mean += surprise * gain
         self._spread -= gain[:, None] * shared
@@ -70,3 +70,18 @@ class Costs:
         *self.verify, self.draft, self.read = np.exp(
             self._mean - self._mean[0] - _OPTIMISM * doubt
         ).tolist()
+
+
+class AssumedCosts(Costs):
+    """Typical costs that no timing changes, for when the same call must take the same steps."""
+
+    def __init__(self, draft_share: float, on_gpu: bool) -> None:
+        on_cpu = [1, 1.45, 1.9, 1.8, *np.linspace(2.5, 6, LARGEST_BATCH - 4)]
+        self.verify = np.linspace(1, 2, LARGEST_BATCH).tolist() if on_gpu else on_cpu
+        self.draft, self.read = draft_share, draft_share / 4
+
+    def timed_verify(self, drafted: int, seconds: float) -> None:
+        pass
+
+    def timed_draft(self, tokens: int, seconds: float) -> None:
+        pass

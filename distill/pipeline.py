@@ -9,8 +9,9 @@ from distill import plan
 from distill.budget import Allowance
 from distill.cache import Cache
 from distill.compute.device import open_device
+from distill.eval.drafting import LOOKUP
 from distill.eval.figures import Report
-from distill.eval.measure import LOOKUP, measure
+from distill.eval.measure import measure
 from distill.eval.page import write_page
 from distill.export.convert import convert, tensor_types, vocabulary_keys
 from distill.files import digest, read_json, remove, write_json

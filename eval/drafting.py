@@ -1,8 +1,9 @@
 """A draft, loaded and ready to propose in any mode."""
 
+from functools import partial
 from pathlib import Path
 
-from distill.cost import Costs
+from distill.cost import AssumedCosts, Costs
 from distill.errors import BadValue
 from distill.eval.drafters import Drafter
 from distill.eval.drafters.lookup import LookupDrafter
@@ -33,7 +34,14 @@ def load(path: Path, gpu_layers: int) -> Model:
 class Drafting:
     """Without a `draft` it has lookup alone. `target` may be None where it is not ours to see."""
 
-    def __init__(self, target: Model | None, draft: Model | None, size: int, threads: int) -> None:
+    def __init__(
+        self,
+        target: Model | None,
+        draft: Model | None,
+        size: int,
+        threads: int,
+        on_gpu: bool = False,
+    ) -> None:
         known = target or draft
         assert known
         lookup, share = LookupDrafter(known.vocab_size), _USUAL_SHARE
@@ -42,11 +50,18 @@ class Drafting:
             share = _OVERHEAD * draft.file_size / target.file_size
         self.drafter: Drafter = model or lookup
         self.controller = Controller(lookup, model, Costs(share))
+        assumed = AssumedCosts(share, on_gpu)
+        self._untimed = partial(Controller, lookup, model, assumed, branches=False)
 
-    def proposer(self, draft_max: int | None, *, branches: bool = True) -> Proposer:
-        """None leaves every choice to the controller."""
+    def proposer(
+        self, draft_max: int | None, *, branches: bool = True, timed: bool = True
+    ) -> Proposer:
+        """None leaves every choice to the controller.
+
+        Logits can vary with a batch's shape. Without `timed`, shapes depend on the text alone.
+        """
         require_length(draft_max)
         if draft_max is None:
             self.controller.branches = branches
-            return self.controller
+            return self.controller if timed else self._untimed()
         return FixedLength(self.drafter, int(draft_max)) if draft_max else Proposer()

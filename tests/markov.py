@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.stats import chisquare
 
-from distill.cost import LARGEST_BATCH, Costs
+from distill.cost import LARGEST_BATCH, AssumedCosts
 from distill.eval.drafters.lookup import LookupDrafter
 from distill.eval.drafters.model import ModelDrafter
 from distill.eval.proposers.controller import Controller
@@ -36,17 +36,12 @@ class Markov:
         del self.tokens[0][length:]
 
 
-class CheapCosts(Costs):
+class CheapCosts(AssumedCosts):
     """Nearly everything pays, however long it really takes, so trees are large."""
 
     def __init__(self):
         self.verify = [1 + 0.03 * drafted for drafted in range(LARGEST_BATCH)]
         self.draft, self.read = 0.02, 0.0
-
-    def timed_verify(self, *timing):
-        pass
-
-    timed_draft = timed_verify
 
 
 def eager(model: ModelDrafter | None, vocab_size, branches=True):

@@ -79,7 +79,8 @@ class Llama(SharedLlama):
         if not settings.pop("reset"):
             context = self._input_ids.tolist() + context
         stops, seeded = settings.pop("stopping_criteria"), call.seeded or self._seeded
-        sampler, proposer = self._sampler_for(settings, seeded), self._proposer(target, seeded)
+        sampler = self._sampler_for(settings, seeded)
+        proposer = self._proposer(target, seeded, sampler.greedy)
         turn, self.speculation = self._take_turn(), Speculation()
         target.adopt(self._input_ids.tolist())
         sent: Sequence[int] | None = []
@@ -110,7 +111,7 @@ class Llama(SharedLlama):
         super().set_seed(seed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {  # type: ignore[no-any-return]
+        return super().__getstate__() | {
             "draft_max": self.draft_max,
             "draft_gpu_layers": self._draft_gpu_layers,
         }
@@ -131,7 +132,8 @@ class Llama(SharedLlama):
             call.logprobs = Logprobs(count, self.detokenize, self.token_bos(), offset)
         self._call = call
         try:
-            for part in super()._create_completion(**given):
+            parts: Iterator[Any] = super()._create_completion(**given)
+            for part in parts:
                 choice, usage = part["choices"][0], part.get("usage")
                 if call.logprobs and usage:
                     counted = usage["total_tokens" if call.echo else "completion_tokens"]
@@ -173,9 +175,10 @@ class Llama(SharedLlama):
 
         return ChainSampler(self._chain(**settings), settings, processors and process, seeded)
 
-    def _proposer(self, target: Context, seeded: bool) -> Proposer:
+    def _proposer(self, target: Context, seeded: bool, greedy: bool) -> Proposer:
         if self._drafting:
-            return self._drafting.proposer(self.draft_max, branches=not seeded)
+            timed = greedy or not seeded
+            return self._drafting.proposer(self.draft_max, branches=not seeded, timed=timed)
         if isinstance(self.draft_model, LlamaDraftModel) and self.draft_max != 0:
             return StockDraft(self.draft_model, target)
         return Proposer()

@@ -54,7 +54,8 @@ def drafting_for(
             name = os.fspath(draft)
             require_compatible(llama.model_path, target.model.vocabulary, name)
             model = load(as_gguf(name), gpu_layers_for("auto" if offloaded else "cpu", gpu_layers))
-        return Drafting(target.model, model, target.size, llama.n_threads_batch)
+        on_gpu = gpu_layers_for("auto", None) and llama.model_params.n_gpu_layers
+        return Drafting(target.model, model, target.size, llama.n_threads_batch, bool(on_gpu))
 
 
 @contextmanager

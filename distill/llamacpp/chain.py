@@ -23,7 +23,7 @@ class Chain:
     def apply(self, logits: np.ndarray) -> tuple[int, np.ndarray]:
         """Its choice, and the candidates that it was left with."""
         self._candidates["id"], self._candidates["logit"] = self._ids, logits
-        array = llama_cpp.llama_token_data_array(self._address, len(logits), -1, False)
+        array: Any = llama_cpp.llama_token_data_array(self._address, len(logits), -1, False)
         llama_cpp.llama_sampler_apply(self._handle, ctypes.byref(array))
         if ctypes.addressof(array.data.contents) != self._candidates.ctypes.data:
             ctypes.memmove(self._address, array.data, array.size * _CANDIDATE.itemsize)

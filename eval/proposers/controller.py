@@ -4,6 +4,7 @@ A choice is worth the tokens that it is expected to give, less the tokens that i
 given at the current pace. Maximising that in every step maximises tokens a second in the long run.
 """
 
+import math
 from functools import cache
 from itertools import accumulate
 from operator import sub
@@ -22,6 +23,7 @@ _HOPELESS = 0.06  # a path's chance, below which it is not extended
 _SURE = 0.8  # lookup's chance, above which the model is not asked
 _FORESIGHT = 3  # passes of the draft that are planned ahead
 _RUNNER_UP = 0.4  # how often the second guess is right, where the first is not
+_COPY_GOES_ON = 0.7
 _PACE_RATE = 0.03
 _TYPICAL_ANSWER, _SKIMMED = 200, 24  # tokens
 
@@ -93,8 +95,9 @@ class Controller(Proposer):
         return max(self._tokens_per_step / self._cost_per_step, 1.0)
 
     def _align(self, context: list[int]) -> None:
-        for drafter in filter(None, (self._lookup, self._model)):
-            drafter.align(context, self._settled)
+        self._lookup.align(context, self._settled)
+        if self._model:
+            self._model.align(context, self._settled)
         self._settled = len(context)
 
     def _set_prices(self, room: int) -> None:
@@ -114,13 +117,21 @@ class Controller(Proposer):
     def _gain(self, drafted: list[Node], tip: Node, copied: float, depth: int) -> float:
         """What asking the model at `tip` should add to taking lookup's word, with its chance."""
         known, skill = [node.chance for node in drafted], self.record.skill
-        without = self._worth(known + [tip.chance * copied * 0.7**n for n in range(min(depth, 3))])
-        reach, right, best = tip.chance, copied + (1 - copied) * skill, -1.0
-        for passes in range(1, min(depth, _FORESIGHT) + 1):
-            known += (reach * right, reach * (1 - right) * skill * _RUNNER_UP * self.branches)
-            best = max(best, self._worth(known) - self._pace * passes * self.costs.draft - without)
-            reach, right = reach * right, skill
-        return best
+        without = self._worth(
+            known + [tip.chance * copied * _COPY_GOES_ON**n for n in range(min(depth, 3))]
+        )
+        right, price = copied + (1 - copied) * skill, self._pace * self.costs.draft
+        spread = right * (1 - right)
+        gain = 0.0
+        for first in (right + spread, right - spread):  # its confidence will show which
+            chances, reach, best = list(known), tip.chance, -math.inf
+            for passes, chance in enumerate([first, *[skill] * (min(depth, _FORESIGHT) - 1)], 1):
+                second = (1 - chance) * skill * _RUNNER_UP * self.branches
+                chances += (reach * chance, reach * second)
+                best = max(best, self._worth(chances) - passes * price)
+                reach *= chance
+            gain += (best - without) / 2
+        return gain
 
     def _pays_to_read(self, model: ModelDrafter, context: list[int], left: int) -> bool:
         """Whether the rest of the answer should repay the model's catching up."""
@@ -155,7 +166,7 @@ class Controller(Proposer):
         self.costs.timed_draft(backlog, perf_counter() - began)
         self._passes += 1
         first = guess.token if guess else None
-        node.learners.append(lambda t: None if t in copied else self.record.judge(t == first))
+        node.learners.append(lambda token: self.record.judge(token == first))
         if not guess:
             return copied
         node.asked, node.draw = True, guess.draw

@@ -9,30 +9,31 @@ from distill.eval.sampling import Guess
 from distill.eval.tree import Node
 
 # Where learning starts: fits to SmolLM2-135M drafting for the 1.7B on the built-in prompts.
-_LOOKUP = (-2.5, 1.2, 1.2, 0.3)
-_FAVOURITE = (0.0, 0.8, 0.3, 0.0, 1.0, -1.0)
-_DRAWN = (0.0, 0.6, 1.0, 0.0, 1.0, -1.0)
+_LOOKUP = (-2.7, 1.0, 1.9, 0.35)
+_FAVOURITE = (0.05, 1.2, 0.1, 0.05, 0.3, 0.0)
+_DRAWN = (-1.05, 0.65, 1.65, -0.25, 0.7, -0.1)
 
-_BIAS_RATE, _RATE = 0.06, 0.01
+_TRUST, _MOST_TRUST = 20.0, 300.0  # in a weight, as its precision: at first, and for ever
 _UNRANKED = 0.02  # the confidence of a token that the model did not name
 
 
 class Logistic:
-    """Regression by stochastic gradient descent. The bias moves fastest, to follow the text."""
+    """Online regression by Newton steps, which soon correct an overconfident draft."""
 
     def __init__(self, weights: Sequence[float]) -> None:
-        self._bias, *self._weights = weights
+        self._weights, self._trust = list(weights), [_TRUST] * len(weights)
 
     def chance(self, features: Sequence[float]) -> float:
-        score = self._bias + sum(map(mul, self._weights, features))
+        score = sum(map(mul, self._weights, features))
         return 1 / (1 + math.exp(-min(max(score, -20), 20)))
 
     def learn(self, features: Sequence[float], hit: bool) -> None:
-        error = hit - self.chance(features)
-        self._bias += _BIAS_RATE * error
-        self._weights = [
-            w + _RATE * error * x for w, x in zip(self._weights, features, strict=True)
-        ]
+        chance = self.chance(features)
+        curvature, error = chance * (1 - chance), hit - chance
+        for i, x in enumerate(features):
+            if x:
+                self._trust[i] = min(self._trust[i] + curvature * x * x, _MOST_TRUST)
+                self._weights[i] += error * x / self._trust[i]
 
 
 class Odds:
@@ -42,7 +43,12 @@ class Odds:
         self._lookup, self._model = Logistic(_LOOKUP), Logistic(_DRAWN if drawn else _FAVOURITE)
 
     def of_match(self, node: Node, match: Match) -> float:
-        features = (math.log(match.length), match.followed / match.seen, math.log(match.followed))
+        features = (
+            1,
+            math.log(match.length),
+            match.followed / match.seen,
+            math.log(match.followed),
+        )
         node.learners.append(lambda token: self._lookup.learn(features, token == match.token))
         return self._lookup.chance(features)
 
@@ -51,6 +57,7 @@ class Odds:
         evidence, first = sum(copied.values()), guess.token
         features = {
             token: (
+                1,
                 min(max(math.log(confidence / (1.001 - confidence)), -5), 5),
                 token == first,
                 token in copied,

@@ -1,14 +1,14 @@
 """How well the draft model has guessed of late, and when to give an idle one another try."""
 
-_HOPE, _HOPE_WEIGHT = 0.65, 4.0
-_MEMORY = 48  # guesses
+_HOPE, _HOPE_WEIGHT = 0.7, 8.0
+_MEMORY = 128  # guesses
 _TRIAL_SHARE = 0.01  # of the time
 _TRIAL_MISSES, _TRIAL_GUESSES = 3, 8
 
 
 class Record:
     def __init__(self) -> None:
-        self.skill = _HOPE  # the share of its guesses that were right, where lookup's was not
+        self.skill = _HOPE  # the share of its guesses that were right
         self._weight, self._savings = _HOPE_WEIGHT, 0.0
         self._misses_left = self._guesses_left = 0
 

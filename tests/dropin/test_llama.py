@@ -167,6 +167,7 @@ class TestOnTinyModels:
         ours, stock = pair
         options = {"max_tokens": None, "temperature": 0, "logit_bias": {0: -99, 2: -99}}
         prompt = (tiny.TOKENS * 5)[:220]
+        ours._drafting.controller.costs.verify = [1] * 16
         reply = ours(prompt, **options)
         assert essence(reply) == essence(stock(prompt, **options))
         assert reply["usage"]["total_tokens"] == 256
@@ -188,13 +189,24 @@ class TestOnTinyModels:
         assert self.greedy(ours, longer) == self.greedy(stock, longer)
         assert ours.speculation.prompt_tokens == 1
 
-    def test_tokens_can_be_sent_and_appended(self, pair):
-        def talk(llama):
-            stream = llama.generate([5, 6, 7], temp=0)
-            tokens = [next(stream), next(stream), stream.send([40, 41]), next(stream)]
-            return [*tokens, next(llama.generate([50], temp=0, reset=False))]
+    def test_a_seed_repeats_its_steps_whatever_was_timed(self, gguf_of):
+        ours, runs = distill.Llama(gguf_of("qwen2"), draft_model="lookup", verbose=False), []
+        for _ in range(2):
+            reply = ours(
+                tiny.TOKENS[:9] * 3, max_tokens=40, seed=1, temperature=0.3, logit_bias={5: 9, 6: 9}
+            )
+            runs.append((essence(reply), ours.speculation.drafted_at, ours.speculation.steps))
+            self.greedy(eager(ours))
+        assert runs[0] == runs[1] and runs[0][1]
 
-        assert talk(pair[0]) == talk(pair[1])
+    def test_tokens_can_be_sent_and_appended(self, pair):
+        """The stock class aborts on `send`, so it is given the whole context instead."""
+        ours, stock = pair
+        stream = ours.generate([5, 6, 7], temp=0)
+        context = [5, 6, 7, next(stream), next(stream), 40, 41]
+        assert stream.send([40, 41]) == next(stock.generate(context, temp=0))
+        appended = next(ours.generate([50], temp=0, reset=False))
+        assert appended == next(stock.generate([*context, 50], temp=0))
 
     def test_ctrl_c_in_either_model_leaves_it_usable(self, pair, monkeypatch):
         ours, decode = pair[0], llama_cpp.llama_decode

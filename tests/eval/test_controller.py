@@ -106,7 +106,8 @@ def test_runner_ups_fill_only_slots_that_are_cheap(monkeypatch):
     )
 
     def side_rows(verify):
-        counts = Machine(monkeypatch, second, 0.2, verify).run([0], 1000)
+        machine = Machine(monkeypatch, second, 0.2, verify)
+        counts = machine.run([0], 1000)
         return (counts.drafted - counts.drafted_at.total()) / counts.steps
 
     assert side_rows([1, 1, 1, 1, *range(4, 16)]) > 0.7

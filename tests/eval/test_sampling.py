@@ -68,7 +68,7 @@ def test_so_has_sampling_through_llamacpps_filters(gguf_of, mode, repeatable, mo
     }
     settings |= {"repeat_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
     sampler = ChainSampler(llama._chain(**settings), settings, None, repeatable, seed=1)
-    p = softmax(np.where(TARGET > TARGET.min(1, keepdims=True), TARGET / 0.9, -np.inf), 1)
+    p = softmax(np.where(TARGET.min(1, keepdims=True) < TARGET, TARGET / 0.9, -np.inf), 1)
     assert joint_p_value(mode, sampler, p) > 0.01
     if not repeatable:
         monkeypatch.setattr(sampling, "residual", lambda p, q: p)
