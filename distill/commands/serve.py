@@ -9,8 +9,6 @@ from distill.machine import Placement
 from distill.models import short_name
 from distill.progress import note
 
-_GRACE = 2  # seconds for open requests, once interrupted
-
 
 def serve(
     target: str | Path,
@@ -33,9 +31,7 @@ def serve(
     `seed` is for requests that give none.
     """
     require_extra("serve", "distill serve")
-    import uvicorn
-
-    from distill.server.app import make_app
+    from distill.server import app
     from distill.server.worker import Worker
 
     placement = Placement(device, threads, gpu_layers, draft_gpu_layers)
@@ -49,9 +45,7 @@ def serve(
         with closing(Worker(llama, short_name(target), seed)) as worker:
             shown = f"[{address}]" if ":" in address else address
             note(f"Serving {target} at http://{shown}:{port}/v1")
-            app = make_app(worker, api_key)
-            config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE)
-            uvicorn.Server(config).run([listener])
+            app.run(worker, api_key, listener)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,11 +1,14 @@
 """The routes."""
 
 import json
+import socket
 import time
 from collections.abc import AsyncIterator
+from types import FrameType
 from typing import Any
 
 import fastapi
+import uvicorn
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from jinja2 import TemplateError
@@ -19,10 +22,23 @@ from distill.server.worker import Part, Worker
 
 _LEAST_BODY, _BODY_PER_TOKEN = 1 << 20, 64  # bytes
 _MOST_WAITING = 256
-_CLIENT_LEFT = 499
+_GRACE = 10  # seconds for open connections to close
+_STOPPING = 503, "the server is stopping. Try again later."  # or the client left
 
 
-def make_app(worker: Worker, api_key: str | None) -> fastapi.FastAPI:
+def run(worker: Worker, api_key: str | None, listener: socket.socket) -> None:
+    class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            worker.interrupt()  # uvicorn would wait for every answer
+            super().handle_exit(sig, frame)
+
+    app = _make_app(worker, api_key)
+    Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE)).run(
+        [listener]
+    )
+
+
+def _make_app(worker: Worker, api_key: str | None) -> fastapi.FastAPI:
     app = fastapi.FastAPI(title="draftsmith", docs_url=None, redoc_url=None)
     most_bytes = max(_LEAST_BODY, _BODY_PER_TOKEN * worker.context)
     app.add_middleware(Guard, api_key=api_key, most_bytes=most_bytes)
@@ -67,7 +83,7 @@ async def _respond(worker: Worker, request: Request, connection: fastapi.Request
     try:
         first = await anext(parts)  # before the status is sent
     except Interrupted:
-        return Response(status_code=_CLIENT_LEFT)
+        return refusal(*_STOPPING)
     except (ValueError, TemplateError, DistillError) as error:
         return refusal(400, str(error))
     if request.stream:
@@ -81,7 +97,7 @@ async def _events(first: Part, rest: AsyncIterator[Part]) -> AsyncIterator[str]:
         async for part in rest:
             yield _event(part)
     except Interrupted:
-        return
+        yield _event(error_body(*_STOPPING))
     except DistillError as error:
         yield _event(error_body(500, str(error)))
     yield "data: [DONE]\n\n"

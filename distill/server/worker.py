@@ -50,8 +50,12 @@ class Worker:
             yield part
         job.result()
 
-    def close(self) -> None:
+    def interrupt(self) -> None:
+        """Ends every request, now and to come."""
         self._closing = True
+
+    def close(self) -> None:
+        self.interrupt()
         self._thread.shutdown(cancel_futures=True)
 
     def _parts(self, request: Request) -> Iterator[Part]:

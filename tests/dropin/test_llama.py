@@ -78,7 +78,7 @@ def forbid_the(tokens, logits):
 def test_completions_are_the_stock_classs(stock, ours, options):
     options = {"max_tokens": 16} | options
     assert essence(ours(STORY, **options)) == essence(stock(STORY, **options))
-    assert ours.speculation.accepted or options["max_tokens"] == 1
+    assert ours.speculation.drafted or options["max_tokens"] == 1
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,10 @@ import pytest
 
 from distill.models import as_gguf
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
+
 KEY = "a key"
-ASK = [{"role": "user", "content": "Name three colours."}]
+ASK = [{"role": "user", "content": "Describe the sea in three sentences."}]
 SCHEMA = {"type": "object", "properties": {"red": {"type": "boolean"}}, "required": ["red"]}
 ENDLESS = {"model": "m", "prompt": "1, 2,", "max_tokens": 4000, "logit_bias": {0: -100, 2: -100}}
 
