@@ -12,7 +12,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,8 +38,8 @@ TARGETS = {
     "360M-Q8_0": ("smollm2-360m", "Q8_0", 1.0),
 }
 TEMPERATURES = (0.0, 0.7)
-CONTEXT, MOST_STEAL, HEAT_TOKENS = 1536, 0.1, 24
-HEAT_LENGTHS = (0.2, 0.35, 0.5, 0.65, 0.85)  # quantiles of the prompts' lengths
+CONTEXT, MOST_STEAL, HEAT_TOKENS = 1536, 0.1, 32
+PLAIN = "no draft"
 
 Asker = Callable[[Messages, float, int], Reply]
 Results = dict[tuple[str, float], list[Reply]]  # by contender and temperature
@@ -48,40 +48,50 @@ Results = dict[tuple[str, float], list[Reply]]  # by contender and temperature
 def peer_settings(draft: Path) -> dict[str, list[object]]:
     def drafting(length: int, p_min: float) -> list[object]:
         limits = ["--spec-draft-n-max", length, "--spec-draft-p-min", p_min]
-        return ["-md", draft, *limits, "--spec-draft-sampling", "probabilistic"]
+        # llama.cpp advises against drawing from a draft that stops early.
+        return [
+            "-md",
+            draft,
+            *limits,
+            "--spec-draft-sampling",
+            "greedy" if p_min else "probabilistic",
+        ]
 
     def ngrams(match: int, length: int) -> list[object]:
         return ["--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", length]
 
     kind, both = "--spec-type", "ngram-simple,draft-simple"
     return {
-        "no draft": [],
-        **{f"n-gram {n}+3": [kind, "ngram-simple", *ngrams(n, 3)] for n in (2, 3)},
+        PLAIN: [],
+        **{
+            f"n-gram {n}+{m}": [kind, "ngram-simple", *ngrams(n, m)]
+            for n, m in ((2, 3), (3, 3), (4, 7))
+        },
         **{
             f"length {length}, p-min {p_min}": [kind, "draft-simple", *drafting(length, p_min)]
-            for length, p_min in ((1, 0), (1, 0.5), (3, 0), (3, 0.6), (7, 0.75))
+            for length, p_min in ((1, 0), (1, 0.5), (2, 0), (3, 0), (3, 0.6), (7, 0.5), (7, 0.75))
         },
         "n-gram 3+3, length 1": [kind, both, *ngrams(3, 3), *drafting(1, 0)],
         "n-gram 3+3, length 3, p-min 0.6": [kind, both, *ngrams(3, 3), *drafting(3, 0.6)],
     }
 
 
-def lap(askers: dict[str, Asker], prompt: Messages, turn: int, tokens: int, into: Results) -> float:
-    """Everyone answers at each temperature, in a rotating order. Returns the host's steal."""
-    worst = 0.0
-    for temperature in TEMPERATURES:
-        firsts: dict[str, float] = {}  # a redone round finds the prompt cached
-        for _ in range(3):
-            meter, replies = StealMeter(), {}
-            for name in np.roll(list(askers), turn).tolist():
-                replies[name] = askers[name](prompt, temperature, tokens)
-                firsts.setdefault(name, replies[name].first)
-            if (steal := meter.share()) <= MOST_STEAL:
-                break
-        worst = max(worst, steal)
-        for name, reply in replies.items():
-            into[name, temperature].append(Reply(**vars(reply) | {"first": firsts[name]}))
-    return worst
+def lap(
+    askers: dict[str, Asker], prompt: Messages, temperature: float, tokens: int, into: Results
+) -> float:
+    """Everyone answers, in an order that rotates from lap to lap. Returns the host's steal."""
+    turn = len(into[next(iter(askers)), temperature])
+    firsts: dict[str, float] = {}  # a redone lap finds the prompt cached
+    for _ in range(3):
+        meter, replies = StealMeter(), {}
+        for name in np.roll(list(askers), turn).tolist():
+            replies[name] = askers[name](prompt, temperature, tokens)
+            firsts.setdefault(name, replies[name].first)
+        if (steal := meter.share()) <= MOST_STEAL:
+            break
+    for name, reply in replies.items():
+        into[name, temperature].append(replace(reply, first=firsts[name]))
+    return steal
 
 
 def speed(*replies: Reply) -> float:
@@ -115,34 +125,35 @@ class Track:
     prompts: list[Messages]
     max_tokens: int
 
-    def heats(
-        self, settings: dict[str, list[object]], quantiles: tuple[float, ...], places: int
-    ) -> dict[str, list[object]]:
-        """The fastest `places` settings. The slowest quarter drops out after each prompt."""
+    def heats(self, settings: dict[str, list[object]], *quantiles: float) -> list[str]:
+        """The settings, fastest first, on the prompts at these quantiles of length.
+
+        Heats are greedy, so that all write the same text. A third drop out after each prompt.
+        """
         by_length = sorted(self.prompts, key=lambda messages: len(str(messages)))
         results: Results = defaultdict(list)
+        ranked, running = list(settings), len(settings)
         with ExitStack() as servers:
             askers = {name: self._peer(servers, flags) for name, flags in settings.items()}
-            for turn, quantile in enumerate(quantiles):
-                lap(askers, by_length[int(quantile * len(by_length))], turn, HEAT_TOKENS, results)
-                speeds = {
-                    name: round(speed(*(r for t in TEMPERATURES for r in results[name, t])), 2)
-                    for name in askers
-                }
+            for quantile in quantiles:
+                left = {name: askers[name] for name in ranked[:running]}
+                lap(left, by_length[int(quantile * len(by_length))], 0, HEAT_TOKENS, results)
+                speeds = {name: round(speed(*results[name, 0]), 2) for name in left}
                 note(f"heat: {speeds}")
-                ranked = sorted(askers, key=speeds.__getitem__, reverse=True)
-                askers = {
-                    name: askers[name] for name in ranked[: max(len(ranked) * 3 // 4, places)]
-                }
-        return {name: settings[name] for name in list(askers)[:places]}
+                ranked[:running] = sorted(left, key=speeds.__getitem__, reverse=True)
+                running = max(running * 2 // 3, 2)
+        return ranked
 
     def against_the_peer(self, finalists: int) -> dict[str, Any]:
-        attention = {f"-fa {mode}": ["-fa", mode] for mode in ("on", "off")}
-        ((mode, flags),) = self.heats(attention, HEAT_LENGTHS[2:4], 1).items()
-        settings = {
-            f"{name}, {mode}": own + flags for name, own in peer_settings(self.draft).items()
-        }
-        best = self.heats(settings, HEAT_LENGTHS, finalists)
+        """With more than one finalist, plain decoding is among them."""
+        settings = peer_settings(self.draft)
+        ranked = self.heats(
+            {n: [*f, "-fa", "off"] for n, f in settings.items()}, 0.3, 0.45, 0.6, 0.75
+        )
+        modes = {mode: [*settings[ranked[0]], "-fa", mode] for mode in ("on", "off")}
+        mode = self.heats(modes, 0.2, 0.5, 0.8)[0]
+        chosen = list(dict.fromkeys([ranked[0], PLAIN, *ranked]))[:finalists]
+        best = {f"{name}, -fa {mode}": [*settings[name], "-fa", mode] for name in chosen}
         with ExitStack() as servers:
             askers = {name: self._peer(servers, flags) for name, flags in best.items()}
             askers["ours"] = partial(ask, servers.enter_context(self._ours(self.draft)))
@@ -178,7 +189,8 @@ class Track:
         for turn, prompt in enumerate(prompts):
             if primer:
                 primer(prompt, 0, 1)
-            steal = max(steal, lap(askers, prompt, turn, self.max_tokens, results))
+            for temperature in TEMPERATURES:
+                steal = max(steal, lap(askers, prompt, temperature, self.max_tokens, results))
             note(f"{turn + 1}: { ({key: round(speed(*r), 2) for key, r in results.items()}) }")
         return results, {"prompts": len(prompts), "steal": steal} | {
             name: {

@@ -22,17 +22,18 @@ class Token(NamedTuple):
 def decode(
     target: Context,
     prompt: list[int],
-    max_tokens: int,
+    wanted: int,
     sampler: Sampler,
     proposer: Proposer,
     counts: Speculation,
 ) -> Iterator[Token]:
     """Each token is chosen only when it is asked for, so the caller can stop anywhere.
 
+    It drafts toward `wanted` tokens, and goes on plainly from there until the context is full.
     Whatever part of the prompt `target` already holds is not read again.
     """
     began = perf_counter()
-    context, end = list(prompt), min(len(prompt) + max_tokens, target.size + 1)
+    context, end = list(prompt), min(len(prompt) + wanted, target.size + 1)
     target.rewind(held := shared_prefix([target.tokens[0], prompt[:-1]]))
     logits, node, row = target.feed(prompt[held:]), Node(prompt[-1]), 0
     proposer.begin(context, end - len(context), sampler)
@@ -46,14 +47,14 @@ def decode(
             count_token(counts, child, perf_counter() - began)
         context.append(child.token)
         yield Token(child.token, logits[row])
-        if len(context) >= end:
+        if len(context) > target.size:
             return
         began = perf_counter()
         if child.row is not None:
             node, row = child, child.row
             target.follow(row)
         else:
-            nodes = proposer.propose(context, end - len(context), target.room - 1, sampler)
+            nodes = proposer.propose(context, max(end - len(context), 1), target.room - 1, sampler)
             started = perf_counter()
             logits, node, row = target.feed_tree(*as_batch(nodes)), nodes[0], 0
             proposer.verified(nodes, perf_counter() - started)

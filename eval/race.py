@@ -37,7 +37,7 @@ def answer(
     made, ends = Answer([], Speculation()), target.model.end_tokens
     for token in decode(target, prompt, max_tokens, sampler, proposer, made.counts):
         made.tokens.append(token.id)
-        if token.id in ends:
+        if token.id in ends or len(made.tokens) == max_tokens:
             break
     return made
 

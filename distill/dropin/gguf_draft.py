@@ -37,6 +37,7 @@ class GGUFDraft(LlamaDraftModel):
         n_gpu_layers: int = 0,
     ) -> None:
         self.model_path, self.speculation = str(as_gguf(os.fspath(model_path))), Speculation()
+        self.draft_max, self.n_gpu_layers = draft_max, n_gpu_layers
         draft = load(as_gguf(self.model_path), gpu_layers_for("auto", n_gpu_layers))
         drafting = Drafting(None, draft, n_ctx, n_threads or cores())
         self._proposer = drafting.proposer(draft_max, branches=False)

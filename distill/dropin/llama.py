@@ -9,18 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from distill.dropin.gguf_draft import StockDraft
-from distill.dropin.loading import DraftModel, drafting_for, open_target
+from distill.dropin.gguf_draft import GGUFDraft, StockDraft
+from distill.dropin.loading import DraftModel, drafting_for, open_target, tuned
 from distill.dropin.logprobs import Logprobs
 from distill.dropin.sampler import ChainSampler
 from distill.errors import BadValue
 from distill.eval.decoder import decode
-from distill.eval.drafting import require_length
+from distill.eval.drafting import Drafting, require_length
 from distill.eval.proposers import Proposer
 from distill.eval.speculation import Speculation
 from distill.llamacpp import Context
 from distill.llamacpp.stock import NO_SEEDS, LlamaDraftModel, SharedLlama, StockLlama
-from distill.machine import cores
 from distill.vocab import shared_prefix
 
 _GENERATE = inspect.signature(StockLlama.generate)
@@ -36,6 +35,7 @@ class _Call:
     seeded: bool = False
     logprobs: Logprobs | None = None
     echo: bool = False
+    filled_the_context: bool = False
 
 
 class Llama(SharedLlama):
@@ -59,19 +59,21 @@ class Llama(SharedLlama):
         self.draft_max, self.speculation = draft_max, Speculation()
         self._draft_gpu_layers, self._seeded = draft_gpu_layers, options.get("seed") not in NO_SEEDS
         self._call: _Call | None = None
-        model = open_target(Path(model_path), options, drafted=draft_model is not None)
-        threads = options["n_threads"] = options.get("n_threads") or cores()
-        options["n_threads_batch"] = options.get("n_threads_batch") or threads
-        options["swa_full"] = options.get("swa_full") or draft_model is not None or None
-        super().__init__(os.fspath(model_path), **options)
-        self.draft_model, self._drafting = draft_model, None  # type: ignore[assignment]
-        if model and (draft_model is not None or not (self._is_recurrent or self._is_hybrid)):
-            self._drafting = drafting_for(self, self._lend(model), draft_model, draft_gpu_layers)
+        self._drafted = draft_model is not None
+        model = open_target(Path(model_path), options, drafted=self._drafted)
+        super().__init__(os.fspath(model_path), **options | tuned(options, self._drafted))
+        self.draft_model = draft_model  # type: ignore[assignment]
+        self._drafting: Drafting | None = None
+        self._loaded: DraftModel = None
+        if isinstance(draft_model, GGUFDraft) and draft_max is None:
+            self.draft_max = draft_model.draft_max
+        if model and not (self._is_recurrent or self._is_hybrid):
+            self._load_draft(self._lend(model))
 
     def generate(
         self, tokens: Sequence[int], *args: Any, **options: Any
     ) -> Generator[int, Sequence[int] | None, None]:
-        call, self._call = self._call or _Call(), None
+        completing, call, self._call = bool(self._call), self._call or _Call(), None
         if not (target := self._lent):
             return (yield from super().generate(tokens, *args, **options))
         settings = _arguments(_GENERATE, self, tokens, *args, **options)
@@ -104,14 +106,22 @@ class Llama(SharedLlama):
                 self.input_ids[self.n_tokens] = token.id
                 self.n_tokens += 1
             sent = sent or None
+        if completing:  # the stock class drops an answer that just runs out
+            call.filled_the_context = True
+            yield self.token_eos()
 
     def set_seed(self, seed: int) -> None:
         if not self._call:  # a completion sets one too, given or not
             self._seeded = seed not in NO_SEEDS
         super().set_seed(seed)
 
+    def close(self) -> None:
+        self._drafting = None
+        super().close()
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {
+            "seed": self._seed if self._seeded else None,
             "draft_max": self.draft_max,
             "draft_gpu_layers": self._draft_gpu_layers,
         }
@@ -140,6 +150,8 @@ class Llama(SharedLlama):
                     choice["logprobs"] = call.logprobs.take(counted)
                 elif call.logprobs and not choice["finish_reason"]:
                     choice["logprobs"] = call.logprobs.for_chunk(choice["text"])
+                if call.filled_the_context and choice["finish_reason"]:
+                    choice["finish_reason"] = "length"
                 yield part
         finally:
             if self._call is call:  # it failed before `generate`
@@ -175,10 +187,17 @@ class Llama(SharedLlama):
 
         return ChainSampler(self._chain(**settings), settings, processors and process, seeded)
 
+    def _load_draft(self, target: Context) -> None:
+        """Again whenever `draft_model` has been replaced."""
+        if self.draft_model is not self._loaded:
+            self._drafting = drafting_for(self, target, self.draft_model, self._draft_gpu_layers)
+            self._loaded = self.draft_model
+
     def _proposer(self, target: Context, seeded: bool, greedy: bool) -> Proposer:
+        self._load_draft(target)
         if self._drafting:
-            timed = greedy or not seeded
-            return self._drafting.proposer(self.draft_max, branches=not seeded, timed=timed)
+            timed, branches = greedy or not seeded, self._drafted and not seeded
+            return self._drafting.proposer(self.draft_max, branches=branches, timed=timed)
         if isinstance(self.draft_model, LlamaDraftModel) and self.draft_max != 0:
             return StockDraft(self.draft_model, target)
         return Proposer()

@@ -11,10 +11,22 @@ from distill.dropin.gguf_draft import GGUFDraft
 from distill.errors import BadValue, DistillError
 from distill.eval.drafting import LOOKUP, Drafting, load
 from distill.llamacpp import Context, Model, gpu_layers_for
+from distill.llamacpp.context import MOST_BRANCHES
 from distill.llamacpp.stock import LlamaDraftModel, StockLlama
+from distill.machine import cores
 from distill.models import as_gguf, require_compatible
 
 DraftModel = str | os.PathLike[str] | StockLlama | LlamaDraftModel | None
+
+
+def tuned(options: dict[str, Any], drafted: bool) -> dict[str, Any]:
+    """The stock arguments that we set differently."""
+    threads = options.get("n_threads") or cores()
+    changed = {"n_threads": threads, "n_threads_batch": options.get("n_threads_batch") or threads}
+    if drafted:  # llama.cpp aborts if a batch is smaller than the number of branches
+        sizes = [name for name in ("n_ctx", "n_batch", "n_ubatch") if options.get(name)]
+        changed |= {name: max(options[name], MOST_BRANCHES) for name in sizes} | {"swa_full": True}
+    return changed
 
 
 def open_target(path: Path, options: dict[str, Any], *, drafted: bool) -> Model | None:
@@ -41,8 +53,11 @@ def drafting_for(
     llama: StockLlama, target: Context, draft: DraftModel, gpu_layers: int | None
 ) -> Drafting | None:
     """None where there is no draft, or it is someone else's `LlamaDraftModel`."""
-    offloaded = (draft if isinstance(draft, StockLlama) else llama).model_params.n_gpu_layers
+    offloaded = llama.model_params.n_gpu_layers
     if isinstance(draft, StockLlama | GGUFDraft):
+        if gpu_layers is None and gpu_layers_for("auto", None):
+            own = draft if isinstance(draft, GGUFDraft) else draft.model_params
+            gpu_layers = own.n_gpu_layers
         draft = draft.model_path  # loaded again, so that its owner can go on using or close it
     if draft is None or isinstance(draft, LlamaDraftModel):
         return None
@@ -54,7 +69,7 @@ def drafting_for(
             name = os.fspath(draft)
             require_compatible(llama.model_path, target.model.vocabulary, name)
             model = load(as_gguf(name), gpu_layers_for("auto" if offloaded else "cpu", gpu_layers))
-        on_gpu = gpu_layers_for("auto", None) and llama.model_params.n_gpu_layers
+        on_gpu = offloaded and gpu_layers_for("auto", None)
         return Drafting(target.model, model, target.size, llama.n_threads_batch, bool(on_gpu))
 
 

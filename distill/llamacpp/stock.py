@@ -24,10 +24,11 @@ class SharedLlama(StockLlama):
     """A stock Llama that lends its KV cache to a `Context`, and takes it back when it needs it."""
 
     _lent: Context | None = None
+    _drafted = False
     _turn = 0  # changes whenever the cache changes hands
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "context_params":  # the constructor has no arguments for these
+        if name == "context_params" and self._drafted:  # the constructor has no arguments for these
             allow_trees(value)
         super().__setattr__(name, value)
 

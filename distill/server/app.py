@@ -84,7 +84,7 @@ async def _respond(worker: Worker, request: Request, connection: fastapi.Request
         first = await anext(parts)  # before the status is sent
     except Interrupted:
         return refusal(*_STOPPING)
-    except (ValueError, TemplateError, DistillError) as error:
+    except (ValueError, TypeError, TemplateError, DistillError) as error:  # templates raise any
         return refusal(400, str(error))
     if request.stream:
         return StreamingResponse(_events(first, parts), media_type="text/event-stream")

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, Json, model_validator
 
 from distill.errors import BadValue
 from distill.eval.drafting import LONGEST_DRAFT
@@ -91,15 +91,28 @@ class TextPart(_Fields):
     text: str
 
 
+class Called(_Fields):
+    name: str
+    # OpenAI sends JSON in a string; templates expect the object.
+    arguments: Json[dict[str, Any]] | dict[str, Any] | str = Field({}, union_mode="left_to_right")
+
+
+class ToolCall(_Fields):
+    id: str = ""
+    type: str = "function"
+    function: Called
+
+
 class Message(_Fields):
-    model_config = ConfigDict(extra="allow")  # tool calls, for the template
+    model_config = ConfigDict(extra="allow")  # for the template
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[TextPart] = ""
+    tool_calls: list[ToolCall] | None = None
 
     def for_template(self) -> dict[str, Any]:
         parts = self.content
-        return self.model_dump() | {
+        return self.model_dump(exclude_none=True) | {
             "role": "system" if self.role == "developer" else self.role,
             "content": parts if isinstance(parts, str) else "\n".join(p.text for p in parts),
         }

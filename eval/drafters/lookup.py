@@ -27,8 +27,9 @@ class LookupDrafter:
         self._text = self._text[:settled]
 
     def read(self, context: list[int]) -> None:
-        # llama-cpp-python puts -1 where an image is.
-        self._text += "".join([chr(max(token, 0)) for token in context[len(self._text) :]])
+        # Where an image is, llama-cpp-python's context holds any numbers at all.
+        unread, vocab = context[len(self._text) :], self._vocab
+        self._text += "".join([chr(token if 0 <= token < vocab else 0) for token in unread])
 
     def match(self, context: list[int]) -> Match | None:
         self.read(context)

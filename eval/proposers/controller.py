@@ -142,15 +142,16 @@ class Controller(Proposer):
 
     def _ready_model(self, context: list[int], left: int) -> ModelDrafter | None:
         model = self._model
-        if not model or model.backlog(context) <= 2 or self.record.on_trial:
-            return model
-        if self._pays_to_read(model, context, left):
-            return model
-        reading = self.costs.read * min(model.backlog(context), 2 * _SKIMMED)
-        if self.record.start_trial(reading, self.costs.draft):
-            model.skim(context, _SKIMMED)
-            return model
-        return None
+        if not model:
+            return None
+        if not self.record.on_trial:
+            if model.backlog(context) <= 2 or self._pays_to_read(model, context, left):
+                return model
+            reading = self.costs.read * min(model.backlog(context), 2 * _SKIMMED)
+            if not self.record.start_trial(reading, self.costs.draft):
+                return None
+        model.skim(context, _SKIMMED)
+        return model
 
     def _ask(
         self,

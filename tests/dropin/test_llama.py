@@ -189,6 +189,46 @@ class TestOnTinyModels:
         assert self.greedy(ours, longer) == self.greedy(stock, longer)
         assert ours.speculation.prompt_tokens == 1
 
+    def test_an_answer_that_ends_inside_a_character_is_kept(self, gguf_of, pair):
+        lead = pair[0].tokenize("é".encode(), add_bos=False)[0]
+
+        def cut_at(length):
+            def process(tokens, logits):
+                logits[lead if len(tokens) == length - 1 else 70] = 1e4
+                return logits
+
+            return {"temperature": 0, "logits_processor": [process]}
+
+        mine, theirs = (essence(llama([5, 6], max_tokens=5, **cut_at(7))) for llama in pair)
+        assert mine == theirs and mine[0][0]["text"]
+        short = distill.Llama(gguf_of("gpt2"), draft_model="lookup", n_ctx=1024, verbose=False)
+        (choice,) = short([5] * 500, max_tokens=None, **cut_at(513))["choices"]
+        assert len(choice["text"]) >= 12 and choice["finish_reason"] == "length"
+
+    @pytest.mark.parametrize(
+        "options",
+        [
+            {"n_batch": 8},
+            {"n_ubatch": 2},
+            {"n_ctx": 8},
+            {"n_ctx": 0},
+            {"flash_attn": True, "type_k": 8, "type_v": 8},
+        ],
+        ids=str,
+    )
+    def test_unusual_contexts(self, gguf_of, options):
+        target, options = str(gguf_of("qwen2")), {"verbose": False} | options
+        ours = eager(distill.Llama(target, draft_model=target, **options))
+        expected = self.greedy(llama_cpp.Llama(target, **options), tokens=8)
+        assert self.greedy(ours, tokens=8) == expected and ours.speculation.drafted
+
+    def test_the_draft_can_be_replaced(self, gguf_of):
+        ours = distill.Llama(gguf_of(), draft_max=2, verbose=False)
+        for draft in (None, gguf_of(), None):
+            ours.draft_model = draft
+            self.greedy(ours)
+            assert bool(ours.speculation.accepted) == bool(draft)
+
     def test_a_seed_repeats_its_steps_whatever_was_timed(self, gguf_of):
         ours, runs = distill.Llama(gguf_of("qwen2"), draft_model="lookup", verbose=False), []
         for _ in range(2):
@@ -253,10 +293,11 @@ class TestOnTinyModels:
         target, prompt = str(gguf_of("qwen2")), tiny.TOKENS[:9] * 2
         for length in (None, 3):
             draft = distill.GGUFDraft(gguf_of("qwen2", quant="Q4_0"), draft_max=length)
+            draft._proposer.costs = CheapCosts()
             stock = llama_cpp.Llama(target, draft_model=draft, logits_all=True, verbose=False)
             for text in (prompt, [7, 8, 9]):
                 assert self.greedy(stock, text) == self.greedy(pair[1], text)
-            assert draft.speculation.accepted > (10 if length else 0)
+            assert draft.speculation.accepted > 10
         for given in (draft, LlamaPromptLookupDecoding()):
             ours = distill.Llama(target, draft_model=given, draft_max=3, verbose=False)
             assert self.greedy(ours, prompt) == self.greedy(pair[1], prompt)

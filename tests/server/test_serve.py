@@ -16,6 +16,7 @@ import openai
 import pytest
 
 from distill.models import as_gguf
+from distill.server.requests import Message
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 
@@ -163,6 +164,13 @@ def test_bad_requests_get_a_clear_refusal(client, body, status, message, stream)
     with pytest.raises(openai.APIStatusError, match=message) as refused:
         chat(client, stream=stream, extra_body=body)
     assert refused.value.status_code == status
+
+
+def test_a_template_gets_a_tool_calls_arguments_as_an_object():
+    call = {"id": "1", "function": {"name": "paint", "arguments": '{"red": true}'}}
+    message = Message(role="assistant", content=None, tool_calls=[call]).for_template()
+    assert message["tool_calls"][0]["function"]["arguments"] == {"red": True}
+    assert Message(role="developer").for_template() == {"role": "system", "content": ""}
 
 
 def test_the_key_is_required(client):
