@@ -5,6 +5,7 @@ import sys
 from typing import Any, NoReturn
 
 from distill import machine
+from distill.llamacpp import kernel
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SIBLING = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -12,5 +13,6 @@ SIBLING = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def conclude(figures: dict[str, Any], targets: dict[str, bool]) -> NoReturn:
     """Prints the figures, and exits 1 if a target was missed."""
-    print(json.dumps({"machine": machine.describe(), **figures, "targets": targets}, indent=2))
+    where = {"machine": machine.describe(), "kernel": kernel.in_use()}
+    print(json.dumps({**where, **figures, "targets": targets}, indent=2))
     sys.exit(0 if all(targets.values()) else 1)

@@ -25,6 +25,7 @@ from benchmarks.common import conclude
 from benchmarks.servers import Reply, ask, peer_flags, serving
 from distill.eval.figures import interval
 from distill.hub import cache_home
+from distill.llamacpp import kernel
 from distill.machine import StealMeter
 from distill.models import as_gguf
 from distill.progress import note
@@ -144,7 +145,7 @@ class Track:
                 running = max(running * 2 // 3, 2)
         return ranked
 
-    def against_the_peer(self, finalists: int) -> dict[str, Any]:
+    def against_the_peer(self, finalists: int, apart: bool) -> dict[str, Any]:
         """With more than one finalist, plain decoding is among them."""
         settings = peer_settings(self.draft)
         ranked = self.heats(
@@ -154,19 +155,22 @@ class Track:
         mode = self.heats(modes, 0.2, 0.5, 0.8)[0]
         chosen = list(dict.fromkeys([ranked[0], PLAIN, *ranked]))[:finalists]
         best = {f"{name}, -fa {mode}": [*settings[name], "-fa", mode] for name in chosen}
+        ours = {"ours": ""} | ({"ours without our kernel": "off"} if apart else {})
         with ExitStack() as servers:
             askers = {name: self._peer(servers, flags) for name, flags in best.items()}
-            askers["ours"] = partial(ask, servers.enter_context(self._ours(self.draft)))
+            for name, switch in ours.items():
+                askers[name] = partial(ask, servers.enter_context(self._ours(self.draft, switch)))
             results, figures = self._race(askers, self.prompts)
         for temperature in TEMPERATURES:
             peer = max(best, key=lambda name: speed(*results[name, temperature]))
-            pair = results["ours", temperature], results[peer, temperature]
-            figures[f"at {temperature}"] = {
-                "peer": peer,
-                **ratio(*pair, whole=False),
-                "whole requests": ratio(*pair, whole=True),
-                "same text": sum(a.text == b.text for a, b in zip(*pair, strict=True)),
-            }
+            for name in ours:
+                pair = results[name, temperature], results[peer, temperature]
+                figures[f"at {temperature}{name.removeprefix('ours')}"] = {
+                    "peer": peer,
+                    **ratio(*pair, whole=False),
+                    "whole requests": ratio(*pair, whole=True),
+                    "same text": sum(a.text == b.text for a, b in zip(*pair, strict=True)),
+                }
         return figures
 
     def with_a_useless_draft(self, count: int) -> dict[str, Any]:
@@ -204,9 +208,9 @@ class Track:
         command = [self.program, "-m", self.target, *peer_flags(CONTEXT), *flags]
         return partial(ask, servers.enter_context(serving(command)))
 
-    def _ours(self, draft: Path) -> Any:
-        models = ["--target", self.target, "--draft", draft]
-        return serving([sys.executable, "-m", "distill", "serve", *models, "--context", CONTEXT])
+    def _ours(self, draft: Path, switch: str = "") -> Any:
+        command = ["env", f"{kernel.SWITCH}={switch}", sys.executable, "-m", "distill", "serve"]
+        return serving([*command, "--target", self.target, "--draft", draft, "--context", CONTEXT])
 
 
 def scrambled(draft: Path) -> Path:
@@ -232,6 +236,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--finalists", type=int, default=3, help="of the peer's settings")
     parser.add_argument("--useless", type=int, default=26, help="prompts with the useless draft")
+    parser.add_argument("--apart", action="store_true", help="also race without our kernel")
     given = parser.parse_args()
     prompts = [prompt.messages for prompt in read_prompts(given.prompts)[: given.limit]]
     figures, met = {}, {}
@@ -241,7 +246,7 @@ def main() -> None:
         for title, run, count, least in (
             (
                 f"{name}, against the peer",
-                track.against_the_peer,
+                partial(track.against_the_peer, apart=given.apart),
                 given.finalists,
                 TARGETS[name][2],
             ),

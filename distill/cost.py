@@ -47,13 +47,6 @@ class Costs:
         elif tokens >= 8:
             self._observe(_READ, seconds / tokens)
 
-    def best_length(self, chance: float) -> int:
-        """The best fixed length, for tokens that are each accepted with this chance."""
-        cost = np.exp(self._mean)
-        lengths = np.arange(LARGEST_BATCH // 2)
-        speed = np.cumsum(chance**lengths) / (cost[lengths] + lengths * cost[_DRAFT])
-        return int(speed[1:].argmax()) + 1
-
     def _observe(self, index: int, seconds: float) -> None:
         self._spread += self._drift
         shared = self._spread[index].copy()

@@ -11,8 +11,9 @@ from distill.eval.drafting import LONGEST_DRAFT, Drafting, load
 from distill.eval.figures import Report
 from distill.eval.race import Contender, Race, Round, answer
 from distill.eval.sampling import Sampler
+from distill.eval.stock_estimate import LONGEST, batch_seconds, best_length
 from distill.eval.verdict import commands
-from distill.llamacpp import Context, Model, gpu_layers_for
+from distill.llamacpp import Context, Model, gpu_layers_for, kernel
 from distill.machine import Placement
 from distill.progress import progress
 from distill.prompts import Prompt, fitting
@@ -65,9 +66,17 @@ def measure(
     prompts = fitting(prompts, template, limit - trial.max_tokens)
     encoded = [template.encode(prompt.messages) for prompt in prompts]
     size = min(max(max(map(len, encoded)) + trial.max_tokens, 256), limit)
-    context = Context(model, size, placement.thread_count)
-    loaded = {name: _drafting(path, context, placement) for name, path in drafts.items()}
-    contenders = [Contender(d.drafter, d.proposer(trial.draft_max)) for d in loaded.values()]
+    threads = placement.thread_count
+    stock_verify = batch_seconds(model, threads, LONGEST + 1)
+    context = Context(model, size, threads)
+    models = {
+        name: _load(path, placement, placement.draft_gpu_layers)
+        for name, path in drafts.items()
+        if path
+    }
+    stock_steps = {name: batch_seconds(draft, threads, 1)[0] for name, draft in models.items()}
+    loaded = [Drafting(model, models.get(name), size, threads) for name in drafts]
+    contenders = [Contender(d.drafter, d.proposer(trial.draft_max)) for d in loaded]
     _warm_up(context, template, contenders, trial)
     race = Race(context, contenders, trial.max_tokens, trial.temperature, trial.seed)
     rounds: list[Round] = []
@@ -82,11 +91,12 @@ def measure(
             rounds.append(race.run_round(number, tokens, prompt.category, redo=spent < 0.8))
         advance(1, f"{len(rounds)} prompts")
     results = []
-    for index, (name, drafting) in enumerate(loaded.items()):
+    for index, (name, path) in enumerate(drafts.items()):
         found = figures.draft_figures(rounds, index, trial.temperature == 0)
-        stock_length = trial.draft_max or drafting.controller.costs.best_length(found["agreement"])
-        pasted = commands(target[1], drafts[name], trial.draft_max, stock_length)
-        results.append({"name": name, "draft_max": trial.draft_max, **found, "commands": pasted})
+        length, estimate = best_length(stock_verify, stock_steps.get(name, 0), found["agreement"])
+        found["llama_server_estimate"] = estimate if path else None
+        found["commands"] = commands(target[1], path, trial.draft_max, trial.draft_max or length)
+        results.append({"name": name, "draft_max": trial.draft_max, **found})
     return {
         "format": FORMAT,
         "target": target[0],
@@ -95,7 +105,8 @@ def measure(
         "temperature": trial.temperature,
         "machine": {
             "cpu": machine.describe(),
-            "threads": placement.thread_count,
+            "threads": threads,
+            "kernel": kernel.in_use(),
             "gpu_layers": model.gpu_layers,
             "steal": max(r.steal for r in rounds),
         },
@@ -107,11 +118,6 @@ def measure(
 
 def _load(path: Path, placement: Placement, gpu_layers: int | None) -> Model:
     return load(path, gpu_layers_for(placement.device, gpu_layers))
-
-
-def _drafting(path: Path | None, target: Context, placement: Placement) -> Drafting:
-    draft = _load(path, placement, placement.draft_gpu_layers) if path else None
-    return Drafting(target.model, draft, target.size, placement.thread_count)
 
 
 def _warm_up(

@@ -39,6 +39,11 @@ def cautions(report: Report) -> list[str]:
                 f"{draft['name']} was worth running in only {share:.0%} of steps, so its speed is "
                 f"mostly that of n-grams, which --draft {LOOKUP} gives alone."
             )
+        if draft["name"] == report["best"] and (draft.get("llama_server_estimate") or 1) < 1:
+            found.append(
+                f"In stock llama-server, {draft['name']} is likely to be slower than no draft: "
+                f"about {draft['llama_server_estimate']:.2f}x."
+            )
     if looping := report["plain"]["looping_answers"]:
         found.append(f"Answers that end in a loop, which flatters any draft: {looping}.")
     if (steal := report["machine"]["steal"]) > 0.1:

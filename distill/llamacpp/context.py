@@ -10,6 +10,7 @@ import llama_cpp
 import numpy as np
 
 from distill.errors import DistillError
+from distill.llamacpp import kernel
 from distill.llamacpp.library import last_error, prepare
 from distill.llamacpp.model import Model
 
@@ -43,6 +44,7 @@ class Context:
         threads: int,
         sequences: int = 1,
         borrowed: llama_cpp.llama_context_p | None = None,
+        own_kernel: bool = True,
     ) -> None:
         if not 1 <= sequences <= llama_cpp.llama_max_parallel_sequences() or size < 1:
             raise ValueError(f"no context holds {sequences} sequences of {size} tokens")
@@ -50,10 +52,9 @@ class Context:
         stretches = borrowed and not model.learned_positions
         self.model, self.size = model, size if stretches else min(size, model.trained_context)
         self.tokens: list[list[int]] = [[] for _ in range(sequences)]
-        self.unwanted: Callable[[], bool] | None = (
-            None  # asked before a batch, and during a long one
-        )
-        self._handle = borrowed or _open(model, self.size, threads, sequences)
+        # Asked before a batch, and during a long one.
+        self.unwanted: Callable[[], bool] | None = None
+        self._handle = borrowed or _open(model, self.size, threads, sequences, own_kernel)
         self._capacity: int = llama_cpp.llama_n_batch(self._handle)
         self._batch = llama_cpp.llama_batch_init(self._capacity, 0, MOST_BRANCHES)
         owned = None if borrowed else self._handle
@@ -230,7 +231,9 @@ def _aborting(handle: llama_cpp.llama_context_p, unwanted: Callable[[], bool]) -
         )
 
 
-def _open(model: Model, size: int, threads: int, sequences: int) -> llama_cpp.llama_context_p:
+def _open(
+    model: Model, size: int, threads: int, sequences: int, own_kernel: bool
+) -> llama_cpp.llama_context_p:
     params = llama_cpp.llama_context_default_params()
     params.n_ctx, params.n_seq_max = max(size * sequences, BATCH), sequences
     if sequences == 1:
@@ -241,6 +244,8 @@ def _open(model: Model, size: int, threads: int, sequences: int) -> llama_cpp.ll
     params.n_threads = params.n_threads_batch = threads
     params.swa_full = True
     params.offload_kqv = params.op_offload = model.gpu_layers != 0
+    if own_kernel:
+        kernel.attach(params)
     prepare()
     if not (handle := llama_cpp.llama_init_from_model(model.handle, params)):
         raise DistillError(

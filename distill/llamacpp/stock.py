@@ -11,6 +11,7 @@ from llama_cpp.llama_speculative import LlamaDraftModel
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from distill.errors import BadValue
+from distill.llamacpp import kernel
 from distill.llamacpp.chain import Chain
 from distill.llamacpp.context import Context, allow_trees
 from distill.llamacpp.model import Model
@@ -28,8 +29,10 @@ class SharedLlama(StockLlama):
     _turn = 0  # changes whenever the cache changes hands
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "context_params" and self._drafted:  # the constructor has no arguments for these
-            allow_trees(value)
+        if name == "context_params":  # the constructor has no arguments for these
+            kernel.attach(value)
+            if self._drafted:
+                allow_trees(value)
         super().__setattr__(name, value)
 
     def _lend(self, model: Model) -> Context:

@@ -73,7 +73,6 @@ def test_it_learns_that_four_tokens_are_cheaper_than_three(monkeypatch):
     machine = Machine(monkeypatch, mostly(0.7), 0.05)
     machine.run([0], 1500)
     assert machine.sizes[4] > 0.7 * machine.sizes.total() and machine.sizes[3] < 10
-    assert machine.controller.costs.best_length(0.7) == 3
 
 
 @pytest.mark.parametrize("draft_cost", [0.05, 0.4])

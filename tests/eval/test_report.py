@@ -10,6 +10,7 @@ from scipy import stats
 
 import distill
 from distill.eval.figures import best_draft, interval, loops
+from distill.eval.stock_estimate import best_length
 
 
 def test_eval_gives_the_figures_and_keeps_text_as_text(gguf_of, tmp_path, command):
@@ -70,3 +71,11 @@ def test_best_goes_by_time_beyond_the_noise():
 
 def test_loops_are_recognised():
     assert loops([*range(20), *[1, 2, 3] * 12]) and not loops([*range(60), 1, 1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    "draft, agreement, expected",
+    [(0.1, 0.5, (1, 1.5 / 1.2)), (0.1, 1, (3, 4 / 2)), (0.5, 0, (1, 1 / 1.6))],
+)
+def test_llama_server_gets_the_length_that_its_own_costs_favour(draft, agreement, expected):
+    assert best_length([2, 2.2, 3.6, 3.4, 5], 2 * draft, agreement) == pytest.approx(expected)

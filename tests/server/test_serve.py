@@ -10,7 +10,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import httpx
 import llama_cpp
 import openai
 import pytest
@@ -52,9 +51,12 @@ def client(path):
 @pytest.fixture(scope="module")
 def stock(path):
     llama = llama_cpp.Llama(str(path), verbose=False, n_threads=2)
-    return lambda messages, **options: llama.create_chat_completion(messages, **options)["choices"][
-        0
-    ]["message"]["content"]
+
+    def answer(messages, **options):
+        (choice,) = llama.create_chat_completion(messages, **options)["choices"]
+        return choice["message"]["content"]
+
+    return answer
 
 
 def chat(client, messages=ASK, **options):
@@ -63,7 +65,8 @@ def chat(client, messages=ASK, **options):
 
 
 def health(client):
-    return httpx.get(str(client.base_url.join("/health"))).json()
+    keyless = client.with_options(api_key="wrong")
+    return keyless.get(str(client.base_url.join("/health")), cast_to=object)
 
 
 def test_answers_are_the_stock_classs_whole_or_streamed(client, stock):

@@ -1,0 +1,175 @@
+// Multiplies Q8_0 weights by a few tokens at once, which is what verifying a draft spends time on.
+//
+// The results are llama.cpp's, bit for bit: a row's sum is kept in the same eight lanes, and added
+// up in the same order. Only the schedule differs.
+
+#include <immintrin.h>
+#include <string.h>
+
+#include "ggml-cpu.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 8")
+
+enum { BLOCK = 32, INPUT_BLOCKS = 8192, TILE_VECTORS = 2 };
+
+typedef struct { uint16_t scale; int8_t values[BLOCK]; } Block;
+
+#ifdef __AVX512VNNI__  // A vector holds a block from each of two rows.
+
+// The instruction wants unsigned inputs, so they are raised by 128. `start` takes that back: for
+// four weights it is 128 * (4 + the sum of their complements), or -128 times their sum.
+enum { VECTOR_ROWS = 2, TILE_TOKENS = 8, INPUT_OFFSET = 128 };
+
+typedef __m512 Sums;
+typedef struct { __m512i values, start; __m512 scales; } Weights;
+
+INLINE Weights load(const Block *first, int64_t stride) {
+    const Block *second = first + stride;
+    __m512i values = _mm512_inserti64x4(
+        _mm512_castsi256_si512(_mm256_loadu_si256((const void *)first->values)),
+        _mm256_loadu_si256((const void *)second->values), 1);
+    __m512i start = _mm512_dpbusd_epi32(
+        _mm512_set1_epi32(4 * INPUT_OFFSET), _mm512_set1_epi8((char)INPUT_OFFSET), ~values);
+    __m256i scales = _mm256_blend_epi32(
+        _mm256_set1_epi16(first->scale), _mm256_set1_epi16(second->scale), 0xF0);
+    return (Weights){values, start, _mm512_cvtph_ps(scales)};
+}
+
+INLINE Sums add_product(Sums sums, Weights weights, __m256i input, float scale) {
+    __m512i twice = _mm512_broadcast_i64x4(input);
+    __m512i dots = _mm512_dpbusd_epi32(weights.start, twice, weights.values);
+    return _mm512_fmadd_ps(weights.scales * scale, _mm512_cvtepi32_ps(dots), sums);
+}
+
+#else  // AVX2: a vector holds one block.
+
+enum { VECTOR_ROWS = 1, TILE_TOKENS = 4, INPUT_OFFSET = 0 };
+
+typedef __m256 Sums;
+typedef struct { __m256i values, sizes; __m256 scales; } Weights;
+
+INLINE Weights load(const Block *block, int64_t stride) {
+    (void)stride;
+    __m256i values = _mm256_loadu_si256((const void *)block->values);
+    __m256 scales = _mm256_cvtph_ps(_mm_set1_epi16(block->scale));
+    return (Weights){values, _mm256_abs_epi8(values), scales};
+}
+
+INLINE Sums add_product(Sums sums, Weights weights, __m256i input, float scale) {
+    __m256i pairs = _mm256_maddubs_epi16(weights.sizes, _mm256_sign_epi8(input, weights.values));
+    __m256i dots = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    return _mm256_fmadd_ps(weights.scales * scale, _mm256_cvtepi32_ps(dots), sums);
+}
+
+#endif
+
+enum { TILE_ROWS = TILE_VECTORS * VECTOR_ROWS };
+
+// Quantised tokens. Each tile of them is stored block by block, as it is read.
+typedef struct { __m256i values[INPUT_BLOCKS]; float scales[INPUT_BLOCKS]; } Inputs;
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+INLINE float total(const float *lane) {
+    float even = (lane[0] + lane[4]) + (lane[2] + lane[6]);
+    return even + ((lane[1] + lane[5]) + (lane[3] + lane[7]));
+}
+
+static void quantise(const float *tokens, int64_t count, int64_t blocks, Inputs *into) {
+    ggml_from_float_t from_float = ggml_get_type_traits_cpu(GGML_TYPE_Q8_0)->from_float;
+    Block row[blocks];
+    for (int64_t token = 0; token < count; token++) {
+        from_float(tokens + token * blocks * BLOCK, row, blocks * BLOCK);
+        int64_t place = token % TILE_TOKENS, first = token - place;
+        for (int64_t block = 0; block < blocks; block++) {
+            int64_t at = first * blocks + block * least(count - first, TILE_TOKENS) + place;
+            __m256i values = _mm256_loadu_si256((const void *)row[block].values);
+            into->values[at] = _mm256_add_epi8(values, _mm256_set1_epi8((char)INPUT_OFFSET));
+            into->scales[at] = _cvtsh_ss(row[block].scale);
+        }
+    }
+}
+
+// `tokens` is a constant wherever this is inlined, so every sum stays in a register.
+INLINE void tile(const Block *rows, int64_t blocks, const __m256i *values, const float *scales,
+                 int tokens, float *out, int64_t out_stride) {
+    Sums sums[TILE_VECTORS][TILE_TOKENS] = {0};
+    const Block *coming = rows + 2 * TILE_ROWS * blocks;  // a prefetch past the end is harmless
+    for (int64_t block = 0; block < blocks; block++, values += tokens, scales += tokens) {
+        UNROLLED for (size_t byte = 0; byte < TILE_ROWS * sizeof(Block); byte += 64)
+            __builtin_prefetch((const char *)(coming + block * TILE_ROWS) + byte, 0, 2);
+        Weights weights[TILE_VECTORS];
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+            weights[v] = load(rows + v * VECTOR_ROWS * blocks + block, blocks);
+        UNROLLED for (int t = 0; t < tokens; t++)
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+                sums[v][t] = add_product(sums[v][t], weights[v], values[t], scales[t]);
+    }
+    UNROLLED for (int t = 0; t < tokens; t++)
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+            float lanes[VECTOR_ROWS][8];
+            memcpy(lanes, &sums[v][t], sizeof lanes);
+            for (int row = 0; row < VECTOR_ROWS; row++)
+                out[t * out_stride + v * VECTOR_ROWS + row] = total(lanes[row]);
+        }
+}
+
+static void multiply_rows(const Block *rows, int64_t blocks, const Inputs *inputs, int64_t count,
+                          float *out, int64_t out_stride) {
+    for (int64_t first = 0; first < count; first += TILE_TOKENS) {
+#define TILE_OF(tokens) case tokens: \
+    tile(rows, blocks, inputs->values + first * blocks, inputs->scales + first * blocks, \
+         least(tokens, TILE_TOKENS), out + first * out_stride, out_stride); break;
+        switch (least(count - first, TILE_TOKENS)) {
+            TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6) TILE_OF(7) TILE_OF(8)
+        }
+    }
+}
+
+// Each thread quantises the tokens for itself, so none waits for another.
+static void multiply(struct ggml_tensor *product, int thread, int threads, void *unused) {
+    (void)unused;
+    static _Thread_local Inputs inputs;
+    const struct ggml_tensor *weights = product->src[0], *tokens = product->src[1];
+    int64_t blocks = weights->ne[0] / BLOCK, rows = weights->ne[1], tiles = rows / TILE_ROWS;
+    int64_t group = INPUT_BLOCKS / blocks, all = ggml_nrows(tokens);
+    for (int64_t first = 0; first < all; first += group) {
+        int64_t count = least(group, all - first);
+        quantise((const float *)tokens->data + first * blocks * BLOCK, count, blocks, &inputs);
+        for (int64_t i = tiles * thread / threads; i < tiles * (thread + 1) / threads; i++)
+            multiply_rows((const Block *)weights->data + i * TILE_ROWS * blocks, blocks, &inputs,
+                          count, (float *)product->data + first * rows + i * TILE_ROWS, rows);
+    }
+}
+
+static bool suits(const struct ggml_tensor *node) {
+    static const int32_t no_hints[GGML_MAX_OP_PARAMS / sizeof(int32_t)];
+    const struct ggml_tensor *weights = node->src[0], *tokens = node->src[1];
+    return node->op == GGML_OP_MUL_MAT && weights->type == GGML_TYPE_Q8_0
+        && !weights->extra  // llama.cpp has repacked them for a kernel of its own
+        && weights->op == GGML_OP_NONE && ggml_is_matrix(weights) && ggml_is_contiguous(weights)
+        && weights->ne[0] <= BLOCK * INPUT_BLOCKS && weights->ne[1] % TILE_ROWS == 0
+        && tokens->type == GGML_TYPE_F32 && ggml_is_contiguous(tokens)
+        && !memcmp(node->op_params, no_hints, sizeof no_hints);
+}
+
+static struct ggml_tensor custom;  // as ggml describes a call of `multiply`
+
+__attribute__((constructor)) static void describe(void) {
+    struct ggml_init_params room = {.mem_size = ggml_tensor_overhead(), .no_alloc = true};
+    struct ggml_context *context = ggml_init(room);
+    custom = *ggml_custom_4d(
+        context, GGML_TYPE_F32, 1, 1, 1, 1, NULL, 0, multiply, GGML_N_TASKS_MAX, NULL);
+    ggml_free(context);
+}
+
+// An eval callback. llama.cpp shows it each node before computing any; it asks to see no result.
+bool take_over(struct ggml_tensor *node, bool asking, void *unused) {
+    (void)unused;
+    if (asking && suits(node)) {
+        node->op = custom.op;
+        memcpy(node->op_params, custom.op_params, sizeof custom.op_params);
+    }
+    return false;
+}

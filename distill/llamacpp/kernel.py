@@ -1,0 +1,81 @@
+"""Builds `kernel.c` on first use, and puts it into a context. Without it, only speed is lost."""
+
+import ctypes
+import os
+import shlex
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from distill.files import atomic, digest
+from distill.hub import cache_home
+from distill.llamacpp.library import prepare
+from distill.progress import note
+
+SWITCH = "DISTILL_KERNEL"
+
+_SOURCE = Path(__file__).with_suffix(".c")
+_PACKAGE = Path(llama_cpp.__file__).parent
+# Best first. Each has llama.cpp's names for what it needs, and the compiler's.
+_AVX2 = {"AVX2": "-mavx2", "FMA": "-mfma", "F16C": "-mf16c"}
+_KINDS = {"avx512": _AVX2 | {"AVX512": "-mavx512f", "AVX512_VNNI": "-mavx512vnni"}, "avx2": _AVX2}
+
+
+def attach(params: llama_cpp.llama_context_params) -> None:
+    if kind := in_use():
+        params.cb_eval = _callback(kind)
+
+
+def in_use() -> str | None:
+    """The kind of kernel that new contexts get."""
+    allowed = list(_KINDS) if (asked := os.environ.get(SWITCH)) in (None, "") else [asked]
+    kind = next((kind for kind in suitable() if kind in allowed), None)
+    return kind if kind and _callback(kind) else None
+
+
+@cache
+def suitable() -> list[str]:
+    """The kinds that use only instructions which this llama.cpp uses too."""
+    prepare()
+    # Another backend would abort at our operation, and another build may not match the headers.
+    devices = llama_cpp.llama_cpp._lib.ggml_backend_dev_count()
+    if sys.platform != "linux" or devices != 1 or "LLAMA_CPP_LIB_PATH" in os.environ:
+        return []
+    features = llama_cpp.llama_print_system_info().decode()
+    return [kind for kind, needs in _KINDS.items() if all(f" {n} = 1" in features for n in needs)]
+
+
+@cache
+def _callback(kind: str) -> Any:
+    flags = ["-O2", "-shared", "-fPIC", *_KINDS[kind].values()]
+    key = digest(_SOURCE.read_text(), flags, llama_cpp.__version__)
+    library = cache_home() / "kernels" / f"{key}.so"
+    try:
+        if not library.exists():
+            _compile(flags, library)
+        function = ctypes.CDLL(str(library)).take_over
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        cause = (getattr(error, "stderr", "") or str(error)).strip().partition("\n")[0]
+        note(
+            f"Q8_0 models will run slower, as our kernel can't be built or loaded: {cause}. "
+            f"Set $CC to a C compiler, or {SWITCH}=off to do without."
+        )
+        return None
+    return ctypes.cast(function, llama_cpp.ggml_backend_sched_eval_callback)
+
+
+def _compile(flags: list[str], library: Path) -> None:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    ggml = [
+        f"-I{_PACKAGE.parent / 'include'}",
+        f"-L{_PACKAGE / 'lib'}",
+        "-lggml-base",
+        "-lggml-cpu",
+    ]
+    with atomic(library) as scratch:
+        command = [*compiler, *flags, str(_SOURCE), *ggml, "-o", str(scratch)]
+        subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)

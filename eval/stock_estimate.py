@@ -1,0 +1,33 @@
+"""What a draft should do in stock llama-server, whose batches can cost more than ours."""
+
+from time import perf_counter
+
+import numpy as np
+
+from distill.llamacpp import Context, Model
+
+LONGEST = 7
+
+_TIMINGS = 3
+
+
+def batch_seconds(model: Model, threads: int, largest: int) -> list[float]:
+    """For each number of tokens from 1, on llama.cpp's own kernels."""
+    context = Context(model, largest, threads, own_kernel=False)
+
+    def timed(tokens: int) -> float:
+        context.rewind(0)
+        began = perf_counter()
+        context.feed([0] * tokens, tokens)
+        return perf_counter() - began
+
+    rounds = [[timed(size + 1) for size in range(context.size)] for _ in range(_TIMINGS)]
+    return np.min(rounds, 0).tolist()
+
+
+def best_length(verify: list[float], draft: float, agreement: float) -> tuple[int, float]:
+    """The best fixed length, and its speed-up. `verify[k]` is a batch with k drafted tokens."""
+    lengths = np.arange(len(verify))
+    speedups = verify[0] * np.cumsum(agreement**lengths) / (verify + lengths * draft)
+    best = int(speedups[1:].argmax()) + 1
+    return best, float(speedups[best])
