@@ -9,8 +9,8 @@ LARGEST_BATCH = 16
 _DRAFT, _READ = LARGEST_BATCH, LARGEST_BATCH + 1  # after the batch sizes
 
 # Standard deviations, all of log seconds.
-_NOISE = 0.08  # of one timing
-_SHARED_DRIFT, _OWN_DRIFT = 0.02, 0.004  # between timings: of the machine, and of one cost
+_NOISE = 0.15  # of one timing
+_SHARED_DRIFT, _OWN_DRIFT = 0.05, 0.004  # between timings: of the machine, and of one cost
 _STEPS = 0.25  # of one batch size from a smooth curve
 _OUTLIER = 2.0  # a timing can be too slow by accident, but not too fast
 _OPTIMISM = 0.4

@@ -24,7 +24,7 @@ _SURE = 0.8  # lookup's chance, above which the model is not asked
 _FORESIGHT = 3  # passes of the draft that are planned ahead
 _RUNNER_UP = 0.4  # how often the second guess is right, where the first is not
 _COPY_GOES_ON = 0.7
-_PACE_RATE = 0.03
+_PACE_RATE = 0.015
 _TYPICAL_ANSWER, _SKIMMED = 200, 24  # tokens
 
 
