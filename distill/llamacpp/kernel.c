@@ -15,30 +15,60 @@ enum { BLOCK = 32, INPUT_BLOCKS = 8192, TILE_VECTORS = 2, ROWS_AHEAD = 8 };
 
 typedef struct { uint16_t scale; int8_t values[BLOCK]; } Block;
 
-#ifdef __AVX512VNNI__  // A vector holds a block from each of two rows.
+#ifdef __AVX512BW__  // A vector holds a block from each of two rows.
+
+enum { VECTOR_ROWS = 2, TILE_TOKENS = 8 };
+
+#ifdef __AVX512VNNI__
 
 // The instruction wants unsigned inputs, so they are raised by 128. `start` takes that back: for
 // four weights it is 128 * (4 + the sum of their complements), or -128 times their sum.
-enum { VECTOR_ROWS = 2, TILE_TOKENS = 8, INPUT_OFFSET = 128 };
+enum { INPUT_OFFSET = 128 };
+
+typedef struct { __m512i values, start; } Integers;
+
+INLINE Integers prepare(__m512i values) {
+    __m512i start = _mm512_dpbusd_epi32(
+        _mm512_set1_epi32(4 * INPUT_OFFSET), _mm512_set1_epi8((char)INPUT_OFFSET), ~values);
+    return (Integers){values, start};
+}
+
+INLINE __m512i dot(Integers weights, __m512i input) {
+    return _mm512_dpbusd_epi32(weights.start, input, weights.values);
+}
+
+#else  // The instruction wants one side unsigned, so the weights' signs move to the input.
+
+enum { INPUT_OFFSET = 0 };
+
+typedef struct { __m512i sizes; __mmask64 negative; } Integers;
+
+INLINE Integers prepare(__m512i values) {
+    return (Integers){_mm512_abs_epi8(values), _mm512_movepi8_mask(values)};
+}
+
+INLINE __m512i dot(Integers weights, __m512i input) {
+    input = _mm512_mask_sub_epi8(input, weights.negative, _mm512_setzero_si512(), input);
+    return _mm512_madd_epi16(_mm512_maddubs_epi16(weights.sizes, input), _mm512_set1_epi16(1));
+}
+
+#endif
 
 typedef __m512 Sums;
-typedef struct { __m512i values, start; __m512 scales; } Weights;
+typedef struct { Integers integers; __m512 scales; } Weights;
 
 INLINE Weights load(const Block *first, int64_t stride) {
     const Block *second = first + stride;
     __m512i values = _mm512_inserti64x4(
         _mm512_castsi256_si512(_mm256_loadu_si256((const void *)first->values)),
         _mm256_loadu_si256((const void *)second->values), 1);
-    __m512i start = _mm512_dpbusd_epi32(
-        _mm512_set1_epi32(4 * INPUT_OFFSET), _mm512_set1_epi8((char)INPUT_OFFSET), ~values);
     __m256i scales = _mm256_blend_epi32(
         _mm256_set1_epi16(first->scale), _mm256_set1_epi16(second->scale), 0xF0);
-    return (Weights){values, start, _mm512_cvtph_ps(scales)};
+    return (Weights){prepare(values), _mm512_cvtph_ps(scales)};
 }
 
 INLINE Sums add_product(Sums sums, Weights weights, __m256i input, float scale) {
-    __m512i twice = _mm512_broadcast_i64x4(input);
-    __m512i dots = _mm512_dpbusd_epi32(weights.start, twice, weights.values);
+    __m512i dots = dot(weights.integers, _mm512_broadcast_i64x4(input));
     return _mm512_fmadd_ps(weights.scales * scale, _mm512_cvtepi32_ps(dots), sums);
 }
 

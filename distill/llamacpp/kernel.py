@@ -22,7 +22,8 @@ _SOURCE = Path(__file__).with_suffix(".c")
 _PACKAGE = Path(llama_cpp.__file__).parent
 # Best first. Each has llama.cpp's names for what it needs, and the compiler's.
 _AVX2 = {"AVX2": "-mavx2", "FMA": "-mfma", "F16C": "-mf16c"}
-_KINDS = {"avx512": _AVX2 | {"AVX512": "-mavx512f", "AVX512_VNNI": "-mavx512vnni"}, "avx2": _AVX2}
+_AVX512 = _AVX2 | {"AVX512": "-mavx512bw"}
+_KINDS = {"vnni": _AVX512 | {"AVX512_VNNI": "-mavx512vnni"}, "avx512": _AVX512, "avx2": _AVX2}
 
 
 def attach(params: llama_cpp.llama_context_params) -> None:
