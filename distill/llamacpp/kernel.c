@@ -11,7 +11,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8")
 
-enum { BLOCK = 32, INPUT_BLOCKS = 8192, TILE_VECTORS = 2, ROWS_AHEAD = 8 };
+enum { BLOCK = 32, INPUT_BLOCKS = 8192, TILE_VECTORS = 2, BLOCKS_AHEAD = 24 };
 
 typedef struct { uint16_t scale; int8_t values[BLOCK]; } Block;
 
@@ -125,10 +125,12 @@ static void quantise(const float *tokens, int64_t count, int64_t blocks, Inputs 
 INLINE void tile(const Block *rows, int64_t blocks, const __m256i *values, const float *scales,
                  int tokens, float *out, int64_t out_stride) {
     Sums sums[TILE_VECTORS][TILE_TOKENS] = {0};
-    const Block *coming = rows + ROWS_AHEAD * blocks;  // a prefetch past the end is harmless
     for (int64_t block = 0; block < blocks; block++, values += tokens, scales += tokens) {
-        UNROLLED for (size_t byte = 0; byte < TILE_ROWS * sizeof(Block); byte += 64)
-            __builtin_prefetch((const char *)(coming + block * TILE_ROWS) + byte, 0, 2);
+        // Past its end, a row's prefetch moves on to the next tile. Past the last, it is harmless.
+        int64_t ahead = block + BLOCKS_AHEAD;
+        if (ahead >= blocks) ahead += (TILE_ROWS - 1) * blocks;
+        UNROLLED for (int row = 0; row < TILE_ROWS; row++)
+            __builtin_prefetch(rows + row * blocks + ahead);
         Weights weights[TILE_VECTORS];
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
             weights[v] = load(rows + v * VECTOR_ROWS * blocks + block, blocks);
