@@ -6,16 +6,21 @@ INSTALLED := .venv/installed
 
 install: $(INSTALLED)
 
+# Some GCC releases miscompile llama.cpp's AMX code unless dead stores are kept.
+KEEP_STORES := -fno-tree-dse -fno-dse
+AMX_FLAGS = $(shell grep -qs amx_int8 /proc/cpuinfo \
+	&& $(CXX) $(KEEP_STORES) -Werror -E -x c++ /dev/null >/dev/null 2>&1 && echo $(KEEP_STORES))
+
 # torch goes first and pinned, so that nothing else pulls in another build of it.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	@echo "Installing. llama-cpp-python compiles for 5 to 12 minutes the first time."
-	$(BIN)/pip install --quiet --editable '.[train,serve,dev]'
+	CXXFLAGS="$(CXXFLAGS) $(AMX_FLAGS)" $(BIN)/pip install --quiet --editable '.[train,serve,dev]'
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/distill run --teacher HuggingFaceTB/SmolLM2-360M-Instruct --size 25% --budget 10m --out runs/demo
+	$(BIN)/distill run --teacher HuggingFaceTB/SmolLM2-360M-Instruct --budget 10m --out runs/demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest

@@ -31,7 +31,9 @@ def main(target: str = "smollm2-1.7b", draft: str = SIBLING) -> None:
         figures[name] = {"plain": report["plain"]["tokens_per_second"]} | {
             key: found[key] for key in ("tokens_per_second", "speedup", "agreement", "identical")
         }
-        served = distill.chat(target, draft, QUESTION, quiet=True, **placed)
+        served = distill.chat(
+            target, draft, QUESTION, temperature=0, draft_max=3, quiet=True, **placed
+        )
         on_cpu = figures["both on the CPU"]["agreement"]
         met |= {
             f"{name}: only near-ties flip": all(f["logit_gap"] < NEAR_TIE for f in found["flips"]),

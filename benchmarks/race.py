@@ -135,7 +135,7 @@ class Track:
         results: Results = defaultdict(list)
         ranked, running = list(settings), len(settings)
         with ExitStack() as servers:
-            askers = {name: self._peer(servers, flags) for name, flags in settings.items()}
+            askers = {name: self.peer(servers, flags) for name, flags in settings.items()}
             for quantile in quantiles:
                 left = {name: askers[name] for name in ranked[:running]}
                 lap(left, by_length[int(quantile * len(by_length))], 0, HEAT_TOKENS, results)
@@ -145,7 +145,7 @@ class Track:
                 running = max(running * 2 // 3, 2)
         return ranked
 
-    def against_the_peer(self, finalists: int, apart: bool) -> dict[str, Any]:
+    def best_settings(self, finalists: int) -> dict[str, list[object]]:
         """With more than one finalist, plain decoding is among them."""
         settings = peer_settings(self.draft)
         ranked = self.heats(
@@ -154,13 +154,16 @@ class Track:
         modes = {mode: [*settings[ranked[0]], "-fa", mode] for mode in ("on", "off")}
         mode = self.heats(modes, 0.2, 0.5, 0.8)[0]
         chosen = list(dict.fromkeys([ranked[0], PLAIN, *ranked]))[:finalists]
-        best = {f"{name}, -fa {mode}": [*settings[name], "-fa", mode] for name in chosen}
+        return {f"{name}, -fa {mode}": [*settings[name], "-fa", mode] for name in chosen}
+
+    def against_the_peer(self, finalists: int, apart: bool) -> dict[str, Any]:
+        best = self.best_settings(finalists)
         ours = {"ours": ""} | ({"ours without our kernel": "off"} if apart else {})
         with ExitStack() as servers:
-            askers = {name: self._peer(servers, flags) for name, flags in best.items()}
+            askers = {name: self.peer(servers, flags) for name, flags in best.items()}
             for name, switch in ours.items():
-                askers[name] = partial(ask, servers.enter_context(self._ours(self.draft, switch)))
-            results, figures = self._race(askers, self.prompts)
+                askers[name] = partial(ask, servers.enter_context(self.ours(self.draft, switch)))
+            results, figures = self.race(askers, self.prompts)
         for temperature in TEMPERATURES:
             peer = max(best, key=lambda name: speed(*results[name, temperature]))
             for name in ours:
@@ -175,15 +178,15 @@ class Track:
 
     def with_a_useless_draft(self, count: int) -> dict[str, Any]:
         """The target's prompt is cached for both, so the draft's reading of it counts in full."""
-        with self._ours(scrambled(self.draft)) as url:
+        with self.ours(scrambled(self.draft)) as url:
             askers = {"useless": partial(ask, url), "plain": partial(ask, url, draft_max=0)}
-            results, figures = self._race(askers, self.prompts[:count], askers["plain"])
+            results, figures = self.race(askers, self.prompts[:count], askers["plain"])
         return figures | {
             f"at {t}": ratio(results["useless", t], results["plain", t], whole=True)
             for t in TEMPERATURES
         }
 
-    def _race(
+    def race(
         self, askers: dict[str, Asker], prompts: list[Messages], primer: Asker | None = None
     ) -> tuple[Results, dict[str, Any]]:
         results: Results = defaultdict(list)
@@ -204,11 +207,11 @@ class Track:
             for name in askers
         }
 
-    def _peer(self, servers: ExitStack, flags: list[object]) -> Asker:
+    def peer(self, servers: ExitStack, flags: list[object]) -> Asker:
         command = [self.program, "-m", self.target, *peer_flags(CONTEXT), *flags]
         return partial(ask, servers.enter_context(serving(command)))
 
-    def _ours(self, draft: Path, switch: str = "") -> Any:
+    def ours(self, draft: Path, switch: str = "") -> Any:
         command = ["env", f"{kernel.SWITCH}={switch}", sys.executable, "-m", "distill", "serve"]
         return serving([*command, "--target", self.target, "--draft", draft, "--context", CONTEXT])
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from distill.commands.check import check_draft
     from distill.commands.evaluate import evaluate
     from distill.commands.export import export_gguf
+    from distill.commands.plan import plan_run
     from distill.commands.prune import prune_model
     from distill.commands.run import run
     from distill.commands.serve import serve
@@ -24,6 +25,7 @@ __all__ = [
     "check_draft",
     "evaluate",
     "export_gguf",
+    "plan_run",
     "prune_model",
     "run",
     "serve",
@@ -36,6 +38,7 @@ _HOMES = {
     "check_draft": "commands.check",
     "evaluate": "commands.evaluate",
     "export_gguf": "commands.export",
+    "plan_run": "commands.plan",
     "prune_model": "commands.prune",
     "run": "commands.run",
     "serve": "commands.serve",

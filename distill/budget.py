@@ -4,6 +4,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+# Shares of the budget. Pruning scales with the text, and training takes what is left.
+GENERATE_UNTIL = {"prune": 0.36, "align": 0.36, "eagle3": 0.5}
+TRAIN_UNTIL = 0.9
+
 
 @dataclass
 class Allowance:

@@ -10,7 +10,7 @@ from distill.errors import DistillError
 from distill.files import atomic, check_format, read_json, write_json
 from distill.vocab import shared_prefix
 
-FORMAT = 1
+FORMAT = 2
 TOP_K = 32
 
 # One row a token. `top` and `logprob` describe the token that comes next; what they leave of the
@@ -20,6 +20,11 @@ Sample = np.ndarray
 
 MOST_BYTES = 8 << 30
 _LONGEST_JOINED = 2048
+
+
+def row_type(features: int) -> np.dtype:
+    """For a head, a row also has the teacher's hidden states at its token."""
+    return np.dtype([*ROW.descr, ("features", "<f2", (features,))]) if features else ROW
 
 
 class Role(IntEnum):
@@ -51,6 +56,15 @@ def joined(samples: list[Sample], opening: int, context: int) -> list[Sample]:
     return sequences
 
 
+def token_uses(samples: list[Sample], vocab_size: int) -> np.ndarray:
+    """How often the teacher would write each token."""
+    uses = np.zeros(vocab_size)
+    for sample in samples:
+        taught = np.flatnonzero(sample["role"])
+        np.add.at(uses, sample["top"][taught], np.exp(sample["logprob"][taught], dtype=float))
+    return uses
+
+
 _HELD_OUT_EVERY = 24
 _MOST_HELD_OUT = 256
 
@@ -58,8 +72,11 @@ _MOST_HELD_OUT = 256
 class Cache:
     """`fingerprint` names the teacher, template and data; another one's shards are refused."""
 
-    def __init__(self, folder: Path, fingerprint: str) -> None:
+    def __init__(
+        self, folder: Path, fingerprint: str, features: int = 0, most_bytes: int | None = None
+    ) -> None:
         self.folder, self._index = folder, folder / "index.json"
+        self.row, self._most_bytes = row_type(features), most_bytes or MOST_BYTES
         self._state = {"format": FORMAT, "fingerprint": fingerprint}
         self.shards: list[list[int]] = []  # the lengths of each shard's samples
         self.written = 0  # tokens that have a distribution
@@ -72,7 +89,7 @@ class Cache:
     @property
     def room(self) -> int:
         """How many more rows fit."""
-        return MOST_BYTES // ROW.itemsize - sum(map(sum, self.shards))
+        return self._most_bytes // self.row.itemsize - sum(map(sum, self.shards))
 
     def append(self, samples: list[Sample]) -> None:
         with atomic(self._shard(len(self.shards))) as scratch, scratch.open("wb") as file:
@@ -99,7 +116,9 @@ class Cache:
         answered = [i for i, sample in enumerate(samples) if (sample["role"] == Role.ANSWER).any()]
         if len(answered) < 2:
             raise DistillError("the teacher wrote too little. Raise --budget or --tokens.")
-        held = set(answered[:: max(_HELD_OUT_EVERY, len(answered) // _MOST_HELD_OUT)])
+        # The stride only doubles, so that more text never holds out what was trained on.
+        doublings = (len(answered) // (_HELD_OUT_EVERY * 2 * _MOST_HELD_OUT)).bit_length()
+        held = set(answered[:: _HELD_OUT_EVERY << doublings])
         return [s for i, s in enumerate(samples) if i not in held], [
             samples[i] for i in sorted(held)
         ]

@@ -13,7 +13,7 @@ from distill.progress import note
 
 app = typer.Typer(
     help="Make and measure speculative-decoding drafts for llama.cpp.",
-    epilog="Example: distill run --teacher smollm2-360m --size 25% --budget 30m",
+    epilog="Example: distill run --teacher smollm2-360m --budget 30m",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -34,22 +34,61 @@ Context = Annotated[int, Option(help="The most tokens in a prompt and its answer
 Draft = Annotated[str | None, Option(help="A model, or lookup.")]
 DraftMax = Annotated[str, Option(help="Tokens drafted a step.", metavar="N|auto")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Out = Annotated[str | None, Option(help="The run folder; by default runs/TEACHER.")]
+Budget = Annotated[str | None, Option(help="Wall-clock time: 90s, 30m (default), 2h.")]
+Tokens = Annotated[str | None, Option(help="Instead of a budget, text to write: 200k.")]
+Method = Annotated[str, Option(help="prune, align, eagle3, or auto: the fastest here.")]
+Student = Annotated[str | None, Option(help="A small model to start from.", metavar="MODEL")]
+Target = Annotated[str | None, Option(help="The GGUF you will run.", metavar="GGUF")]
+Quant = Annotated[str, Option(help="The draft's quantisation, or auto: the fastest here.")]
+Against = Annotated[list[str] | None, Option(help="Measure it too.", metavar="DRAFT")]
+Until = Annotated[str, Option(help="generate, prune, train, export or eval.")]
+
+
+@app.command()
+def plan(
+    teacher: Model,
+    size: Size = None,
+    out: Out = None,
+    data: Data = None,
+    budget: Budget = None,
+    tokens: Tokens = None,
+    method: Method = "auto",
+    student: Student = None,
+    target: Target = None,
+    quant: Quant = "auto",
+    against: Against = None,
+    until: Until = "eval",
+    prompts: Prompts = None,
+    device: Device = "auto",
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    draft_gpu_layers: DraftGpuLayers = None,
+    context: Context = 4096,
+    seed: int = 0,
+    as_json: Json = False,
+) -> None:
+    """Show what run would make with the same options, and why."""
+    options = _options(locals())
+    for name in ("data", "against", "until", "prompts", "context", "seed"):  # none changes it
+        del options[name]
+    _print(distill.plan_run(**options), "show_plan", as_json)
 
 
 @app.command()
 def run(
     teacher: Model,
     size: Size = None,
-    out: Annotated[str | None, Option(help="The run folder; by default runs/TEACHER.")] = None,
+    out: Out = None,
     data: Data = None,
-    budget: Annotated[str | None, Option(help="Wall-clock time: 90s, 30m (default), 2h.")] = None,
-    tokens: Annotated[str | None, Option(help="Instead of a budget, text to write: 200k.")] = None,
-    method: Annotated[str, Option(help="prune, align, or auto (align if --student).")] = "auto",
-    student: Annotated[str | None, Option(help="A small model to align.", metavar="MODEL")] = None,
-    target: Annotated[str | None, Option(help="The GGUF you will run.", metavar="GGUF")] = None,
-    quant: Annotated[str, Option(help="The draft's quantisation.")] = "Q8_0",
-    against: Annotated[list[str] | None, Option(help="Measure it too.", metavar="DRAFT")] = None,
-    until: Annotated[str, Option(help="generate, prune, train, export or eval.")] = "eval",
+    budget: Budget = None,
+    tokens: Tokens = None,
+    method: Method = "auto",
+    student: Student = None,
+    target: Target = None,
+    quant: Quant = "auto",
+    against: Against = None,
+    until: Until = "eval",
     prompts: Prompts = None,
     device: Device = "auto",
     threads: Threads = None,
@@ -88,10 +127,11 @@ def export(
     out: Annotated[str, Option(metavar="FILE.gguf")],
     match: Annotated[str | None, Option(help="Take its vocabulary.", metavar="TARGET")] = None,
     quant: Annotated[str | None, Option(help="F16, Q8_0, Q4_0, Q4_K_M and others.")] = None,
+    head_tokens: Annotated[str | None, Option(help="Draft only the commonest: 16k.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write a model as a GGUF."""
-    _print(distill.export_gguf(model, out, match=match, quant=quant), "show_export", as_json)
+    _print(distill.export_gguf(**_options(locals())), "show_export", as_json)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""What a step costs on this machine, learnt from the steps that are really taken."""
+"""What a step costs on this machine, learnt from the steps taken, and the speed that follows."""
 
 import math
 
@@ -14,6 +14,12 @@ _SHARED_DRIFT, _OWN_DRIFT = 0.05, 0.004  # between timings: of the machine, and 
 _STEPS = 0.25  # of one batch size from a smooth curve
 _OUTLIER = 2.0  # a timing can be too slow by accident, but not too fast
 _OPTIMISM = 0.4
+
+# Of decoding in general, fitted to the built-in prompts.
+_COPYING, _COPY = 0.15, 0.7  # the share of steps that follow an n-gram, and each token's chance
+_DOUBT = 0.6  # how far the draft's confidence tells a likely guess from an unlikely one
+_DEEPER, _RUNNER_UP = 0.95, 0.45  # as shares of the agreement
+_OVERHEAD = 0.03  # of a step, outside llama.cpp
 
 
 class Costs:
@@ -78,3 +84,40 @@ class AssumedCosts(Costs):
 
     def timed_draft(self, tokens: int, seconds: float) -> None:
         pass
+
+
+def ceiling(verify: list[float]) -> float:
+    """The speed-up from a free draft that is always right."""
+    return max((drafted + 1) / cost for drafted, cost in enumerate(verify))
+
+
+def expected_speedup(verify: list[float], draft: float, agreement: float) -> float:
+    """Of the controller with n-grams and a model of this cost and top-1 agreement.
+
+    Each step falls in one kind of text and takes the best batch for it. At the fastest pace, the
+    steps' tokens just pay for their time, so iterating finds it (Dinkelbach's method).
+    """
+    doubt = min(agreement, 1 - agreement) * _DOUBT
+    kinds = [(_COPYING, _choices(verify, 0, _COPY, _COPY, 0))]
+    for first in (agreement + doubt, agreement - doubt):
+        choices = _choices(verify, draft, first, agreement * _DEEPER, agreement * _RUNNER_UP)
+        kinds.append(((1 - _COPYING) / 2, choices))
+    pace = 1.0
+    for _ in range(8):
+        best = [share * max(rows, key=lambda r: r[0] - pace * r[1]) for share, rows in kinds]
+        tokens, time = np.sum(best, 0)
+        pace = float(tokens / time)
+    return pace
+
+
+def _choices(
+    verify: list[float], draft: float, first: float, later: float, runner_up: float
+) -> np.ndarray:
+    """[choices, 2]: the tokens and the time of each depth and size of batch."""
+    rows, chances, reach = [(1.0, 1.0)], [], 1.0
+    for passes, chance in enumerate([first, *[later] * 6], 1):
+        chances += [reach * chance, reach * (1 - chance) * runner_up]
+        reach *= chance
+        tokens = 1 + np.cumsum(sorted(chances, reverse=True))
+        rows += zip(tokens, np.add(verify[1:], passes * draft + _OVERHEAD), strict=False)
+    return np.array(rows)

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from distill.eval import tables, verdict
 from distill.progress import printable
-from distill.units import show_bytes, show_count
+from distill.units import show_bytes, show_count, show_duration
 
 
 def show_report(report: dict[str, Any]) -> None:
@@ -30,6 +30,19 @@ def show_report(report: dict[str, Any]) -> None:
         _say(*(f"  {command}" for command in draft["commands"].values()))
     if "run" in report:
         _say("", f"The draft and report.html are in {report['run']['folder']}")
+
+
+def show_plan(plan: dict[str, Any]) -> None:
+    _table(tables.plan_table(plan))
+    _say(tables.plan_conditions(plan), "")
+    _say(f"Plan: {' '.join(plan['why'])}", style="bold")
+    _say(
+        f"In {show_duration(plan['seconds'])}, the teacher should write about "
+        f"{show_count(plan['teacher_tokens'])} tokens. The run needs "
+        f"{show_bytes(plan['memory_bytes'])} of memory and at most {show_bytes(plan['disk_bytes'])} "
+        f"of disk, of which the cache takes up to {show_bytes(plan['cache_bytes'])}.",
+        *(f"It does not fit here: it {reason}." for reason in plan["reasons"]),
+    )
 
 
 def show_pruning(report: dict[str, Any]) -> None:

@@ -53,9 +53,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_format(record: dict[str, Any], known: int, path: Path) -> dict[str, Any]:
-    if record.get("format") != known:
+    """`known` is the newest format. Each earlier one is a subset of it."""
+    if record.get("format") not in range(1, known + 1):
         raise DistillError(
-            f"{path} has format {record.get('format')}, and this release reads format {known}. "
+            f"{path} has format {record.get('format')}, and this release reads up to {known}. "
             "Upgrade draftsmith, or use another folder."
         )
     return record

@@ -30,7 +30,10 @@ _SIBLINGS = {
     r"\bgpt2": "distilbert/distilgpt2",
 }
 
-_METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_METADATA = [
+    *("*config.json", "*.index.json", "tokenizer*", "*tokens*.json", "chat_template.*"),
+    *("vocab.json", "merges.txt"),
+]
 
 
 def sibling_of(name: str) -> str | None:
@@ -63,8 +66,8 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
 
 @cache
 def _download(repo: str, *patterns: str) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import tqdm
+    from huggingface_hub import errors, hf_hub_download, model_info, snapshot_download
+    from huggingface_hub.utils import filter_repo_objects, tqdm
 
     class DelayedBar(tqdm):
         """Silent when everything is already in the cache."""
@@ -72,12 +75,18 @@ def _download(repo: str, *patterns: str) -> Path:
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 2, "leave": False})
 
+    wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"]}
+
     try:
-        return Path(
-            snapshot_download(
-                repo, allow_patterns=list(patterns), ignore_patterns=["*/*"], tqdm_class=DelayedBar
-            )
-        )
+        listed = model_info(repo).siblings or []
+    except Exception:  # offline or refused: `snapshot_download` tries the cache, and says which
+        listed = []
+    try:
+        # File by file, since some mirrors lack the listing that `snapshot_download` asks for.
+        if names := list(filter_repo_objects((file.rfilename for file in listed), **wanted)):
+            paths = [hf_hub_download(repo, name, tqdm_class=DelayedBar) for name in names]
+            return Path(paths[0]).parent
+        return Path(snapshot_download(repo, tqdm_class=DelayedBar, **wanted))
     except errors.GatedRepoError:
         raise DistillError(
             f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "

@@ -4,82 +4,71 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from distill import plan
 from distill.errors import DistillError
 from distill.eval.drafting import LOOKUP
 from distill.eval.measure import Trial
 from distill.files import digest
-from distill.hub import locate, sibling_of
-from distill.machine import Placement, require_disk, require_memory
+from distill.hub import locate
 from distill.models import require_compatible, tokenizer_of, vocabulary_of
+from distill.planner.brief import AUTO, Brief
+from distill.planner.candidates import Candidate, candidates
+from distill.planner.choice import Plan, make_plan
 from distill.progress import note
 from distill.prompts import Prompt, fitting
-from distill.rundir import stored_run
-from distill.shape import Shape
 from distill.template import Template
 from distill.vocab import Vocabulary, mismatches, same_language
 from distill.weights import Weights, model_fingerprint
 
-_GUESSED_TOKENS_PER_SECOND = 500  # only to size the cache before anything has been timed
+_MOST_HELD_OUT, _HELD_OUT_EVERY = 24, 5  # rows of the user's data
 
 
 @dataclass(frozen=True)
 class Job:
-    teacher: Weights
-    target: Path | None  # where the user gave one, or the teacher is a GGUF
-    start: Weights | None  # the model to align; without one, the teacher is pruned
-    shape: Shape  # the student's
+    brief: Brief
+    candidate: Candidate
+    plan: Plan
     data: list[Prompt]
+    held_out: list[Prompt]  # of the data
     prompts: list[Prompt]  # to measure on
     rivals: list[str]
-    seconds: float | None
-    tokens: int | None
-    quant: str
     trial: Trial
-    placement: Placement
 
     @property
-    def method(self) -> str:
-        return "align" if self.start else "prune"
+    def start(self) -> Weights | None:
+        """The smaller model that the draft is made from, if any."""
+        return None if self.candidate.source is self.brief.teacher else self.candidate.source
+
+    @property
+    def training_prompts(self) -> list[Prompt]:
+        held_out = {digest(prompt.messages) for prompt in self.held_out}
+        return [prompt for prompt in self.data if digest(prompt.messages) not in held_out]
 
     def settings(self) -> dict[str, Any]:
         """What must be the same for a folder's finished stages to be reused."""
-        return {
-            "method": self.method,
-            "size": self.shape.parameters,
-            "budget": self.seconds,
-            "tokens": self.tokens,
-            "quant": self.quant,
+        return _identity(self.candidate) | {
+            "budget": self.brief.seconds,
+            "tokens": self.brief.tokens,
+            "quant": self.brief.quant or AUTO,
             "seed": self.trial.seed,
         }
 
     def fingerprints(self) -> dict[str, Any]:
         return {
-            "teacher": model_fingerprint(self.teacher.path),
-            "target": self.target and model_fingerprint(self.target),
+            "teacher": model_fingerprint(self.brief.teacher.path),
+            "target": self.brief.target and model_fingerprint(self.brief.target),
             "student": self.start and model_fingerprint(self.start.path),
             "data": digest([prompt.messages for prompt in self.data]),
         }
 
-    def require_room(self, out: Path) -> None:
-        big, small = self.teacher.shape, self.shape
-        way_out = "Use a smaller --size, a smaller teacher, or a larger machine."
-        require_memory(plan.run_memory(big, small), "this run", way_out)
-        if not stored_run(out):
-            tokens = self.tokens or round((self.seconds or 0) * _GUESSED_TOKENS_PER_SECOND)
-            require_disk(plan.run_disk(big, small, tokens, converts=self.target is None), out)
-
     def with_vocabularies_checked(self) -> "Job":
         """Also adds the known off-the-shelf draft to the rivals, if it fits."""
-        name = self.target or self.teacher.name
+        teacher, target = self.brief.teacher, self.brief.target
+        name = target or teacher.name
         tokenizer = tokenizer_of(name)
-        vocabulary, limit = (
-            tokenizer.vocabulary,
-            min(self.trial.context, self.teacher.shape.context),
-        )
+        vocabulary, limit = tokenizer.vocabulary, min(self.trial.context, teacher.shape.context)
         prompts = fitting(self.prompts, Template(tokenizer), limit - self.trial.max_tokens)
-        if self.target and self.target != self.teacher.path:
-            _require_same_ids(self.teacher.name, vocabulary, name)
+        if target and target != teacher.path:
+            _require_same_ids(teacher.name, vocabulary, name)
         if self.start and not same_language(
             vocabulary.tokens, vocabulary_of(self.start.path).tokens
         ):
@@ -94,7 +83,7 @@ class Job:
         return replace(self, prompts=prompts, rivals=list(dict.fromkeys(rivals)))
 
     def fetch_weights(self) -> None:
-        for weights in filter(None, (self.teacher, self.start)):
+        for weights in filter(None, (self.brief.teacher, self.start)):
             locate(weights.name)
             weights.verify()
         for rival in self.rivals:
@@ -102,22 +91,47 @@ class Job:
                 locate(rival)
 
     def _sibling(self, vocabulary: Vocabulary) -> list[str]:
-        teacher = self.teacher
-        sibling = sibling_of(teacher.name) or (
-            teacher.gguf and sibling_of(teacher.gguf.get("general.name", ""))
-        )
-        if not sibling:
+        if not (sibling := self.brief.sibling):
             return []
         try:
-            if Weights(locate(sibling, weights=False)).shape.parameters >= teacher.shape.parameters:
-                return []
-            if not (problems := mismatches(vocabulary, vocabulary_of(sibling))):
-                locate(sibling)
-                return [sibling]
+            if not (problems := mismatches(vocabulary, vocabulary_of(sibling.path))):
+                locate(sibling.name)
+                return [sibling.name]
         except DistillError as error:
             problems = [str(error)]
-        note(f"The off-the-shelf {sibling} is left out: {problems[0]}")
+        note(f"The off-the-shelf {sibling.name} is left out: {problems[0]}")
         return []
+
+
+def decide(brief: Brief, stored: dict[str, Any] | None) -> tuple[Brief, Candidate, Plan]:
+    """Whatever the brief leaves open, a `stored` run has already settled."""
+    was = stored["settings"] if stored else {}
+    if not brief.quant and was.get("quant", AUTO) != AUTO:
+        brief = replace(brief, quant=was["quant"])
+    found, notes = candidates(brief)
+    if stored:
+        found = [c for c in found if _identity(c).items() <= was.items()][:1] or found[:1]
+        if stored["plan"] and (was["budget"], was["tokens"]) == (brief.seconds, brief.tokens):
+            return brief, found[0], stored["plan"]
+    candidate, plan = make_plan(brief, found, notes)
+    if not plan["fits"]:
+        raise DistillError(
+            f"this run {', and '.join(plan['reasons'])}. "
+            "Use a smaller --size, a smaller teacher, or a larger machine."
+        )
+    return brief, candidate, plan
+
+
+def hold_out(data: list[Prompt], count: int | None) -> list[Prompt]:
+    """Distinct rows to measure on, whatever the file's order. None is as many as it can spare."""
+    distinct = {digest(prompt.messages): prompt for prompt in data}
+    if count is None:
+        count = min(len(distinct) // _HELD_OUT_EVERY, _MOST_HELD_OUT)
+    return [distinct[key] for key in sorted(distinct)[:count]] if count > 1 else []
+
+
+def _identity(candidate: Candidate) -> dict[str, Any]:
+    return {"method": candidate.method, "size": candidate.shape.parameters}
 
 
 def _require_same_ids(teacher: str, vocabulary: Vocabulary, target: str | Path) -> None:

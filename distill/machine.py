@@ -59,23 +59,26 @@ def free_memory() -> int:
     return free
 
 
-def require_memory(needed: int, job: str, way_out: str) -> None:
-    if needed > (free := free_memory()):
-        raise DistillError(
-            f"{job} needs about {show_bytes(needed)} of memory; {show_bytes(free)} is free. "
-            + way_out
-        )
-
-
-def require_disk(needed: int, path: Path) -> None:
+def free_disk(path: Path) -> int:
     folder = next(
         parent for parent in (path.absolute(), *path.absolute().parents) if parent.exists()
     )
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise DistillError(
-            f"{path} needs about {show_bytes(needed)} of disk; {show_bytes(free)} is free. "
-            "Free some space, or write to another disk."
-        )
+    return shutil.disk_usage(folder).free
+
+
+def lacking(needed: int, free: int, what: str) -> str | None:
+    words = f"needs about {show_bytes(needed)} of {what}; {show_bytes(free)} is free"
+    return words if needed > free else None
+
+
+def require_memory(needed: int, job: str, way_out: str) -> None:
+    if reason := lacking(needed, free_memory(), "memory"):
+        raise DistillError(f"{job} {reason}. {way_out}")
+
+
+def require_disk(needed: int, path: Path) -> None:
+    if reason := lacking(needed, free_disk(path), "disk"):
+        raise DistillError(f"{path} {reason}. Free some space, or write to another disk.")
 
 
 def release_memory() -> None:

@@ -10,13 +10,14 @@ from distill.errors import DistillError
 from distill.export.convert import FORMAT, convert, vocabulary_keys
 from distill.export.hf_tokenizer import write_tokenizer
 from distill.export.tokenizer import load_vocabulary
+from distill.families.eagle3 import DRAFT_IDS
 from distill.families.family import Family
 from distill.files import atomic, write_json
 from distill.hub import cache_home, locate
 from distill.llamacpp import Model
 from distill.progress import note
 from distill.shape import Shape
-from distill.vocab import Vocabulary, mismatches, source_rows, take_rows
+from distill.vocab import Vocabulary, mismatches, take_rows
 from distill.weights import Read, Weights, model_fingerprint, open_gguf
 
 TARGET_QUANT = "Q8_0"
@@ -66,7 +67,13 @@ def require_compatible(target: str | Path, vocabulary: Vocabulary, draft: str | 
 
 
 def write_student(
-    folder: Path, family: Family, shape: Shape, read: Read, target: Model, tokenizer_source: Path
+    folder: Path,
+    family: Family,
+    shape: Shape,
+    read: Read,
+    target: Model,
+    tokenizer_source: Path,
+    draft_ids: np.ndarray | None = None,
 ) -> None:
     """An ordinary transformers folder. A folder's tokenizer is copied, a GGUF's is rebuilt."""
     from safetensors.numpy import save_file
@@ -77,6 +84,8 @@ def write_student(
     with atomic(folder) as scratch:
         scratch.mkdir()
         tensors = {stored.name: stored.pack(read) for stored in family.hf_tensors(shape)}
+        if draft_ids is not None:
+            tensors[DRAFT_IDS] = draft_ids - np.arange(len(draft_ids))
         save_file(tensors, scratch / "model.safetensors", metadata={"format": "pt"})
         write_json(scratch / "config.json", family.write_config(shape) | ids | {"dtype": "float32"})
         if tokenizer_source.is_file():
@@ -85,9 +94,8 @@ def write_student(
             shutil.copyfile(file, scratch / file.name)
 
 
-def reading_as(target: Vocabulary, own: Vocabulary, read: Read) -> Read:
-    """`read`, with the token tables rearranged for the target's vocabulary."""
-    rows = source_rows(target.tokens, own.tokens)
+def reading_as(rows: np.ndarray, read: Read) -> Read:
+    """`read`, with the token tables rearranged as `source_rows` says."""
 
     def matched(name: str) -> np.ndarray:
         return (

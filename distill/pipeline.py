@@ -5,15 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from distill import plan
-from distill.budget import Allowance
-from distill.cache import Cache
+from distill.budget import GENERATE_UNTIL, TRAIN_UNTIL, Allowance
+from distill.cache import Cache, token_uses
 from distill.compute.device import open_device
 from distill.eval.drafting import LOOKUP
 from distill.eval.figures import Report
 from distill.eval.measure import measure
 from distill.eval.page import write_page
-from distill.export.convert import convert, tensor_types, vocabulary_keys
+from distill.export.convert import common_tokens, convert, vocabulary_keys
+from distill.families.eagle3 import HeadShape
 from distill.files import digest, read_json, remove, write_json
 from distill.job import Job
 from distill.llamacpp import Model, gpu_layers_for
@@ -26,37 +29,39 @@ from distill.models import (
     vocabulary_of,
     write_student,
 )
+from distill.planner.packing import pack
 from distill.progress import note
-from distill.prune.calibration import first_tokens
+from distill.prune.calibration import first_tokens, renumbered
 from distill.prune.cut import cut
-from distill.rundir import STAGES, RunDir
+from distill.rundir import CHECKPOINT, STAGES, RunDir, seconds_before
 from distill.teacher.generate import generate
+from distill.train.head_start import first_head
 from distill.units import show_duration
+from distill.vocab import source_rows
 
-# Shares of the budget. Pruning scales with the text, and training takes what is left.
-_GENERATE_UNTIL, _TRAIN_UNTIL = 0.36, 0.91
-_PASSES = 2  # over the text, when the run is sized by tokens
+_PASSES = {"prune": 2, "align": 2, "eagle3": 4}  # over the text, when the run is sized by tokens
+_JUDGED = 1500, 8000  # tokens of held-out text on which packings are compared
 
 
 class Pipeline:
     def __init__(self, job: Job, run: RunDir) -> None:
-        self._job, self._run, self._folder = job, run, run.folder
-        self._target = job.target or run.folder / "target.gguf"
-        self._device = open_device(job.placement)
+        self._job, self._brief, self._run, self._folder = job, job.brief, run, run.folder
+        self._target = job.brief.target or run.folder / "target.gguf"
+        self._device = open_device(job.brief.placement)
 
     def run(self, until: str) -> Report:
-        job, run = self._job, self._run
+        job, run, teacher = self._job, self._run, self._brief.teacher
         if not self._target.exists():
-            note(f"Converting {job.teacher.name} to {TARGET_QUANT}, into {self._target}")
-            convert(job.teacher.path, self._target, TARGET_QUANT, name=short_name(job.teacher.name))
+            note(f"Converting {teacher.name} to {TARGET_QUANT}, into {self._target}")
+            convert(teacher.path, self._target, TARGET_QUANT, name=short_name(teacher.name))
         self._rivals = {name: None if name == LOOKUP else as_gguf(name) for name in job.rivals}
         self._forget_what_is_stale()
         for stage in STAGES[: STAGES.index(until) + 1]:
             if stage in run.stages:
                 note(f"{stage}: done earlier")
                 continue
-            if job.seconds:
-                left = show_duration(max(job.seconds - run.seconds, 0))
+            if self._brief.seconds:
+                left = show_duration(max(self._seconds_until(1), 0))
                 note(f"{stage}: starting, {left} of the budget left")
             run.finish(stage, getattr(self, f"_{stage}")())
             gc.collect()
@@ -69,34 +74,48 @@ class Pipeline:
         return report
 
     def _generate(self) -> dict[str, Any]:
-        job = self._job
-        layers = gpu_layers_for(job.placement.device, job.placement.gpu_layers)
-        allowance = Allowance(
-            self._seconds_until(_GENERATE_UNTIL), job.tokens, saved=self._run.save
-        )
+        job, brief, shape = self._job, self._brief, self._job.candidate.shape
+        offloaded = gpu_layers_for(brief.placement.device, brief.placement.gpu_layers)
+        seconds = self._seconds_until(GENERATE_UNTIL[job.candidate.method])
         return generate(
-            job.teacher, Model(self._target, gpu_layers=layers), job.data, self._cache(), allowance,
-            placement=job.placement, seed=job.trial.seed,
-        )  # fmt: skip
+            brief.teacher,
+            Model(self._target, gpu_layers=offloaded),
+            job.training_prompts,
+            self._cache(),
+            Allowance(seconds, brief.tokens, saved=self._run.save),
+            placement=brief.placement,
+            seed=job.trial.seed,
+            layers=shape.target_layers if isinstance(shape, HeadShape) else (),
+        )
 
     def _prune(self) -> dict[str, Any]:
-        job, target, cache = self._job, Model(self._target, vocab_only=True), self._cache()
-        source = job.start or job.teacher
-        if job.start:
-            shape, read, summary = source.shape, source.read, {}
+        """Makes the untrained student."""
+        job, teacher, cache = self._job, self._brief.teacher, self._cache()
+        candidate, target = job.candidate, Model(self._target, vocab_only=True)
+        source, shape, summary, draft_ids = candidate.source, candidate.shape, {}, None
+        rows = source_rows(target.vocabulary.tokens, vocabulary_of(source.path).tokens)
+        if candidate.method == "eagle3":
+            shape = plan.head_shape(replace(teacher.shape, vocab=target.vocab_size))
+            samples = cache.split()[0]
+            uses = token_uses(samples, teacher.shape.vocab)[: shape.vocab]
+            keys = vocabulary_keys(self._target)
+            draft_ids = np.array(common_tokens(keys, shape.draft_vocab, uses))
+            read = first_head(teacher, shape, draft_ids, samples, self._device, job.trial.seed)
+        elif candidate.method == "align":
+            read = reading_as(rows, source.read)
         else:
-            samples = first_tokens(
-                cache.split()[0], plan.calibration_tokens(cache.written, job.shape)
-            )
-            made = cut(source, job.shape, samples, self._device, self._folder, job.trial.seed)
-            shape, read, summary = made.shape, made.read, made.summary()
+            samples = first_tokens(cache.split()[0], plan.calibration_tokens(cache.written, shape))
+            samples = renumbered(samples, rows) if job.start else samples
+            made = cut(source, shape, samples, self._device, self._folder, job.trial.seed)
+            shape, read, summary = made.shape, reading_as(rows, made.read), made.summary()
         write_student(
             self._folder / "untrained",
-            source.family,
+            candidate.family,
             replace(shape, vocab=target.vocab_size),
-            reading_as(target.vocabulary, vocabulary_of(source.path), read),
+            read,
             target,
-            job.target or job.teacher.path,
+            self._brief.target or teacher.path,
+            draft_ids,
         )
         return summary
 
@@ -104,37 +123,44 @@ class Pipeline:
         # transformers takes seconds to import, and only this stage needs it.
         from distill.train import recipe
         from distill.train.gain import tune_gain
+        from distill.train.head import HeadStudent
         from distill.train.student import Student
         from distill.train.trainer import Trainer
 
-        job, (samples, held_out) = self._job, self._cache().split()
-        student = Student(self._folder / "untrained", self._device)
-        tokens = job.tokens and _PASSES * sum(map(len, samples))
-        allowance = Allowance(self._seconds_until(_TRAIN_UNTIL), tokens, saved=self._run.save)
-        trainer = Trainer(student, samples, held_out, job.trial.seed)
-        choose = recipe.for_pretrained if job.start else recipe.for_pruned
-        results = trainer.train(allowance, choose, self._folder / "checkpoint.safetensors")
+        method, (samples, held_out) = self._job.candidate.method, self._cache().split()
+        start = self._folder / ("student" if self._run.state["rounds"] else "untrained")
+        student = (HeadStudent if method == "eagle3" else Student)(start, self._device)
+        tokens = self._brief.tokens and _PASSES[method] * sum(map(len, samples))
+        allowance = Allowance(self._seconds_until(TRAIN_UNTIL), tokens, saved=self._run.save)
+        trainer = Trainer(student, samples, held_out, self._job.trial.seed)
+        choose = {
+            "prune": recipe.for_pruned,
+            "align": recipe.for_pretrained,
+            "eagle3": recipe.for_head,
+        }[method]
+        results = trainer.train(allowance, choose, self._folder / CHECKPOINT)
         if channels := self._run.stages["prune"].get("copying_channels"):
+            assert isinstance(student, Student)
             results |= tune_gain(student, slice(*channels), held_out)
         student.save(self._folder / "student")
         return results
 
     def _export(self) -> dict[str, Any]:
-        draft, name = self._folder / "draft.gguf", f"Draft for {short_name(self._job.teacher.name)}"
-        keys = vocabulary_keys(self._target)
-        # After a deep cut, the first token's state is too sensitive to rounding in these layers.
-        fragile = 2 if self._run.stages["prune"].get("copying_channels") else 0
-        convert(
+        brief, (samples, held_out) = self._brief, self._cache().split()
+        judged = int(np.clip(brief.seconds or (brief.tokens or 0) / 50, *_JUDGED))
+        results = pack(
             self._folder / "student",
-            draft,
-            self._job.quant,
-            match=keys,
-            name=name,
-            small_head=True,
-            f16_layers=fragile,
+            self._folder / "draft.gguf",
+            self._target,
+            brief.quant,
+            (samples, first_tokens(held_out, judged)),
+            brief.placement,
+            name=f"Draft for {short_name(brief.teacher.name)}",
+            # After a deep cut, the first token's state is too sensitive to rounding in these.
+            f16_layers=2 if self._run.stages["prune"].get("copying_channels") else 0,
         )
-        remove(self._folder / "checkpoint.safetensors")
-        return {"types": tensor_types(draft)}
+        remove(self._folder / CHECKPOINT)
+        return results
 
     def _eval(self) -> dict[str, Any]:
         job = self._job
@@ -142,13 +168,13 @@ class Pipeline:
         drafts = own | {
             f"./{name}" if name in own else name: path for name, path in self._rivals.items()
         }
-        seconds = job.seconds and self._seconds_until(1)
+        seconds = self._brief.seconds and self._seconds_until(1)
         report = measure(
             (self._target.name, self._target),
             drafts,
             job.prompts,
             job.trial,
-            job.placement,
+            self._brief.placement,
             seconds,
         )
         write_json(self._folder / "report.json", report)
@@ -165,24 +191,31 @@ class Pipeline:
 
     def _eval_inputs(self) -> str:
         job = self._job
-        return digest(job.rivals, repr(job.prompts), repr(job.trial), repr(job.placement))
+        return digest(job.rivals, repr(job.prompts), repr(job.trial), repr(self._brief.placement))
 
     def _cache(self) -> Cache:
-        return Cache(
-            self._folder / "cache", digest(self._run.state["fingerprints"], self._job.trial.seed)
-        )
+        job = self._job
+        fingerprint = digest(self._run.state["fingerprints"], job.trial.seed)
+        bound = job.plan["cache_bytes"]
+        return Cache(self._folder / "cache", fingerprint, job.candidate.features, bound)
 
     def _seconds_until(self, share: float) -> float:
-        return share * (self._job.seconds or 0) - self._run.seconds
+        """A run that was given more shares out only the addition."""
+        before = seconds_before(self._run.state)
+        return before + share * ((self._brief.seconds or 0) - before) - self._run.seconds
 
     def _summary(self) -> dict[str, Any]:
-        job, stages = self._job, self._run.stages
+        job, state = self._job, self._run.state
+        stages = {name: state["stages"][name] for name in STAGES if name in state["stages"]}
         return {
             "folder": str(self._folder),
-            "name": job.teacher.name,
-            "method": job.method,
-            "teacher": job.teacher.shape.summary(),
-            "student": job.shape.summary(),
-            "seconds": sum(stage["seconds"] for stage in stages.values()),
+            "name": self._brief.teacher.name,
+            "method": job.candidate.method,
+            "teacher": self._brief.teacher.shape.summary(),
+            "student": job.candidate.shape.summary(),
+            "seconds": seconds_before(state) + sum(stage["seconds"] for stage in stages.values()),
             "stages": stages,
+            "rounds": state["rounds"],
+            "plan": job.plan,
+            "prompts": "data" if job.prompts[0] in job.held_out else "other",
         }

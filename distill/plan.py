@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import log
 
-from distill.cache import MOST_BYTES, ROW
+from distill.cache import MOST_BYTES, row_type
 from distill.errors import DistillError
+from distill.families.eagle3 import HeadShape
 from distill.families.family import Family
 from distill.shape import Shape
 from distill.units import parse_size, show_count
@@ -13,6 +14,7 @@ from distill.units import parse_size, show_count
 _BLOCK, _K_BLOCK = 32, 256  # what llama.cpp's quantisations need an input width to divide by
 _MOST_EMBEDDING = 0.55  # of the student
 _TOLERANCE = 0.1
+_HEAD_SIZE, _DRAFT_VOCAB = 64, 12288
 
 
 def student_shape(
@@ -60,6 +62,29 @@ def student_shape(
     )
 
 
+def head_shape(teacher: Shape) -> HeadShape:
+    """No wider than a short run can train, unless that would be a small part of the teacher."""
+    heads = max(min(teacher.hidden, max(1024, teacher.hidden // 2)) // _HEAD_SIZE, 1)
+    hidden, last = heads * _HEAD_SIZE, teacher.layers - 1
+    return HeadShape(
+        layers=1,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=heads,
+        head_size=_HEAD_SIZE,
+        ffn=-(-2 * hidden // _K_BLOCK) * _K_BLOCK,
+        vocab=teacher.vocab,
+        context=teacher.context,
+        norm_eps=1e-6,
+        tied=False,
+        # Most pairs then barely turn, and can match tokens at any distance.
+        rope={"rope_type": "default", "rope_theta": 1e12},
+        target_hidden=teacher.hidden,
+        target_layers=(min(2, last // 2), min(3 * teacher.layers // 4, last), last),
+        draft_vocab=min(_DRAFT_VOCAB, teacher.vocab // _BLOCK * _BLOCK),
+    )
+
+
 def shallower(teacher: Shape, layers: int) -> Shape:
     if not 1 <= layers < teacher.layers:
         raise DistillError(
@@ -90,17 +115,18 @@ def run_memory(teacher: Shape, student: Shape) -> int:
     return max(round(1.1 * teacher.parameters), pruning, training) + (1 << 30)
 
 
+def cache_bytes(tokens: int, features: int, free: int) -> int:
+    """Where the cache stops: well beyond the expected text, and within half of the free disk."""
+    wanted = max(4 * tokens * row_type(features).itemsize, 1 << 28)
+    return min(wanted, max(free // 2, 1 << 28)) if features else min(wanted, MOST_BYTES)
+
+
 def run_disk(teacher: Shape, student: Shape, tokens: int, *, converts: bool) -> int:
-    """With `converts`, the teacher passes through F16 on its way to Q8_0."""
-    cache = min(2 * tokens * ROW.itemsize, MOST_BYTES)
+    """Without the cache. With `converts`, the teacher passes through F16 on its way to Q8_0."""
     checkpoints = 32 * student.layers * student.block_parameters
     pruning = pruning_disk(teacher, student, calibration_tokens(tokens, student))
     return (
-        round(3.1 * teacher.parameters * converts)
-        + cache
-        + pruning
-        + checkpoints
-        + 8 * student.parameters
+        round(3.1 * teacher.parameters * converts) + pruning + checkpoints + 16 * student.parameters
     )
 
 

@@ -11,10 +11,13 @@ from filelock import FileLock, Timeout
 from distill.errors import DistillError
 from distill.files import check_format, read_json, remove, write_json
 
-FORMAT = 1
+FORMAT = 2
 STAGES = ("generate", "prune", "train", "export", "eval")
 
+CHECKPOINT = "checkpoint.safetensors"
+
 _LOCK = ".lock"
+_GROWS = ("budget", "tokens")
 
 
 def stored_run(folder: Path) -> dict[str, Any] | None:
@@ -26,7 +29,11 @@ def stored_run(folder: Path) -> dict[str, Any] | None:
     state = read_json(index)
     if "fingerprints" not in state:
         raise DistillError(f"{index} is not ours. Choose another --out.")
-    return check_format(state, FORMAT, index)
+    return _added_in_format_2() | check_format(state, FORMAT, index) | {"format": FORMAT}
+
+
+def _added_in_format_2() -> dict[str, Any]:
+    return {"plan": None, "held_out_rows": 0, "rounds": []}
 
 
 def _is_scratch(path: Path) -> bool:
@@ -37,12 +44,18 @@ def _state(folder: Path, settings: dict[str, Any], fingerprints: dict[str, Any])
     """Where to go on from. Stages made with other settings are never reused."""
     if not (state := stored_run(folder)):
         identity = {"settings": settings, "fingerprints": fingerprints}
-        return {"format": FORMAT, **identity, "seconds": 0, "stages": {}}
+        return {"format": FORMAT, **identity, "seconds": 0, "stages": {}, **_added_in_format_2()}
     for name, value in settings.items():
-        if (was := state["settings"].get(name)) != value:
+        was = state["settings"].get(name)
+        grown = name in _GROWS and was and value and value > was
+        if was != value and not (grown and "train" in state["stages"]):
             raise DistillError(
-                f"{folder} was started with {name} {was}, not {value}. "
-                "Repeat the first command to resume it, or choose another --out."
+                f"{folder} was started with {name} {was}, not {value}. Repeat the first command "
+                + (
+                    "to finish it, then give it more."
+                    if grown
+                    else "to resume it, or choose another --out."
+                )
             )
     for name, value in fingerprints.items():
         if state["fingerprints"].get(name) != value:
@@ -50,7 +63,27 @@ def _state(folder: Path, settings: dict[str, Any], fingerprints: dict[str, Any])
                 f"{folder} was started with another {name}. "
                 "Repeat the first command to resume it, or choose another --out."
             )
+    if any(state["settings"].get(name) != settings[name] for name in _GROWS):
+        remove(folder / CHECKPOINT)
+        return _next_round(state) | {"settings": settings}
     return state
+
+
+def _next_round(state: dict[str, Any]) -> dict[str, Any]:
+    """A trained run was given more. It keeps its text and its student, and does the rest again."""
+    stages = state["stages"]
+    done = {
+        "seconds": state["seconds"] - seconds_before(state) - stages["prune"]["seconds"],
+        "teacher_tokens": stages["generate"]["tokens"],
+        "trained_tokens": stages["train"]["tokens"],
+        "agreement": stages["train"]["agreement"],
+    }
+    return state | {"stages": {"prune": stages["prune"]}, "rounds": [*state["rounds"], done]}
+
+
+def seconds_before(state: dict[str, Any]) -> float:
+    """What earlier rounds took."""
+    return sum(done["seconds"] for done in state["rounds"])
 
 
 class RunDir:
@@ -67,7 +100,9 @@ class RunDir:
         settings: dict[str, Any],
         fingerprints: dict[str, Any],
         set_up_seconds: float,
+        decisions: dict[str, Any],
     ) -> Iterator["RunDir"]:
+        """`decisions` are stored, so that a resumed run keeps to them."""
         stored_run(folder)
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / _LOCK)
@@ -80,7 +115,7 @@ class RunDir:
         try:
             for leftover in list(folder.rglob(".*.partial")):  # from a run that was killed
                 remove(leftover)
-            run = cls(folder, _state(folder, settings, fingerprints), set_up_seconds)
+            run = cls(folder, _state(folder, settings, fingerprints) | decisions, set_up_seconds)
             run.save()
             yield run
         finally:
@@ -92,7 +127,7 @@ class RunDir:
         return float(time.monotonic() - self._zero)
 
     def finish(self, stage: str, results: dict[str, Any]) -> None:
-        earlier = sum(done["seconds"] for done in self.stages.values())
+        earlier = seconds_before(self.state) + sum(done["seconds"] for done in self.stages.values())
         self.stages[stage] = results | {"seconds": self.seconds - earlier}
         self.save()
 

@@ -13,13 +13,15 @@ from gguf import GGMLQuantizationType
 
 from distill.errors import DistillError
 from distill.families import family_of
+from distill.families.eagle3 import DRAFT_IDS, EAGLE3, HeadShape, is_head
 from distill.families.metadata import read_metadata
 from distill.files import fingerprint, read_json
 from distill.gguf_file import GGUFFile, Tensor, is_gguf, split_parts
+from distill.hub import locate
 
 Read = Callable[[str], np.ndarray]
 
-_FLOATS = {name: GGMLQuantizationType[name] for name in ("F32", "F16", "BF16")}
+_TYPES = {name: GGMLQuantizationType[name] for name in ("F32", "F16", "BF16", "I64")}
 
 
 class Weights:
@@ -34,7 +36,9 @@ class Weights:
                 self.shape = read_metadata(self.family, self.gguf)
             else:
                 config = _read_config(path)
-                self.family = family_of(str(config.get("model_type")))
+                self.family = (
+                    EAGLE3 if is_head(config) else family_of(str(config.get("model_type")))
+                )
                 self.shape = self.family.read_config(config)
             self._dims = self.shape.tensors()
         except DistillError as error:
@@ -51,6 +55,14 @@ class Weights:
         stored = self._stored[name]
         return stored.unpack(self._tensors[stored.name].floats(), name, self._dims)
 
+    def draft_ids(self) -> np.ndarray:
+        """Of an EAGLE-3 head: the token that each of its output rows stands for."""
+        assert isinstance(self.shape, HeadShape)
+        found, rows = _map_shards(self.path).get(DRAFT_IDS), self.shape.draft_vocab
+        if not found or (found.type, found.dims) != (_TYPES["I64"], (rows,)):
+            raise DistillError(f"{self.name} has no valid {DRAFT_IDS}. Download it again.")
+        return found.data.view("<i8") + np.arange(rows)
+
     def verify(self) -> None:
         """Raises unless every tensor is there, whole and of the right shape."""
         _ = self._tensors
@@ -62,13 +74,21 @@ class Weights:
         for stored in self._stored.values():
             # Checkpoints of a bare base model lack the outermost prefix.
             tensor = found.get(stored.name) or found.get(stored.name.partition(".")[2])
-            if tensor is None or tensor.dims != stored.dims(self._dims):
+            if not tensor or tensor.type == _TYPES["I64"] or tensor.dims != stored.dims(self._dims):
                 raise DistillError(
                     f"{self.name} has no float tensor {stored.name} of shape "
                     f"{stored.dims(self._dims)}, which its config calls for. Download it again."
                 )
             tensors[stored.name] = tensor
         return tensors
+
+
+def open_model(model: str | Path) -> Weights:
+    """A model that writes text on its own. No weights are fetched."""
+    weights = Weights(locate(model, weights=False), str(model))
+    if isinstance(weights.shape, HeadShape):
+        raise DistillError(f"{model} is an EAGLE-3 head. Give a whole language model.")
+    return weights
 
 
 def open_gguf(path: Path) -> GGUFFile:
@@ -129,7 +149,7 @@ def _map_shard(path: Path) -> dict[str, Tensor]:
         raise ValueError("the header is longer than the file")
     tensors = {}
     for name, entry in json.loads(data[8:start].tobytes()).items():
-        if (kind := _FLOATS.get(entry.get("dtype"))) is not None and entry["shape"]:
+        if (kind := _TYPES.get(entry.get("dtype"))) is not None and entry["shape"]:
             layout = gguf.quant_shape_to_byte_shape(entry["shape"], kind)
             rows = data[start + entry["data_offsets"][0] :][: prod(layout)].reshape(layout)
             tensors[name] = Tensor(tuple(entry["shape"]), kind, np.asarray(rows))

@@ -5,13 +5,15 @@ from pathlib import Path
 
 from distill.cost import AssumedCosts, Costs
 from distill.errors import BadValue
-from distill.eval.drafters import Drafter
+from distill.eval.drafters import Drafter, NeuralDrafter
+from distill.eval.drafters.eagle import EagleDrafter
 from distill.eval.drafters.lookup import LookupDrafter
 from distill.eval.drafters.model import ModelDrafter
 from distill.eval.proposers import Proposer
 from distill.eval.proposers.controller import Controller
 from distill.eval.proposers.fixed import FixedLength
-from distill.llamacpp import Context, Model
+from distill.gguf_file import GGUFFile
+from distill.llamacpp import HEAD_TOKENS, Context, HeadContext, Model, TrimmedContext
 
 LOOKUP = "lookup"
 LONGEST_DRAFT = 64
@@ -26,9 +28,29 @@ def require_length(draft_max: int | None) -> None:
 
 
 def load(path: Path, gpu_layers: int) -> Model:
-    model = Model(path, gpu_layers=gpu_layers)
-    model.require_rollback()
+    """A draft. One with a trimmed head runs from a copy, so its own weights stay on disk."""
+    model = Model(path, gpu_layers=gpu_layers, vocab_only=HEAD_TOKENS in GGUFFile(path).metadata)
+    if not model.is_head:
+        model.require_rollback()
     return model
+
+
+def drafter_for(
+    target: Context | None, draft: Model, size: int, threads: int, scratch: Path | None = None
+) -> NeuralDrafter:
+    """`scratch` takes any file that it needs, in place of the cache."""
+    if draft.is_head:
+        if not target:
+            raise BadValue(
+                f"{draft.name} is an EAGLE-3 head, and llama_cpp.Llama can't give it the target's "
+                "hidden states. Use distill.Llama(draft_model=...)."
+            )
+        return EagleDrafter(HeadContext(draft, target, threads), target)
+    trimmed = HEAD_TOKENS in draft.file.metadata
+    context = (
+        TrimmedContext(draft, size, threads, scratch) if trimmed else Context(draft, size, threads)
+    )
+    return ModelDrafter(context, (target or context).vocab_size)
 
 
 class Drafting:
@@ -36,7 +58,7 @@ class Drafting:
 
     def __init__(
         self,
-        target: Model | None,
+        target: Context | None,
         draft: Model | None,
         size: int,
         threads: int,
@@ -45,9 +67,9 @@ class Drafting:
         known = target or draft
         assert known
         lookup, share = LookupDrafter(known.vocab_size), _USUAL_SHARE
-        model = ModelDrafter(Context(draft, size, threads), known.vocab_size) if draft else None
+        model = drafter_for(target, draft, size, threads) if draft else None
         if target and draft:
-            share = _OVERHEAD * draft.file_size / target.file_size
+            share = _OVERHEAD * draft.step_bytes / target.model.step_bytes
         self.drafter: Drafter = model or lookup
         self.controller = Controller(lookup, model, Costs(share))
         assumed = AssumedCosts(share, on_gpu)

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distill import machine
+from distill.cost import ceiling
 from distill.errors import DistillError
 from distill.eval import figures
 from distill.eval.drafting import LONGEST_DRAFT, Drafting, load
 from distill.eval.figures import Report
 from distill.eval.race import Contender, Race, Round, answer
 from distill.eval.sampling import Sampler
-from distill.eval.stock_estimate import LONGEST, batch_seconds, best_length
+from distill.eval.stock_estimate import LONGEST, batch_seconds, best_length, draft_seconds
+from distill.eval.timing import ROOM, time_steps
 from distill.eval.verdict import commands
 from distill.llamacpp import Context, Model, gpu_layers_for, kernel
 from distill.machine import Placement
@@ -61,7 +63,8 @@ def measure(
 ) -> Report:
     """`drafts` maps names to GGUFs, or None for lookup. Prompts beyond `seconds` are left out."""
     began = time.monotonic()
-    model = _load(target[1], placement, placement.gpu_layers)
+    model = Model(target[1], gpu_layers=gpu_layers_for(placement.device, placement.gpu_layers))
+    model.require_rollback()
     template, limit = Template(model), min(trial.context, model.trained_context)
     prompts = fitting(prompts, template, limit - trial.max_tokens)
     encoded = [template.encode(prompt.messages) for prompt in prompts]
@@ -69,15 +72,18 @@ def measure(
     threads = placement.thread_count
     stock_verify = batch_seconds(model, threads, LONGEST + 1)
     context = Context(model, size, threads)
-    models = {
-        name: _load(path, placement, placement.draft_gpu_layers)
-        for name, path in drafts.items()
-        if path
-    }
-    stock_steps = {name: batch_seconds(draft, threads, 1)[0] for name, draft in models.items()}
-    loaded = [Drafting(model, models.get(name), size, threads) for name in drafts]
+    layers = gpu_layers_for(placement.device, placement.draft_gpu_layers)
+    models = {name: load(path, layers) for name, path in drafts.items() if path}
+    loaded = [Drafting(context, models.get(name), size, threads) for name in drafts]
     contenders = [Contender(d.drafter, d.proposer(trial.draft_max)) for d in loaded]
     _warm_up(context, template, contenders, trial)
+    context.rewind(max(min(len(context.tokens[0]), context.size - ROOM), 1))
+    timings = time_steps(context, [draft.drafter for draft in loaded])
+    stock_steps = {
+        name: draft_seconds(models[name], threads, share * stock_verify[0])
+        for name, share in zip(drafts, timings.drafts, strict=True)
+        if name in models
+    }
     race = Race(context, contenders, trial.max_tokens, trial.temperature, trial.seed)
     rounds: list[Round] = []
     with progress("eval") as advance:
@@ -95,7 +101,10 @@ def measure(
         found = figures.draft_figures(rounds, index, trial.temperature == 0)
         length, estimate = best_length(stock_verify, stock_steps.get(name, 0), found["agreement"])
         found["llama_server_estimate"] = estimate if path else None
-        found["commands"] = commands(target[1], path, trial.draft_max, trial.draft_max or length)
+        found["cost"], head = timings.drafts[index], name in models and models[name].is_head
+        found["commands"] = commands(
+            target[1], path, trial.draft_max, trial.draft_max or length, head=head
+        )
         results.append({"name": name, "draft_max": trial.draft_max, **found})
     return {
         "format": FORMAT,
@@ -108,16 +117,14 @@ def measure(
             "threads": threads,
             "kernel": kernel.in_use(),
             "gpu_layers": model.gpu_layers,
+            "verify": timings.verify,
+            "ceiling": ceiling(timings.verify),
             "steal": max(r.steal for r in rounds),
         },
         "plain": figures.plain_figures(rounds),
         "drafts": results,
         "best": figures.best_draft(results),
     }
-
-
-def _load(path: Path, placement: Placement, gpu_layers: int | None) -> Model:
-    return load(path, gpu_layers_for(placement.device, gpu_layers))
 
 
 def _warm_up(

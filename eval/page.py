@@ -32,6 +32,10 @@ def write_page(report: Report, path: Path) -> None:
         (point["tokens"], point["agreement"]) for point in stages.get("train", {}).get("curve", [])
     ]
     layers = list(enumerate(stages.get("prune", {}).get("layer_importance", [])))
+    run = report.get("run", {})
+    by_text = [(done["teacher_tokens"], done["agreement"]) for done in run.get("rounds", [])]
+    if by_text:
+        by_text.append((stages["generate"]["tokens"], stages["train"]["agreement"]))
     fastest = max(min(d["speedup_ci95"][1], 1.5 * d["speedup"]) for d in drafts)
     page = template.render(
         report=report,
@@ -41,6 +45,8 @@ def write_page(report: Report, path: Path) -> None:
         speed=Axis.covering(0, max(fastest, 1.05), 12, plots.RIGHT),
         acceptance=Plot.of(by_position, 10) if any(by_position.values()) else None,
         curve=Plot.of({"": curve}) if curve else None,
+        by_text=Plot.of({"": by_text}) if by_text else None,
+        plan=run.get("plan"),
         layers=Plot.of({"": layers}, 10) if layers else None,
     )
     write_text(path, page)

@@ -9,6 +9,7 @@ from distill.llamacpp import Context, Model
 LONGEST = 7
 
 _TIMINGS = 3
+_REREADS = 1.5  # llama-server also runs a head over every batch that it verifies
 
 
 def batch_seconds(model: Model, threads: int, largest: int) -> list[float]:
@@ -23,6 +24,14 @@ def batch_seconds(model: Model, threads: int, largest: int) -> list[float]:
 
     rounds = [[timed(size + 1) for size in range(context.size)] for _ in range(_TIMINGS)]
     return np.min(rounds, 0).tolist()
+
+
+def draft_seconds(draft: Model, threads: int, head_pass: float) -> float:
+    """One guess. A head can't be timed alone, so it goes by `head_pass`, its time beside ours."""
+    if draft.is_head:
+        return _REREADS * head_pass
+    whole = Model(draft.file.parts[0], gpu_layers=draft.gpu_layers)  # ours may be trimmed
+    return batch_seconds(whole, threads, 1)[0]
 
 
 def best_length(verify: list[float], draft: float, agreement: float) -> tuple[int, float]:

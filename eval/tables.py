@@ -1,5 +1,7 @@
 """The report's tables as rows of text, for the terminal and the page alike."""
 
+from typing import Any
+
 from distill.eval.figures import Report
 from distill.units import show_count, show_duration
 
@@ -48,9 +50,13 @@ def conditions(report: Report) -> str:
     machine, plain = report["machine"], report["plain"]
     sampling = f"temperature {report['temperature']:g}" if report["temperature"] else "greedy"
     offload = f", GPU layers {machine['gpu_layers']}" if machine["gpu_layers"] else ""
+    bound = ""
+    if "ceiling" in machine:
+        bound = f"A free, perfect draft would give {machine['ceiling']:.1f}x here. "
     return (
         f"{report['prompts']} prompts, up to {report['max_tokens']} tokens each, {sampling}, on "
-        f"{machine['cpu']} ({machine['threads']} threads{offload}). Speeds leave out the prompt: "
+        f"{machine['cpu']} ({machine['threads']} threads{offload}). {bound}"
+        "Speeds leave out the prompt: "
         f"the first token takes {plain['prompt_seconds'] / report['prompts']:.2f}s with no draft, "
         + ", ".join(
             f"{d['prompt_seconds'] / report['prompts']:.2f}s with {d['name']}"
@@ -77,8 +83,16 @@ def run_card(report: Report) -> Rows:
     times = ", ".join(
         f"{name} {show_duration(stage['seconds'])}" for name, stage in run["stages"].items()
     )
-    return [
+    if trimmed := run["stages"]["export"].get("head_tokens"):
+        types += f"; head trimmed to {show_count(trimmed)} tokens in our decoder"
+    own, plan = report["drafts"][0], run.get("plan")
+    predicted = plan and (
+        f"{plan['speedup']:.2f}x at agreement {plan['agreement']:.2f}; "
+        f"measured {own['speedup']:.2f}x at {own['agreement']:.2f}"
+    )
+    rows: list[list[Any]] = [
         ["teacher", size(run["teacher"])],
+        ["method", run["method"] + (f", from {plan['source']}" if plan else "")],
         ["student", f"{size(run['student'])}; {types}"],
         [
             "text",
@@ -91,4 +105,33 @@ def run_card(report: Report) -> Rows:
             f"{train['curve'][0]['agreement']:.3f} to {train['agreement']:.3f}",
         ],
         ["time", f"{show_duration(run['seconds'])} ({times})"],
+        ["predicted", predicted],
+        ["prompts", "held-out rows of --data" if run.get("prompts") == "data" else None],
     ]
+    return [[label, value] for label, value in rows if value]
+
+
+def plan_table(plan: Report) -> Rows:
+    rows = [["method", "from", "parameters", "type", "cost", "agree", "length", "speed-up", "fits"]]
+    for row in plan["candidates"]:
+        rows.append([
+            row["method"],
+            row["source"],
+            show_count(row["student"]["parameters"]),
+            row["quant"],
+            f"{row['cost']:.2f}",
+            f"{row['agreement']:.2f}",
+            str(row["draft_length"]),
+            f"{row['speedup']:.2f}x",
+            "no" if row.get("reasons") else "yes",
+        ])  # fmt: skip
+    return [*rows, ["lookup", *[""] * 6, f"{plan['lookup_speedup']:.2f}x", "yes"]]
+
+
+def plan_conditions(plan: Report) -> str:
+    machine = plan["machine"]
+    return (
+        f"Cost is one guess, in target steps, timed on {machine['cpu']}. Plain decoding gives "
+        f"{machine['plain_tokens_per_second']:.1f} tokens a second there, and a free, perfect "
+        f"draft {machine['ceiling']:.1f}x that. Agreement is an estimate from other models' runs."
+    )

@@ -15,9 +15,12 @@ def verdict(report: Report) -> str:
     low, high = draft["speedup_ci95"]
     figure = f"{draft['speedup']:.2f}x (95% interval {low:.2f} to {high:.2f})"
     if report["best"]:
+        beaten = "run" in report and draft is not drafts[0]
         return (
             f"Use {draft['name']}: {figure}, "
             f"from {plain:.1f} to {draft['tokens_per_second']:.1f} tokens a second."
+            + beaten
+            * f" It beats the draft that this run made, at {drafts[0]['speedup']:.2f}x."
         )
     return (
         "Use no draft on this machine: none beats plain decoding beyond the noise. "
@@ -56,13 +59,21 @@ def worth_running(report: Report) -> list[Figures]:
     return [d for i, d in enumerate(report["drafts"]) if i == 0 or d["name"] == report["best"]]
 
 
-def commands(target: Path, draft: Path | None, fixed: int | None, length: int) -> dict[str, str]:
+def commands(
+    target: Path, draft: Path | None, fixed: int | None, length: int, *, head: bool = False
+) -> dict[str, str]:
     """How to run a draft; None is lookup. llama-server needs a `length` even if none is `fixed`."""
     ours: list[object] = ["distill", "serve", "--target", target, "--draft", draft or LOOKUP]
     ours += ["--draft-max", fixed] if fixed else []
     stock: list[object] = ["llama-server", "-m", target, "--spec-type"]
     if draft:  # older builds stop drafting early unless p-min is given
-        stock += ["draft-simple", "-md", draft, "--spec-draft-n-max", length]
+        stock += [
+            "draft-eagle3" if head else "draft-simple",
+            "-md",
+            draft,
+            "--spec-draft-n-max",
+            length,
+        ]
         stock += ["--spec-draft-p-min", 0]
     else:
         stock += ["ngram-simple"]

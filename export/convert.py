@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -9,16 +10,17 @@ from pathlib import Path
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from gguf import GGUFValue, GGUFValueType, LlamaFileType
+from gguf import GGUFValue, GGUFValueType, LlamaFileType, TokenType
 
 from distill.errors import DistillError
 from distill.export.tokenizer import tokenizer_keys
-from distill.export.writer import Pending, write_gguf
+from distill.families.eagle3 import DRAFT_IDS, HeadShape
 from distill.families.metadata import ROPE_DIVISORS, write_metadata
 from distill.families.rope import llama3_divisors
 from distill.files import atomic
 from distill.gguf_file import Metadata, Tensor
-from distill.llamacpp import QUANTS, quantise
+from distill.gguf_writer import Pending, write_gguf
+from distill.llamacpp import HEAD_TOKENS, QUANTS, TRIMMABLE, quantise
 from distill.machine import require_disk
 from distill.progress import note
 from distill.vocab import same_language, source_rows, take_rows
@@ -28,6 +30,8 @@ MADE_BY = "draftsmith.format"
 FORMAT = 1
 
 _TOKENS = "tokenizer.ggml.tokens"
+_PRIOR, _FLAT = 0.1, 300  # of the guess that a token's use falls with its id
+_TILE = 32  # llama.cpp's fastest kernels need row counts that divide by this
 _BY_TOKEN = ("token_embd.weight", "output.weight", "output.bias")
 
 
@@ -54,6 +58,20 @@ def vocabulary_keys(model: Path) -> Metadata:
     return tokenizer_keys(model, Weights(model).shape.vocab)
 
 
+def common_tokens(keys: Metadata, count: int, uses: np.ndarray | None = None) -> list[int]:
+    """About `count` tokens for a trimmed head: control tokens, the most used, then the earliest.
+
+    Tokenizers number their tokens roughly by frequency.
+    """
+    size = len(keys[_TOKENS].value)
+    uses = np.zeros(size) if uses is None else uses
+    score = uses + (_PRIOR * uses.sum() + 1) / (np.arange(size) + _FLAT)
+    if kinds := keys.get("tokenizer.ggml.token_type"):
+        score[np.flatnonzero(np.array(kinds.value) == TokenType.CONTROL)[: count // 16]] = np.inf
+    count = min(max(count // _TILE, 1) * _TILE, size)
+    return sorted(np.argsort(-score, kind="stable")[:count].tolist())
+
+
 def convert(
     model: Path,
     out: Path,
@@ -61,10 +79,14 @@ def convert(
     *,
     match: Metadata | None = None,
     name: str | None = None,
-    small_head: bool = False,
+    head: str | None = None,
     f16_layers: int = 0,
+    head_tokens: Sequence[int] = (),
 ) -> None:
-    """Without `quant`, a GGUF keeps its types and a folder becomes F16."""
+    """Without `quant`, a GGUF keeps its types and a folder becomes F16.
+
+    `head` is the output head's type. Our decoder computes it only for `head_tokens`, if given.
+    """
     if model.is_file():
         contents = _from_gguf(model)
     else:
@@ -72,6 +94,14 @@ def convert(
     if match:
         contents = _matched(contents, match)
     metadata = contents.metadata | {MADE_BY: GGUFValue(FORMAT, GGUFValueType.UINT32)}
+    if head_tokens:
+        if contents.architecture not in TRIMMABLE:
+            raise DistillError(
+                f"the head of {model} ({contents.architecture}) can't be trimmed. "
+                f"Leave out --head-tokens, or use one of: {', '.join(TRIMMABLE)}."
+            )
+        ids = sorted(map(int, head_tokens))
+        metadata[HEAD_TOKENS] = GGUFValue(ids, GGUFValueType.ARRAY, GGUFValueType.INT32)
     written_as_asked = quant is None or (model.is_dir() and quant in ("F16", "F32"))
     size = sum(tensor.size for tensor in contents.tensors.values())
     require_disk(size if written_as_asked else 2 * size, out)
@@ -85,7 +115,7 @@ def convert(
             write_gguf(wide, contents.architecture, metadata, contents.tensors)
             block = 256 if "_K" in quant else 32
             fits = contents.tensors["token_embd.weight"].dims[-1] % block == 0
-            quantise(wide, result, quant, small_head=small_head and fits, f16_layers=f16_layers)
+            quantise(wide, result, quant, head=head if fits else None, f16_layers=f16_layers)
     if (
         any(t.dims[-1] % block for t in contents.tensors.values() if len(t.dims) == 2)
         and "Q" in quant
@@ -115,6 +145,8 @@ def _from_folder(folder: Path, matrices: Type, name: str) -> _Contents:
         dims = stored.dims(all_dims)
         kind = Type.F32 if len(dims) == 1 or stored.parts == ("positions.weight",) else matrices
         tensors[stored.name] = Pending.of_floats(dims, kind, partial(stored.pack, weights.read))
+    if isinstance(shape, HeadShape):
+        tensors[DRAFT_IDS] = Pending((shape.draft_vocab,), Type.I64, weights.draft_ids)
     file_type = LlamaFileType.ALL_F32 if matrices == Type.F32 else LlamaFileType.MOSTLY_F16
     general = {
         "general.name": GGUFValue(name, GGUFValueType.STRING),
@@ -143,11 +175,18 @@ def _matched(contents: _Contents, keys: Metadata) -> _Contents:
             "will guess poorly until it is trained: distill run --method align --student DRAFT"
         )
     rows = source_rows(wanted, own)
+    moved = not np.array_equal(rows, np.arange(len(own)))
+    if moved and DRAFT_IDS in contents.tensors:
+        raise DistillError(
+            "an EAGLE-3 head serves only the model that it was trained on, and this target has "
+            "other tokens. Make one for it: distill run --method eagle3"
+        )
     tensors = {
-        name: _with_rows(tensor, rows) if name in _BY_TOKEN else tensor
+        name: _with_rows(tensor, rows) if moved and name in _BY_TOKEN else tensor
         for name, tensor in contents.tensors.items()
     }
-    metadata = {k: v for k, v in contents.metadata.items() if not k.startswith("tokenizer.")} | keys
+    stale = ("tokenizer.", HEAD_TOKENS) if moved else "tokenizer."
+    metadata = {k: v for k, v in contents.metadata.items() if not k.startswith(stale)} | keys
     metadata[f"{contents.architecture}.vocab_size"] = GGUFValue(len(rows), GGUFValueType.UINT32)
     return replace(contents, metadata=metadata, tensors=tensors)
 

@@ -10,9 +10,9 @@ from gguf import GGUFValue, GGUFValueType, TokenType
 from tokenizers import Tokenizer
 
 from distill.errors import DistillError
-from distill.export.writer import write_gguf
 from distill.files import read_json
 from distill.gguf_file import Metadata
+from distill.gguf_writer import write_gguf
 from distill.llamacpp import Model
 from distill.progress import note
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -6,6 +7,10 @@ import pytest
 from filelock import FileLock
 
 import distill
+from distill.cache import Cache
+from distill.job import hold_out
+from distill.llamacpp import Model
+from distill.prompts import read_prompts
 from distill.train import recipe
 from distill.train.loss import divergence
 from distill.train.trainer import Trainer
@@ -24,6 +29,8 @@ def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, co
         "36%",
         "--tokens",
         "9k",
+        "--quant",
+        "Q8_0",
         "--out",
         out,
         "--prompts",
@@ -83,8 +90,11 @@ def test_align_starts_from_the_student_and_takes_the_targets_vocabulary(
     assert curve[-1]["kl"] < curve[0]["kl"]
 
 
-def test_an_interrupted_run_ends_with_the_same_weights(folder_of, tmp_path, monkeypatch, command):
-    arguments = ["run", "--teacher", folder_of(), "--tokens", "5k", "--out"]
+@pytest.mark.parametrize("method", ["prune", "eagle3"])
+def test_an_interrupted_run_ends_with_the_same_weights(
+    folder_of, tmp_path, monkeypatch, command, method
+):
+    arguments = ["run", "--teacher", folder_of(), "--method", method, "--tokens", "5k", "--out"]
     assert command(*arguments, tmp_path / "whole", "--until", "prune")[0] == 0
     shutil.copytree(tmp_path / "whole", tmp_path / "broken")
     assert command(*arguments, tmp_path / "whole", "--until", "train")[0] == 0
@@ -127,3 +137,54 @@ def test_a_folder_belongs_to_one_run(folder_of, tmp_path):
         distill.run(folder_of(seed=1), **options)
     with FileLock(tmp_path / ".lock"), pytest.raises(distill.DistillError, match="another run"):
         distill.run(folder_of(), **options)
+
+
+@pytest.mark.parametrize("method", ["prune", "eagle3"])
+def test_a_finished_run_goes_on_with_more(folder_of, tmp_path, few_prompts, method):
+    options = {"out": (out := tmp_path / "run"), "prompts": few_prompts, "quant": "Q8_0"}
+    distill.run(folder_of(), method=method, tokens="2k", until="prune", **options)
+    with pytest.raises(distill.DistillError, match="finish it, then give it more"):
+        distill.run(folder_of(), tokens="5k", **options)
+    first = distill.run(folder_of(), tokens="2k", **options)["run"]
+    kept = {name: (out / name).read_bytes() for name in ("cache/00000.npy", "draft.gguf")}
+    held_out = cache_of(out).split()[1]
+
+    second = distill.run(folder_of(), tokens="5k", **options)["run"]
+    assert second["method"] == method and second["stages"]["generate"]["tokens"] > 4500
+    assert [done["teacher_tokens"] for done in second["rounds"]] == [
+        first["stages"]["generate"]["tokens"]
+    ]
+    assert second["seconds"] > first["seconds"] > second["rounds"][0]["seconds"]
+    assert [(out / name).read_bytes() == data for name, data in kept.items()] == [True, False]
+    assert "What more budget bought" in (out / "report.html").read_text()
+    assert np.array_equal(cache_of(out).split()[1][0], held_out[0])
+    start, before = (run["stages"]["train"]["curve"][0]["kl"] for run in (second, first))
+    assert start < 0.9 * before
+    with pytest.raises(distill.DistillError, match="started with tokens 5000, not 2000"):
+        distill.run(folder_of(), tokens="2k", **options)
+
+
+def cache_of(run):
+    return Cache(run / "cache", json.loads((run / "cache/index.json").read_text())["fingerprint"])
+
+
+def test_the_users_data_is_measured_on_rows_that_were_never_trained_on(gguf_of, tmp_path, command):
+    rows = [f"Ticket {n} is late." for n in range(100, 115)]
+    (data := tmp_path / "data.txt").write_text("\n".join(rows * 2))
+    arguments = ["--teacher", gguf_of(), "--data", data, "--tokens", "6k", "--quant", "Q8_0"]
+    code, shown, _ = command("run", *arguments, "--out", tmp_path / "run")
+    assert code == 0 and "held-out rows of --data" in shown and "3 prompts" in shown
+    assert re.search(r"predicted +[\d.]+x at agreement [\d.]+; measured [\d.]+x", shown)
+    model = Model(gguf_of(), vocab_only=True)
+    text = "".join(model.text(s["token"].tolist()) for s in cache_of(tmp_path / "run").samples())
+    held_out = {prompt.messages[0]["content"] for prompt in hold_out(read_prompts(data), None)}
+    assert {row for row in rows if row not in text} == held_out and len(held_out) == 3
+
+
+def test_a_sibling_is_pruned_and_takes_the_targets_vocabulary(folder_of, tmp_path):
+    small = folder_of("qwen2", num_hidden_layers=3, intermediate_size=128, vocab_size=576)
+    options = {"student": small, "size": "60%", "tokens": "2k", "until": "export", "quant": "Q8_0"}
+    run = distill.run(folder_of(), out=tmp_path, **options)["run"]
+    assert run["student"]["parameters"] == pytest.approx(0.6 * Weights(small).shape.parameters, 0.1)
+    assert Weights(tmp_path / "draft.gguf").family.name == "qwen2"
+    assert distill.check_draft(folder_of(), tmp_path / "draft.gguf")["compatible"]

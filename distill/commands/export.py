@@ -2,18 +2,32 @@ from pathlib import Path
 from typing import Any
 
 from distill.errors import DistillError
-from distill.export.convert import MADE_BY, check_quant, convert, tensor_types, vocabulary_keys
+from distill.export.convert import (
+    MADE_BY,
+    check_quant,
+    common_tokens,
+    convert,
+    tensor_types,
+    vocabulary_keys,
+)
 from distill.gguf_file import GGUFFile, is_gguf
 from distill.hub import locate
 from distill.models import short_name
+from distill.units import parse_count
 
 
 def export_gguf(
-    model: str | Path, out: str | Path, *, match: str | Path | None = None, quant: str | None = None
+    model: str | Path,
+    out: str | Path,
+    *,
+    match: str | Path | None = None,
+    quant: str | None = None,
+    head_tokens: str | int | None = None,
 ) -> dict[str, Any]:
     """Writes `model` as a GGUF, with the vocabulary of `match` if that is given.
 
-    Without `quant`, a GGUF keeps its types and anything else becomes Q8_0. Returns the file's
+    Without `quant`, a GGUF keeps its types and anything else becomes Q8_0. With `head_tokens`,
+    our decoder drafts only that many common tokens, and those in the context. Returns the file's
     `bytes`, and `types`: the share of its weights in each type.
     """
     out, quant = Path(out), check_quant(quant) if quant else None
@@ -24,8 +38,14 @@ def export_gguf(
     ):
         raise DistillError(f"{out} is one of the inputs. Choose another --out.")
     keys = vocabulary_keys(locate(match, weights=False)) if match else None
-    path = locate(model)
+    count, path = 0 if head_tokens is None else parse_count(head_tokens), locate(model)
     convert(
-        path, out, quant or (None if path.is_file() else "Q8_0"), match=keys, name=short_name(model)
+        path,
+        out,
+        quant or (None if path.is_file() else "Q8_0"),
+        match=keys,
+        name=short_name(model),
+        head=quant if count else None,
+        head_tokens=common_tokens(keys or vocabulary_keys(path), count) if count else (),
     )
     return {"format": 1, "out": str(out), "bytes": out.stat().st_size, "types": tensor_types(out)}

@@ -8,13 +8,12 @@ from distill.budget import Allowance
 from distill.cache import Cache
 from distill.errors import DistillError, require_extra
 from distill.files import atomic, write_json
-from distill.hub import locate
 from distill.llamacpp import Model, gpu_layers_for
 from distill.machine import Placement, require_disk, require_memory
 from distill.models import as_gguf, write_student
 from distill.prompts import read_prompts
 from distill.units import parse_count
-from distill.weights import Weights
+from distill.weights import Weights, open_model
 
 
 def prune_model(
@@ -42,7 +41,7 @@ def prune_model(
         raise DistillError(f"{out} exists and is not empty. Choose another --out.")
     prompts = [prompt for file in data for prompt in read_prompts(Path(file))]
     offloaded = gpu_layers_for(device, gpu_layers)
-    weights = Weights(locate(teacher, weights=False), str(teacher))
+    weights = open_model(teacher)
     big = weights.shape
     small = (
         plan.shallower(big, layers or 0)

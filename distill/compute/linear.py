@@ -14,6 +14,7 @@ Linear = Callable[[Tensor], Tensor]  # [rows, in] -> [rows, out], float32 both
 MakeLinear = Callable[[Tensor, Tensor | None], Linear]
 
 _MIX = 64
+_ROWS = 120  # in a usual batch
 
 
 def exact_linear(weight: Tensor, bias: Tensor | None) -> Linear:
@@ -21,8 +22,13 @@ def exact_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 def bfloat16_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    inner = exact_linear(weight.bfloat16(), None if bias is None else bias.bfloat16())
-    return lambda x: inner(x.bfloat16()).float()
+    weight, bias = weight.bfloat16(), None if bias is None else bias.bfloat16()
+    if weight.device.type == "cpu" and compute_dtype(weight.device) == torch.bfloat16:
+        # Otherwise oneDNN lays the weights out again in every call, which takes a third of it.
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS)
+        multiply = torch.ops.mkldnn._linear_pointwise
+        return lambda x: multiply(x.bfloat16(), packed, bias, "none", [], "").float()
+    return lambda x: functional.linear(x.bfloat16(), weight, bias).float()
 
 
 def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:

@@ -70,7 +70,7 @@ def drafting_for(
             require_compatible(llama.model_path, target.model.vocabulary, name)
             model = load(as_gguf(name), gpu_layers_for("auto" if offloaded else "cpu", gpu_layers))
         on_gpu = offloaded and gpu_layers_for("auto", None)
-        return Drafting(target.model, model, target.size, llama.n_threads_batch, bool(on_gpu))
+        return Drafting(target, model, target.size, llama.n_threads_batch, bool(on_gpu))
 
 
 @contextmanager

@@ -2,7 +2,23 @@
 
 from distill.llamacpp.chain import Chain
 from distill.llamacpp.context import Context, Interrupted
+from distill.llamacpp.head import HeadContext
 from distill.llamacpp.library import QUANTS, gpu_layers_for, quantise
 from distill.llamacpp.model import Model
+from distill.llamacpp.states import SHOW_STATES
+from distill.llamacpp.trimmed import HEAD_TOKENS, TRIMMABLE, TrimmedContext
 
-__all__ = ["QUANTS", "Chain", "Context", "Interrupted", "Model", "gpu_layers_for", "quantise"]
+__all__ = [
+    "HEAD_TOKENS",
+    "QUANTS",
+    "SHOW_STATES",
+    "TRIMMABLE",
+    "Chain",
+    "Context",
+    "HeadContext",
+    "Interrupted",
+    "Model",
+    "TrimmedContext",
+    "gpu_layers_for",
+    "quantise",
+]

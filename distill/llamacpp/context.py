@@ -13,12 +13,14 @@ from distill.errors import DistillError
 from distill.llamacpp import kernel
 from distill.llamacpp.library import last_error, prepare
 from distill.llamacpp.model import Model
+from distill.llamacpp.states import States
+from distill.vocab import shared_prefix
 
 BATCH = 512
 MOST_BRANCHES = 16
 
 _ABORTED = 2
-_Row = tuple[int, int, Sequence[int], bool]  # a token, its position, its sequences, has logits
+Row = tuple[int, int, Sequence[int], bool]  # a token, its position, its sequences, has logits
 
 
 class Interrupted(Exception):
@@ -34,7 +36,7 @@ class Context:
     """`sequences` independent sequences of up to `size` tokens. `tokens` mirrors the KV cache.
 
     A lone sequence can also take a tree of tokens. `borrowed` is a context that someone else made
-    with `allow_trees`, and frees.
+    with `allow_trees`, and frees. `other` lends its model's tables to a head that lacks them.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class Context:
         sequences: int = 1,
         borrowed: llama_cpp.llama_context_p | None = None,
         own_kernel: bool = True,
+        other: "Context | None" = None,
     ) -> None:
         if not 1 <= sequences <= llama_cpp.llama_max_parallel_sequences() or size < 1:
             raise ValueError(f"no context holds {sequences} sequences of {size} tokens")
@@ -54,7 +57,11 @@ class Context:
         self.tokens: list[list[int]] = [[] for _ in range(sequences)]
         # Asked before a batch, and during a long one.
         self.unwanted: Callable[[], bool] | None = None
-        self._handle = borrowed or _open(model, self.size, threads, sequences, own_kernel)
+        self._handle: llama_cpp.llama_context_p = borrowed or _open(
+            model, self.size, threads, sequences, own_kernel, other._handle if other else None
+        )
+        self.states = States(self._handle, model, self.size)
+        self.vocab_size = model.vocab_size  # of the tokens that it reads
         self._capacity: int = llama_cpp.llama_n_batch(self._handle)
         self._batch = llama_cpp.llama_batch_init(self._capacity, 0, MOST_BRANCHES)
         owned = None if borrowed else self._handle
@@ -64,7 +71,7 @@ class Context:
                 f"{model.name} does not generate text. Give a causal language model."
             )
         self._memory = memory
-        self._tree: list[_Row] = []  # the last one fed, until it is settled
+        self._tree: list[Row] = []  # the last one fed, until it is settled
         self._followed = 0
 
     @property
@@ -81,7 +88,7 @@ class Context:
         self.settle()
         for sequence, tokens in feeds.items():
             self._check(sequence, tokens, outputs)
-        rows: list[_Row] = [
+        rows: list[Row] = [
             (token, len(self.tokens[sequence]) + i, (sequence,), i >= len(tokens) - outputs)
             for sequence, tokens in feeds.items()
             for i, token in enumerate(tokens)
@@ -108,6 +115,7 @@ class Context:
 
     def follow(self, row: int) -> None:
         """Keeps a child of the row that was last kept."""
+        self.states.keep(slice(row, row + 1), len(self.tokens[0]))
         self.tokens[0].append(self._tree[row][0])
         self._followed = row
 
@@ -136,7 +144,10 @@ class Context:
     def adopt(self, tokens: list[int]) -> None:
         """Takes over a borrowed cache, whose owner says that it starts with these."""
         self.settle()
-        self.tokens[0] = tokens[: llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1]
+        tokens = tokens[: llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1]
+        if self.states.layers:
+            self.states.forget(shared_prefix([self.tokens[0], tokens]), len(tokens))
+        self.tokens[0] = tokens
         self._remove(0, len(self.tokens[0]))
 
     def copy(self, source: int, sequence: int) -> None:
@@ -158,32 +169,26 @@ class Context:
             raise ValueError(f"the context of {self.size} tokens is full")
         if not 0 <= outputs <= len(tokens):
             raise ValueError(f"{len(tokens)} tokens can't give {outputs} outputs")
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self.model.vocab_size:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
             raise ValueError("a token is outside the vocabulary")
 
-    def _append(self, rows: list[_Row]) -> np.ndarray:
+    def _append(self, rows: list[Row]) -> np.ndarray:
         if self.unwanted and len(rows) > MOST_BRANCHES:
             with _aborting(self._handle, self.unwanted):
                 logits = self._decode(rows)
         else:
             logits = self._decode(rows)
+        if rows and len(self.tokens) == 1:
+            self.states.keep(slice(0, len(rows)), len(self.tokens[0]))
         for token, _, (sequence,), _ in rows:
             self.tokens[sequence].append(token)
         return logits
 
-    def _decode(self, rows: list[_Row]) -> np.ndarray:
+    def _decode(self, rows: list[Row]) -> np.ndarray:
         if self.unwanted and self.unwanted():
             raise Interrupted
-        batch, outputs = self._batch, 0
-        batch.n_tokens = len(rows)
-        for i, (token, position, sequences, wanted) in enumerate(rows):
-            batch.token[i], batch.pos[i], batch.logits[i] = token, position, wanted
-            batch.n_seq_id[i] = len(sequences)
-            for j, sequence in enumerate(sequences):
-                batch.seq_id[i][j] = sequence
-            outputs += wanted
         try:
-            status = llama_cpp.llama_decode(self._handle, batch) if rows else 0
+            status = self._submit(rows) if rows else 0
             if status == _ABORTED:
                 raise Interrupted
             if status:
@@ -192,7 +197,7 @@ class Context:
             for sequence, held in enumerate(self.tokens):
                 self._remove(sequence, len(held))
             raise
-        if not outputs:
+        if not (outputs := sum(row[3] for row in rows)):
             llama_cpp.llama_synchronize(self._handle)
             return np.empty((0, self.model.vocab_size), np.float32)
         floats = ctypes.c_float * (outputs * self.model.vocab_size)
@@ -201,6 +206,16 @@ class Context:
         )
         logits.owner = self  # the memory is the context's, so the array must keep it alive
         return np.frombuffer(logits, np.float32).reshape(outputs, -1)
+
+    def _submit(self, rows: list[Row]) -> int:
+        batch = self._batch
+        batch.n_tokens = len(rows)
+        for i, (token, position, sequences, wanted) in enumerate(rows):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, position, wanted
+            batch.n_seq_id[i] = len(sequences)
+            for j, sequence in enumerate(sequences):
+                batch.seq_id[i][j] = sequence
+        return llama_cpp.llama_decode(self._handle, batch)
 
 
 def _lay_out(parents: list[int], start: int) -> tuple[list[list[int]], list[int]]:
@@ -232,7 +247,12 @@ def _aborting(handle: llama_cpp.llama_context_p, unwanted: Callable[[], bool]) -
 
 
 def _open(
-    model: Model, size: int, threads: int, sequences: int, own_kernel: bool
+    model: Model,
+    size: int,
+    threads: int,
+    sequences: int,
+    own_kernel: bool,
+    other: llama_cpp.llama_context_p | None,
 ) -> llama_cpp.llama_context_p:
     params = llama_cpp.llama_context_default_params()
     params.n_ctx, params.n_seq_max = max(size * sequences, BATCH), sequences
@@ -242,7 +262,7 @@ def _open(
             params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
     params.n_batch = params.n_ubatch = BATCH
     params.n_threads = params.n_threads_batch = threads
-    params.swa_full = True
+    params.swa_full, params.ctx_other = True, other
     params.offload_kqv = params.op_offload = model.gpu_layers != 0
     if own_kernel:
         kernel.attach(params)

@@ -62,9 +62,9 @@ def gpu_layers_for(device: str, asked: int | None) -> int:
 
 
 def quantise(
-    source: Path, out: Path, quant: str, *, small_head: bool = False, f16_layers: int = 0
+    source: Path, out: Path, quant: str, *, head: str | None = None, f16_layers: int = 0
 ) -> None:
-    """With `small_head`, the output head gets the body's type; the presets keep it larger.
+    """`head` is the type of the output head and the embedding, which the presets keep large.
 
     The first `f16_layers` blocks are left unquantised.
     """
@@ -78,7 +78,7 @@ def quantise(
     patterns = [rf"^blk\.{layer}\.".encode() for layer in range(f16_layers)]
     overrides = [override(pattern, GGMLQuantizationType.F16) for pattern in patterns]
     params.tt_overrides = (override * (f16_layers + 1))(*overrides)  # ends in a null
-    if small_head:
-        params.output_tensor_type = params.token_embedding_type = GGMLQuantizationType[quant[:4]]
+    if head:
+        params.output_tensor_type = params.token_embedding_type = GGMLQuantizationType[head[:4]]
     if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(out), ctypes.byref(params)):
         raise DistillError(f"llama.cpp can't quantise to {quant}: {last_error()}. Try --quant F16.")

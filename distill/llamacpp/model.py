@@ -5,11 +5,13 @@ import os
 import weakref
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 
 from distill.errors import DistillError
 from distill.gguf_file import GGUFFile
+from distill.llamacpp import amx
 from distill.llamacpp.library import last_error, prepare
 from distill.vocab import Vocabulary
 
@@ -32,6 +34,7 @@ class Model:
         prepare()
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers, params.vocab_only = gpu_layers, vocab_only
+        amx.avoid_if_broken(params)
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(self.file.parts[0]), params)
         if not handle:
             raise DistillError(
@@ -45,15 +48,26 @@ class Model:
         self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(vocab)
         self.bos: int = llama_cpp.llama_vocab_bos(vocab)
         self.eos: int = llama_cpp.llama_vocab_eos(vocab)
-        self.trained_context: int = self.file.get(f"{self.file.architecture}.context_length", 2048)
+        self.trained_context: int = self.setting("context_length", 2048)
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        return self.file.get(f"{self.file.architecture}.{key}", default)
+
+    @property
+    def is_head(self) -> bool:
+        """Whether it is an EAGLE-3 head, which runs only beside its target."""
+        return self.file.architecture == "eagle3"
 
     @property
     def learned_positions(self) -> bool:
         return "position_embd.weight" in self.file.tensors
 
     @property
-    def file_size(self) -> int:
-        return sum(part.stat().st_size for part in self.file.parts)
+    def step_bytes(self) -> int:
+        """The weights that one token's pass reads: the embedding only if it is the head too."""
+        tensors = self.file.tensors
+        unread = "token_embd.weight" if "output.weight" in tensors else None
+        return sum(tensor.data.nbytes for name, tensor in tensors.items() if name != unread)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -72,6 +86,10 @@ class Model:
 
     def require_rollback(self) -> None:
         """Refuses models whose state can't forget a rejected token."""
+        if self.is_head:
+            raise DistillError(
+                f"{self.name} is an EAGLE-3 head. Give it as the draft of its target."
+            )
         for kind in ("is_recurrent", "is_hybrid", "is_diffusion", "has_encoder"):
             if getattr(llama_cpp, f"llama_model_{kind}")(self.handle):
                 raise DistillError(

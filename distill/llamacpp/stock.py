@@ -11,7 +11,7 @@ from llama_cpp.llama_speculative import LlamaDraftModel
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from distill.errors import BadValue
-from distill.llamacpp import kernel
+from distill.llamacpp import amx, kernel
 from distill.llamacpp.chain import Chain
 from distill.llamacpp.context import Context, allow_trees
 from distill.llamacpp.model import Model
@@ -33,6 +33,8 @@ class SharedLlama(StockLlama):
             kernel.attach(value)
             if self._drafted:
                 allow_trees(value)
+        elif name == "model_params":
+            amx.avoid_if_broken(value)
         super().__setattr__(name, value)
 
     def _lend(self, model: Model) -> Context:

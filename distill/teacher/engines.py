@@ -17,6 +17,8 @@ from distill.weights import Weights
 
 class Engine(Protocol):
     name: str
+    # [sequences, tokens, layers x width]: what entered the chosen layers in the last step.
+    states: Tensor
 
     def start(self, prefix: list[int], count: int, length: int) -> None:
         """Begins `count` sequences of at most `length` tokens; `prefix` is computed once."""
@@ -30,20 +32,27 @@ class Engine(Protocol):
 
 class LlamaCppEngine:
     name = "llama.cpp"
+    states: Tensor
 
-    def __init__(self, model: Model, threads: int) -> None:
-        self._model, self._threads = model, threads
+    def __init__(self, model: Model, threads: int, layers: Sequence[int] = ()) -> None:
+        self._model, self._threads, self._layers = model, threads, layers
 
     def start(self, prefix: list[int], count: int, length: int) -> None:
         self.__dict__.pop("_context", None)  # one KV cache at a time
         self._context = Context(self._model, length, self._threads, count)
-        self._context.feed(prefix, 0)
+        self._context.states.watch(self._layers)
+        if prefix:
+            self.step([prefix])
         self._count = count
         for sequence in range(1, count):
             self._context.copy(0, sequence)
 
     def step(self, tokens: Sequence[Sequence[int]]) -> Tensor:
-        return torch.from_numpy(self._context.feed_each(dict(enumerate(tokens))).copy())
+        logits = torch.from_numpy(self._context.feed_each(dict(enumerate(tokens))).copy())
+        if self._layers:
+            rows = self._context.states.of_batch(sum(map(len, tokens)))
+            self.states = torch.from_numpy(rows).unflatten(0, (len(tokens), -1))
+        return logits
 
     def drop(self, row: int) -> None:
         # llama.cpp splits a batch at every gap in the sequence ids, so none is left.
@@ -53,10 +62,16 @@ class LlamaCppEngine:
 
 
 class TorchEngine:
+    states: Tensor
+
     def __init__(
-        self, weights: Weights, device: torch.device, make: MakeLinear | None = None
+        self,
+        weights: Weights,
+        device: torch.device,
+        make: MakeLinear | None = None,
+        layers: Sequence[int] = (),
     ) -> None:
-        make = make or fastest_linear(device)
+        make, self._layers = make or fastest_linear(device), layers
         self.name = f"torch {make.__name__.removesuffix('_linear').replace('exact', 'float32')}"
         self._shape, self._device = weights.shape, device
         self._outer = load_outer(weights, device)
@@ -92,8 +107,12 @@ class TorchEngine:
             return self._kv.attend(layer, q, k, v).transpose(1, 2).flatten(0, 1)
 
         x = embed(self._outer, torch.tensor(tokens, device=self._device).flatten(), positions)
+        entering = []
         for layer, block in enumerate(self._blocks):
+            entering += [x] * self._layers.count(layer)
             x = block(x, partial(attend, layer))
+        if entering:
+            self.states = torch.cat(entering, 1).unflatten(0, (count, fed))
         return self._head(normalise(x[fed - 1 :: fed], self._shape, self._outer, "norm"))
 
     def drop(self, row: int) -> None:

@@ -1,7 +1,7 @@
 """Fills the cache, on whichever engine is faster here."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from random import Random
 from typing import Any
@@ -26,7 +26,7 @@ from distill.weights import Weights
 
 _TYPICAL_TOKENS = 280  # written in one conversation
 _SELF_PROMPTED_LENGTH = 352
-_ANSWERS_PER_PROMPT = 2
+_MOST_ANSWERS = 8  # to each of the user's prompts
 _LONGEST = 4096
 _FEWEST = 6
 
@@ -40,10 +40,11 @@ def generate(
     *,
     placement: Placement,
     seed: int,
+    layers: Sequence[int] = (),
 ) -> dict[str, Any]:
-    """The user's prompts come first; when they run out, the teacher prompts itself."""
+    """The user's prompts come first. The cache's features are the inputs of `layers`."""
     device = open_device(placement)
-    engine, rate = fastest_engine(teacher, target, device, placement.thread_count)
+    engine, rate = fastest_engine(teacher, target, device, placement.thread_count, layers)
     template = Template(target)
     prompts = fitting(prompts, template, min(target.trained_context, _LONGEST) - ANSWER.most // 4)
     scripts = _scripts(template, [prompt.messages for prompt in prompts], seed)
@@ -69,7 +70,9 @@ def generate(
             if not (wave := wave[: cache.room // length]):
                 break
             rng = np.random.default_rng([seed, len(cache.shards)])
-            if samples := write_wave(engine, wave, length, target.end_tokens, rng, go_on):
+            if samples := write_wave(
+                engine, wave, length, target.end_tokens, rng, go_on, cache.row
+            ):
                 cache.append(samples)
                 allowance.saved()
                 rate = (cache.written - before) / (time.monotonic() - began)
@@ -83,12 +86,12 @@ def generate(
 
 
 def fastest_engine(
-    teacher: Weights, target: Model, device: torch.device, threads: int
+    teacher: Weights, target: Model, device: torch.device, threads: int, layers: Sequence[int] = ()
 ) -> tuple[Engine, float]:
-    engines: list[Engine] = [LlamaCppEngine(target, threads)]
+    engines: list[Engine] = [LlamaCppEngine(target, threads, layers)]
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
     if 4 * teacher.shape.parameters < 0.6 * room and teacher.shape.vocab == target.vocab_size:
-        engines.append(TorchEngine(teacher, device))
+        engines.append(TorchEngine(teacher, device, layers=layers))
     rates = [_probe(engine, min(32, _capacity(teacher, device, 256))) for engine in engines]
     return engines[int(np.argmax(rates))], max(rates)
 
@@ -128,12 +131,14 @@ def _next_wave(
 
 def _scripts(template: Template, prompts: list[Messages], seed: int) -> Iterator[Script]:
     rng = Random(seed)
-    for _ in range(_ANSWERS_PER_PROMPT):
+    prompter = SelfPrompter(template)
+    for answers in range(_MOST_ANSWERS):
         shuffled = rng.sample(prompts, len(prompts))
         for start in range(0, len(shuffled), 256):
             # Prompts of like length share a wave, so that they are read many tokens a step.
             for tokens in sorted(map(template.encode, shuffled[start : start + 256]), key=len):
                 yield [tokens, ANSWER]
-    prompter = SelfPrompter(template)
+            if answers:  # a few prompts, answered over and over, would be learnt by heart
+                yield from (prompter.script(rng) for _ in shuffled[start : start + 256])
     while True:
         yield prompter.script(rng)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from distill.cache import ROW, TOP_K, Role, Sample
 from distill.teacher.engines import Engine
@@ -13,6 +14,7 @@ from distill.vocab import shared_prefix
 
 _MOST_FED = 512  # tokens a step, over all sequences
 _LEAST_WRITTEN = 32
+_GROUP = 32  # tokens
 _THIN = 6  # a wave ends when under one sequence in this many is left: small batches are slow
 
 
@@ -31,9 +33,9 @@ Script = list[list[int] | Write]  # given tokens and the teacher's turns; it sta
 
 
 class _Conversation:
-    def __init__(self, script: Script, length: int) -> None:
+    def __init__(self, script: Script, length: int, row: np.dtype) -> None:
         self.parts, self.length = deque(script), length
-        self.rows = np.zeros(length, ROW)
+        self.rows = np.zeros(length, row)
         self.fed = self.written = 0
         self.unfed: list[int] = []
         self._take_given()
@@ -49,7 +51,8 @@ class _Conversation:
     ) -> None:
         turn = self.parts[0]
         assert isinstance(turn, Write)
-        self.rows[self.fed - 1] = self.rows["token"][self.fed - 1], turn.role, top, logprob
+        row = self.rows[self.fed - 1]
+        row["role"], row["top"], row["logprob"] = turn.role, top, logprob
         scores = logprob + turn.temperature * noise  # the Gumbel-max trick
         if self.written < turn.least:
             scores[[token in ends for token in top.tolist()]] = -np.inf
@@ -84,6 +87,25 @@ def _worth_going_on(live: list[_Conversation], started: int) -> bool:
     )
 
 
+def _likeliest(logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Tokens and log-probabilities. The best k lie in the k best groups, which is less to sort."""
+    ids = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
+    if logits.shape[1] % _GROUP == 0 and (groups := logits.shape[1] // _GROUP) > TOP_K:
+        best = logits.unflatten(1, (_GROUP, groups)).amax(1).topk(TOP_K, sorted=False).indices
+        ids = (best[:, None] + groups * ids[:, :_GROUP, None]).flatten(1)
+    values, places = logits.gather(1, ids).topk(TOP_K)
+    logprob = values - logits.logsumexp(1, keepdim=True)
+    return ids.gather(1, places).cpu().numpy(), logprob.cpu().numpy()
+
+
+def _keep_features(engine: Engine, live: list[_Conversation]) -> None:
+    """Normalised as a head first does, which also brings them within float16's range."""
+    features = functional.rms_norm(engine.states, engine.states.shape[-1:]).half().cpu().numpy()
+    shared = np.broadcast_to(features, (len(live), *features.shape[1:]))  # a prefix's
+    for conversation, rows in zip(live, shared, strict=True):
+        conversation.rows["features"][conversation.fed - len(rows) : conversation.fed] = rows
+
+
 def write_wave(
     engine: Engine,
     scripts: list[Script],
@@ -91,9 +113,10 @@ def write_wave(
     ends: frozenset[int],
     rng: np.random.Generator,
     go_on: Callable[[int], bool],
+    row_type: np.dtype = ROW,
 ) -> list[Sample]:
     """`go_on` is told how many tokens the teacher has written, and can end the wave early."""
-    conversations = [_Conversation(script, length) for script in scripts]
+    conversations = [_Conversation(script, length, row_type) for script in scripts]
     live = list(conversations)
     prefix = live[0].unfed[
         : min(shared_prefix([c.unfed[:-1] for c in live]), _MOST_FED, length - 1)
@@ -101,15 +124,18 @@ def write_wave(
     engine.start(prefix, len(live), length)
     for conversation in live:
         conversation.feed(len(prefix))
+    if prefix and row_type != ROW:
+        _keep_features(engine, live)
     written = 0
     while _worth_going_on(live, len(scripts)) and go_on(written):
         count = min(
             max(_MOST_FED // len(live), 1), length - live[0].fed, *(len(c.unfed) for c in live)
         )
         logits = engine.step([conversation.feed(count) for conversation in live])
-        best = logits.topk(TOP_K)
-        logprob = (best.values - torch.logsumexp(logits, -1, keepdim=True)).cpu().numpy()
-        top, noise = best.indices.cpu().numpy(), rng.gumbel(size=logprob.shape)
+        if row_type != ROW:
+            _keep_features(engine, live)
+        top, logprob = _likeliest(logits)
+        noise = rng.gumbel(size=logprob.shape)
         for row in reversed(range(len(live))):
             if not live[row].unfed:
                 live[row].write(top[row], logprob[row], noise[row], ends)

@@ -19,10 +19,20 @@ class Batch:
     logprob: Tensor  # [taught, k]
 
     @classmethod
-    def of(cls, samples: list[Sample], device: torch.device, least: Role = Role.ASKED) -> "Batch":
-        rows = np.zeros((len(samples), max(map(len, samples))), ROW)
+    def of(
+        cls,
+        samples: list[Sample],
+        device: torch.device,
+        least: Role = Role.ASKED,
+        positions: np.ndarray | None = None,
+    ) -> "Batch":
+        """Of every position, or of these, which may lie beyond the end."""
+        positions = np.arange(max(map(len, samples))) if positions is None else positions
+        rows = np.zeros((len(samples), len(positions)), ROW)
         for row, sample in zip(rows, samples, strict=True):
-            row[: len(sample)] = sample
+            inside = positions[positions < len(sample)]
+            for field in ROW.names or ():
+                row[field][: len(inside)] = sample[field][inside]
         taught = rows["role"] >= least
         arrays = (
             rows["token"].astype(np.int64),

@@ -1,17 +1,20 @@
 """Everything that training needs to go on, in one file that is replaced whole."""
 
 import json
+import shutil
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from distill.errors import DistillError
 from distill.files import atomic, check_format
 
 FORMAT = 1
+
+_WEIGHTS = "model.safetensors"
 
 Groups = dict[str, dict[str, Tensor]]
 
@@ -49,3 +52,12 @@ def load(path: Path) -> tuple[Position, Groups]:
         raise DistillError(f"{path} is damaged. Delete it, and training starts again.") from None
     del record["format"]
     return Position(**record), groups
+
+
+def save_student(source: Path, folder: Path, changed: dict[str, Tensor]) -> None:
+    """A copy of `source` with new values for those of these tensors that it has."""
+    with atomic(folder) as scratch:
+        shutil.copytree(source, scratch, ignore=shutil.ignore_patterns(_WEIGHTS))
+        stored = load_file(source / _WEIGHTS)
+        tensors = {name: changed.get(name, old).cpu() for name, old in stored.items()}
+        save_file(tensors, scratch / _WEIGHTS, {"format": "pt"})

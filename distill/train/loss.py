@@ -21,7 +21,7 @@ class Columns:
 
     head: Tensor  # [columns, width]
     log_weight: Tensor  # [columns]: how many tokens each stands for
-    top: Tensor  # [rows, k]: the teacher's tokens, as columns
+    top: Tensor  # [rows, k]: the teacher's tokens, as columns; -1 where the head has none
 
 
 def all_columns(head: Tensor, top: Tensor) -> Columns:
@@ -44,15 +44,15 @@ def sampled_columns(head: Tensor, top: Tensor, rng: np.random.Generator) -> Colu
 
 
 def _logprobs_at(top: Tensor, logits: Tensor) -> Tensor:
-    return logits.gather(1, top) - logits.logsumexp(1, keepdim=True)
+    return logits.gather(1, top.clamp_min(0)) - logits.logsumexp(1, keepdim=True)
 
 
 def divergence(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
     """KL by row from the `teacher` log-probabilities; tokens outside `top` are one outcome."""
-    student = _logprobs_at(top, logits)
-    tail, student_tail = (1 - x.exp().sum(1) for x in (teacher, student))
-    tail = tail.clamp_min(0)
-    in_top = torch.xlogy(teacher.exp(), teacher.exp()) - teacher.exp() * student
+    student, wanted = _logprobs_at(top, logits), teacher.exp() * (top >= 0)
+    tail = (1 - teacher.exp().sum(1)).clamp_min(0)
+    student_tail = 1 - (student.exp() * (top >= 0)).sum(1)
+    in_top = torch.xlogy(wanted, wanted) - wanted * student
     return in_top.sum(1) + torch.xlogy(tail, tail) - tail * student_tail.clamp_min(1e-6).log()
 
 

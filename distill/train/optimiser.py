@@ -1,16 +1,69 @@
-"""Adam, with each weight's step in proportion to the size of its row."""
+"""Adam for students that start from a teacher's weights, and Muon for fresh heads."""
 
 import re
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 _FIRST_LAYER_SHARE = 0.1  # all later layers depend on the early ones, so those move least
 _VECTOR_FACTOR = 3.0
+_MOMENTUM = 0.9
+_QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
+
+
+class Optimiser(Protocol):
+    def step(self, rate: float) -> None:
+        """Also clears the gradients."""
+
+    def state(self) -> dict[str, Tensor]: ...
+
+    def restore(self, state: dict[str, Tensor]) -> None: ...
+
+
+class Muon:
+    """Momentum with its singular values levelled (Jordan et al., 2024), at the scale of Adam's step.
+
+    torch's own insists on bfloat16, which most CPUs only emulate.
+    """
+
+    def __init__(self, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
+        self._weights, self._dtype = weights, dtype
+        self._momenta = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        for name, weight in self._weights.items():
+            if (gradient := weight.grad) is not None:
+                momentum = self._momenta[name].lerp_(gradient, 1 - _MOMENTUM)
+                step = _levelled(gradient.lerp_(momentum, _MOMENTUM).to(self._dtype))
+                weight.add_(step, alpha=-0.2 * rate * max(weight.shape) ** 0.5)
+            weight.grad = None
+
+    def state(self) -> dict[str, Tensor]:
+        return self._momenta
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for name, momentum in self._momenta.items():
+            momentum.copy_(state[name])
+
+
+def _levelled(matrix: Tensor) -> Tensor:
+    """Newton-Schulz iteration toward the nearest orthogonal matrix."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return _levelled(matrix.T.contiguous()).T
+    matrix, (a, b, c) = matrix / matrix.norm().clamp_min(1e-12), _QUINTIC
+    for _ in range(_ITERATIONS):
+        gram = matrix @ matrix.T
+        matrix = matrix.addmm(gram.addmm(gram, gram, beta=b, alpha=c), matrix, beta=a)
+    return matrix
 
 
 class RelativeAdam:
-    """Refitted matrices differ in scale by orders of magnitude: no absolute rate suits them all."""
+    """Each weight's step is in proportion to the size of its row.
+
+    Refitted matrices differ in scale by orders of magnitude: no absolute rate suits them all.
+    """
 
     def __init__(self, weights: dict[str, Tensor], layers: int) -> None:
         self._weights = weights

@@ -19,3 +19,7 @@ def for_pruned(kl: float) -> Recipe:
 
 def for_pretrained(kl: float) -> Recipe:
     return Recipe(divergence, 5e-4)
+
+
+def for_head(kl: float) -> Recipe:
+    return Recipe(divergence, 2e-3)

@@ -1,21 +1,21 @@
 """A transformers model, set up for distillation."""
 
-import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
+from distill.cache import Role, Sample
 from distill.compute.device import compute_dtype
-from distill.files import atomic
 from distill.train.batches import Batch
-
-_WEIGHTS = "model.safetensors"
+from distill.train.checkpoint import save_student
+from distill.train.loss import Loss, loss_and_gradient, sampled_columns
+from distill.train.optimiser import RelativeAdam
 
 
 class Student:
@@ -25,7 +25,7 @@ class Student:
         logging.disable_progress_bar()
         model: nn.Module = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.model, self.device, self.dtype = model.to(device), device, compute_dtype(device)
-        self._source = folder
+        self._source, self.batch_tokens = folder, 700 if device.type == "cpu" else 4096
         self.head: Tensor = model.get_output_embeddings().weight  # type: ignore[operator]
         for module in model.modules():
             if isinstance(module, nn.Embedding):
@@ -46,16 +46,27 @@ class Student:
         hidden: Tensor = output.last_hidden_state[batch.taught].float()
         return hidden
 
+    def optimiser(self) -> RelativeAdam:
+        return RelativeAdam(self.trained, self.layers)
+
+    def learn(
+        self, samples: list[Sample], loss: Loss, rng: np.random.Generator
+    ) -> tuple[float, float]:
+        batch = Batch.of(samples, self.device)
+        hidden, columns = self.hidden(batch), sampled_columns(self.head, batch.top, rng)
+        value, gradient = loss_and_gradient(loss, hidden, columns, batch.logprob, self.dtype)
+        hidden.backward(gradient)
+        weights = sum(weight.numel() for weight in self.trained.values())
+        return value, 6 * weights * sum(map(len, samples)) + 4 * columns.head.numel() * len(hidden)
+
+    def predictions(self, samples: list[Sample]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        batch = Batch.of(samples, self.device, Role.ANSWER)
+        parts = (x.split(128) for x in (self.hidden(batch), batch.top, batch.logprob))
+        for hidden, top, logprob in zip(*parts, strict=True):
+            yield hidden @ self.head.T, top, logprob
+
     def save(self, folder: Path) -> None:
-        """A copy of the folder that it came from, with the trained weights."""
-        with atomic(folder) as scratch:
-            shutil.copytree(self._source, scratch, ignore=shutil.ignore_patterns(_WEIGHTS))
-            with safe_open(self._source / _WEIGHTS, "pt") as original:
-                names = original.keys()
-            state = self.model.state_dict()
-            save_file(
-                {name: state[name].cpu() for name in names}, scratch / _WEIGHTS, {"format": "pt"}
-            )
+        save_student(self._source, folder, self.model.state_dict())
 
 
 def _clip_gradient_by_token(module: nn.Module, inputs: object, output: Tensor) -> None:

@@ -2,38 +2,59 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from distill.budget import Allowance
-from distill.cache import Role, Sample
+from distill.cache import Sample
 from distill.progress import note, progress
 from distill.train import checkpoint
-from distill.train.batches import Batch, endless, grouped
+from distill.train.batches import endless, grouped
 from distill.train.checkpoint import Position
-from distill.train.loss import Loss, divergence, loss_and_gradient, sampled_columns
-from distill.train.optimiser import RelativeAdam
+from distill.train.loss import Loss, divergence
+from distill.train.optimiser import Optimiser
 from distill.train.recipe import Recipe
-from distill.train.student import Student
 from distill.units import show_count
 
 _WARM_UP_STEPS = 8
+_FEWEST_BATCHES, _LEAST_BATCH = 32, 700
 _CHECKS = 5
 _MOST_SECONDS_UNSAVED = 600
 
 
+class Learner(Protocol):
+    trained: dict[str, Tensor]
+    context: int
+    batch_tokens: int
+
+    def optimiser(self) -> Optimiser: ...
+
+    def learn(
+        self, samples: list[Sample], loss: Loss, rng: np.random.Generator
+    ) -> tuple[float, float]:
+        """Leaves gradients on `trained`. Returns the loss, and the FLOPs that it took."""
+
+    def predictions(self, samples: list[Sample]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """On answers: logits, the teacher's top tokens as their columns, and its log-probabilities."""
+
+    def save(self, folder: Path) -> None: ...
+
+
 class Trainer:
     def __init__(
-        self, student: Student, samples: list[Sample], held_out: list[Sample], seed: int
+        self, student: Learner, samples: list[Sample], held_out: list[Sample], seed: int
     ) -> None:
         self._student, self._samples, self._held_out, self._seed = student, samples, held_out, seed
-        self._optimiser = RelativeAdam(student.trained, student.layers)
-        self._batch_tokens = 700 if student.device.type == "cpu" else 4096
+        self._optimiser = student.optimiser()
+        # Short text would otherwise be over before the warm-up is.
+        short = max(sum(map(len, samples)) // _FEWEST_BATCHES, _LEAST_BATCH)
+        self._batch_tokens = min(student.batch_tokens, short)
         self._position = Position()
         self._best: dict[str, torch.Tensor] = {}
 
@@ -72,7 +93,7 @@ class Trainer:
                     allowance.saved()
                     checked = time.monotonic()
             advance(1, self._status())
-        self._student.model.load_state_dict(self._best, strict=False)
+        self._load(self._best)
         return {
             "tokens": position.tokens,
             "agreement": max(point["agreement"] for point in position.curve),
@@ -81,22 +102,15 @@ class Trainer:
         }
 
     def _step(self, samples: list[Sample], loss: Loss, rate: float) -> bool:
-        began, student, position = time.monotonic(), self._student, self._position
-        batch = Batch.of(samples, student.device)
-        hidden = student.hidden(batch)
-        columns = sampled_columns(
-            student.head, batch.top, np.random.default_rng([self._seed, position.step])
-        )
-        value, gradient = loss_and_gradient(loss, hidden, columns, batch.logprob, student.dtype)
+        began, position = time.monotonic(), self._position
+        rng = np.random.default_rng([self._seed, position.step])
+        value, flops = self._student.learn(samples, loss, rng)
         if not math.isfinite(value):
             return False
-        hidden.backward(gradient)
         self._optimiser.step(rate)
-        tokens = sum(map(len, samples))
-        weights = sum(weight.numel() for weight in student.trained.values())
         position.step += 1
-        position.tokens += tokens
-        position.flops += 6 * weights * tokens + 4 * columns.head.numel() * len(hidden)
+        position.tokens += sum(map(len, samples))
+        position.flops += flops
         position.stepping_seconds += time.monotonic() - began
         return True
 
@@ -105,10 +119,7 @@ class Trainer:
         """Scores the held-out answers, and keeps the weights if they are the best yet."""
         student, agreed, losses = self._student, [], []
         for samples in grouped(self._held_out, self._batch_tokens):
-            batch = Batch.of(samples, student.device, Role.ANSWER)
-            parts = (x.split(128) for x in (student.hidden(batch), batch.top, batch.logprob))
-            for hidden, top, logprob in zip(*parts, strict=True):
-                logits = hidden @ student.head.T
+            for logits, top, logprob in student.predictions(samples):
                 agreed.append(logits.argmax(1) == top[:, 0])
                 losses.append(divergence(logits, top, logprob))
         agreement, loss = float(torch.cat(agreed).float().mean()), float(torch.cat(losses).mean())
@@ -121,9 +132,14 @@ class Trainer:
             }
         curve.append({"tokens": self._position.tokens, "agreement": agreement, "kl": loss})
 
+    @torch.no_grad()
+    def _load(self, weights: dict[str, Tensor]) -> None:
+        for name, weight in self._student.trained.items():
+            weight.copy_(weights[name])
+
     def _restore(self, saved: Path) -> None:
         self._position, groups = checkpoint.load(saved)
-        self._student.model.load_state_dict(groups["weights"], strict=False)
+        self._load(groups["weights"])
         self._optimiser.restore(groups["adam"])
         self._best = {name: weight.clone() for name, weight in groups["best"].items()}
 

@@ -1,6 +1,6 @@
 """Whatever can guess the target's next token: one file for each kind."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -21,3 +21,14 @@ class Drafter(Protocol):
 
     def forecast(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         """[rows, vocabulary]: its distribution after each of the last `rows` tokens."""
+
+
+@runtime_checkable
+class NeuralDrafter(Drafter, Protocol):
+    """One whose guesses and reading take time."""
+
+    def backlog(self, context: list[int]) -> int:
+        """How many tokens it must read before it can guess."""
+
+    def skim(self, context: list[int], last: int) -> None:
+        """Goes on from the `last` tokens, if that is less to read."""

@@ -25,12 +25,10 @@ class ModelDrafter:
         self._context.rewind(start + shared_prefix([held[start:], since]))
 
     def backlog(self, context: list[int]) -> int:
-        """How many tokens it must read before it can guess."""
         unread = len(context) - self._skipped - len(self._context.tokens[0])
         return min(max(unread, 1), self._context.size)
 
     def skim(self, context: list[int], last: int) -> None:
-        """Goes on from the `last` tokens, if that is less to read."""
         if self.backlog(context) > self._opening + last:
             self._skip(len(context) - self._opening - last)
 
@@ -53,7 +51,7 @@ class ModelDrafter:
 
     def _catch_up(self, context: list[int], outputs: int) -> np.ndarray:
         """Also hides the small difference in vocabulary size that llama.cpp allows."""
-        size, own = self._context.size, self._context.model.vocab_size
+        size, own = self._context.size, self._context.vocab_size
         if len(context) - self._skipped > size:
             self._skip(len(context) - size * 3 // 4)
         self._context.rewind(len(context) - self._skipped - outputs)

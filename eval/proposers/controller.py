@@ -11,8 +11,8 @@ from operator import sub
 from time import perf_counter
 
 from distill.cost import LARGEST_BATCH, Costs
+from distill.eval.drafters import NeuralDrafter
 from distill.eval.drafters.lookup import LookupDrafter
-from distill.eval.drafters.model import ModelDrafter
 from distill.eval.proposers import Proposer
 from distill.eval.proposers.odds import Odds
 from distill.eval.proposers.record import Record
@@ -32,7 +32,11 @@ class Controller(Proposer):
     """Merges lookup's guesses with the model's, if there is a model. `branches` allows a tree."""
 
     def __init__(
-        self, lookup: LookupDrafter, model: ModelDrafter | None, costs: Costs, branches: bool = True
+        self,
+        lookup: LookupDrafter,
+        model: NeuralDrafter | None,
+        costs: Costs,
+        branches: bool = True,
     ) -> None:
         self.costs, self.record = costs, Record()
         self._lookup, self._model, self.branches = lookup, model, branches
@@ -133,14 +137,14 @@ class Controller(Proposer):
             gain += (best - without) / 2
         return gain
 
-    def _pays_to_read(self, model: ModelDrafter, context: list[int], left: int) -> bool:
+    def _pays_to_read(self, model: NeuralDrafter, context: list[int], left: int) -> bool:
         """Whether the rest of the answer should repay the model's catching up."""
         expected = min(left, max(_TYPICAL_ANSWER, len(context) - self._start))
         steps = expected / max(self._tokens_per_step, 1 + self.record.skill)
         price = self._pace * self.costs.read * (model.backlog(context) - 1)
         return steps * self._gain([], Node(0), 0, left - 1) > price
 
-    def _ready_model(self, context: list[int], left: int) -> ModelDrafter | None:
+    def _ready_model(self, context: list[int], left: int) -> NeuralDrafter | None:
         model = self._model
         if not model:
             return None
@@ -155,7 +159,7 @@ class Controller(Proposer):
 
     def _ask(
         self,
-        model: ModelDrafter,
+        model: NeuralDrafter,
         context: list[int],
         sampler: Sampler,
         odds: Odds,

@@ -1,7 +1,6 @@
 """A chain of one length from one drafter, as llama-server drafts."""
 
-from distill.eval.drafters import Drafter
-from distill.eval.drafters.model import ModelDrafter
+from distill.eval.drafters import Drafter, NeuralDrafter
 from distill.eval.proposers import Proposer
 from distill.eval.sampling import Sampler
 from distill.eval.tree import Node
@@ -10,6 +9,7 @@ from distill.eval.tree import Node
 class FixedLength(Proposer):
     def __init__(self, drafter: Drafter, length: int) -> None:
         self._drafter, self._length, self._settled = drafter, length, 0
+        self._neural = isinstance(drafter, NeuralDrafter)
 
     def begin(self, prompt: list[int], left: int, sampler: Sampler) -> None:
         self._drafter.align(prompt, 0)
@@ -22,7 +22,7 @@ class FixedLength(Proposer):
         for _ in range(min(self._length, left - 1, room)):
             if not (guess := self._drafter.guess(context, sampler)):
                 break
-            nodes[-1].draw, nodes[-1].asked = guess.draw, isinstance(self._drafter, ModelDrafter)
+            nodes[-1].draw, nodes[-1].asked = guess.draw, self._neural
             nodes.append(nodes[-1].grow(guess.token))
             context.append(guess.token)
         del context[self._settled :]

@@ -13,14 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distill
-from distill.llamacpp import Context, Model, kernel
+from distill.llamacpp import Context, Model, amx, kernel
 from distill.models import as_gguf
 from tests import tiny
 
-pytestmark = pytest.mark.skipif(
-    not kernel.suitable() or b"AMX" in llama_cpp.llama_print_system_info(),
-    reason="the kernel is not used on this machine",
-)
+pytestmark = pytest.mark.skipif(not kernel.suitable(), reason="the kernel is not used here")
+
+PACKS = b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info() and not amx.is_broken()
 
 SHAPES = [
     {"kind": "llama"},
@@ -67,10 +66,13 @@ def assert_same_logits(model, batches, threads):
 
 
 @given(
-    st.sampled_from(SHAPES), st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 3)
+    st.sampled_from(SHAPES),
+    st.sampled_from(["Q8_0", "Q4_0"] if PACKS else ["Q8_0"]),
+    st.lists(st.integers(1, 40), min_size=1, max_size=3),
+    st.integers(1, 3),
 )
-def test_logits_are_the_same_for_any_shape(kind, gguf_of, shape, batches, threads):
-    assert_same_logits(model_of(gguf_of(quant="Q8_0", **shape)), batches, threads)
+def test_logits_are_the_same_for_any_shape(kind, gguf_of, shape, quant, batches, threads):
+    assert_same_logits(model_of(gguf_of(quant=quant, **shape)), batches, threads)
 
 
 def test_logits_are_the_same_for_a_real_model(kind, pretrained):

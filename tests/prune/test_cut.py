@@ -80,7 +80,7 @@ def test_the_copying_circuit_repeats_unseen_text_in_llamacpp(
         Model(gguf_of()),
         weights.path,
     )
-    convert(tmp_path / "s", tmp_path / "s.gguf", quant, small_head=True, f16_layers=2)
+    convert(tmp_path / "s", tmp_path / "s.gguf", quant, head=quant, f16_layers=2)
     assert tensor_types(tmp_path / "s.gguf").keys() == {quant, "F16"}
     text = np.random.default_rng(0).permutation(np.arange(5, 512))[:100].tolist()
     guesses = tiny.llamacpp_logits(tmp_path / "s.gguf", [0, 1, *text, *text]).argmax(1)

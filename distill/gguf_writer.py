@@ -8,7 +8,7 @@ from typing import Any
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType
+from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 
 from distill.gguf_file import Metadata
 from distill.shape import Dims
@@ -58,3 +58,13 @@ def _encoded(value: Any) -> Any:
     if isinstance(value, list):
         return [_encoded(item) for item in value]
     return value.encode(errors="surrogateescape") if isinstance(value, str) else value
+
+
+def blank_vocabulary(architecture: str, size: int) -> Metadata:
+    """For a file that only we load. llama.cpp takes it as no model's draft."""
+    names = [str(token) for token in range(size)]
+    return {
+        "tokenizer.ggml.model": GGUFValue("none", GGUFValueType.STRING),
+        "tokenizer.ggml.tokens": GGUFValue(names, GGUFValueType.ARRAY, GGUFValueType.STRING),
+        f"{architecture}.vocab_size": GGUFValue(size, GGUFValueType.UINT32),
+    }

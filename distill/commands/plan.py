@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Any
+
+from distill.machine import Placement
+from distill.planner.brief import brief_for
+from distill.planner.candidates import candidates
+from distill.planner.choice import make_plan
+
+
+def plan_run(
+    teacher: str | Path,
+    *,
+    size: str | int | None = None,
+    out: str | Path | None = None,
+    budget: str | float | None = None,
+    tokens: str | int | None = None,
+    method: str = "auto",
+    student: str | Path | None = None,
+    target: str | Path | None = None,
+    quant: str = "auto",
+    device: str = "auto",
+    threads: int | None = None,
+    gpu_layers: int | None = None,
+    draft_gpu_layers: int | None = None,
+) -> dict[str, Any]:
+    """What `run` would make with these options, and why. Needs only the teacher's config.
+
+    Returns the winner's `method`, `student`, `quant` and predicted `speedup`, whether it `fits`
+    this machine, and all of the `candidates`.
+    """
+    placement = Placement(device, threads, gpu_layers, draft_gpu_layers)
+    brief = brief_for(teacher, size, out, budget, tokens, method, student, target, quant, placement)
+    return make_plan(brief, *candidates(brief))[1]

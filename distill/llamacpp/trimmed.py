@@ -1,0 +1,106 @@
+"""A plain draft that computes logits only for common tokens, and for those in its context.
+
+llama.cpp gives a plain model one vocabulary for input and output. So it runs a copy that has only
+the common rows, and is fed vectors from the full embedding in place of tokens.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+
+from distill.errors import DistillError
+from distill.files import atomic, digest, fingerprint
+from distill.gguf_file import GGUFFile, Tensor
+from distill.gguf_writer import Pending, blank_vocabulary, write_gguf
+from distill.hub import cache_home
+from distill.llamacpp.context import BATCH, Context, Row
+from distill.llamacpp.model import Model
+from distill.llamacpp.states import as_rows
+from distill.llamacpp.vectors import VectorBatch
+
+HEAD_TOKENS = "draftsmith.head_tokens"
+# Those that use the embedding and the head as they are stored, with no scale or bias.
+TRIMMABLE = ("llama", "qwen2", "qwen3", "falcon", "gpt2")
+
+_TABLES = ("token_embd.weight", "output.weight")
+_MOST_RARE = 1024
+
+
+class TrimmedContext(Context):
+    def __init__(self, full: Model, size: int, threads: int, folder: Path | None = None) -> None:
+        """The copy is kept in `folder`; by default, in the cache."""
+        self._common = np.array(full.file.get(HEAD_TOKENS), int)
+        ids = self._common
+        if (
+            full.file.architecture not in TRIMMABLE
+            or not 0 <= min(ids) <= max(ids) < full.vocab_size
+        ):
+            raise DistillError(f"{full.name} has an invalid {HEAD_TOKENS}. Export it again.")
+        copy = _trimmed_copy(full.file, ids, folder or cache_home() / "trimmed")
+        super().__init__(Model(copy, gpu_layers=full.gpu_layers, name=full.name), size, threads)
+        self.vocab_size, self._is_common = full.vocab_size, set(ids.tolist())
+        self._embedding = full.file.tensors[_TABLES[0]]
+        self._head = full.file.tensors.get(_TABLES[1], self._embedding)
+        self._rare: dict[int, int] = {}  # where each other token of the context first stands
+        self._rare_rows = np.empty((_MOST_RARE, self._head.dims[1]), np.float32)
+        self._vectors = VectorBatch(self._handle)
+        llama_cpp.llama_set_embeddings(self._handle, True)
+
+    def feed(self, tokens: Sequence[int], outputs: int = 1) -> np.ndarray:
+        """Logits over the whole vocabulary; minus infinity where they were not computed."""
+        self._check(0, tokens, outputs)
+        logits = np.full((outputs, self.vocab_size), -np.inf, np.float32)
+        first = len(self.tokens[0]) + len(tokens) - outputs
+        for start in range(0, len(tokens), BATCH):
+            part, held = tokens[start : start + BATCH], len(self.tokens[0])
+            common = super().feed(part, len(part))  # with embeddings on, every row is an output
+            self._note_rare(part, held)
+            hidden = as_rows(
+                llama_cpp.llama_get_embeddings(self._handle), len(part), self._head.dims[1]
+            )
+            for position in range(max(held, first), held + len(part)):
+                row, rare = position - held, [t for t, at in self._rare.items() if at <= position]
+                logits[position - first][self._common] = common[row]
+                # einsum, because BLAS would wake threads that then spin against llama.cpp's.
+                products = np.einsum("ij,j", self._rare_rows[: len(rare)], hidden[row])
+                logits[position - first][rare] = products
+        return logits
+
+    def rewind(self, length: int, sequence: int = 0) -> None:
+        super().rewind(length, sequence)
+        while self._rare and next(reversed(self._rare.values())) >= length:
+            self._rare.popitem()
+
+    def _note_rare(self, tokens: Sequence[int], start: int) -> None:
+        for position, token in enumerate(tokens, start):
+            known = token in self._is_common or token in self._rare
+            if not known and len(self._rare) < _MOST_RARE:
+                self._rare_rows[len(self._rare)] = _rows(self._head, [token]).floats()
+                self._rare[token] = position
+
+    def _submit(self, rows: list[Row]) -> int:
+        vectors = _rows(self._embedding, [row[0] for row in rows]).floats()
+        return self._vectors.process(rows, vectors, tokens=False)
+
+
+def _rows(table: Tensor, tokens: Sequence[int] | np.ndarray) -> Tensor:
+    return Tensor((len(tokens), table.dims[1]), table.type, table.data[tokens])
+
+
+def _trimmed_copy(file: GGUFFile, common: np.ndarray, folder: Path) -> Path:
+    path = folder / f"{digest(fingerprint(file.parts), common.tolist())}.gguf"
+    if not path.exists():
+        tables = {name: _rows(t, common) for name, t in file.tensors.items() if name in _TABLES}
+        tensors = {
+            name: Pending(tensor.dims, tensor.type, partial(np.asarray, tensor.data))
+            for name, tensor in (file.tensors | tables).items()
+        }
+        dropped = ("tokenizer.", HEAD_TOKENS)
+        metadata = {key: v for key, v in file.metadata.items() if not key.startswith(dropped)}
+        metadata |= blank_vocabulary(file.architecture, len(common))
+        with atomic(path) as scratch:
+            write_gguf(scratch, file.architecture, metadata, tensors)
+    return path

@@ -1,0 +1,43 @@
+"""Batches whose rows carry vectors, beside their tokens or in place of them."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+
+import llama_cpp
+import numpy as np
+
+from distill.llamacpp.context import Row
+
+_FLOATS = ctypes.POINTER(ctypes.c_float)
+
+
+class VectorBatch:
+    def __init__(self, handle: llama_cpp.llama_context_p) -> None:
+        batch = llama_cpp.llama_batch_ext_init(handle)
+        assert batch
+        self._handle, self._batch = handle, batch
+        weakref.finalize(self, llama_cpp.llama_batch_ext_free, batch).atexit = False
+
+    def process(
+        self, rows: Sequence[Row], vectors: np.ndarray, *, tokens: bool, encode: bool = False
+    ) -> int:
+        """Returns llama.cpp's status. All rows are of the first sequence."""
+        batch, vectors = self._batch, np.ascontiguousarray(vectors, np.float32)
+        address, width = vectors.ctypes.data, vectors.shape[1]
+        assert len(vectors) == len(rows)
+        llama_cpp.llama_batch_ext_clear(batch)
+        for i, (token, position, _, wanted) in enumerate(rows):
+            vector = llama_cpp.llama_embd(ctypes.cast(address + 4 * width * i, _FLOATS), 1, width)
+            if tokens:
+                llama_cpp.llama_batch_ext_add_token(batch, 0, token)
+            else:
+                llama_cpp.llama_batch_ext_add(batch, 0)
+            if not llama_cpp.llama_batch_ext_set_embd_token(batch, i, vector):
+                return -1
+            llama_cpp.llama_batch_ext_set_pos(batch, i, ctypes.byref(llama_cpp.llama_pos(position)))
+            llama_cpp.llama_batch_ext_set_output_logits(batch, i, wanted)
+        kind = (
+            llama_cpp.LLAMA_PROCESS_TYPE_ENCODE if encode else llama_cpp.LLAMA_PROCESS_TYPE_DECODE
+        )
+        return llama_cpp.llama_process(self._handle, kind, batch)

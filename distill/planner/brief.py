@@ -1,0 +1,114 @@
+"""What the user asked for, checked."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from distill.errors import DistillError
+from distill.export.convert import check_quant
+from distill.hub import sibling_of
+from distill.llamacpp import gpu_layers_for
+from distill.machine import Placement
+from distill.models import short_name, vocabulary_of
+from distill.progress import note
+from distill.units import parse_count, parse_duration
+from distill.vocab import same_language
+from distill.weights import Weights, open_gguf, open_model
+
+AUTO = "auto"
+
+_METHODS = (AUTO, "prune", "align", "eagle3")
+
+
+@dataclass(frozen=True)
+class Brief:
+    teacher: Weights
+    target: Path | None  # where the user gave one, or the teacher is a GGUF
+    student: Weights | None
+    sibling: Weights | None  # the off-the-shelf draft
+    method: str
+    size: str | int | None
+    quant: str | None  # None leaves it to be measured
+    seconds: float | None
+    tokens: int | None
+    placement: Placement
+    folder: Path
+
+
+def brief_for(
+    teacher: str | Path,
+    size: str | int | None,
+    out: str | Path | None,
+    budget: str | float | None,
+    tokens: str | int | None,
+    method: str,
+    student: str | Path | None,
+    target: str | Path | None,
+    quant: str,
+    placement: Placement,
+) -> Brief:
+    """Fetches no weights."""
+    for wrong, message in (
+        (method not in _METHODS, f"--method {method} is unknown. Use {', '.join(_METHODS)}."),
+        (
+            method == "align" and not student,
+            "--method align needs a model to align. Add --student MODEL.",
+        ),
+        (
+            method == "prune" and student and not size,
+            "--method prune cuts the --student. Add --size, or use --method align.",
+        ),
+        (
+            method == "eagle3" and (student or size),
+            "an EAGLE-3 head takes its shape from the teacher. Drop --student and --size.",
+        ),
+        (None not in (budget, tokens), "--budget and --tokens both size the run. Give only one."),
+    ):
+        if wrong:
+            raise DistillError(message)
+    for layers in (placement.gpu_layers, placement.draft_gpu_layers):
+        gpu_layers_for(placement.device, layers)
+    weights, start = open_model(teacher), open_model(student) if student else None
+    if start and start.shape.parameters >= weights.shape.parameters:
+        raise DistillError(f"{student} is not smaller than {teacher}. Give a smaller --student.")
+    return Brief(
+        teacher=weights,
+        target=_target_file(target) if target else weights.path if weights.gguf else None,
+        student=start,
+        sibling=_sibling(weights),
+        method=method,
+        size=size,
+        quant=None if quant.lower() == AUTO else check_quant(quant),
+        seconds=None if tokens is not None else parse_duration("30m" if budget is None else budget),
+        tokens=None if tokens is None else parse_count(tokens),
+        placement=placement,
+        folder=Path(out or Path("runs", short_name(teacher).removesuffix(".gguf"))),
+    )
+
+
+def _target_file(target: str | Path) -> Path:
+    if not (path := Path(target).expanduser()).is_file():
+        raise DistillError(f"--target {target} is not a file. Give the GGUF that you will run.")
+    open_gguf(path)
+    return path
+
+
+def _sibling(teacher: Weights) -> Weights | None:
+    name = sibling_of(teacher.name) or (
+        teacher.gguf and sibling_of(teacher.gguf.get("general.name", ""))
+    )
+    if not name:
+        return None
+    try:
+        sibling = open_model(name)
+        if sibling.shape.parameters >= teacher.shape.parameters:
+            return None
+        only_config = teacher.path.is_dir() and not (teacher.path / "tokenizer.json").exists()
+        if only_config or same_language(
+            *(vocabulary_of(w.path).tokens for w in (teacher, sibling))
+        ):
+            return sibling
+        reason = "it has another vocabulary"
+    except DistillError as error:
+        reason = str(error)
+    note(f"The off-the-shelf {name} is left out: {reason}")
+    return None

@@ -1,0 +1,27 @@
+"""How well a draft should agree once it is made. Each rule is a fit to SmolLM2 runs."""
+
+from math import log
+
+from distill.planner.candidates import Candidate
+from distill.shape import Shape
+
+_LOSS_AT_4_BITS = {"eagle3": 0.005, "align": 0.04, "prune": 0.03}
+
+
+def off_the_shelf(teacher: Shape, sibling: Shape) -> float:
+    return 0.81 + 0.03 * log(sibling.parameters / teacher.parameters)
+
+
+def agreement(candidate: Candidate, teacher: Shape, tokens: int, quant: str) -> float:
+    """After `tokens` of the teacher's text."""
+    source, text = candidate.source.shape, log(max(tokens, 1000) / 100_000)
+    if candidate.method == "eagle3":
+        expected = min(0.46 + 0.05 * text, 0.8)
+    else:
+        whole = 0.9 if source == teacher else off_the_shelf(teacher, source) + 0.01
+        kept = (candidate.shape.parameters - candidate.shape.outer_parameters) / (
+            source.parameters - source.outer_parameters
+        )
+        expected = whole * kept ** (0.36 * 0.87**text)
+    few_bits = quant[0] == "Q" and quant[1] < "5"
+    return max(expected - few_bits * _LOSS_AT_4_BITS[candidate.method], 0.05)
