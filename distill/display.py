@@ -39,8 +39,9 @@ def show_plan(plan: dict[str, Any]) -> None:
     _say(
         f"In {show_duration(plan['seconds'])}, the teacher should write about "
         f"{show_count(plan['teacher_tokens'])} tokens. The run needs "
-        f"{show_bytes(plan['memory_bytes'])} of memory and at most {show_bytes(plan['disk_bytes'])} "
-        f"of disk, of which the cache takes up to {show_bytes(plan['cache_bytes'])}.",
+        f"{show_bytes(plan['memory_bytes'])} of memory and at most "
+        f"{show_bytes(plan['disk_bytes'])} of disk, of which the cache takes up to "
+        f"{show_bytes(plan['cache_bytes'])}.",
         *(f"It does not fit here: it {reason}." for reason in plan["reasons"]),
     )
 

@@ -14,7 +14,7 @@ from distill.units import parse_size, show_count
 _BLOCK, _K_BLOCK = 32, 256  # what llama.cpp's quantisations need an input width to divide by
 _MOST_EMBEDDING = 0.55  # of the student
 _TOLERANCE = 0.1
-_HEAD_SIZE, _DRAFT_VOCAB = 64, 12288
+_HEAD_SIZE, _DRAFT_VOCAB = 64, 8192
 
 
 def student_shape(
@@ -64,7 +64,10 @@ def student_shape(
 
 def head_shape(teacher: Shape) -> HeadShape:
     """No wider than a short run can train, unless that would be a small part of the teacher."""
-    heads = max(min(teacher.hidden, max(1024, teacher.hidden // 2)) // _HEAD_SIZE, 1)
+    heads = (
+        min(max(teacher.hidden, _HEAD_SIZE) + _HEAD_SIZE, max(1024, teacher.hidden // 2))
+        // _HEAD_SIZE
+    )
     hidden, last = heads * _HEAD_SIZE, teacher.layers - 1
     return HeadShape(
         layers=1,
@@ -72,7 +75,7 @@ def head_shape(teacher: Shape) -> HeadShape:
         heads=heads,
         kv_heads=heads,
         head_size=_HEAD_SIZE,
-        ffn=-(-2 * hidden // _K_BLOCK) * _K_BLOCK,
+        ffn=hidden,
         vocab=teacher.vocab,
         context=teacher.context,
         norm_eps=1e-6,
@@ -81,7 +84,7 @@ def head_shape(teacher: Shape) -> HeadShape:
         rope={"rope_type": "default", "rope_theta": 1e12},
         target_hidden=teacher.hidden,
         target_layers=(min(2, last // 2), min(3 * teacher.layers // 4, last), last),
-        draft_vocab=min(_DRAFT_VOCAB, teacher.vocab // _BLOCK * _BLOCK),
+        draft_vocab=min(max(_DRAFT_VOCAB, teacher.vocab // 8), teacher.vocab) // _BLOCK * _BLOCK,
     )
 
 

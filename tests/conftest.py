@@ -8,6 +8,7 @@ from hypothesis import settings
 import distill
 from distill import cli
 from distill.hub import locate
+from distill.llamacpp import amx
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -17,6 +18,12 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["DISTILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def tiles_for_the_stock_class():
+    """On a CPU with AMX it would crash after any test that trained in bfloat16."""
+    amx.restore_tiles(os.cpu_count())
 
 
 @pytest.fixture(scope="session")

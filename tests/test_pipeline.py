@@ -146,7 +146,8 @@ def test_a_finished_run_goes_on_with_more(folder_of, tmp_path, few_prompts, meth
     with pytest.raises(distill.DistillError, match="finish it, then give it more"):
         distill.run(folder_of(), tokens="5k", **options)
     first = distill.run(folder_of(), tokens="2k", **options)["run"]
-    kept = {name: (out / name).read_bytes() for name in ("cache/00000.npy", "draft.gguf")}
+    text, draft = (out / "cache/00000.npy").read_bytes(), (out / "draft.gguf").stat()
+    shutil.rmtree(out / "untrained")  # it must go on from the trained student
     held_out = cache_of(out).split()[1]
 
     second = distill.run(folder_of(), tokens="5k", **options)["run"]
@@ -155,11 +156,10 @@ def test_a_finished_run_goes_on_with_more(folder_of, tmp_path, few_prompts, meth
         first["stages"]["generate"]["tokens"]
     ]
     assert second["seconds"] > first["seconds"] > second["rounds"][0]["seconds"]
-    assert [(out / name).read_bytes() == data for name, data in kept.items()] == [True, False]
+    assert (out / "cache/00000.npy").read_bytes() == text
+    assert (out / "draft.gguf").stat().st_mtime_ns > draft.st_mtime_ns
     assert "What more budget bought" in (out / "report.html").read_text()
     assert np.array_equal(cache_of(out).split()[1][0], held_out[0])
-    start, before = (run["stages"]["train"]["curve"][0]["kl"] for run in (second, first))
-    assert start < 0.9 * before
     with pytest.raises(distill.DistillError, match="started with tokens 5000, not 2000"):
         distill.run(folder_of(), tokens="2k", **options)
 

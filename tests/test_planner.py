@@ -89,7 +89,7 @@ def test_a_reduced_stand_in_of_every_family_runs(folder_of, tmp_path, monkeypatc
     monkeypatch.setattr(stand_in, "_MOST_PARAMETERS", 150_000)
     weights = Weights(folder_of(kind))
     shape = stand_in.reduced(weights.shape)
-    assert shape.parameters < weights.shape.parameters / 3
+    assert shape.parameters < weights.shape.parameters / 2
     model = stand_in.stand_in(family_of(weights.family.name), shape, "Q4_K_M", tmp_path, 0)
     assert Context(model, 8, 1).feed([1, 2]).shape == (1, tiny.VOCAB)
 

@@ -1,7 +1,7 @@
-"""Finds a llama.cpp whose AMX code would kill the process.
+"""Keeps llama.cpp's AMX code from ending the process in an illegal instruction.
 
-GCC before 12.4 and 13.3 optimises away the set-up of the AMX tiles (GCC bug 114098), and the first
-batch of several tokens then ends in an illegal instruction.
+It sets its tiles up once in each thread. Some GCC releases optimise that away (GCC bug 114098), and
+torch clears the tiles after using them on the same threads.
 """
 
 import signal
@@ -11,15 +11,19 @@ import tempfile
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValue, GGUFValueType
 
+from distill.errors import DistillError
 from distill.files import fingerprint, write_text
 from distill.gguf_writer import Pending, blank_vocabulary, write_gguf
 from distill.hub import cache_home
+from distill.llamacpp.library import prepare
+from distill.llamacpp.native import build
 from distill.progress import note
 
 _WIDTH = 32
@@ -32,15 +36,34 @@ sys.exit(l.llama_decode(context, l.llama_batch_get_one((l.llama_token * 4)(), 4)
 """
 
 
-def avoid_if_broken(params: llama_cpp.llama_model_params) -> None:
-    if not params.vocab_only and is_broken():
+def avoid_if_unsafe(params: llama_cpp.llama_model_params) -> None:
+    if not params.vocab_only and _is_built_in() and not in_use():
         params.use_extra_bufts = False
 
 
+def restore_tiles(threads: int) -> None:
+    """Call before each batch."""
+    if in_use():
+        _restorer()(threads)
+
+
 @cache
-def is_broken() -> bool:
-    if sys.platform != "linux" or b"AMX_INT8 = 1" not in llama_cpp.llama_print_system_info():
-        return False
+def in_use() -> bool:
+    return _is_built_in() and _restorer() is not None and not _is_miscompiled()
+
+
+def _is_built_in() -> bool:
+    prepare()
+    return sys.platform == "linux" and b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info()
+
+
+@cache
+def _restorer() -> Any:
+    with suppress(DistillError):  # the kernel fails alike, and says so
+        return build("tiles.c").restore
+
+
+def _is_miscompiled() -> bool:
     libraries = sorted(Path(llama_cpp.llama_cpp._lib._name).parent.glob("libggml-cpu*"))
     passed = cache_home() / "kernels" / f"amx-{fingerprint(libraries)}.passed"
     if passed.exists():

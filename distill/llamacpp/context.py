@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 
 from distill.errors import DistillError
-from distill.llamacpp import kernel
+from distill.llamacpp import amx, kernel
 from distill.llamacpp.library import last_error, prepare
 from distill.llamacpp.model import Model
 from distill.llamacpp.states import States
@@ -187,6 +187,7 @@ class Context:
     def _decode(self, rows: list[Row]) -> np.ndarray:
         if self.unwanted and self.unwanted():
             raise Interrupted
+        self._restore_tiles()
         try:
             status = self._submit(rows) if rows else 0
             if status == _ABORTED:
@@ -206,6 +207,9 @@ class Context:
         )
         logits.owner = self  # the memory is the context's, so the array must keep it alive
         return np.frombuffer(logits, np.float32).reshape(outputs, -1)
+
+    def _restore_tiles(self) -> None:
+        amx.restore_tiles(llama_cpp.llama_n_threads_batch(self._handle))
 
     def _submit(self, rows: list[Row]) -> int:
         batch = self._batch

@@ -28,6 +28,7 @@ class HeadContext(Context):
         """[positions, 3 x the target's width] -> [positions, width], for up to a batch."""
         held = len(self.tokens[0])  # this pass uses no positions, but llama.cpp checks them
         rows = [(0, held + row, (0,), True) for row in range(len(features))]
+        self._restore_tiles()
         if self._vectors.process(rows, features, tokens=False, encode=True):
             raise DistillError(f"llama.cpp failed to run {self.model.name}: {last_error()}")
         return self.own_states(len(rows))

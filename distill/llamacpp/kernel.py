@@ -2,24 +2,19 @@
 
 import ctypes
 import os
-import shlex
-import subprocess
 import sys
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llama_cpp
 
-from distill.files import atomic, digest
-from distill.hub import cache_home
+from distill.errors import DistillError
 from distill.llamacpp.library import prepare
+from distill.llamacpp.native import build
 from distill.progress import note
 
 SWITCH = "DISTILL_KERNEL"
 
-_SOURCE = Path(__file__).with_suffix(".c")
-_PACKAGE = Path(llama_cpp.__file__).parent
 # Best first. Each has llama.cpp's names for what it needs, and the compiler's.
 _AVX2 = {"AVX2": "-mavx2", "FMA": "-mfma", "F16C": "-mf16c"}
 _AVX512 = _AVX2 | {"AVX512": "-mavx512bw"}
@@ -52,31 +47,12 @@ def suitable() -> list[str]:
 
 @cache
 def _callback(kind: str) -> Any:
-    flags = ["-O2", "-shared", "-fPIC", *_KINDS[kind].values()]
-    key = digest(_SOURCE.read_text(), flags, llama_cpp.__version__)
-    library = cache_home() / "kernels" / f"{key}.so"
     try:
-        if not library.exists():
-            _compile(flags, library)
-        function = ctypes.CDLL(str(library)).take_over
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        cause = (getattr(error, "stderr", "") or str(error)).strip().partition("\n")[0]
+        function = build("kernel.c", *_KINDS[kind].values()).take_over
+    except DistillError as cause:
         note(
             f"Q8_0 models will run slower, as our kernel can't be built or loaded: {cause}. "
             f"Set $CC to a C compiler, or {SWITCH}=off to do without."
         )
         return None
     return ctypes.cast(function, llama_cpp.ggml_backend_sched_eval_callback)
-
-
-def _compile(flags: list[str], library: Path) -> None:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    ggml = [
-        f"-I{_PACKAGE.parent / 'include'}",
-        f"-L{_PACKAGE / 'lib'}",
-        "-lggml-base",
-        "-lggml-cpu",
-    ]
-    with atomic(library) as scratch:
-        command = [*compiler, *flags, str(_SOURCE), *ggml, "-o", str(scratch)]
-        subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)

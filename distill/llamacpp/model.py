@@ -34,7 +34,7 @@ class Model:
         prepare()
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers, params.vocab_only = gpu_layers, vocab_only
-        amx.avoid_if_broken(params)
+        amx.avoid_if_unsafe(params)
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(self.file.parts[0]), params)
         if not handle:
             raise DistillError(

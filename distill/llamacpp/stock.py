@@ -34,7 +34,7 @@ class SharedLlama(StockLlama):
             if self._drafted:
                 allow_trees(value)
         elif name == "model_params":
-            amx.avoid_if_broken(value)
+            amx.avoid_if_unsafe(value)
         super().__setattr__(name, value)
 
     def _lend(self, model: Model) -> Context:
@@ -68,6 +68,7 @@ class SharedLlama(StockLlama):
 
     def eval(self, tokens: Sequence[int]) -> None:
         self._take_turn()
+        amx.restore_tiles(max(self.n_threads, self.n_threads_batch))
         super().eval(tokens)
 
     def sample(self, *args: Any, **options: Any) -> int:

@@ -18,7 +18,8 @@ from distill.train.optimiser import Muon
 from distill.train.unroll import Unroll
 from distill.weights import Weights
 
-_STEP_WEIGHTS = (1, 0.7, 0.5)  # of a chain's guesses. Each has half the slots of the one before.
+_STEP_WEIGHTS = (1, 0.7, 0.5)  # of a chain's guesses
+_THINNING = 3  # each guess is trained at one in so many of the slots of the one before
 _MATRICES = ("q", "k", "v", "o", "gate", "up", "down")
 
 
@@ -40,6 +41,9 @@ class HeadStudent:
         self._columns[weights.draft_ids()] = torch.arange(shape.draft_vocab, device=device)
         # The features were normalised when they were cached.
         self._fc = (self._tensors["fc.weight"] * self._tensors["fc_norm.weight"]).to(self._dtype)
+        self._gains = torch.cat([self._tensors[f"{x}_norm.weight"] for x in ("attn", "state")])
+        for name in "qkv":
+            self._tensors[f"{name}.weight"] *= self._gains
         self.trained = {f"{name}.weight": self._tensors[f"{name}.weight"] for name in _MATRICES}
         self.trained["mixing"] = torch.eye(shape.hidden, device=device)
         for weight in self.trained.values():
@@ -78,6 +82,7 @@ class HeadStudent:
     def save(self, folder: Path) -> None:
         head = self._tensors["head.weight"] @ self.trained["mixing"]
         tensors = self._tensors | {"head.weight": head}
+        tensors |= {f"{name}.weight": tensors[f"{name}.weight"] / self._gains for name in "qkv"}
 
         def read(name: str) -> np.ndarray:
             return tensors[name.removeprefix("0.")].detach().cpu().numpy()
@@ -90,7 +95,7 @@ class HeadStudent:
     def _guesses(
         self, samples: list[Sample], least: Role, rng: np.random.Generator
     ) -> Iterator[tuple[Tensor, Batch]]:
-        """For each step: the taught slots' states as the head reads them, and what they should say."""
+        """For each step: the taught slots as the head reads them, and what they should say."""
         shape, tensors, device = self._shape, self._tensors, self.device
         length = max(map(len, samples))
         features = np.zeros((len(samples), length, shape.features), np.float16)
@@ -107,5 +112,5 @@ class HeadStudent:
                 final = normalise(states[batch.taught], shape, tensors, "norm")
                 hidden = final @ self.trained["mixing"].T
             yield hidden.float(), batch
-            kept = slice(int(rng.integers(min(2, len(slots)))), None, 2)
+            kept = slice(int(rng.integers(min(_THINNING, len(slots)))), None, _THINNING)
             states, slots = states[:, kept], slots[kept]

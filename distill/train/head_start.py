@@ -1,26 +1,33 @@
 """An EAGLE-3 head's first weights: the best linear guess, laid out for training to refine.
 
-Its state is the input of the teacher's last layer, partly whitened, and its tables are the teacher's in
-the same coordinates. Attention starts out looking at its own position, because that is the only
-way in for the token.
+Its state is the input of the teacher's last layer, partly whitened, and its tables are the
+teacher's in the same coordinates. The last channels hold codes of the token and of the one before.
+Most attention heads look at their own position, which is the only way in for the next token. The
+rest copy: they find where the last two tokens stood before, and put forward what followed.
 """
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from distill.cache import Sample
 from distill.compute.block import Tensors, head_of, load_outer, standardise
 from distill.families.eagle3 import HeadShape
+from distill.train.fitting import fit, whitening
 from distill.weights import Read, Weights
 
-_CARRIED = 0.5  # of the state, on the residual path
-_SELF_ATTENTION = 1.2
-_LEAST_GAIN = 0.2  # of a value's path, so that none starts out dead
-_SHRINKAGE = 0.02
 _ROWS = 16_000  # to fit on
-_FLOOR = 0.01  # of the median variance; added to each, so that none is blown up
-_LEVELLING = 0.5  # of the state's directions, where 1 would whiten them
+_LEVELLING = 0.5  # of the state's directions
+_CARRIED = 0.5  # of the state, on the residual path
+_DOUBT = 0.5  # on the logits: a linear guess is far less sure than the teacher
+_SELF_ATTENTION, _LEAST_GAIN = 1.2, 0.2
+
+_COPYING_HEADS = 3
+_TURNING_PAIRS = 10  # of a head's rotary pairs; the others barely turn, and do the matching
+_BEFORE = 15  # channels that code the token before
+_MATCHING, _MATCHING_BEFORE = 1.57, 1.25
+_COPY_LOGITS = 12.0  # before the doubt
 
 
 def first_head(
@@ -31,45 +38,64 @@ def first_head(
     device: torch.device,
     seed: int,
 ) -> Read:
-    outer, width = load_outer(teacher, device), shape.hidden
+    outer, width, coded = load_outer(teacher, device), shape.hidden, shape.head_size
     features, next_features, tokens = (x.to(device) for x in _some_features(samples))
     random = torch.Generator().manual_seed(seed)
 
     def noise(rows: int, columns: int) -> Tensor:
         return torch.randn(rows, columns, generator=random).to(device) / columns**0.5
 
-    table = standardise(outer["embed.weight"][: shape.vocab], shape)
-    table = table @ _whitening(torch.cat([table[tokens[:, 1]], table[::4]]), width)[0]
+    def widened(x: Tensor) -> Tensor:
+        return pad(x, (0, width - x.shape[1]))
 
-    head = head_of(outer)[draft_ids] * outer["norm.weight"]
+    table = standardise(outer["embed.weight"][: shape.vocab], shape)
+    table = table @ whitening(torch.cat([table[tokens[:, 1]], table[::4]]), width)[0]
+    table = standardise(widened(table), shape)
+
+    head = head_of(outer) * outer["norm.weight"]
     spread = head.std(0).clamp_min(1e-12)
     last, next_last = (
         standardise(x[:, -shape.target_hidden :], shape) * spread for x in (features, next_features)
     )
-    into, back = _whitening(last, width, _LEVELLING)
-    head = (head - head.mean(0)) @ (back / spread).T
+    into, back = whitening(last, width - coded, _LEVELLING)
+    head = (head - head[tokens[:, 1]].mean(0)) @ (back / spread).T
 
+    code = noise(coded - _BEFORE, width)
+    code[:, 0] = 0  # the mean tells no token from another
+    code /= (table[tokens[:, 1]] @ code.T).std(0)[:, None]
+    codes = table[tokens[:, 1]] @ code.T, table[tokens[:, 0]] @ code[:_BEFORE].T
     gain = features.square().mean(0).clamp_min(1e-12).rsqrt()
-    directions = _whitening(features * gain, 2 * width)[0]
-    fc = _fit((features * gain) @ directions, last @ into) @ directions.T
-    states = _CARRIED * standardise((features * gain) @ fc.T, shape)
-    inputs = torch.cat([standardise(table[tokens[:, 2]], shape), states], 1)
-    left, gains, values = torch.linalg.svd(_fit(inputs, next_last @ into - states), False)
-    queries = _SELF_ATTENTION * noise(width, 2 * width) / inputs.square().mean().sqrt()
+    directions = whitening(features * gain, 3 * width // 2)[0]
+    whitened = (features * gain) @ directions
+    fc = fit(whitened, torch.cat([pad(last @ into, (0, width - coded - len(back))), *codes], 1))
+    fc[-_BEFORE:] /= (whitened @ fc[-_BEFORE:].T).std()
+
+    states = standardise(whitened @ fc.T, shape)
+    inputs = torch.cat([table[tokens[:, 2]], states], 1)
+    change = fit(inputs, widened(next_last @ into) - _CARRIED * states)
+    left, gains, v = torch.linalg.svd(change, full_matrices=False)
+    q = _SELF_ATTENTION * noise(width, 2 * width)
+    k, o = q.clone(), left * gains.clamp_min(_LEAST_GAIN)
+
+    copying = min(_COPYING_HEADS, shape.heads // 2) * coded
+    if copying:
+        _match_tokens(q[-copying:], k[-copying:], code, shape)
+        v[-copying:] = pad(noise(copying, width - 1), (1, width))
+        seen = torch.cat([tokens[:, 1], torch.from_numpy(draft_ids).to(device)])
+        o[:, -copying:] = widened(_raising(table[seen] @ v[-copying:, :width].T, head[seen]).T).T
+    for matrix in (q, k, v):
+        matrix[:, width:] /= _CARRIED
 
     tensors: Tensors = {
         n: torch.ones(dims) for n, dims in shape.tensors().items() if len(dims) == 1
     }
     tensors |= {
         "embed.weight": table,
-        "head.weight": 0.5 * head,  # a linear guess is far less sure than the teacher
+        "head.weight": _DOUBT * widened(head[draft_ids]),
         "fc_norm.weight": gain,
-        "fc.weight": fc,
+        "fc.weight": fc @ directions.T,
         "0.state_norm.weight": torch.full((width,), _CARRIED),
-        "0.q.weight": queries,
-        "0.k.weight": queries.clone(),
-        "0.v.weight": values,
-        "0.o.weight": left * gains.clamp_min(_LEAST_GAIN),
+        **{f"0.{name}.weight": matrix for name, matrix in zip("qkvo", (q, k, v, o), strict=True)},
         "0.gate.weight": noise(shape.ffn, width),
         "0.up.weight": noise(shape.ffn, width),
         "0.down.weight": 0.1 * noise(width, shape.ffn),
@@ -77,15 +103,28 @@ def first_head(
     return lambda name: tensors[name].cpu().numpy()
 
 
-def _fit(inputs: Tensor, outputs: Tensor) -> Tensor:
-    """[out, in], by ridge regression."""
-    gram = (inputs.T @ inputs).cpu().double()
-    gram.diagonal().add_(_SHRINKAGE * max(1, 8 * len(gram) / len(inputs)) * gram.diagonal().mean())
-    return torch.linalg.solve(gram, (inputs.T @ outputs).cpu().double()).T.float().to(inputs.device)
+def _match_tokens(q: Tensor, k: Tensor, code: Tensor, shape: HeadShape) -> None:
+    """A query has the next token and its own; a key has its own token and the one before."""
+    size, width = shape.head_size, shape.hidden
+    still = torch.arange(size).view(2, -1)[:, _TURNING_PAIRS:].flatten()
+    first, second = still[:-_BEFORE], still[-_BEFORE:]
+    own = 2 * width - size + torch.arange(size - _BEFORE)
+    before = 2 * width - _BEFORE + torch.arange(_BEFORE)
+    for queries, keys in zip(q.mul_(0.05).split(size), k.mul_(0.05).split(size), strict=True):
+        queries[first, :width] = _MATCHING * code[: len(first)]
+        keys[first, own[: len(first)]] = _MATCHING
+        queries[second, own[:_BEFORE]] = keys[second, before] = _MATCHING_BEFORE
+
+
+def _raising(values: Tensor, rows: Tensor) -> Tensor:
+    """The map from a token's value to a state that raises its own row of the head most."""
+    into = whitening(rows, rows.shape[1])[0]
+    matrix = fit(values, rows @ into @ into.T)
+    return matrix * _COPY_LOGITS / ((values @ matrix.T) * rows).sum(1).mean()
 
 
 def _some_features(samples: list[Sample]) -> tuple[Tensor, Tensor, Tensor]:
-    """From all over the text: features at a taught position, at the next, and tokens around it.
+    """From all over the text: features at a position, at the next, and the tokens around it.
 
     The tokens are [rows, 3]: the one before, its own, and the next.
     """
@@ -99,16 +138,3 @@ def _some_features(samples: list[Sample]) -> tuple[Tensor, Tensor, Tensor]:
         torch.from_numpy(np.concatenate(part)) for part in zip(*parts, strict=True)
     )
     return now.float(), then.float(), tokens.long()
-
-
-def _whitening(rows: Tensor, count: int, power: float = 1) -> tuple[Tensor, Tensor]:
-    """Maps into the `count` main directions, [width, count], and back. The mean is among them."""
-    variances, directions = torch.linalg.eigh((rows.T @ rows / len(rows)).cpu().double())
-    variances, directions = variances.flip(0)[:count].clamp_min(0), directions.flip(1)[:, :count]
-    floor = _FLOOR * variances.median() + 1e-6 * variances.mean()
-    variances += floor
-    spreads = variances ** (power / 2)
-    spreads[0] = spreads[1] * (variances[0] / variances[1]).sqrt()  # the mean must not dominate
-    spreads *= (variances / spreads**2).mean().sqrt()
-    into, back = directions / spreads, (directions * spreads).T
-    return into.float().to(rows.device), back.float().to(rows.device)

@@ -1,6 +1,7 @@
 """Adam for students that start from a teacher's weights, and Muon for fresh heads."""
 
 import re
+from math import gcd
 from typing import Protocol
 
 import torch
@@ -10,6 +11,7 @@ _FIRST_LAYER_SHARE = 0.1  # all later layers depend on the early ones, so those 
 _VECTOR_FACTOR = 3.0
 _MOMENTUM = 0.9
 _QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
+_BLOCK = 512
 
 
 class Optimiser(Protocol):
@@ -22,7 +24,7 @@ class Optimiser(Protocol):
 
 
 class Muon:
-    """Momentum with its singular values levelled (Jordan et al., 2024), at the scale of Adam's step.
+    """Momentum with its singular values levelled (Jordan et al., 2024), scaled like Adam's step.
 
     torch's own insists on bfloat16, which most CPUs only emulate.
     """
@@ -49,14 +51,19 @@ class Muon:
 
 
 def _levelled(matrix: Tensor) -> Tensor:
-    """Newton-Schulz iteration toward the nearest orthogonal matrix."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return _levelled(matrix.T.contiguous()).T
-    matrix, (a, b, c) = matrix / matrix.norm().clamp_min(1e-12), _QUINTIC
+    """Newton-Schulz iteration toward orthogonality, in blocks, which costs under half as much."""
+    if matrix.shape[0] >= matrix.shape[1]:
+        return _levelled_rows(matrix.T.contiguous()).T
+    return _levelled_rows(matrix)
+
+
+def _levelled_rows(matrix: Tensor) -> Tensor:
+    blocks, (a, b, c) = matrix.unflatten(0, (-1, gcd(len(matrix), _BLOCK))), _QUINTIC
+    blocks = blocks / blocks.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
     for _ in range(_ITERATIONS):
-        gram = matrix @ matrix.T
-        matrix = matrix.addmm(gram.addmm(gram, gram, beta=b, alpha=c), matrix, beta=a)
-    return matrix
+        gram = blocks @ blocks.mT
+        blocks = blocks.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), blocks, beta=a)
+    return blocks.flatten(0, 1)
 
 
 class RelativeAdam:

@@ -22,4 +22,4 @@ def for_pretrained(kl: float) -> Recipe:
 
 
 def for_head(kl: float) -> Recipe:
-    return Recipe(divergence, 2e-3)
+    return Recipe(divergence, 1.5e-3)

@@ -41,7 +41,7 @@ class Learner(Protocol):
         """Leaves gradients on `trained`. Returns the loss, and the FLOPs that it took."""
 
     def predictions(self, samples: list[Sample]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """On answers: logits, the teacher's top tokens as their columns, and its log-probabilities."""
+        """On answers: logits, the columns of the teacher's top tokens, and its log-probs."""
 
     def save(self, folder: Path) -> None: ...
 

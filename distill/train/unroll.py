@@ -5,14 +5,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from distill.compute.attention import Rotation
-from distill.compute.block import Tensors, normalise
+from distill.compute.block import Tensors, normalise, standardise
 from distill.shape import Shape
 
 
 class Unroll:
     """Each slot starts a chain of guesses after one position of the teacher's text.
 
-    A chain's later steps see the text up to its slot, and the chain's own earlier steps.
+    A chain's later steps see the text up to its slot, and the chain's own earlier steps. The
+    gains of the two input norms must already be folded into `q`, `k` and `v`.
     """
 
     def __init__(self, shape: Shape, block: Tensors) -> None:
@@ -23,8 +24,8 @@ class Unroll:
     def step(self, embedded: Tensor, states: Tensor, slots: Tensor) -> Tensor:
         """[sequences, slots, width], all three. The first step has every slot."""
         shape, block = self._shape, self._block
-        x = normalise(states.float(), shape, block, "state_norm")
-        both = torch.cat([normalise(embedded.float(), shape, block, "attn_norm"), x], -1)
+        both = torch.cat([standardise(x.float(), shape) for x in (embedded, states)], -1)
+        x = both[..., shape.hidden :] * block["state_norm.weight"]
         q, k, v = (both @ self._qkv.T).unflatten(-1, (3, shape.heads, -1)).unbind(2)
         rotate = Rotation(shape, slots + len(self._steps))
         q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (rotate(q), rotate(k), v))

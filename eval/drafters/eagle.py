@@ -80,7 +80,7 @@ class EagleDrafter:
         return [token if 0 <= token < self._head.vocab_size else 0 for token in tokens]
 
     def _ground(self, context: list[int], end: int, *, wanted: bool) -> np.ndarray:
-        """Reads the pairs before `end` with the target's states; returns the last chunk's logits."""
+        """Reads pairs up to `end` with the target's states. Gives the last chunk's logits."""
         logits = np.empty((0, 0))
         for start in range(self._end, end, _CHUNK):
             features = self._target.states.at(self._layers, start, min(start + _CHUNK, end))

@@ -75,22 +75,22 @@ def test_a_tree_keeps_the_states_of_the_path_that_was_followed(folder_of, gguf_o
     assert tiny.error(context.states.at(LAYERS, 0, 7), expected) < 0.01
 
 
-def test_training_unrolls_as_llama_cpp_drafts(run, samples, loaded):
+def test_training_unrolls_as_llama_cpp_drafts(run, samples, loaded, monkeypatch):
     """Every step of a chain, through the export and the drafter."""
     (target, drafting), sample = loaded, samples[0][:90].copy()
     sample["role"], tokens = Role.ANSWER, sample["token"].tolist()
+    monkeypatch.setattr("distill.train.head.compute_dtype", lambda device: torch.float32)
     student = HeadStudent(run / "student", torch.device("cpu"))
-    student._dtype = torch.float32
     even = type("Even", (), {"integers": lambda self, n: 0})()
     steps = [hidden.detach() for hidden, _ in student._guesses([sample], Role.ANSWER, even)]
-    head, ids, slot = student._tensors["head.weight"], student._weights.draft_ids(), 40
+    head, ids, slot = student._tensors["head.weight"], student._weights.draft_ids(), 45
     target.rewind(0)
     target.feed(tokens[: slot + 1])
     drafting.drafter.align([], 0)
     assert len(steps) == 3
     for step, hidden in enumerate(steps):
         logits = drafting.drafter.guess(tokens[: slot + 2 + step], Logits(0, 0))
-        assert tiny.error(logits[ids], (head @ hidden[slot >> step]).numpy()) < 0.05
+        assert tiny.error(logits[ids], (head @ hidden[slot // 3**step]).numpy()) < 0.05
 
 
 @given(

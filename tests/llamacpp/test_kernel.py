@@ -9,6 +9,7 @@ from functools import cache
 import llama_cpp
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,8 +19,6 @@ from distill.models import as_gguf
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(not kernel.suitable(), reason="the kernel is not used here")
-
-PACKS = b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info() and not amx.is_broken()
 
 SHAPES = [
     {"kind": "llama"},
@@ -67,7 +66,7 @@ def assert_same_logits(model, batches, threads):
 
 @given(
     st.sampled_from(SHAPES),
-    st.sampled_from(["Q8_0", "Q4_0"] if PACKS else ["Q8_0"]),
+    st.sampled_from(["Q8_0", "Q4_0"] if amx.in_use() else ["Q8_0"]),
     st.lists(st.integers(1, 40), min_size=1, max_size=3),
     st.integers(1, 3),
 )
@@ -105,3 +104,13 @@ def test_without_a_compiler_it_says_so_once_and_goes_on(gguf_of, tmp_path, compi
         [sys.executable, "-c", script, path], env=environment, capture_output=True, text=True
     )
     assert (done.stdout, done.stderr.count("Set $CC")) == ("4\n", 1)
+
+
+@pytest.mark.skipif(not amx.in_use(), reason="this llama.cpp uses no AMX")
+def test_llama_cpps_amx_code_still_runs_after_torchs(gguf_of):
+    path = gguf_of(quant="Q8_0")
+    context = Context(Model(path), 64, 2, own_kernel=False)
+    before, square = context.feed([5, 6, 7]).copy(), torch.ones(512, 512, dtype=torch.bfloat16)
+    assert (square @ square).max() == 512
+    context.rewind(0)
+    assert np.array_equal(context.feed([5, 6, 7]), before)

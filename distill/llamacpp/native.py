@@ -1,0 +1,40 @@
+"""Compiles our C files against the installed llama.cpp, once."""
+
+import ctypes
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import llama_cpp
+
+from distill.errors import DistillError
+from distill.files import atomic, digest
+from distill.hub import cache_home
+
+_PACKAGE = Path(llama_cpp.__file__).parent
+
+
+def build(name: str, *flags: str) -> ctypes.CDLL:
+    source, flags = Path(__file__).with_name(name), ("-O2", "-shared", "-fPIC", *flags)
+    library = (
+        cache_home() / "kernels" / f"{digest(source.read_text(), flags, llama_cpp.__version__)}.so"
+    )
+    ggml = [
+        f"-I{_PACKAGE.parent / 'include'}",
+        f"-L{_PACKAGE / 'lib'}",
+        "-lggml-base",
+        "-lggml-cpu",
+    ]
+    try:
+        if not library.exists():
+            compiler = shlex.split(os.environ.get("CC") or "cc")
+            with atomic(library) as scratch:
+                command = [*compiler, *flags, str(source), *ggml, "-o", str(scratch)]
+                subprocess.run(
+                    command, capture_output=True, text=True, errors="replace", check=True
+                )
+        return ctypes.CDLL(str(library))
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        cause = (getattr(error, "stderr", "") or str(error)).strip().partition("\n")[0]
+        raise DistillError(cause) from None
