@@ -6,7 +6,11 @@ from dataclasses import dataclass, field
 
 # Shares of the budget. Pruning scales with the text, and training takes what is left.
 GENERATE_UNTIL = {"prune": 0.36, "align": 0.36, "eagle3": 0.5}
-TRAIN_UNTIL = 0.9
+
+
+def measuring_seconds(budget: float) -> float:
+    """Kept for export and eval. Even a short run needs a few prompts for its verdict."""
+    return max(0.1 * budget, min(0.25 * budget, 150))
 
 
 @dataclass

@@ -89,7 +89,7 @@ class Cache:
     @property
     def room(self) -> int:
         """How many more rows fit."""
-        return self._most_bytes // self.row.itemsize - sum(map(sum, self.shards))
+        return max(self._most_bytes // self.row.itemsize - sum(map(sum, self.shards)), 0)
 
     def append(self, samples: list[Sample]) -> None:
         with atomic(self._shard(len(self.shards))) as scratch, scratch.open("wb") as file:

@@ -39,9 +39,9 @@ def show_plan(plan: dict[str, Any]) -> None:
     _say(
         f"In {show_duration(plan['seconds'])}, the teacher should write about "
         f"{show_count(plan['teacher_tokens'])} tokens. The run needs "
-        f"{show_bytes(plan['memory_bytes'])} of memory and at most "
-        f"{show_bytes(plan['disk_bytes'])} of disk, of which the cache takes up to "
-        f"{show_bytes(plan['cache_bytes'])}.",
+        f"{show_bytes(plan['memory_bytes'])} of memory and {show_bytes(plan['disk_bytes'])} of "
+        f"disk. The cache is {show_bytes(plan['cache_bytes'])} of that, and stops at "
+        f"{show_bytes(plan['cache_limit_bytes'])}.",
         *(f"It does not fit here: it {reason}." for reason in plan["reasons"]),
     )
 
@@ -77,12 +77,14 @@ def show_export(report: dict[str, Any]) -> None:
 
 
 def show_check(report: dict[str, Any]) -> None:
+    from distill.llamacpp.head import head_refusal
     from distill.models import refusal
 
     if report["compatible"]:
         _say(f"{report['draft']} can draft for {report['target']}.")
     else:
-        _say(refusal(report["target"], report["draft"], report["problems"]))
+        explain = head_refusal if report["head"] else refusal
+        _say(explain(report["target"], report["draft"], report["problems"]))
 
 
 def _console() -> Console:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distill import plan
-from distill.budget import GENERATE_UNTIL, TRAIN_UNTIL, Allowance
+from distill.budget import GENERATE_UNTIL, Allowance, measuring_seconds
 from distill.cache import Cache, token_uses
 from distill.compute.device import open_device
 from distill.eval.drafting import LOOKUP
@@ -131,7 +131,8 @@ class Pipeline:
         start = self._folder / ("student" if self._run.state["rounds"] else "untrained")
         student = (HeadStudent if method == "eagle3" else Student)(start, self._device)
         tokens = self._brief.tokens and _PASSES[method] * sum(map(len, samples))
-        allowance = Allowance(self._seconds_until(TRAIN_UNTIL), tokens, saved=self._run.save)
+        seconds = self._seconds_until(1) - measuring_seconds(self._budget)
+        allowance = Allowance(seconds, tokens, saved=self._run.save)
         trainer = Trainer(student, samples, held_out, self._job.trial.seed)
         choose = {
             "prune": recipe.for_pruned,
@@ -196,13 +197,16 @@ class Pipeline:
     def _cache(self) -> Cache:
         job = self._job
         fingerprint = digest(self._run.state["fingerprints"], job.trial.seed)
-        bound = job.plan["cache_bytes"]
+        bound = job.plan["cache_limit_bytes"]
         return Cache(self._folder / "cache", fingerprint, job.candidate.features, bound)
 
-    def _seconds_until(self, share: float) -> float:
+    @property
+    def _budget(self) -> float:
         """A run that was given more shares out only the addition."""
-        before = seconds_before(self._run.state)
-        return before + share * ((self._brief.seconds or 0) - before) - self._run.seconds
+        return (self._brief.seconds or 0) - seconds_before(self._run.state)
+
+    def _seconds_until(self, share: float) -> float:
+        return seconds_before(self._run.state) + share * self._budget - self._run.seconds
 
     def _summary(self) -> dict[str, Any]:
         job, state = self._job, self._run.state

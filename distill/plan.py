@@ -64,10 +64,8 @@ def student_shape(
 
 def head_shape(teacher: Shape) -> HeadShape:
     """No wider than a short run can train, unless that would be a small part of the teacher."""
-    heads = (
-        min(max(teacher.hidden, _HEAD_SIZE) + _HEAD_SIZE, max(1024, teacher.hidden // 2))
-        // _HEAD_SIZE
-    )
+    wanted = max(teacher.hidden, _HEAD_SIZE) + _HEAD_SIZE  # with room for the tokens' codes
+    heads = min(wanted, max(1024, teacher.hidden // 2)) // _HEAD_SIZE
     hidden, last = heads * _HEAD_SIZE, teacher.layers - 1
     return HeadShape(
         layers=1,
@@ -118,10 +116,11 @@ def run_memory(teacher: Shape, student: Shape) -> int:
     return max(round(1.1 * teacher.parameters), pruning, training) + (1 << 30)
 
 
-def cache_bytes(tokens: int, features: int, free: int) -> int:
-    """Where the cache stops: well beyond the expected text, and within half of the free disk."""
-    wanted = max(4 * tokens * row_type(features).itemsize, 1 << 28)
-    return min(wanted, max(free // 2, 1 << 28)) if features else min(wanted, MOST_BYTES)
+def cache_bytes(tokens: int, features: int, free: int) -> tuple[int, int]:
+    """The size that the cache should reach, and where it stops. Given tokens take rows too."""
+    expected = round(1.5 * tokens * row_type(features).itemsize)
+    bound = min(max(MOST_BYTES, 2 * expected), max(free // 2, 1 << 28)) if features else MOST_BYTES
+    return min(expected, bound), bound
 
 
 def run_disk(teacher: Shape, student: Shape, tokens: int, *, converts: bool) -> int:

@@ -4,7 +4,7 @@ from time import perf_counter
 
 import numpy as np
 
-from distill.llamacpp import Context, Model
+from distill.llamacpp import HEAD_TOKENS, Context, Model
 
 LONGEST = 7
 
@@ -30,8 +30,9 @@ def draft_seconds(draft: Model, threads: int, head_pass: float) -> float:
     """One guess. A head can't be timed alone, so it goes by `head_pass`, its time beside ours."""
     if draft.is_head:
         return _REREADS * head_pass
-    whole = Model(draft.file.parts[0], gpu_layers=draft.gpu_layers)  # ours may be trimmed
-    return batch_seconds(whole, threads, 1)[0]
+    if HEAD_TOKENS in draft.file.metadata:  # llama-server runs all of the head
+        draft = Model(draft.file.parts[0], gpu_layers=draft.gpu_layers)
+    return batch_seconds(draft, threads, 1)[0]
 
 
 def best_length(verify: list[float], draft: float, agreement: float) -> tuple[int, float]:

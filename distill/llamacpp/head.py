@@ -7,10 +7,11 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from distill.errors import DistillError
+from distill.gguf_file import GGUFFile
 from distill.llamacpp.context import Context, Row
 from distill.llamacpp.library import last_error
 from distill.llamacpp.model import Model
-from distill.llamacpp.states import as_rows
+from distill.llamacpp.states import SHOW_STATES, as_rows
 from distill.llamacpp.vectors import VectorBatch
 
 
@@ -48,21 +49,36 @@ class HeadContext(Context):
         return self._vectors.process(rows, self._inputs, tokens=True)
 
 
+def misfits(head: GGUFFile, architecture: str, width: int, depth: int) -> list[str]:
+    """Why a head can't read the hidden states of such a target."""
+    layers, wanted = head.get("eagle3.target_layers", []), head.get("eagle3.target_hidden_size")
+    borrows = not {"token_embd.weight", "output.weight"} <= head.tensors.keys()
+    if architecture not in SHOW_STATES:
+        return [f"llama.cpp does not give the hidden states of a {architecture} model"]
+    if (
+        wanted != width
+        or not all(0 <= layer < depth for layer in layers)
+        or (borrows and head.get("eagle3.embedding_length") != width)
+    ):
+        return [
+            f"it reads layers {layers} at width {wanted}; the target has {depth} of width {width}"
+        ]
+    return []
+
+
+def head_refusal(target: object, head: object, problems: list[str]) -> str:
+    return (
+        f"{head} can't draft for {target}: {'; '.join(problems)}.\n"
+        "An EAGLE-3 head serves only its own target. Make a draft for this one with: distill run"
+    )
+
+
 def require_fit(head: Model, target: Model) -> None:
     """llama.cpp checks none of this before it aborts."""
-    tensors, layers = head.file.tensors, head.setting("target_layers")
-    width, depth = target.setting("embedding_length"), target.setting("block_count")
-    borrows = not {"token_embd.weight", "output.weight"} <= tensors.keys()
-    if (
-        head.setting("target_hidden_size") != width
-        or not all(0 <= layer < depth for layer in layers)
-        or (borrows and head.setting("embedding_length") != width)
-    ):
-        raise DistillError(
-            f"{head.name} reads layers {layers} of a model of width "
-            f"{head.setting('target_hidden_size')}, and {target.name} has {depth} of width "
-            f"{width}. A head serves only its own target. Make one: distill run --method eagle3"
-        )
+    sizes = target.setting("embedding_length"), target.setting("block_count")
+    if problems := misfits(head.file, target.file.architecture, *sizes):
+        raise DistillError(head_refusal(target.name, head.name, problems))
+    tensors = head.file.tensors
     ids, table = tensors.get("d2t"), tensors.get("token_embd.weight")
     if (
         head.setting("block_count") != 1

@@ -134,7 +134,7 @@ def _time(brief: Brief, options: list[_Option]) -> tuple[Timings, float]:
 def _needs(brief: Brief, candidate: Candidate, tokens: int) -> dict[str, Any]:
     teacher, student = brief.teacher.shape, candidate.shape
     free = machine.free_disk(brief.folder)
-    cache = plan.cache_bytes(tokens, candidate.features, free)
+    cache, bound = plan.cache_bytes(tokens, candidate.features, free)
     memory = plan.run_memory(teacher, student)
     disk = cache + plan.run_disk(teacher, student, tokens, converts=brief.target is None)
     lacking = [
@@ -144,6 +144,7 @@ def _needs(brief: Brief, candidate: Candidate, tokens: int) -> dict[str, Any]:
     return {
         "teacher_tokens": tokens,
         "cache_bytes": cache,
+        "cache_limit_bytes": bound,
         "memory_bytes": memory,
         "disk_bytes": disk,
         "reasons": [reason for reason in lacking if reason],

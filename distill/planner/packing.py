@@ -16,7 +16,7 @@ from distill.eval.timing import ROOM, time_steps
 from distill.export.convert import common_tokens, convert, tensor_types, vocabulary_keys
 from distill.families.eagle3 import HeadShape
 from distill.llamacpp import Context, Model, gpu_layers_for
-from distill.machine import Placement
+from distill.machine import Placement, free_memory
 from distill.progress import progress
 from distill.shape import Shape
 from distill.weights import Weights
@@ -36,6 +36,8 @@ class Packing:
 
 def packings(shape: Shape, quant: str | None) -> list[Packing]:
     """The most faithful first. A `quant` that the user chose leaves only trimming open."""
+    if 16 * shape.parameters > free_memory():  # all are loaded at once
+        return [Packing(quant or _TYPES[0][0], quant or _TYPES[0][1])]
     if quant:
         types: tuple[tuple[str, str], ...] = ((quant, quant),)
     else:

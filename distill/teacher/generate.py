@@ -15,7 +15,7 @@ from distill.compute.device import open_device
 from distill.errors import DistillError
 from distill.llamacpp import Model
 from distill.machine import Placement, free_memory
-from distill.progress import progress
+from distill.progress import note, progress
 from distill.prompts import Prompt, fitting
 from distill.teacher.engines import Engine, LlamaCppEngine, TorchEngine
 from distill.teacher.scripts import ANSWER, SelfPrompter
@@ -68,6 +68,7 @@ def generate(
             wanted = max(round(tokens_left() / _TYPICAL_TOKENS), _FEWEST)
             wave, length = _next_wave(scripts, wanted, teacher, device)
             if not (wave := wave[: cache.room // length]):
+                note("The cache has reached its planned limit, so the teacher stops here.")
                 break
             rng = np.random.default_rng([seed, len(cache.shards)])
             if samples := write_wave(

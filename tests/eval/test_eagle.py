@@ -152,3 +152,10 @@ def test_a_head_is_refused_where_llama_cpp_would_abort(run, gguf_of, folder_of, 
     }.items():
         with pytest.raises(distill.DistillError, match=message):
             call()
+
+
+def test_check_says_whether_a_head_fits(run, gguf_of, folder_of, command):
+    arguments = ["check", "--draft", run / "draft.gguf", "--target"]
+    assert command(*arguments, folder_of())[0] == command(*arguments, gguf_of())[0] == 0
+    code, shown, _ = command(*arguments, gguf_of(hidden_size=64))
+    assert code == 1 and "has 4 of width 64" in shown and "--match" not in shown

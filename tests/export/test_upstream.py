@@ -48,3 +48,21 @@ def test_tensors_and_tokenizer_equal_the_upstream_converters(name, pretrained, t
     for name, tensor in mine.tensors.items():
         assert (tensor.type, tensor.dims) == (expected[name].tensor_type, expected[name].data.shape)
         assert np.array_equal(tensor.data, expected[name].data.view(np.uint8)), name
+
+
+@pytest.mark.skipif(not SOURCE.exists(), reason="set LLAMA_CPP_SOURCE to llama.cpp's source")
+def test_a_head_equals_the_upstream_converters(pretrained, tmp_path):
+    teacher, student = pretrained("smollm2-135m"), tmp_path / "run/student"
+    distill.run(teacher, method="eagle3", tokens="1k", out=student.parent, until="train")
+    converter = [sys.executable, SOURCE / "convert_hf_to_gguf.py", student, "--outtype", "f16"]
+    theirs, ours = tmp_path / "theirs.gguf", tmp_path / "ours.gguf"
+    subprocess.run([*converter, "--target-model-dir", teacher, "--outfile", theirs], check=True)
+    distill.export_gguf(student, ours, quant="F16")
+
+    mine, upstream = GGUFFile(ours), GGUFFile(theirs)
+    for key, field in upstream.metadata.items():
+        if key.startswith("eagle3."):
+            assert mine.get(key) == field.value, key
+    assert mine.tensors.keys() == upstream.tensors.keys()
+    for name, tensor in mine.tensors.items():
+        assert np.array_equal(tensor.data, upstream.tensors[name].data), name
