@@ -69,6 +69,10 @@ _HELD_OUT_EVERY = 24
 _MOST_HELD_OUT = 256
 
 
+def _answered(samples: list[Sample]) -> list[int]:
+    return [i for i, sample in enumerate(samples) if (sample["role"] == Role.ANSWER).any()]
+
+
 class Cache:
     """`fingerprint` names the teacher, template and data; another one's shards are refused."""
 
@@ -80,11 +84,16 @@ class Cache:
         self._state = {"format": FORMAT, "fingerprint": fingerprint}
         self.shards: list[list[int]] = []  # the lengths of each shard's samples
         self.written = 0  # tokens that have a distribution
+        self._stride = _HELD_OUT_EVERY
         if self._index.exists():
             index = check_format(read_json(self._index), FORMAT, self._index)
             if index["fingerprint"] != fingerprint:
                 raise DistillError(f"{folder} holds another teacher's text. Use another --out.")
             self.shards, self.written = index["shards"], index["written"]
+            # Format 1 derived it from the amount of text, which could not grow.
+            self._stride = index.get("stride") or max(
+                _HELD_OUT_EVERY, len(_answered(self.samples())) // _MOST_HELD_OUT
+            )
 
     @property
     def room(self) -> int:
@@ -96,7 +105,8 @@ class Cache:
             np.save(file, np.concatenate(samples))
         self.shards.append([len(sample) for sample in samples])
         self.written += sum(int(np.count_nonzero(sample["role"])) for sample in samples)
-        write_json(self._index, self._state | {"written": self.written, "shards": self.shards})
+        contents = {"written": self.written, "stride": self._stride, "shards": self.shards}
+        write_json(self._index, self._state | contents)
 
     def samples(self) -> list[Sample]:
         found: list[Sample] = []
@@ -113,12 +123,12 @@ class Cache:
     def split(self) -> tuple[list[Sample], list[Sample]]:
         """Samples to train on, and samples with answers that are held out."""
         samples = self.samples()
-        answered = [i for i, sample in enumerate(samples) if (sample["role"] == Role.ANSWER).any()]
+        answered = _answered(samples)
         if len(answered) < 2:
             raise DistillError("the teacher wrote too little. Raise --budget or --tokens.")
         # The stride only doubles, so that more text never holds out what was trained on.
-        doublings = (len(answered) // (_HELD_OUT_EVERY * 2 * _MOST_HELD_OUT)).bit_length()
-        held = set(answered[:: _HELD_OUT_EVERY << doublings])
+        doublings = (len(answered) // (self._stride * 2 * _MOST_HELD_OUT)).bit_length()
+        held = set(answered[:: self._stride << doublings])
         return [s for i, s in enumerate(samples) if i not in held], [
             samples[i] for i in sorted(held)
         ]

@@ -14,7 +14,7 @@ from distill.planner.brief import AUTO, Brief
 from distill.planner.candidates import Candidate, candidates
 from distill.planner.choice import Plan, make_plan
 from distill.progress import note
-from distill.prompts import Prompt, fitting
+from distill.prompts import Prompt, built_in_prompts, fitting
 from distill.template import Template
 from distill.vocab import Vocabulary, mismatches, same_language
 from distill.weights import Weights, model_fingerprint
@@ -66,7 +66,14 @@ class Job:
         name = target or teacher.name
         tokenizer = tokenizer_of(name)
         vocabulary, limit = tokenizer.vocabulary, min(self.trial.context, teacher.shape.context)
-        prompts = fitting(self.prompts, Template(tokenizer), limit - self.trial.max_tokens)
+        template, room, prompts = Template(tokenizer), limit - self.trial.max_tokens, self.prompts
+        if (
+            prompts is self.held_out
+            and sum(len(template.encode(p.messages)) <= room for p in prompts) < 2
+        ):
+            note("The held-out rows are too long for --context, so the built-in prompts are used.")
+            prompts = built_in_prompts()
+        prompts = fitting(prompts, template, room)
         if target and target != teacher.path:
             _require_same_ids(teacher.name, vocabulary, name)
         if self.start and not same_language(

@@ -1,6 +1,7 @@
 """The stages in order. Each reads the run folder and writes its own files there."""
 
 import gc
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from distill.eval.measure import measure
 from distill.eval.page import write_page
 from distill.export.convert import common_tokens, convert, vocabulary_keys
 from distill.families.eagle3 import HeadShape
-from distill.files import digest, read_json, remove, write_json
+from distill.files import atomic, digest, read_json, remove, write_json
 from distill.job import Job
 from distill.llamacpp import Model, gpu_layers_for
 from distill.machine import release_memory
@@ -128,8 +129,7 @@ class Pipeline:
         from distill.train.trainer import Trainer
 
         method, (samples, held_out) = self._job.candidate.method, self._cache().split()
-        start = self._folder / ("student" if self._run.state["rounds"] else "untrained")
-        student = (HeadStudent if method == "eagle3" else Student)(start, self._device)
+        student = (HeadStudent if method == "eagle3" else Student)(self._start(), self._device)
         tokens = self._brief.tokens and _PASSES[method] * sum(map(len, samples))
         seconds = self._seconds_until(1) - measuring_seconds(self._budget)
         allowance = Allowance(seconds, tokens, saved=self._run.save)
@@ -146,6 +146,15 @@ class Pipeline:
         student.save(self._folder / "student")
         return results
 
+    def _start(self) -> Path:
+        """A later round trains a copy, since a resumed stage must find its start unchanged."""
+        if not (rounds := len(self._run.state["rounds"])):
+            return self._folder / "untrained"
+        if not (copy := self._folder / f"start-{rounds}").exists():
+            with atomic(copy) as scratch:
+                shutil.copytree(self._folder / "student", scratch)
+        return copy
+
     def _export(self) -> dict[str, Any]:
         brief, (samples, held_out) = self._brief, self._cache().split()
         judged = int(np.clip(brief.seconds or (brief.tokens or 0) / 50, *_JUDGED))
@@ -160,7 +169,9 @@ class Pipeline:
             # After a deep cut, the first token's state is too sensitive to rounding in these.
             f16_layers=2 if self._run.stages["prune"].get("copying_channels") else 0,
         )
-        remove(self._folder / CHECKPOINT)
+        copies = (f"start-{n + 1}" for n in range(len(self._run.state["rounds"])))
+        for name in (CHECKPOINT, *copies):
+            remove(self._folder / name)
         return results
 
     def _eval(self) -> dict[str, Any]:

@@ -103,6 +103,16 @@ def open_gguf(path: Path) -> GGUFFile:
     return GGUFFile(path)
 
 
+def outline(model: Path) -> tuple[str, int, int]:
+    """Its architecture, width and depth."""
+    if model.is_dir():
+        weights = Weights(model)
+        return weights.family.name, weights.shape.hidden, weights.shape.layers
+    file = open_gguf(model)
+    name = file.architecture
+    return name, file.get(f"{name}.embedding_length"), file.get(f"{name}.block_count")
+
+
 def model_fingerprint(path: Path) -> str:
     if path.is_file():
         return fingerprint(split_parts(path))

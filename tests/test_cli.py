@@ -34,6 +34,7 @@ def refused(command, tmp_path, monkeypatch):
         ("Give only one", "--budget 1m --tokens 2k"),
         ("Add --student", "--method align"),
         ("Drop --student and --size", "--method eagle3 --size 10%"),
+        ("Drop --size", "--method align --student gpt2 --size 50%"),
         ("--method magic is unknown", "--method magic"),
         ("--quant Q9 is unknown", "--quant Q9"),
         ("--until never is unknown", "--until never"),

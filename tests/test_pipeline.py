@@ -11,6 +11,7 @@ from distill.cache import Cache
 from distill.job import hold_out
 from distill.llamacpp import Model
 from distill.prompts import read_prompts
+from distill.rundir import RunDir
 from distill.train import recipe
 from distill.train.loss import divergence
 from distill.train.trainer import Trainer
@@ -188,3 +189,31 @@ def test_a_sibling_is_pruned_and_takes_the_targets_vocabulary(folder_of, tmp_pat
     assert run["student"]["parameters"] == pytest.approx(0.6 * Weights(small).shape.parameters, 0.1)
     assert Weights(tmp_path / "draft.gguf").family.name == "qwen2"
     assert distill.check_draft(folder_of(), tmp_path / "draft.gguf")["compatible"]
+
+
+def test_a_later_round_that_is_killed_after_saving_resumes_to_the_same_head(
+    folder_of, tmp_path, monkeypatch
+):
+    options = {"method": "eagle3", "out": tmp_path, "until": "train"}
+    distill.run(folder_of(), tokens="2k", **options)
+    finish = RunDir.finish
+
+    def killed(run, stage, results):
+        if stage == "train":
+            raise KeyboardInterrupt
+        finish(run, stage, results)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(RunDir, "finish", killed)
+        distill.run(folder_of(), tokens="4k", **options)
+    saved = (tmp_path / "student/model.safetensors").read_bytes()
+    shutil.rmtree(tmp_path / "student")
+    distill.run(folder_of(), tokens="4k", **options)
+    assert (tmp_path / "student/model.safetensors").read_bytes() == saved
+
+
+def test_rows_too_long_to_measure_on_are_still_trained_on(folder_of, tmp_path, command):
+    (data := tmp_path / "data.txt").write_text("".join(f"{n}{' zq' * 100}\n" for n in range(10)))
+    arguments = ["--data", data, "--context", 256, "--tokens", "1k", "--until", "generate"]
+    code, _, said = command("run", "--teacher", folder_of(), *arguments, "--out", tmp_path / "run")
+    assert code == 0 and "built-in prompts are used" in said

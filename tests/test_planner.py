@@ -85,10 +85,9 @@ def test_a_plan_that_does_not_fit_says_why(folder_of, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", tiny.CONFIGS)
-def test_a_reduced_stand_in_of_every_family_runs(folder_of, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(stand_in, "_MOST_PARAMETERS", 150_000)
+def test_a_reduced_stand_in_of_every_family_runs(folder_of, tmp_path, kind):
     weights = Weights(folder_of(kind))
-    shape = stand_in.reduced(weights.shape)
+    shape = stand_in.reduced(weights.shape, 150_000)
     assert shape.parameters < weights.shape.parameters / 2
     model = stand_in.stand_in(family_of(weights.family.name), shape, "Q4_K_M", tmp_path, 0)
     assert Context(model, 8, 1).feed([1, 2]).shape == (1, tiny.VOCAB)
@@ -101,3 +100,8 @@ def test_predictions_lie_between_plain_decoding_and_the_ceiling(slope, draft, ag
     assert 1 <= speedup <= cost.ceiling(verify) == pytest.approx(16 / verify[-1])
     assert cost.expected_speedup(verify, draft + 0.1, agreement) <= speedup + 1e-9
     assert cost.expected_speedup(verify, draft, agreement + 0.1) >= speedup - 1e-9
+
+
+def test_a_target_of_another_shape_gets_no_head(folder_of, gguf_of):
+    plan = distill.plan_run(folder_of(), target=gguf_of(hidden_size=64))
+    assert plan["method"] == "prune" and "another shape" in plan["why"][0]

@@ -5,7 +5,7 @@ from distill.hub import locate
 from distill.llamacpp.head import misfits
 from distill.models import vocabulary_of
 from distill.vocab import mismatches
-from distill.weights import Weights, open_gguf
+from distill.weights import open_gguf, outline
 
 
 def check_draft(target: str | Path, draft: str | Path) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def check_draft(target: str | Path, draft: str | Path) -> dict[str, Any]:
     problems = mismatches(vocabulary_of(target), vocabulary_of(draft))
     path = locate(draft, weights=False)
     if is_head := path.is_file() and (file := open_gguf(path)).architecture == "eagle3":
-        problems += misfits(file, *_outline(locate(target, weights=False)))
+        problems += misfits(file, *outline(locate(target, weights=False)))
     return {
         "format": 1,
         "target": str(target),
@@ -25,13 +25,3 @@ def check_draft(target: str | Path, draft: str | Path) -> dict[str, Any]:
         "problems": problems,
         "head": is_head,
     }
-
-
-def _outline(model: Path) -> tuple[str, int, int]:
-    """Its architecture, width and depth."""
-    if model.is_dir():
-        weights = Weights(model)
-        return weights.family.name, weights.shape.hidden, weights.shape.layers
-    file = open_gguf(model)
-    name = file.architecture
-    return name, file.get(f"{name}.embedding_length"), file.get(f"{name}.block_count")

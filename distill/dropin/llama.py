@@ -81,9 +81,9 @@ class Llama(SharedLlama):
         if not settings.pop("reset"):
             context = self._input_ids.tolist() + context
         stops, seeded = settings.pop("stopping_criteria"), call.seeded or self._seeded
+        turn, self.speculation = self._take_turn(), Speculation()
         sampler = self._sampler_for(settings, seeded)
         proposer = self._proposer(target, seeded, sampler.greedy)
-        turn, self.speculation = self._take_turn(), Speculation()
         target.adopt(self._input_ids.tolist())
         sent: Sequence[int] | None = []
         while sent is not None:

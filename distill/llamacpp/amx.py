@@ -4,6 +4,7 @@ It sets its tiles up once in each thread. Some GCC releases optimise that away (
 torch clears the tiles after using them on the same threads.
 """
 
+import ctypes
 import signal
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from distill.llamacpp.library import prepare
 from distill.llamacpp.native import build
 from distill.progress import note
 
+_ASK_FOR_TILES = 158, 0x1023, 18  # arch_prctl; where it is refused, llama.cpp uses no AMX
 _WIDTH = 32
 _TRIAL = """
 import os, sys, llama_cpp as l, resource
@@ -37,7 +39,7 @@ sys.exit(l.llama_decode(context, l.llama_batch_get_one((l.llama_token * 4)(), 4)
 
 
 def avoid_if_unsafe(params: llama_cpp.llama_model_params) -> None:
-    if not params.vocab_only and _is_built_in() and not in_use():
+    if not params.vocab_only and _is_offered() and not in_use():
         params.use_extra_bufts = False
 
 
@@ -49,12 +51,13 @@ def restore_tiles(threads: int) -> None:
 
 @cache
 def in_use() -> bool:
-    return _is_built_in() and _restorer() is not None and not _is_miscompiled()
+    return _is_offered() and _restorer() is not None and not _is_miscompiled()
 
 
-def _is_built_in() -> bool:
+def _is_offered() -> bool:
     prepare()
-    return sys.platform == "linux" and b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info()
+    built = sys.platform == "linux" and b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info()
+    return built and ctypes.CDLL(None).syscall(*_ASK_FOR_TILES) == 0
 
 
 @cache

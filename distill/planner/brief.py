@@ -53,6 +53,7 @@ def brief_for(
             method == "align" and not student,
             "--method align needs a model to align. Add --student MODEL.",
         ),
+        (method == "align" and size, "--method align keeps the student's size. Drop --size."),
         (
             method == "prune" and student and not size,
             "--method prune cuts the --student. Add --size, or use --method align.",

@@ -10,7 +10,7 @@ from distill.llamacpp import SHOW_STATES
 from distill.plan import head_shape, student_shape
 from distill.planner.brief import Brief
 from distill.shape import Shape
-from distill.weights import Weights
+from distill.weights import Weights, outline
 
 _USUAL_SIZE = "25%"
 _TEACHER_SIZES, _SIBLING_SIZES = (_USUAL_SIZE, "10%"), ("60%",)
@@ -45,16 +45,13 @@ def candidates(brief: Brief) -> tuple[list[Candidate], list[str]]:
         return [pruned(brief.student or teacher, brief.size or _USUAL_SIZE)], []
     if brief.student:
         return [Candidate("align", brief.student.shape, brief.student)], []
-    if teacher.family.name in SHOW_STATES:
-        found = [Candidate("eagle3", head_shape(teacher.shape), teacher)]
+    found = []
+    if obstacle := _against_a_head(brief):
+        notes.append(f"{obstacle}, so an EAGLE-3 head is ruled out.")
+    else:
+        found.append(Candidate("eagle3", head_shape(teacher.shape), teacher))
         if brief.method == "eagle3":
             return found, []
-    else:
-        found = []
-        notes.append(
-            f"llama.cpp does not give a {teacher.family.name} model's hidden states, "
-            "so an EAGLE-3 head is ruled out."
-        )
     cuts = [(teacher, size) for size in _TEACHER_SIZES]
     if small:
         found.append(Candidate("align", small.shape, small))
@@ -63,3 +60,12 @@ def candidates(brief: Brief) -> tuple[list[Candidate], list[str]]:
         with suppress(DistillError):  # no shape has that size
             found.append(pruned(source, size))
     return found or [pruned(teacher, _USUAL_SIZE)], notes
+
+
+def _against_a_head(brief: Brief) -> str | None:
+    own = outline(brief.teacher.path)
+    if own[0] not in SHOW_STATES:
+        return f"llama.cpp does not give a {own[0]} model's hidden states"
+    if brief.target and outline(brief.target) != own:
+        return "The target has another shape than the teacher"
+    return None

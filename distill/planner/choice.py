@@ -12,6 +12,7 @@ from distill.eval.drafting import drafter_for
 from distill.eval.stock_estimate import best_length
 from distill.eval.timing import ROOM, Timings, time_steps
 from distill.families.eagle3 import HeadShape
+from distill.hub import cache_home
 from distill.llamacpp import Context, Model, gpu_layers_for
 from distill.models import TARGET_QUANT
 from distill.planner import forecast
@@ -26,6 +27,7 @@ QUANTS = ("Q8_0", "Q4_0")
 
 Plan = dict[str, Any]
 
+_MOST_TARGET, _MOST_DRAFT = 1 << 30, 1 << 28  # parameters; beyond these, time goes by size
 _TEXT = 160  # tokens of context while timing
 _WRITING = 1.0  # the rate of batched generation, over that of reading a prompt
 
@@ -100,12 +102,13 @@ def _time(brief: Brief, options: list[_Option]) -> tuple[Timings, float]:
         gpu_layers_for(placement.device, asked)
         for asked in (placement.gpu_layers, placement.draft_gpu_layers)
     )
-    with tempfile.TemporaryDirectory() as scratch:
+    cache_home().mkdir(parents=True, exist_ok=True)  # the system's own folder may be in memory
+    with tempfile.TemporaryDirectory(dir=cache_home()) as scratch:
         folder, shape = Path(scratch), teacher.shape
         if brief.target and brief.target.stat().st_size < machine.free_memory() // 2:
             model = Model(brief.target, gpu_layers=layers)
         else:
-            shape = reduced(shape)
+            shape = reduced(shape, _MOST_TARGET)
             model = stand_in(teacher.family, shape, TARGET_QUANT, folder, layers)
         target, scale = (
             Context(model, size, threads),
@@ -117,7 +120,7 @@ def _time(brief: Brief, options: list[_Option]) -> tuple[Timings, float]:
             if isinstance(whole, HeadShape):
                 small: Shape = plan.head_shape(replace(shape, vocab=model.vocab_size))
             else:
-                small = reduced(whole)
+                small = reduced(whole, _MOST_DRAFT)
             draft = stand_in(option.candidate.family, small, option.quant, folder, draft_layers)
             drafters.append(drafter_for(target, draft, size, threads))
             scales.append(weights_read(whole) / weights_read(small) / scale)

@@ -13,9 +13,8 @@ from distill.families.family import Family
 from distill.families.metadata import write_metadata
 from distill.gguf_writer import Pending, blank_vocabulary, write_gguf
 from distill.llamacpp import Model
+from distill.machine import require_disk
 from distill.shape import Shape
-
-_MOST_PARAMETERS = 1 << 30  # beyond any CPU's cache, so a larger model's time goes by its size
 
 
 def stand_in(family: Family, shape: Shape, quant: str, folder: Path, gpu_layers: int) -> Model:
@@ -32,14 +31,15 @@ def stand_in(family: Family, shape: Shape, quant: str, folder: Path, gpu_layers:
         tensors[DRAFT_IDS] = Pending(ids.shape, Type.I64, lambda: ids)
     metadata = write_metadata(family, shape) | blank_vocabulary(family.name, shape.vocab)
     path = folder / f"{len(list(folder.iterdir()))}.gguf"
+    require_disk(sum(tensor.size for tensor in tensors.values()), path)
     write_gguf(path, family.name, metadata, tensors)
     return Model(path, gpu_layers=gpu_layers)
 
 
-def reduced(shape: Shape) -> Shape:
-    """Shallower, and then narrower, until it is quick to write."""
-    while shape.parameters > _MOST_PARAMETERS and shape.heads > 1:
-        if shape.layers > 1 and shape.outer_parameters < 0.7 * _MOST_PARAMETERS:
+def reduced(shape: Shape, most: int) -> Shape:
+    """Shallower, and then narrower, until it has at most so many parameters."""
+    while shape.parameters > most and shape.heads > 1:
+        if shape.layers > 1 and shape.outer_parameters < 0.7 * most:
             shape = replace(shape, layers=shape.layers * 3 // 4)
             continue
         heads = shape.heads // 2

@@ -159,3 +159,11 @@ def test_check_says_whether_a_head_fits(run, gguf_of, folder_of, command):
     assert command(*arguments, folder_of())[0] == command(*arguments, gguf_of())[0] == 0
     code, shown, _ = command(*arguments, gguf_of(hidden_size=64))
     assert code == 1 and "has 4 of width 64" in shown and "--match" not in shown
+
+
+def test_a_closed_llama_loads_no_head(run, gguf_of):
+    llama = distill.Llama(gguf_of(), draft_model="lookup", verbose=False)
+    llama.close()
+    llama.draft_model = run / "draft.gguf"
+    with pytest.raises(ValueError, match="closed"):
+        next(llama.generate([5]))
