@@ -15,7 +15,7 @@ _STEPS = 0.25  # of one batch size from a smooth curve
 _OUTLIER = 2.0  # a timing can be too slow by accident, but not too fast
 _OPTIMISM = 0.4
 
-# Of decoding in general, fitted to the built-in prompts.
+# Of decoding in general, checked against SmolLM2-360M on the built-in prompts.
 _COPYING, _COPY = 0.15, 0.7  # the share of steps that follow an n-gram, and each token's chance
 _DOUBT = 0.6  # how far the draft's confidence tells a likely guess from an unlikely one
 _DEEPER, _RUNNER_UP = 0.95, 0.45  # as shares of the agreement

@@ -29,7 +29,6 @@ Plan = dict[str, Any]
 
 _MOST_TARGET, _MOST_DRAFT = 1 << 30, 1 << 28  # parameters; beyond these, time goes by size
 _TEXT = 160  # tokens of context while timing
-_WRITING = 1.0  # the rate of batched generation, over that of reading a prompt
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ def make_plan(brief: Brief, found: list[Candidate], notes: list[str]) -> tuple[C
 
 
 def _time(brief: Brief, options: list[_Option]) -> tuple[Timings, float]:
-    """Also how many tokens the teacher should write in a second."""
+    """Also how many tokens the teacher should write in a second: as many as it reads."""
     teacher, placement = brief.teacher, brief.placement
     threads, size = placement.thread_count, _TEXT + ROOM
     layers, draft_layers = (
@@ -128,7 +127,7 @@ def _time(brief: Brief, options: list[_Option]) -> tuple[Timings, float]:
         target.feed(text[:1], 0)  # the first pass pages the weights in
         began = perf_counter()
         target.feed(text[1:], 0)
-        rate = _WRITING * len(text) / (perf_counter() - began) / scale
+        rate = len(text) / (perf_counter() - began) / scale
         timed = time_steps(target, drafters)
     drafts = [share * factor for share, factor in zip(timed.drafts, scales, strict=True)]
     return Timings(timed.step * scale, timed.verify, drafts), rate

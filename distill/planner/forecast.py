@@ -1,4 +1,4 @@
-"""How well a draft should agree once it is made. Each rule is a fit to SmolLM2 runs."""
+"""How well a draft should agree once it is made. Rules of thumb, from a few SmolLM2 runs."""
 
 from math import log
 
@@ -16,7 +16,7 @@ def agreement(candidate: Candidate, teacher: Shape, tokens: int, quant: str) -> 
     """After `tokens` of the teacher's text."""
     source, text = candidate.source.shape, log(max(tokens, 1000) / 100_000)
     if candidate.method == "eagle3":
-        expected = min(0.46 + 0.05 * text, 0.8)
+        expected = min(0.41 + 0.045 * text, 0.8)
     else:
         whole = 0.9 if source == teacher else off_the_shelf(teacher, source) + 0.01
         kept = (candidate.shape.parameters - candidate.shape.outer_parameters) / (

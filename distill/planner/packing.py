@@ -41,7 +41,8 @@ def packings(shape: Shape, quant: str | None) -> list[Packing]:
     if quant:
         types: tuple[tuple[str, str], ...] = ((quant, quant),)
     else:
-        types = _TYPES + (("Q4_K_S", "Q4_K"),) * (shape.hidden % 256 == shape.ffn % 256 == 0)
+        widths = [dims[1] for dims in shape.tensors().values() if len(dims) == 2]
+        types = _TYPES + (("Q4_K_S", "Q4_K"),) * all(width % 256 == 0 for width in widths)
     whole = [Packing(*pair) for pair in types]
     if isinstance(shape, HeadShape) or shape.vocab < 2 * _HEAD_TOKENS:
         return whole
