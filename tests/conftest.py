@@ -57,6 +57,14 @@ def pretrained():
     return fetch
 
 
+@pytest.fixture(scope="session")
+def steady_target(pretrained, tmp_path_factory):
+    """For comparing answers: at Q8_0, the size of a batch can move logits by 0.4."""
+    path = tmp_path_factory.mktemp("steady") / "135m.gguf"
+    distill.export_gguf(pretrained("smollm2-135m"), path, quant="F16")
+    return path
+
+
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs the command line; gives its exit code, stdout and stderr."""

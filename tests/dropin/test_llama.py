@@ -12,7 +12,6 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from scipy.special import log_softmax
 
 import distill
-from distill.models import as_gguf
 from tests import tiny
 from tests.markov import CheapCosts
 
@@ -32,8 +31,8 @@ def eager(llama):
 
 
 @pytest.fixture(scope="module")
-def path(pretrained):
-    return str(as_gguf(pretrained("smollm2-135m")))
+def path(steady_target):
+    return str(steady_target)
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,6 @@ import llama_cpp
 import openai
 import pytest
 
-from distill.models import as_gguf
 from distill.server.requests import Message
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
@@ -38,8 +37,8 @@ def serving(*flags):
 
 
 @pytest.fixture(scope="module")
-def path(pretrained):
-    return as_gguf(pretrained("smollm2-135m"))
+def path(steady_target):
+    return steady_target
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +109,8 @@ def test_completions_models_logprobs_schemas_and_tools(client, path):
 
 
 def test_concurrent_requests_all_get_their_own_answers(client, stock):
-    asks = [[{"role": "user", "content": f"Count on from {n}."}] for n in range(6)]
+    things = ("cat", "river", "violin", "comet", "verb", "bridge")
+    asks = [[{"role": "user", "content": f"What is a {thing}?"}] for thing in things]
     expected = [stock(ask, temperature=0, max_tokens=12) for ask in asks]
 
     def text(number):
