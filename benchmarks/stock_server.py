@@ -10,14 +10,16 @@ from pathlib import Path
 import distill
 from benchmarks.common import conclude
 from benchmarks.servers import ask, peer_flags, serving
+from distill.files import read_json
 from distill.prompts import read_prompts
 
 LENGTH = 3
 
 
 def main(run: Path, prompts: Path, program: str, limit: int) -> None:
+    target = shlex.split(read_json(run / "report.json")["drafts"][0]["commands"]["llama-server"])[2]
     report = distill.evaluate(
-        run / "target.gguf", [run / "draft.gguf"], prompts=prompts, limit=limit, draft_max=LENGTH
+        target, [run / "draft.gguf"], prompts=prompts, limit=limit, draft_max=LENGTH
     )
     (ours,) = report["drafts"]
     drafted = accepted = 0

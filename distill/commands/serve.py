@@ -1,5 +1,6 @@
 import ipaddress
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -38,7 +39,9 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise DistillError("the API key is empty. Give one, or leave --api-key out.")
     with _listen(host, port) as listener:
-        llama = open_llama(target, draft, draft_max, placement, context)
+        # Loading can start OpenMP threads. Left beside the decoder's, they would slow every step.
+        with ThreadPoolExecutor(1) as loader:
+            llama = loader.submit(open_llama, target, draft, draft_max, placement, context).result()
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             note("Anyone who can reach this machine can use the model. --api-key prevents that.")

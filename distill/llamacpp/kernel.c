@@ -175,7 +175,7 @@ static void multiply_rows(const Block *rows, int64_t blocks, const Inputs *input
 
 // For AMX, llama.cpp stores a block of 16 rows together: vectors with four weights from each row,
 // then the rows' scales, then for Q8_0 what raising the inputs by 128 adds to each row's sum.
-enum { PACKED_Q8 = 608, PACKED_Q4 = 288, BYTES_AHEAD = 3072 };
+enum { PACKED_Q8 = 608, PACKED_Q4 = 288, BYTES_AHEAD = 8192 };
 
 INLINE void packed_tile(const char *packed, bool q4, int64_t blocks, const Inputs *inputs,
                         int64_t at, int tokens, float *out, int64_t out_stride) {
@@ -183,7 +183,7 @@ INLINE void packed_tile(const char *packed, bool q4, int64_t blocks, const Input
     __m512 sums[TILE_TOKENS] = {0};
     for (int64_t block = 0; block < blocks; block++, packed += size, at += tokens) {
         _Pragma("GCC unroll 10") for (int line = 0; line < size; line += 64)
-            __builtin_prefetch(packed + BYTES_AHEAD + line);
+            __builtin_prefetch(packed + BYTES_AHEAD + line, 0, 2);
         __m512i weights[8];
         UNROLLED for (int k = 0; k < 8; k++) {
             weights[k] = _mm512_loadu_si512(packed + 64 * (q4 ? k / 2 : k));
