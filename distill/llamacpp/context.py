@@ -4,7 +4,6 @@ import ctypes
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -13,7 +12,7 @@ from distill.errors import DistillError
 from distill.llamacpp import amx, kernel
 from distill.llamacpp.library import last_error, prepare
 from distill.llamacpp.model import Model
-from distill.llamacpp.states import States
+from distill.llamacpp.states import States, as_rows
 from distill.vocab import shared_prefix
 
 BATCH = 512
@@ -201,12 +200,8 @@ class Context:
         if not (outputs := sum(row[3] for row in rows)):
             llama_cpp.llama_synchronize(self._handle)
             return np.empty((0, self.model.vocab_size), np.float32)
-        floats = ctypes.c_float * (outputs * self.model.vocab_size)
-        logits: Any = floats.from_address(
-            ctypes.addressof(llama_cpp.llama_get_logits(self._handle).contents)
-        )
-        logits.owner = self  # the memory is the context's, so the array must keep it alive
-        return np.frombuffer(logits, np.float32).reshape(outputs, -1)
+        logits = llama_cpp.llama_get_logits(self._handle)
+        return as_rows(logits, outputs, self.model.vocab_size, owner=self)
 
     def _restore_tiles(self) -> None:
         amx.restore_tiles(llama_cpp.llama_n_threads_batch(self._handle))

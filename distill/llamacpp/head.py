@@ -18,9 +18,9 @@ from distill.llamacpp.vectors import VectorBatch
 class HeadContext(Context):
     """Each position takes a token, and the state of the position before that token."""
 
-    def __init__(self, head: Model, target: Context, threads: int, own_kernel: bool = True) -> None:
+    def __init__(self, head: Model, target: Context, threads: int) -> None:
         require_fit(head, target.model)
-        super().__init__(head, target.size, threads, own_kernel=own_kernel, other=target)
+        super().__init__(head, target.size, threads, other=target)
         self._target = target  # its model may hold the head's tables
         self._vectors, self._width = VectorBatch(self._handle), head.setting("embedding_length")
         llama_cpp.llama_set_embeddings_nextn(self._handle, True, True)

@@ -14,11 +14,12 @@ from distill.llamacpp.model import Model
 SHOW_STATES = ("llama", "qwen3", "qwen3moe", "gpt-oss")
 
 
-def as_rows(pointer: Any, count: int, width: int) -> np.ndarray:
+def as_rows(pointer: Any, count: int, width: int, owner: object = None) -> np.ndarray:
     """A view of llama.cpp's own memory, valid until its next batch."""
     floats: Any = (ctypes.c_float * (count * width)).from_address(
         ctypes.addressof(pointer.contents)
     )
+    floats.owner = owner  # whose memory it is, if the array must keep that alive
     return np.frombuffer(floats, np.float32).reshape(count, width)
 
 
