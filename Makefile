@@ -6,7 +6,8 @@ INSTALLED := .venv/installed
 
 install: $(INSTALLED)
 
-# Some GCC releases miscompile llama.cpp's AMX code unless dead stores are kept.
+# Some GCC releases miscompile llama.cpp's AMX code unless dead stores are kept. pip would reuse a
+# wheel that it built without these flags, so its cache is left out too.
 KEEP_STORES := -fno-tree-dse -fno-dse
 AMX_FLAGS = $(shell grep -qs amx_int8 /proc/cpuinfo \
 	&& $(CXX) $(KEEP_STORES) -Werror -E -x c++ /dev/null >/dev/null 2>&1 && echo $(KEEP_STORES))
@@ -16,7 +17,8 @@ $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	@echo "Installing. llama-cpp-python compiles for 5 to 12 minutes the first time."
-	CXXFLAGS="$(CXXFLAGS) $(AMX_FLAGS)" $(BIN)/pip install --quiet --editable '.[train,serve,dev]'
+	CXXFLAGS="$(CXXFLAGS) $(AMX_FLAGS)" $(BIN)/pip install --quiet $(if $(AMX_FLAGS),--no-cache-dir) \
+		--editable '.[train,serve,dev]'
 	touch $@
 
 demo: $(INSTALLED)

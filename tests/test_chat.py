@@ -5,14 +5,14 @@ import re
 import llama_cpp
 import pytest
 
-from distill.models import as_gguf
+from tests.stock import StockLlama
 
 
-def test_chat_streams_colours_accepted_tokens_and_gives_the_speed(pretrained, command):
-    path = as_gguf(pretrained("smollm2-135m"))
+def test_chat_streams_colours_accepted_tokens_and_gives_the_speed(steady_target, command):
+    path = steady_target
     flags = ["--target", path, "--draft", path, "--draft-max", 2, "--temperature", 0]
     code, out, error = command("chat", *flags, "--max-tokens", 10, "--colour", "Name a river.")
-    expected = llama_cpp.Llama(str(path), verbose=False).create_chat_completion(
+    expected = StockLlama(str(path), verbose=False).create_chat_completion(
         [{"role": "user", "content": "Name a river."}], temperature=0, max_tokens=10
     )["choices"][0]["message"]["content"]
     assert code == 0 and re.sub(r"\x1b\[\d+m", "", out) == expected + "\n"

@@ -1,4 +1,4 @@
-"""Builds `kernel.c` on first use, and puts it into a context. Without it, only speed is lost."""
+"""Builds our kernel on first use, and puts it into a context. Without it, only speed is lost."""
 
 import ctypes
 import os
@@ -15,6 +15,8 @@ from distill.progress import note
 
 SWITCH = "DISTILL_KERNEL"
 
+_SOURCES = ("kernel.c", "products.c", "attention.c")
+
 # Best first. Each has llama.cpp's names for what it needs, and the compiler's.
 _AVX2 = {"AVX2": "-mavx2", "FMA": "-mfma", "F16C": "-mf16c"}
 _AVX512 = _AVX2 | {"AVX512": "-mavx512bw"}
@@ -24,6 +26,11 @@ _KINDS = {"vnni": _AVX512 | {"AVX512_VNNI": "-mavx512vnni"}, "avx512": _AVX512, 
 def attach(params: llama_cpp.llama_context_params) -> None:
     if kind := in_use():
         params.cb_eval = _callback(kind)
+
+
+def wants_flash_attention(gpu_layers: int) -> bool:
+    """On a CPU, llama.cpp's own is slow for the few tokens of a step. Ours takes its place."""
+    return gpu_layers != 0 or in_use() is not None
 
 
 def in_use() -> str | None:
@@ -48,7 +55,7 @@ def suitable() -> list[str]:
 @cache
 def _callback(kind: str) -> Any:
     try:
-        function = build("kernel.c", *_KINDS[kind].values()).take_over
+        function = build(_SOURCES, *_KINDS[kind].values()).take_over
     except DistillError as cause:
         note(
             f"Q8_0 models will run slower, as our kernel can't be built or loaded: {cause}. "

@@ -4,6 +4,7 @@ import ctypes
 import os
 import shlex
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import llama_cpp
@@ -15,22 +16,23 @@ from distill.hub import cache_home
 _PACKAGE = Path(llama_cpp.__file__).parent
 
 
-def build(name: str, *flags: str) -> ctypes.CDLL:
-    source, flags = Path(__file__).with_name(name), ("-O2", "-shared", "-fPIC", *flags)
-    library = (
-        cache_home() / "kernels" / f"{digest(source.read_text(), flags, llama_cpp.__version__)}.so"
-    )
+def build(names: Sequence[str], *flags: str) -> ctypes.CDLL:
+    sources = [Path(__file__).with_name(name) for name in names]
+    flags = ("-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags)
+    texts = [source.read_text() for source in sources]
+    library = cache_home() / "kernels" / f"{digest(texts, flags, llama_cpp.__version__)}.so"
     ggml = [
         f"-I{_PACKAGE.parent / 'include'}",
         f"-L{_PACKAGE / 'lib'}",
         "-lggml-base",
         "-lggml-cpu",
+        "-lm",
     ]
     try:
         if not library.exists():
             compiler = shlex.split(os.environ.get("CC") or "cc")
             with atomic(library) as scratch:
-                command = [*compiler, *flags, str(source), *ggml, "-o", str(scratch)]
+                command = [*compiler, *flags, *map(str, sources), *ggml, "-o", str(scratch)]
                 subprocess.run(
                     command, capture_output=True, text=True, errors="replace", check=True
                 )

@@ -93,12 +93,15 @@ def fastest_engine(
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
     if 4 * teacher.shape.parameters < 0.6 * room and teacher.shape.vocab == target.vocab_size:
         engines.append(TorchEngine(teacher, device, layers=layers))
-    rates = [_probe(engine, min(32, _capacity(teacher, device, 256))) for engine in engines]
+    sequences = min(32, _capacity(teacher, device, 256))
+    held = min(_SELF_PROMPTED_LENGTH // 3, teacher.shape.context // 2)
+    rates = [_probe(engine, sequences, held) for engine in engines]
     return engines[int(np.argmax(rates))], max(rates)
 
 
-def _probe(engine: Engine, sequences: int) -> float:
-    engine.start([], sequences, 8)
+def _probe(engine: Engine, sequences: int, held: int) -> float:
+    """After `held` tokens, since the engines differ most in attention."""
+    engine.start([0] * held, sequences, held + 3)
     times = []
     for step in range(3):
         began = time.perf_counter()
@@ -113,7 +116,7 @@ def _capacity(teacher: Weights, device: torch.device, length: int) -> int:
     kv_bytes = 4 * shape.layers * shape.kv_heads * shape.head_size * length
     if device.type == "cuda":
         return int(np.clip(torch.cuda.mem_get_info(device)[1] // 4 // kv_bytes, 1, 256))
-    room = min(max(2 << 30, shape.parameters * 2), free_memory() // 2)
+    room = min(max(2 << 30, shape.parameters * 4), free_memory() // 2)
     return int(np.clip(room // kv_bytes, 1, 120))
 
 

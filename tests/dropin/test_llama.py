@@ -14,6 +14,7 @@ from scipy.special import log_softmax
 import distill
 from tests import tiny
 from tests.markov import CheapCosts
+from tests.stock import StockLlama
 
 STORY = "The fox ran to the river, and the fox ran to the hill. Then the"
 ASK = [{"role": "user", "content": "Name three colours, and say where each is found."}]
@@ -37,7 +38,7 @@ def path(steady_target):
 
 @pytest.fixture(scope="module")
 def stock(path):
-    return llama_cpp.Llama(path, logits_all=True, **QUIET)
+    return StockLlama(path, logits_all=True, **QUIET)
 
 
 @pytest.fixture(scope="module")
@@ -153,10 +154,10 @@ class TestOnTinyModels:
     @pytest.fixture
     def pair(self, gguf_of):
         target, options = str(gguf_of("qwen2")), {"n_ctx": 256, "verbose": False, "n_threads": 1}
-        draft = llama_cpp.Llama(str(gguf_of("qwen2", quant="Q4_0")), **options)
+        draft = StockLlama(str(gguf_of("qwen2", quant="Q4_0")), **options)
         ours = eager(distill.Llama(target, draft_model=draft, **options))
         draft.close()
-        return ours, llama_cpp.Llama(target, **options)
+        return ours, StockLlama(target, **options)
 
     @staticmethod
     def greedy(llama, prompt=tiny.TOKENS[:9], tokens=24):
@@ -218,7 +219,7 @@ class TestOnTinyModels:
     def test_unusual_contexts(self, gguf_of, options):
         target, options = str(gguf_of("qwen2")), {"verbose": False} | options
         ours = eager(distill.Llama(target, draft_model=target, **options))
-        expected = self.greedy(llama_cpp.Llama(target, **options), tokens=8)
+        expected = self.greedy(StockLlama(target, **options), tokens=8)
         assert self.greedy(ours, tokens=8) == expected and ours.speculation.drafted
 
     def test_the_draft_can_be_replaced(self, gguf_of):
@@ -293,7 +294,7 @@ class TestOnTinyModels:
         for length in (None, 3):
             draft = distill.GGUFDraft(gguf_of("qwen2", quant="Q4_0"), draft_max=length)
             draft._proposer.costs = CheapCosts()
-            stock = llama_cpp.Llama(target, draft_model=draft, logits_all=True, verbose=False)
+            stock = StockLlama(target, draft_model=draft, logits_all=True, verbose=False)
             for text in (prompt, [7, 8, 9]):
                 assert self.greedy(stock, text) == self.greedy(pair[1], text)
             assert draft.speculation.accepted > 10
@@ -340,6 +341,7 @@ def test_it_needs_no_torch_and_keeps_no_logits(gguf_of):
     script = """
 import sys, psutil
 sys.modules['torch'] = sys.modules['transformers'] = None
+from tests.stock import StockLlama
 from distill import Llama
 llama = Llama(sys.argv[1], draft_model=sys.argv[1], draft_max=3, n_ctx=2048, verbose=False)
 options = dict(temperature=0, logprobs=1, logit_bias={0: -99, 2: -99})

@@ -1,10 +1,11 @@
-"""Our Q8_0 kernel against llama.cpp's own, which it must equal bit for bit."""
+"""Our products against llama.cpp's own, which it must equal bit for bit."""
 
 import ctypes
 import os
 import subprocess
 import sys
 from functools import cache
+from unittest import mock
 
 import llama_cpp
 import numpy as np
@@ -30,14 +31,6 @@ SHAPES = [
 model_of = cache(Model)
 
 
-@pytest.fixture(scope="module", params=kernel.suitable())
-def kind(request):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(kernel.SWITCH, request.param)
-        assert kernel.in_use() == request.param
-        yield request.param
-
-
 @pytest.fixture
 def taken(monkeypatch):
     """Gets an entry for each operation that the kernel takes over."""
@@ -56,7 +49,8 @@ def taken(monkeypatch):
 
 
 def assert_same_logits(model, batches, threads):
-    ours, stock = (Context(model, 256, threads, own_kernel=own) for own in (True, False))
+    with mock.patch.object(kernel, "wants_flash_attention", return_value=False):
+        ours, stock = (Context(model, 256, threads, own_kernel=own) for own in (True, False))
     rng = np.random.default_rng(0)
     for size in batches:
         tokens, outputs = rng.integers(5, tiny.VOCAB, size).tolist(), int(rng.integers(size + 1))
@@ -79,16 +73,17 @@ def test_logits_are_the_same_for_a_real_model(kind, pretrained):
 
 
 @pytest.mark.parametrize(
-    "quant, switch, products", [("Q8_0", "", 4 * 7 + 1), ("Q8_0", "off", 0), ("F16", "", 0)]
+    "quant, switch, products, attentions",
+    [("Q8_0", "", 4 * 7 + 1, 4), ("Q8_0", "off", 0, 0), ("F16", "", 0, 4)],
 )
-def test_it_takes_each_q8_product_and_no_other(
-    gguf_of, taken, monkeypatch, quant, switch, products
+def test_it_takes_each_q8_product_and_flash_attention_and_nothing_else(
+    gguf_of, taken, monkeypatch, quant, switch, products, attentions
 ):
     monkeypatch.setenv(kernel.SWITCH, switch)
     Context(Model(gguf_of(quant=quant)), 64, 1).feed([5, 6])
-    assert len(taken) == products
+    assert len(taken) == products + attentions
     distill.Llama(gguf_of(quant=quant), verbose=False).eval([5, 6])
-    assert len(taken) == 2 * products
+    assert len(taken) == 2 * products + attentions
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "'"])

@@ -10,11 +10,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import llama_cpp
 import openai
 import pytest
 
 from distill.server.requests import Message
+from tests.stock import StockLlama
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 
@@ -29,7 +29,8 @@ def serving(*flags):
     command = [sys.executable, "-m", "distill", "serve", "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            url = re.search(r"http://127\.0\.0\.1:\d+/v1", server.stderr.readline())[0]
+            said = (re.search(r"http://127\.0\.0\.1:\d+/v1", line) for line in server.stderr)
+            url = next(filter(None, said))[0]
             yield openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=120)
         finally:
             server.send_signal(signal.SIGINT)
@@ -49,7 +50,7 @@ def client(path):
 
 @pytest.fixture(scope="module")
 def stock(path):
-    llama = llama_cpp.Llama(str(path), verbose=False, n_threads=2)
+    llama = StockLlama(str(path), verbose=False, n_threads=2)
 
     def answer(messages, **options):
         (choice,) = llama.create_chat_completion(messages, **options)["choices"]
