@@ -14,24 +14,19 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.agreement import scores, share
 from benchmarks.common import SIBLING, TEACHER, conclude
 from distill.budget import Allowance
 from distill.cache import Cache
 from distill.compute.device import open_device
-from distill.eval.decoder import Answer, decode
-from distill.eval.drafters.model import ModelDrafter
-from distill.eval.figures import interval
-from distill.eval.race import agreement
-from distill.eval.sampling import Sampler
 from distill.export.convert import convert, vocabulary_keys
-from distill.files import digest, read_json, write_json
+from distill.files import read_json, write_json
 from distill.hub import locate
-from distill.llamacpp import Context, Model
-from distill.machine import Placement, cores
+from distill.llamacpp import Model
+from distill.machine import Placement
 from distill.models import as_gguf, write_student
 from distill.prompts import read_prompts
 from distill.shape import Shape
-from distill.template import Template
 from distill.train.loss import shortfall
 from distill.train.recipe import Recipe
 from distill.train.student import Student
@@ -40,7 +35,6 @@ from distill.weights import Read, Weights
 
 RATES = {"every-nth": (0.005, 0.015, 0.045), "random": (0.01, 0.03, 0.09)}
 TRIAL_TOKENS = 5000
-MAX_TOKENS = 96
 
 
 def every_nth(teacher: Weights, shape: Shape) -> Read:
@@ -107,48 +101,13 @@ def train(run: Path, kind: str, threads: int | None) -> None:
     write_json(run / f"{kind}.json", results | {"rate": rate, "trials": trials})
 
 
-def greedy_answers(run: Path, target: Context, prompts: list[list[int]]) -> list[list[int]]:
-    """Kept in the run folder: they take most of the time, and no draft changes them."""
-    kept = run / f"answers-{digest(prompts)}.json"
-    if not kept.exists():
-        answers = [Answer.timed(decode(target, p, MAX_TOKENS, Sampler(0, 0))) for p in prompts]
-        write_json(kept, {"answers": [answer.tokens for answer in answers]})
-    return read_json(kept)["answers"]
-
-
 def compare(run: Path, prompts: Path) -> None:
-    """Agreement needs no timing, so the drafts only score the target's greedy answers."""
     files = {name: run / f"{name}.gguf" for name in ("draft", *RATES)} | {SIBLING: as_gguf(SIBLING)}
-    target = Context(Model(run / "target.gguf"), 4096, cores())
-    drafters = [
-        ModelDrafter(Context(Model(file), 4096, cores()), target.model.vocab_size)
-        for file in files.values()
-    ]
-    template, questions, rows = Template(target.model), read_prompts(prompts), []
-    encoded = [template.encode(question.messages) for question in questions]
-    categories = [question.category for question in questions]
-    for tokens, answer in zip(encoded, greedy_answers(run, target, encoded), strict=True):
-        for drafter in drafters:
-            drafter.rewind(0)
-        rows.append([*agreement(target, [*drafters], tokens, answer, 0).sum(1), len(answer)])
-    table, figures = np.array(rows, float), {}
-    for column, name in enumerate(files):
-        pairs = table[:, [column, -1]]
-        figures[name] = {
-            "agreement": _ratio(pairs.sum(0)),
-            "ci95": interval(pairs, _ratio),
-            "by_category": {
-                category: round(_ratio(pairs[np.array(categories) == category].sum(0)), 2)
-                for category in dict.fromkeys(categories)
-            },
-        }
-    ours = figures["draft"]["agreement"]
-    targets = {f"beats {kind}": ours > figures[kind]["agreement"] for kind in RATES}
-    conclude({"prompts": len(rows), **figures}, {"agreement of 0.40": ours >= 0.4, **targets})
-
-
-def _ratio(sums: np.ndarray) -> float:
-    return float(sums[0] / sums[1])
+    table = scores(run / "target.gguf", list(files.values()), read_prompts(prompts))
+    figures = {name: share(table[:, column], table) for column, name in enumerate(files)}
+    ours = figures["draft"]["share"]
+    targets = {f"beats {kind}": ours > figures[kind]["share"] for kind in RATES}
+    conclude({"prompts": len(table), **figures}, {"agreement of 0.40": ours >= 0.4, **targets})
 
 
 if __name__ == "__main__":

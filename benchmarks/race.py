@@ -26,7 +26,7 @@ from benchmarks.servers import Reply, ask, peer_flags, serving
 from distill.eval.figures import interval
 from distill.hub import cache_home
 from distill.llamacpp import kernel
-from distill.machine import StealMeter
+from distill.machine import StealMeter, free_memory
 from distill.models import as_gguf
 from distill.progress import note
 from distill.prompts import read_prompts
@@ -148,9 +148,14 @@ class Track:
     def best_settings(self, finalists: int) -> dict[str, list[object]]:
         """With more than one finalist, plain decoding is among them."""
         settings = peer_settings(self.draft)
-        ranked = self.heats(
-            {n: [*f, "-fa", "off"] for n, f in settings.items()}, 0.3, 0.45, 0.6, 0.75
-        )
+        entrants = {name: [*flags, "-fa", "off"] for name, flags in settings.items()}
+        # With AMX, each server has its own copy of the weights.
+        room = max(int(free_memory() / (1.3 * self.target.stat().st_size + (1 << 29))), 3)
+        while len(entrants) > room:
+            ranked = self.heats(dict(list(entrants.items())[:room]), 0.3, 0.45)
+            for name in ranked[max(room - (len(entrants) - room), room // 2) :]:
+                del entrants[name]
+        ranked = self.heats(entrants, 0.3, 0.45, 0.6, 0.75)
         modes = {mode: [*settings[ranked[0]], "-fa", mode] for mode in ("on", "off")}
         mode = self.heats(modes, 0.2, 0.5, 0.8)[0]
         chosen = list(dict.fromkeys([ranked[0], PLAIN, *ranked]))[:finalists]
