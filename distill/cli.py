@@ -40,6 +40,7 @@ Tokens = Annotated[str | None, Option(help="Instead of a budget, text to write: 
 Method = Annotated[str, Option(help="prune, align, eagle3, or auto: the fastest here.")]
 Student = Annotated[str | None, Option(help="A small model to start from.", metavar="MODEL")]
 Target = Annotated[str | None, Option(help="The GGUF you will run.", metavar="GGUF")]
+TeacherUrl = Annotated[str | None, Option(help="A server to write its text.", metavar="URL")]
 Quant = Annotated[str, Option(help="The draft's quantisation, or auto: the fastest here.")]
 Against = Annotated[list[str] | None, Option(help="Measure it too.", metavar="DRAFT")]
 Until = Annotated[str, Option(help="generate, prune, train, export or eval.")]
@@ -56,6 +57,7 @@ def plan(
     method: Method = "auto",
     student: Student = None,
     target: Target = None,
+    teacher_url: TeacherUrl = None,
     quant: Quant = "auto",
     against: Against = None,
     until: Until = "eval",
@@ -86,6 +88,7 @@ def run(
     method: Method = "auto",
     student: Student = None,
     target: Target = None,
+    teacher_url: TeacherUrl = None,
     quant: Quant = "auto",
     against: Against = None,
     until: Until = "eval",

@@ -11,7 +11,10 @@ class BadValue(DistillError, ValueError):
     """Where code written for llama-cpp-python catches ValueError."""
 
 
-_EXTRAS = {"train": ("torch", "transformers", "safetensors"), "serve": ("fastapi", "uvicorn")}
+_EXTRAS = {
+    "train": ("torch", "transformers", "safetensors", "urllib3"),
+    "serve": ("fastapi", "uvicorn"),
+}
 
 
 def require_extra(extra: str, job: str) -> None:

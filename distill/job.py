@@ -116,6 +116,11 @@ def decide(brief: Brief, stored: dict[str, Any] | None) -> tuple[Brief, Candidat
     if not brief.quant and was.get("quant", AUTO) != AUTO:
         brief = replace(brief, quant=was["quant"])
     found, notes = candidates(brief)
+    if brief.teacher_url and was.get("method") == "eagle3":
+        raise DistillError(
+            f"{brief.folder} makes an EAGLE-3 head, and a server gives no hidden states. "
+            "Drop --teacher-url, or choose another --out."
+        )
     if stored:
         found = [c for c in found if _identity(c).items() <= was.items()][:1] or found[:1]
         if stored["plan"] and (was["budget"], was["tokens"]) == (brief.seconds, brief.tokens):

@@ -10,7 +10,7 @@ import numpy as np
 
 from distill import plan
 from distill.budget import GENERATE_UNTIL, Allowance, measuring_seconds
-from distill.cache import Cache, token_uses
+from distill.cache import Cache, Sample, token_uses
 from distill.compute.device import open_device
 from distill.eval.drafting import LOOKUP
 from distill.eval.figures import Report
@@ -35,10 +35,12 @@ from distill.progress import note
 from distill.prune.calibration import first_tokens, renumbered
 from distill.prune.cut import cut
 from distill.rundir import CHECKPOINT, STAGES, RunDir, seconds_before
+from distill.shape import Shape
 from distill.teacher.generate import generate
 from distill.train.head_start import first_head
 from distill.units import show_duration
 from distill.vocab import source_rows
+from distill.weights import Read
 
 _PASSES = {"prune": 2, "align": 2, "eagle3": 4}  # over the text, when the run is sized by tokens
 _JUDGED = 1500, 8000  # tokens of held-out text on which packings are compared
@@ -80,45 +82,53 @@ class Pipeline:
         seconds = self._seconds_until(GENERATE_UNTIL[job.candidate.method])
         return generate(
             brief.teacher,
-            Model(self._target, gpu_layers=offloaded),
+            Model(self._target, gpu_layers=offloaded, vocab_only=bool(brief.teacher_url)),
             job.training_prompts,
             self._cache(),
             Allowance(seconds, brief.tokens, saved=self._run.save),
             placement=brief.placement,
             seed=job.trial.seed,
             layers=shape.target_layers if isinstance(shape, HeadShape) else (),
+            url=brief.teacher_url,
         )
 
     def _prune(self) -> dict[str, Any]:
         """Makes the untrained student."""
-        job, teacher, cache = self._job, self._brief.teacher, self._cache()
-        candidate, target = job.candidate, Model(self._target, vocab_only=True)
-        source, shape, summary, draft_ids = candidate.source, candidate.shape, {}, None
+        job, cache, target = self._job, self._cache(), Model(self._target, vocab_only=True)
+        if job.candidate.method == "eagle3":
+            return self._first_head(cache.split()[0], target)
+        source, shape = job.candidate.source, job.candidate.shape
         rows = source_rows(target.vocabulary.tokens, vocabulary_of(source.path).tokens)
-        if candidate.method == "eagle3":
-            shape = plan.head_shape(replace(teacher.shape, vocab=target.vocab_size))
-            samples = cache.split()[0]
-            uses = token_uses(samples, teacher.shape.vocab)[: shape.vocab]
-            keys = vocabulary_keys(self._target)
-            draft_ids = np.array(common_tokens(keys, shape.draft_vocab, uses))
-            read = first_head(teacher, shape, draft_ids, samples, self._device, job.trial.seed)
-        elif candidate.method == "align":
-            read = reading_as(rows, source.read)
-        else:
-            samples = first_tokens(cache.split()[0], plan.calibration_tokens(cache.written, shape))
-            samples = renumbered(samples, rows) if job.start else samples
-            made = cut(source, shape, samples, self._device, self._folder, job.trial.seed)
-            shape, read, summary = made.shape, reading_as(rows, made.read), made.summary()
+        if job.candidate.method == "align":
+            self._write_untrained(shape, reading_as(rows, source.read), target)
+            return {}
+        samples = first_tokens(cache.split()[0], plan.calibration_tokens(cache.written, shape))
+        samples = renumbered(samples, rows) if job.start else samples
+        made = cut(source, shape, samples, self._device, self._folder, job.trial.seed)
+        self._write_untrained(made.shape, reading_as(rows, made.read), target)
+        return made.summary()
+
+    def _first_head(self, samples: list[Sample], target: Model) -> dict[str, Any]:
+        teacher = self._brief.teacher
+        shape = plan.head_shape(replace(teacher.shape, vocab=target.vocab_size))
+        uses = token_uses(samples, teacher.shape.vocab)[: shape.vocab]
+        draft_ids = np.array(common_tokens(vocabulary_keys(self._target), shape.draft_vocab, uses))
+        read = first_head(teacher, shape, draft_ids, samples, self._device, self._job.trial.seed)
+        self._write_untrained(shape, read, target, draft_ids)
+        return {}
+
+    def _write_untrained(
+        self, shape: Shape, read: Read, target: Model, draft_ids: np.ndarray | None = None
+    ) -> None:
         write_student(
             self._folder / "untrained",
-            candidate.family,
+            self._job.candidate.family,
             replace(shape, vocab=target.vocab_size),
             read,
             target,
-            self._brief.target or teacher.path,
+            self._brief.target or self._brief.teacher.path,
             draft_ids,
         )
-        return summary
 
     def _train(self) -> dict[str, Any]:
         # transformers takes seconds to import, and only this stage needs it.

@@ -17,6 +17,7 @@ def plan_run(
     method: str = "auto",
     student: str | Path | None = None,
     target: str | Path | None = None,
+    teacher_url: str | None = None,
     quant: str = "auto",
     device: str = "auto",
     threads: int | None = None,
@@ -29,5 +30,7 @@ def plan_run(
     this machine, and all of the `candidates`.
     """
     placement = Placement(device, threads, gpu_layers, draft_gpu_layers)
-    brief = brief_for(teacher, size, out, budget, tokens, method, student, target, quant, placement)
+    brief = brief_for(
+        teacher, size, out, budget, tokens, method, student, target, quant, placement, teacher_url
+    )
     return make_plan(brief, *candidates(brief))[1]

@@ -8,6 +8,7 @@ from distill.errors import DistillError, require_extra
 from distill.eval.measure import Trial
 from distill.job import Job, decide, hold_out
 from distill.machine import Placement
+from distill.models import tokenizer_of
 from distill.planner.brief import brief_for
 from distill.progress import note
 from distill.prompts import Prompt, built_in_prompts, read_prompts
@@ -26,6 +27,7 @@ def run(
     method: str = "auto",
     student: str | Path | None = None,
     target: str | Path | None = None,
+    teacher_url: str | None = None,
     quant: str = "auto",
     against: Sequence[str | Path] = (),
     until: str = "eval",
@@ -41,12 +43,15 @@ def run(
 
     The run is sized by `budget` (wall-clock; 30 minutes by default) or by `tokens` for the teacher
     to write. The same call resumes an interrupted run, and a larger `budget` or `tokens` carries a
-    finished one further. Stopped early by `until`, the report holds only `run`.
+    finished one further. Stopped early by `until`, the report holds only `run`. With `teacher_url`,
+    an OpenAI-compatible server of the teacher writes the text.
     """
     if until not in STAGES:
         raise DistillError(f"--until {until} is unknown. Use one of: {', '.join(STAGES)}.")
     placement = Placement(device, threads, gpu_layers, draft_gpu_layers)
-    brief = brief_for(teacher, size, out, budget, tokens, method, student, target, quant, placement)
+    brief = brief_for(
+        teacher, size, out, budget, tokens, method, student, target, quant, placement, teacher_url
+    )
     stored, trial = stored_run(brief.folder), Trial(context=context, seed=seed)
     given = read_prompts(Path(prompts)) if prompts else None
     rows = _training_prompts(data, given or built_in_prompts())
@@ -67,6 +72,10 @@ def run(
     )
     require_extra("train", "making a draft")
     job = job.with_vocabularies_checked()
+    if teacher_url and not stored:
+        from distill.teacher.endpoint import Endpoint
+
+        Endpoint(teacher_url, tokenizer_of(brief.target or teacher))  # before any download
     job.fetch_weights()
     began = time.monotonic() - planning
 

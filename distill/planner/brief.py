@@ -22,6 +22,7 @@ _METHODS = (AUTO, "prune", "align", "eagle3")
 @dataclass(frozen=True)
 class Brief:
     teacher: Weights
+    teacher_url: str | None  # a server that writes its text
     target: Path | None  # where the user gave one, or the teacher is a GGUF
     student: Weights | None
     sibling: Weights | None  # the off-the-shelf draft
@@ -45,6 +46,7 @@ def brief_for(
     target: str | Path | None,
     quant: str,
     placement: Placement,
+    teacher_url: str | None = None,
 ) -> Brief:
     """Fetches no weights."""
     for wrong, message in (
@@ -73,6 +75,7 @@ def brief_for(
         raise DistillError(f"{student} is not smaller than {teacher}. Give a smaller --student.")
     return Brief(
         teacher=weights,
+        teacher_url=teacher_url,
         target=_target_file(target) if target else weights.path if weights.gguf else None,
         student=start,
         sibling=_sibling(weights),

@@ -63,6 +63,8 @@ def candidates(brief: Brief) -> tuple[list[Candidate], list[str]]:
 
 
 def _against_a_head(brief: Brief) -> str | None:
+    if brief.teacher_url:
+        return "A server does not give its hidden states"
     own = outline(brief.teacher.path)
     if own[0] not in SHOW_STATES:
         return f"llama.cpp does not give a {own[0]} model's hidden states"

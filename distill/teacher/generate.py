@@ -1,7 +1,9 @@
-"""Fills the cache, on whichever engine is faster here."""
+"""Fills the cache, on a server or on whichever engine is faster here."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from random import Random
 from typing import Any
@@ -10,16 +12,19 @@ import numpy as np
 import torch
 
 from distill.budget import Allowance
-from distill.cache import Cache
+from distill.cache import Cache, Sample
 from distill.compute.device import open_device
 from distill.errors import DistillError
 from distill.llamacpp import Model
 from distill.machine import Placement, free_memory
 from distill.progress import note, progress
 from distill.prompts import Prompt, fitting
+from distill.teacher.conversation import Script
+from distill.teacher.endpoint import Endpoint
 from distill.teacher.engines import Engine, LlamaCppEngine, TorchEngine
 from distill.teacher.scripts import ANSWER, SelfPrompter
-from distill.teacher.wave import Script, write_wave
+from distill.teacher.served import write_served_wave
+from distill.teacher.wave import write_wave
 from distill.template import Messages, Template
 from distill.units import show_count
 from distill.weights import Weights
@@ -29,6 +34,14 @@ _SELF_PROMPTED_LENGTH = 352
 _MOST_ANSWERS = 8  # to each of the user's prompts
 _LONGEST = 4096
 _FEWEST = 6
+
+
+@dataclass(frozen=True)
+class _Writer:
+    name: str
+    rate: float  # tokens a second, until a wave has shown it
+    capacity: Callable[[int], int]  # conversations in a wave, by their length
+    write: Callable[..., list[Sample]]
 
 
 def generate(
@@ -41,10 +54,11 @@ def generate(
     placement: Placement,
     seed: int,
     layers: Sequence[int] = (),
+    url: str | None = None,
 ) -> dict[str, Any]:
     """The user's prompts come first. The cache's features are the inputs of `layers`."""
-    device = open_device(placement)
-    engine, rate = fastest_engine(teacher, target, device, placement.thread_count, layers)
+    writer = _served(url, target) if url else _local(teacher, target, placement, layers, cache.row)
+    rate = writer.rate
     template = Template(target)
     prompts = fitting(prompts, template, min(target.trained_context, _LONGEST) - ANSWER.most // 4)
     scripts = _scripts(template, [prompt.messages for prompt in prompts], seed)
@@ -66,14 +80,12 @@ def generate(
 
         while go_on(0) and (not cache.shards or tokens_left() > _FEWEST * _TYPICAL_TOKENS / 4):
             wanted = max(round(tokens_left() / _TYPICAL_TOKENS), _FEWEST)
-            wave, length = _next_wave(scripts, wanted, teacher, device)
+            wave, length = _next_wave(scripts, wanted, writer, teacher.shape.context)
             if not (wave := wave[: cache.room // length]):
                 note("The cache has reached its planned limit, so the teacher stops here.")
                 break
             rng = np.random.default_rng([seed, len(cache.shards)])
-            if samples := write_wave(
-                engine, wave, length, target.end_tokens, rng, go_on, cache.row
-            ):
+            if samples := writer.write(wave, length, target.end_tokens, rng, go_on):
                 cache.append(samples)
                 allowance.saved()
                 rate = (cache.written - before) / (time.monotonic() - began)
@@ -82,8 +94,24 @@ def generate(
                     f"the teacher's context of {length} tokens leaves no room for an answer. "
                     "Use a teacher with a longer one."
                 )
-        advance(1, f"{show_count(cache.written)} tokens, {rate:.0f} a second on {engine.name}")
-    return {"engine": engine.name, "tokens": cache.written, "tokens_per_second": rate}
+        advance(1, f"{show_count(cache.written)} tokens, {rate:.0f} a second on {writer.name}")
+    return {"engine": writer.name, "tokens": cache.written, "tokens_per_second": rate}
+
+
+def _local(
+    teacher: Weights, target: Model, placement: Placement, layers: Sequence[int], row: np.dtype
+) -> _Writer:
+    device = open_device(placement)
+    engine, rate = fastest_engine(teacher, target, device, placement.thread_count, layers)
+    write = partial(write_wave, engine, row_type=row)
+    return _Writer(engine.name, rate, partial(_capacity, teacher, device), write)
+
+
+def _served(url: str, target: Model) -> _Writer:
+    """Its rate is a high guess: a served wave that is cut short loses little."""
+    endpoint = Endpoint(url, target)
+    wave, write = 4 * max(endpoint.requests_at_once, 8), partial(write_served_wave, endpoint)
+    return _Writer("a server", 30 * wave, lambda length: wave, write)
 
 
 def fastest_engine(
@@ -121,16 +149,16 @@ def _capacity(teacher: Weights, device: torch.device, length: int) -> int:
 
 
 def _next_wave(
-    scripts: Iterator[Script], wanted: int, teacher: Weights, device: torch.device
+    scripts: Iterator[Script], wanted: int, writer: _Writer, context: int
 ) -> tuple[list[Script], int]:
     wave: list[Script] = []
     length = _SELF_PROMPTED_LENGTH
-    while len(wave) < min(wanted, _capacity(teacher, device, length)):
+    while len(wave) < min(wanted, writer.capacity(length)):
         wave.append(next(scripts))
         prompt = wave[-1][0]
         assert isinstance(prompt, list)
         length = max(length, len(prompt) + ANSWER.most)
-    return wave, min(length, teacher.shape.context)
+    return wave, min(length, context)
 
 
 def _scripts(template: Template, prompts: list[Messages], seed: int) -> Iterator[Script]:

@@ -7,7 +7,7 @@ from importlib.resources import files
 from random import Random
 
 from distill.cache import Role
-from distill.teacher.wave import Script, Write
+from distill.teacher.conversation import Script, Write
 from distill.template import Template
 
 ANSWER = Write(Role.ANSWER, temperature=0.7, most=160)

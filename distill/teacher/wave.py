@@ -1,14 +1,13 @@
 """A wave: one batch of conversations, written in lockstep, with the distribution kept."""
 
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from distill.cache import ROW, TOP_K, Role, Sample
+from distill.cache import ROW, TOP_K, Sample
+from distill.teacher.conversation import Conversation, Script
 from distill.teacher.engines import Engine
 from distill.vocab import shared_prefix
 
@@ -18,69 +17,7 @@ _GROUP = 32  # tokens
 _THIN = 6  # a wave ends when under one sequence in this many is left: small batches are slow
 
 
-@dataclass(frozen=True)
-class Write:
-    """The teacher's turn. After `least` tokens it ends at a stop or end token; else at `most`."""
-
-    role: Role
-    temperature: float
-    most: int
-    least: int = 0
-    stops: frozenset[int] = frozenset()
-
-
-Script = list[list[int] | Write]  # given tokens and the teacher's turns; it starts with tokens
-
-
-class _Conversation:
-    def __init__(self, script: Script, length: int, row: np.dtype) -> None:
-        self.parts, self.length = deque(script), length
-        self.rows = np.zeros(length, row)
-        self.fed = self.written = 0
-        self.unfed: list[int] = []
-        self._take_given()
-
-    def feed(self, count: int) -> list[int]:
-        tokens, self.unfed = self.unfed[:count], self.unfed[count:]
-        self.rows["token"][self.fed : self.fed + count] = tokens
-        self.fed += count
-        return tokens
-
-    def write(
-        self, top: np.ndarray, logprob: np.ndarray, noise: np.ndarray, ends: frozenset[int]
-    ) -> None:
-        turn = self.parts[0]
-        assert isinstance(turn, Write)
-        row = self.rows[self.fed - 1]
-        row["role"], row["top"], row["logprob"] = turn.role, top, logprob
-        scores = logprob + turn.temperature * noise  # the Gumbel-max trick
-        if self.written < turn.least:
-            scores[[token in ends for token in top.tolist()]] = -np.inf
-        token = int(top[np.argmax(scores)])
-        self.written += 1
-        if token not in ends:
-            self.unfed.append(token)
-        stopped = self.written >= turn.least and token in turn.stops
-        if token in ends or stopped or self.written >= turn.most:
-            self.parts.popleft()
-            self.written = 0
-            self._take_given()
-
-    @property
-    def finished(self) -> bool:
-        return not self.parts or self.fed >= self.length
-
-    def sample(self) -> Sample:
-        taught = np.flatnonzero(self.rows["role"])
-        return self.rows[: taught[-1] + 1 if taught.size else 0]
-
-    def _take_given(self) -> None:
-        while self.parts and isinstance(given := self.parts[0], list):
-            self.unfed += given
-            self.parts.popleft()
-
-
-def _worth_going_on(live: list[_Conversation], started: int) -> bool:
+def _worth_going_on(live: list[Conversation], started: int) -> bool:
     """A thin wave ends early, but not before its longest prompts have had some answer."""
     return len(live) * _THIN >= started or any(
         np.count_nonzero(c.rows["role"]) < _LEAST_WRITTEN for c in live
@@ -98,7 +35,7 @@ def _likeliest(logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     return ids.gather(1, places).cpu().numpy(), logprob.cpu().numpy()
 
 
-def _keep_features(engine: Engine, live: list[_Conversation]) -> None:
+def _keep_features(engine: Engine, live: list[Conversation]) -> None:
     """Normalised as a head first does, which also brings them within float16's range."""
     features = functional.rms_norm(engine.states, engine.states.shape[-1:]).half().cpu().numpy()
     shared = np.broadcast_to(features, (len(live), *features.shape[1:]))  # a prefix's
@@ -116,7 +53,7 @@ def write_wave(
     row_type: np.dtype = ROW,
 ) -> list[Sample]:
     """`go_on` is told how many tokens the teacher has written, and can end the wave early."""
-    conversations = [_Conversation(script, length, row_type) for script in scripts]
+    conversations = [Conversation(script, length, row_type) for script in scripts]
     live = list(conversations)
     prefix = live[0].unfed[
         : min(shared_prefix([c.unfed[:-1] for c in live]), _MOST_FED, length - 1)
@@ -138,7 +75,8 @@ def write_wave(
         noise = rng.gumbel(size=logprob.shape)
         for row in reversed(range(len(live))):
             if not live[row].unfed:
-                live[row].write(top[row], logprob[row], noise[row], ends)
+                token = live[row].draw(top[row], logprob[row], noise[row], ends)
+                live[row].write(token, top[row], logprob[row], ends)
                 written += 1
             if live[row].finished:
                 engine.drop(row)

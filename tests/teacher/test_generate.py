@@ -16,8 +16,9 @@ from distill.machine import Placement
 from distill.models import as_gguf
 from distill.prompts import Prompt
 from distill.teacher import engines, kv
+from distill.teacher.conversation import Write
 from distill.teacher.generate import generate
-from distill.teacher.wave import Write, write_wave
+from distill.teacher.wave import write_wave
 from distill.template import Template
 from distill.weights import Weights
 from tests import tiny
