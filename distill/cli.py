@@ -43,6 +43,7 @@ Target = Annotated[str | None, Option(help="The GGUF you will run.", metavar="GG
 TeacherUrl = Annotated[str | None, Option(help="A server to write its text.", metavar="URL")]
 Quant = Annotated[str, Option(help="The draft's quantisation, or auto: the fastest here.")]
 Against = Annotated[list[str] | None, Option(help="Measure it too.", metavar="DRAFT")]
+Accumulate = Annotated[int | None, Option(help="Batches in a step; by default, one a worker.")]
 Until = Annotated[str, Option(help="generate, prune, train, export or eval.")]
 
 
@@ -60,6 +61,7 @@ def plan(
     teacher_url: TeacherUrl = None,
     quant: Quant = "auto",
     against: Against = None,
+    accumulate: Accumulate = None,
     until: Until = "eval",
     prompts: Prompts = None,
     device: Device = "auto",
@@ -72,8 +74,8 @@ def plan(
 ) -> None:
     """Show what run would make with the same options, and why."""
     options = _options(locals())
-    for name in ("data", "against", "until", "prompts", "context", "seed"):  # none changes it
-        del options[name]
+    for name in ("data", "against", "accumulate", "until", "prompts", "context", "seed"):
+        del options[name]  # none changes the plan
     _print(distill.plan_run(**options), "show_plan", as_json)
 
 
@@ -91,6 +93,7 @@ def run(
     teacher_url: TeacherUrl = None,
     quant: Quant = "auto",
     against: Against = None,
+    accumulate: Accumulate = None,
     until: Until = "eval",
     prompts: Prompts = None,
     device: Device = "auto",
@@ -103,7 +106,8 @@ def run(
 ) -> None:
     """Make a draft for a model and measure it. The same command resumes."""
     options = _options(locals(), data=data or (), against=against or ())
-    _print(distill.run(**options), "show_report", as_json)
+    if report := distill.run(**options):  # under torchrun, only the first worker has one
+        _print(report, "show_report", as_json)
 
 
 @app.command()

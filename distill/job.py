@@ -32,6 +32,7 @@ class Job:
     prompts: list[Prompt]  # to measure on
     rivals: list[str]
     trial: Trial
+    accumulate: int | None
 
     @property
     def start(self) -> Weights | None:
@@ -50,6 +51,7 @@ class Job:
             "tokens": self.brief.tokens,
             "quant": self.brief.quant or AUTO,
             "seed": self.trial.seed,
+            "accumulate": self.accumulate,
         }
 
     def fingerprints(self) -> dict[str, Any]:

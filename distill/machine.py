@@ -35,6 +35,10 @@ class Placement:
         return self.threads or cores()
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 def cores() -> int:
     """Physical cores that this process may use: hyperthreads slow matrix kernels down."""
     physical = psutil.cpu_count(logical=False) or 1

@@ -11,6 +11,7 @@ import numpy as np
 from distill import plan
 from distill.budget import GENERATE_UNTIL, Allowance, measuring_seconds
 from distill.cache import Cache, Sample, token_uses
+from distill.compute import team
 from distill.compute.device import open_device
 from distill.eval.drafting import LOOKUP
 from distill.eval.figures import Report
@@ -34,7 +35,7 @@ from distill.planner.packing import pack
 from distill.progress import note
 from distill.prune.calibration import first_tokens, renumbered
 from distill.prune.cut import cut
-from distill.rundir import CHECKPOINT, STAGES, RunDir, seconds_before
+from distill.rundir import CHECKPOINT, STAGES, RunDir, remove_checkpoint, seconds_before
 from distill.shape import Shape
 from distill.teacher.generate import generate
 from distill.train.head_start import first_head
@@ -50,7 +51,6 @@ class Pipeline:
     def __init__(self, job: Job, run: RunDir) -> None:
         self._job, self._brief, self._run, self._folder = job, job.brief, run, run.folder
         self._target = job.brief.target or run.folder / "target.gguf"
-        self._device = open_device(job.brief.placement)
 
     def run(self, until: str) -> Report:
         job, run, teacher = self._job, self._run, self._brief.teacher
@@ -66,6 +66,7 @@ class Pipeline:
             if self._brief.seconds:
                 left = show_duration(max(self._seconds_until(1), 0))
                 note(f"{stage}: starting, {left} of the budget left")
+            self._device = open_device(self._brief.placement)  # shared work takes fewer threads
             run.finish(stage, getattr(self, f"_{stage}")())
             gc.collect()
             release_memory()
@@ -132,29 +133,23 @@ class Pipeline:
 
     def _train(self) -> dict[str, Any]:
         # transformers takes seconds to import, and only this stage needs it.
-        from distill.train import recipe
-        from distill.train.gain import tune_gain
-        from distill.train.head import HeadStudent
-        from distill.train.student import Student
-        from distill.train.trainer import Trainer
+        from distill.train.stage import Course, train
 
-        method, (samples, held_out) = self._job.candidate.method, self._cache().split()
-        student = (HeadStudent if method == "eagle3" else Student)(self._start(), self._device)
-        tokens = self._brief.tokens and _PASSES[method] * sum(map(len, samples))
+        job, cache = self._job, self._cache()
+        course = Course(
+            method=job.candidate.method,
+            start=self._start(),
+            checkpoint=self._folder / CHECKPOINT,
+            end=self._folder / "student",
+            cache=cache,
+            copying_channels=self._run.stages["prune"].get("copying_channels"),
+            accumulate=job.accumulate,
+            placement=self._brief.placement,
+            seed=job.trial.seed,
+        )
+        tokens = self._brief.tokens and _PASSES[course.method] * sum(map(len, cache.split()[0]))
         seconds = self._seconds_until(1) - measuring_seconds(self._budget)
-        allowance = Allowance(seconds, tokens, saved=self._run.save)
-        trainer = Trainer(student, samples, held_out, self._job.trial.seed)
-        choose = {
-            "prune": recipe.for_pruned,
-            "align": recipe.for_pretrained,
-            "eagle3": recipe.for_head,
-        }[method]
-        results = trainer.train(allowance, choose, self._folder / CHECKPOINT)
-        if channels := self._run.stages["prune"].get("copying_channels"):
-            assert isinstance(student, Student)
-            results |= tune_gain(student, slice(*channels), held_out)
-        student.save(self._folder / "student")
-        return results
+        return team.together(train, course, allowance=Allowance(seconds, tokens, self._run.save))
 
     def _start(self) -> Path:
         """A later round trains a copy, since a resumed stage must find its start unchanged."""
@@ -179,9 +174,9 @@ class Pipeline:
             # After a deep cut, the first token's state is too sensitive to rounding in these.
             f16_layers=2 if self._run.stages["prune"].get("copying_channels") else 0,
         )
-        copies = (f"start-{n + 1}" for n in range(len(self._run.state["rounds"])))
-        for name in (CHECKPOINT, *copies):
-            remove(self._folder / name)
+        remove_checkpoint(self._folder)
+        for number in range(len(self._run.state["rounds"])):
+            remove(self._folder / f"start-{number + 1}")
         return results
 
     def _eval(self) -> dict[str, Any]:

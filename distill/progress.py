@@ -26,6 +26,15 @@ def note(text: str) -> None:
 
 
 @contextmanager
+def silenced() -> Iterator[None]:
+    _console.quiet = True
+    try:
+        yield
+    finally:
+        _console.quiet = False
+
+
+@contextmanager
 def progress(title: str) -> Iterator[Advance]:
     """A bar with a time estimate on a terminal; a line now and then in a log."""
     began = logged = time.monotonic()

@@ -32,6 +32,11 @@ def stored_run(folder: Path) -> dict[str, Any] | None:
     return _added_in_format_2() | check_format(state, FORMAT, index) | {"format": FORMAT}
 
 
+def remove_checkpoint(folder: Path) -> None:
+    for file in (folder / CHECKPOINT, *folder.glob("checkpoint-*-*.safetensors")):
+        remove(file)
+
+
 def _added_in_format_2() -> dict[str, Any]:
     return {"plan": None, "held_out_rows": 0, "rounds": []}
 
@@ -64,7 +69,7 @@ def _state(folder: Path, settings: dict[str, Any], fingerprints: dict[str, Any])
                 "Repeat the first command to resume it, or choose another --out."
             )
     if any(state["settings"].get(name) != settings[name] for name in _GROWS):
-        remove(folder / CHECKPOINT)
+        remove_checkpoint(folder)
         return _next_round(state) | {"settings": settings}
     return state
 

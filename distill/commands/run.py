@@ -7,13 +7,15 @@ from typing import Any
 from distill.errors import DistillError, require_extra
 from distill.eval.measure import Trial
 from distill.job import Job, decide, hold_out
-from distill.machine import Placement
+from distill.machine import Placement, under_torchrun
 from distill.models import tokenizer_of
 from distill.planner.brief import brief_for
 from distill.progress import note
 from distill.prompts import Prompt, built_in_prompts, read_prompts
 from distill.rundir import STAGES, RunDir, stored_run
 from distill.units import show_count
+
+_MOST_ACCUMULATED = 4096
 
 
 def run(
@@ -30,6 +32,7 @@ def run(
     teacher_url: str | None = None,
     quant: str = "auto",
     against: Sequence[str | Path] = (),
+    accumulate: int | None = None,
     until: str = "eval",
     prompts: str | Path | None = None,
     device: str = "auto",
@@ -45,10 +48,20 @@ def run(
     to write. The same call resumes an interrupted run, and a larger `budget` or `tokens` carries a
     finished one further. Stopped early by `until`, the report holds only `run`. With `teacher_url`,
     an OpenAI-compatible server of the teacher writes the text.
+
+    Under torchrun the workers share generating and training. All but the first return `{}`.
     """
+    options, placement = dict(locals()), Placement(device, threads, gpu_layers, draft_gpu_layers)
+    if under_torchrun():
+        require_extra("train", "making a draft")
+        from distill.compute import team
+
+        if team.size() == 1:  # not yet joined
+            return team.lead_or_follow(lambda: run(**options), placement) or {}
+    if accumulate is not None and not 1 <= accumulate <= _MOST_ACCUMULATED:
+        raise DistillError(f"--accumulate is {accumulate}. Give 1 to {_MOST_ACCUMULATED} batches.")
     if until not in STAGES:
         raise DistillError(f"--until {until} is unknown. Use one of: {', '.join(STAGES)}.")
-    placement = Placement(device, threads, gpu_layers, draft_gpu_layers)
     brief = brief_for(
         teacher, size, out, budget, tokens, method, student, target, quant, placement, teacher_url
     )
@@ -69,6 +82,7 @@ def run(
         prompts=given or held_out or built_in_prompts(),
         rivals=list(map(str, against)),
         trial=replace(trial, max_tokens=longest),
+        accumulate=accumulate,
     )
     require_extra("train", "making a draft")
     job = job.with_vocabularies_checked()

@@ -18,7 +18,7 @@ from distill.progress import note
 from distill.teacher.client import MOST_REQUESTS, Client, Refused
 from distill.template import Template
 
-_TOP_KS = (TOP_K, 20, 5)  # ours, vLLM's default limit, and OpenAI's
+_FEWER = (20, 5)  # top tokens: vLLM's default limit, and OpenAI's
 _PROBE = "def f(x):\n    return 12345 * x  # naïve café, 東京\n\nThe weather in Paris today is"
 _BY_ID = "token_id:"
 
@@ -120,10 +120,10 @@ class Endpoint:
         return str(names[0])
 
     def _first_reply(self) -> dict[str, Any]:
-        for self._top_k in _TOP_KS[:-1]:
+        for fewer in _FEWER:
             with suppress(Refused):
                 return self._reply(_PROBE, 8)
-        self._top_k = _TOP_KS[-1]
+            self._top_k = fewer
         return self._reply(_PROBE, 8)
 
     def _check_tokenizer(self, by_text: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from distill.cache import Role, Sample
+from distill.compute import team
 from distill.compute.block import normalise
 from distill.compute.device import compute_dtype
 from distill.families.eagle3 import HeadShape
@@ -46,6 +47,7 @@ class HeadStudent:
             self._tensors[f"{name}.weight"] *= self._gains
         self.trained = {f"{name}.weight": self._tensors[f"{name}.weight"] for name in _MATRICES}
         self.trained["mixing"] = torch.eye(shape.hidden, device=device)
+        self.sharded: set[str] = set()  # it is small enough for every worker to hold
         for weight in self.trained.values():
             weight.requires_grad_()
 
@@ -80,6 +82,8 @@ class HeadStudent:
 
     @torch.no_grad()
     def save(self, folder: Path) -> None:
+        if team.rank():
+            return
         head = self._tensors["head.weight"] @ self.trained["mixing"]
         tensors = self._tensors | {"head.weight": head}
         tensors |= {f"{name}.weight": tensors[f"{name}.weight"] / self._gains for name in "qkv"}

@@ -72,11 +72,8 @@ class RelativeAdam:
     Refitted matrices differ in scale by orders of magnitude: no absolute rate suits them all.
     """
 
-    def __init__(self, weights: dict[str, Tensor], layers: int) -> None:
-        self._weights = weights
-        self._scales = {
-            name: _scale(name, weight.detach(), layers) for name, weight in weights.items()
-        }
+    def __init__(self, weights: dict[str, Tensor], scales: dict[str, Tensor]) -> None:
+        self._weights, self._scales = weights, scales
         self._steps = {name: torch.zeros_like(weight) for name, weight in weights.items()}
         # At a rate and a decay of 1, torch's fused kernel leaves just Adam's step in `_steps`.
         self._adam = torch.optim.AdamW(
@@ -106,10 +103,11 @@ class RelativeAdam:
             self._adam.state[step][kind] = value.to(step.device, copy=True)
 
 
-def _scale(name: str, weight: Tensor, layers: int) -> Tensor:
+def step_scale(name: str, weight: Tensor, layers: int) -> Tensor:
+    """For each row."""
     layer = re.search(r"\.(\d+)\.", name)
     depth = _FIRST_LAYER_SHARE ** (1 - int(layer[1]) / (layers - 1)) if layer and layers > 1 else 1
     if weight.dim() > 1:
         return depth * weight.square().mean(1, keepdim=True).sqrt()
     size = weight.square().mean().sqrt().clamp_min(0.01) if name.endswith("bias") else weight.abs()
-    return depth * _VECTOR_FACTOR * size
+    return depth * _VECTOR_FACTOR * size.expand_as(weight)

@@ -11,11 +11,15 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from distill.cache import Role, Sample
+from distill.compute import team
 from distill.compute.device import compute_dtype
+from distill.train import sharding
 from distill.train.batches import Batch
 from distill.train.checkpoint import save_student
 from distill.train.loss import Loss, loss_and_gradient, sampled_columns
-from distill.train.optimiser import RelativeAdam
+from distill.train.optimiser import RelativeAdam, step_scale
+
+_LARGE = 10**9  # parameters, beyond which activations are recomputed and not kept
 
 
 class Student:
@@ -23,31 +27,40 @@ class Student:
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         logging.disable_progress_bar()
-        model: nn.Module = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        self.model, self.device, self.dtype = model.to(device), device, compute_dtype(device)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.model, self.device, self.dtype = model, device, compute_dtype(device)
         self._source, self.batch_tokens = folder, 700 if device.type == "cpu" else 4096
-        self.head: Tensor = model.get_output_embeddings().weight  # type: ignore[operator]
         for module in model.modules():
             if isinstance(module, nn.Embedding):
                 module.requires_grad_(False)
             elif isinstance(module, nn.Linear | Conv1D):
                 module.register_forward_hook(_clip_gradient_by_token)
-        self.head.requires_grad_(False)
-        self.trained: dict[str, Tensor] = {
-            name: p for name, p in model.named_parameters() if p.requires_grad
+        model.get_output_embeddings().requires_grad_(False)
+        self.context: int = model.config.max_position_embeddings
+        layers = model.config.num_hidden_layers
+        scales = {name: step_scale(name, p.detach(), layers) for name, p in _trained(model).items()}
+        if team.size() > 1 or model.num_parameters() > _LARGE:
+            sharding.recompute_activations(model)
+        if team.size() > 1:
+            sharding.shard(model.base_model, device)
+        self._weights = _trained(model.to(device))
+        self.head: Tensor = model.get_output_embeddings().weight
+        self.trained = {name: sharding.own_part(p) for name, p in self._weights.items()}
+        self.sharded = {name for name, p in self._weights.items() if sharding.is_sharded(p)}
+        self._scales = {
+            name: (scale[team.own_rows(len(scale))] if name in self.sharded else scale).to(device)
+            for name, scale in scales.items()
         }
-        self.layers: int = model.config.num_hidden_layers  # type: ignore[union-attr,assignment]
-        self.context: int = model.config.max_position_embeddings  # type: ignore[union-attr,assignment]
 
     def hidden(self, batch: Batch) -> Tensor:
         """[taught positions, width], as the head reads them."""
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            output = self.model.base_model(batch.tokens, use_cache=False)  # type: ignore[operator]
+            output = self.model.base_model(batch.tokens, use_cache=False)
         hidden: Tensor = output.last_hidden_state[batch.taught].float()
         return hidden
 
     def optimiser(self) -> RelativeAdam:
-        return RelativeAdam(self.trained, self.layers)
+        return RelativeAdam(self.trained, self._scales)
 
     def learn(
         self, samples: list[Sample], loss: Loss, rng: np.random.Generator
@@ -56,7 +69,12 @@ class Student:
         hidden, columns = self.hidden(batch), sampled_columns(self.head, batch.top, rng)
         value, gradient = loss_and_gradient(loss, hidden, columns, batch.logprob, self.dtype)
         hidden.backward(gradient)
-        weights = sum(weight.numel() for weight in self.trained.values())
+        for name in self.sharded:  # FSDP leaves the team's mean on its own view of the weight
+            weight, part = self._weights[name], self.trained[name]
+            assert weight.grad is not None
+            new, weight.grad = sharding.own_part(weight.grad), None
+            part.grad = new if part.grad is None else part.grad.add_(new)
+        weights = sum(weight.numel() for weight in self._weights.values())
         return value, 6 * weights * sum(map(len, samples)) + 4 * columns.head.numel() * len(hidden)
 
     def predictions(self, samples: list[Sample]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -66,7 +84,14 @@ class Student:
             yield hidden @ self.head.T, top, logprob
 
     def save(self, folder: Path) -> None:
-        save_student(self._source, folder, self.model.state_dict())
+        gathered = ((name, sharding.whole(p.detach())) for name, p in self._weights.items())
+        kept = {name: weight.cpu() for name, weight in gathered if not team.rank()}
+        if not team.rank():
+            save_student(self._source, folder, kept)
+
+
+def _trained(model: nn.Module) -> dict[str, Tensor]:
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
 def _clip_gradient_by_token(module: nn.Module, inputs: object, output: Tensor) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from distill.budget import Allowance
 from distill.cache import Sample
+from distill.compute import team
 from distill.progress import note, progress
 from distill.train import checkpoint
 from distill.train.batches import endless, grouped
@@ -30,6 +31,7 @@ _MOST_SECONDS_UNSAVED = 600
 
 class Learner(Protocol):
     trained: dict[str, Tensor]
+    sharded: set[str]  # those of which each worker has only its own rows
     context: int
     batch_tokens: int
 
@@ -38,7 +40,7 @@ class Learner(Protocol):
     def learn(
         self, samples: list[Sample], loss: Loss, rng: np.random.Generator
     ) -> tuple[float, float]:
-        """Leaves gradients on `trained`. Returns the loss, and the FLOPs that it took."""
+        """Adds to the gradients on `trained`. Returns the loss, and the FLOPs that it took."""
 
     def predictions(self, samples: list[Sample]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """On answers: logits, the columns of the teacher's top tokens, and its log-probs."""
@@ -47,22 +49,29 @@ class Learner(Protocol):
 
 
 class Trainer:
+    """Each worker has one. A step is the mean of `accumulate` batches, by default one for each."""
+
     def __init__(
-        self, student: Learner, samples: list[Sample], held_out: list[Sample], seed: int
+        self,
+        student: Learner,
+        samples: list[Sample],
+        held_out: list[Sample],
+        seed: int,
+        accumulate: int | None = None,
     ) -> None:
         self._student, self._samples, self._held_out, self._seed = student, samples, held_out, seed
         self._optimiser = student.optimiser()
         # Short text would otherwise be over before the warm-up is.
         short = max(sum(map(len, samples)) // _FEWEST_BATCHES, _LEAST_BATCH)
         self._batch_tokens = min(student.batch_tokens, short)
-        self._position = Position()
+        self._position = Position(accumulate or team.size())
         self._best: dict[str, torch.Tensor] = {}
 
     def train(
         self, allowance: Allowance, choose: Callable[[float], Recipe], saved: Path
     ) -> dict[str, Any]:
         """Goes on from `saved` if it exists, and leaves the student with its best weights."""
-        if saved.exists():
+        if team.leaders(saved.exists()):
             self._restore(saved)
         else:
             self._check()
@@ -70,7 +79,7 @@ class Trainer:
         already, recipe = position.done, choose(position.curve[0]["kl"])
         batches = islice(
             endless(self._samples, self._batch_tokens, self._student.context, self._seed),
-            position.step,
+            position.step * position.accumulate,
             None,
         )
         with progress("train") as advance:
@@ -78,18 +87,17 @@ class Trainer:
                 advance(position.done, self._status())
                 warmth = min((position.step + 1) / _WARM_UP_STEPS, 1)
                 rate = recipe.rate * warmth * (1 - position.done)
-                if not self._step(next(batches), recipe.loss, rate):
+                if not self._step(list(islice(batches, position.accumulate)), recipe.loss, rate):
                     note("warning: the loss is no longer finite. Keeping the best weights so far.")
                     break
-                before, position.done = (
-                    position.done,
-                    min(allowance.used(position.tokens, already), 1),
-                )
+                before, done = position.done, min(allowance.used(position.tokens, already), 1)
                 overdue = time.monotonic() - checked > _MOST_SECONDS_UNSAVED
+                position.done, overdue = team.leaders((done, overdue))  # their clocks differ
                 if int(position.done * _CHECKS) > int(before * _CHECKS) or overdue:
                     self._check()
                     groups = {"weights": self._student.trained, "best": self._best}
-                    checkpoint.save(saved, position, groups | {"adam": self._optimiser.state()})
+                    groups["adam"] = self._optimiser.state()
+                    checkpoint.save(saved, position, groups, self._student.sharded)
                     allowance.saved()
                     checked = time.monotonic()
             advance(1, self._status())
@@ -101,18 +109,35 @@ class Trainer:
             "curve": position.curve,
         }
 
-    def _step(self, samples: list[Sample], loss: Loss, rate: float) -> bool:
-        began, position = time.monotonic(), self._position
-        rng = np.random.default_rng([self._seed, position.step])
-        value, flops = self._student.learn(samples, loss, rng)
+    def _step(self, batches: list[list[Sample]], loss: Loss, rate: float) -> bool:
+        began, position, student = time.monotonic(), self._position, self._student
+        value, flops = np.sum(team.everyones(self._learn_own(batches, loss)), 0).tolist()
         if not math.isfinite(value):
             return False
+        for name, weight in student.trained.items():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            if name not in student.sharded:
+                team.average(weight.grad)
+            if team.size() != len(batches):
+                weight.grad *= team.size() / len(batches)
         self._optimiser.step(rate)
         position.step += 1
-        position.tokens += sum(map(len, samples))
+        position.tokens += sum(len(sample) for batch in batches for sample in batch)
         position.flops += flops
         position.stepping_seconds += time.monotonic() - began
         return True
+
+    def _learn_own(self, batches: list[list[Sample]], loss: Loss) -> np.ndarray:
+        """The sums of loss and FLOPs over this worker's share of a step."""
+        sums, first = np.zeros(2), self._position.step * len(batches)
+        for turn in range(0, len(batches), team.size()):
+            rng = np.random.default_rng([self._seed, first + (number := turn + team.rank())])
+            if number < len(batches):
+                sums += self._student.learn(batches[number], loss, rng)
+            else:  # FSDP needs every worker in every pass
+                self._student.learn(batches[0], lambda *rows: 0 * loss(*rows), rng)
+        return sums
 
     @torch.no_grad()
     def _check(self) -> None:
@@ -122,7 +147,9 @@ class Trainer:
             for logits, top, logprob in student.predictions(samples):
                 agreed.append(logits.argmax(1) == top[:, 0])
                 losses.append(divergence(logits, top, logprob))
-        agreement, loss = float(torch.cat(agreed).float().mean()), float(torch.cat(losses).mean())
+        agreement, loss = team.leaders(
+            [float(torch.cat(x).float().mean()) for x in (agreed, losses)]
+        )
         curve = self._position.curve
         if not math.isfinite(loss) and curve:
             return
@@ -138,7 +165,7 @@ class Trainer:
             weight.copy_(weights[name])
 
     def _restore(self, saved: Path) -> None:
-        self._position, groups = checkpoint.load(saved)
+        self._position, groups = checkpoint.load(saved, self._student.sharded)
         self._load(groups["weights"])
         self._optimiser.restore(groups["adam"])
         self._best = {name: weight.clone() for name, weight in groups["best"].items()}

@@ -1,0 +1,109 @@
+"""The processes that torchrun started. The first leads the run, and shares some work out.
+
+Outside torchrun there is a team of one, and every function here does the obvious.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from distill.compute.device import open_device
+from distill.errors import DistillError
+from distill.machine import Placement
+from distill.progress import silenced
+
+Result = TypeVar("Result")
+
+_PATIENCE = timedelta(days=30)  # the others wait while the leader works alone
+_CPU = torch.device("cpu")
+_joined = False  # a caller's own process group is none of our business
+
+
+def size() -> int:
+    return distributed.get_world_size() if _joined else 1
+
+
+def rank() -> int:
+    return distributed.get_rank() if _joined else 0
+
+
+def lead_or_follow(lead: Callable[[], Result], placement: Placement) -> Result | None:
+    """Gives what `lead` returns to the leader, and None to the others once it has."""
+    global _joined
+    if on_gpus := open_device(placement).type == "cuda":
+        if (number := int(os.environ["LOCAL_RANK"])) >= (gpus := torch.cuda.device_count()):
+            raise DistillError(f"this machine has {gpus} GPUs. Use --nproc-per-node {gpus}.")
+        torch.cuda.set_device(number)
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=_PATIENCE)
+    _joined = True
+    try:
+        if rank():
+            return _follow()
+        result = lead()
+        leaders(None)
+        distributed.destroy_process_group()
+        return result
+    finally:
+        _joined = False
+
+
+def _follow() -> None:
+    with silenced():
+        while order := _next_order():
+            order[0](*order[1])
+    distributed.destroy_process_group()
+
+
+def _next_order() -> Any:
+    try:
+        return leaders(None)
+    except RuntimeError:
+        raise DistillError("the first worker has stopped. See its message.") from None
+
+
+def together(work: Callable[..., Result], *arguments: Any, **leaders_own: Any) -> Result:
+    """Called by the leader. All run `work`, and only the leader with the keywords."""
+    leaders((work, arguments))
+    return work(*arguments, **leaders_own)
+
+
+def on_this_machine() -> int:
+    return int(os.environ["LOCAL_WORLD_SIZE"]) if _joined else 1
+
+
+def share_of(placement: Placement) -> Placement:
+    """Workers on one machine divide its cores."""
+    return replace(placement, threads=max(placement.thread_count // on_this_machine(), 1))
+
+
+def leaders(value: Result) -> Result:
+    """The leader's `value`, for all."""
+    box = [value]
+    if _joined:
+        distributed.broadcast_object_list(box, src=0, device=_CPU)
+    return box[0]
+
+
+def everyones(value: Result) -> list[Result]:
+    """Each worker's `value`, by rank, once all have got here."""
+    values = [value] * size()
+    if _joined:
+        distributed.all_gather_object(values, value)
+    return values
+
+
+def average(tensor: Tensor) -> None:
+    if _joined:
+        distributed.all_reduce(tensor)
+        tensor /= size()
+
+
+def own_rows(count: int) -> slice:
+    """Of a tensor that is sharded as FSDP does it."""
+    each = -(-count // size())
+    return slice(min(rank() * each, count), min((rank() + 1) * each, count))

@@ -1,0 +1,185 @@
+"""Who writes a wave: a server, the faster engine here, or that engine in every worker."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from distill.cache import Sample
+from distill.compute import team
+from distill.compute.device import open_device
+from distill.llamacpp import Model
+from distill.machine import Placement, free_memory
+from distill.teacher.conversation import Script
+from distill.teacher.endpoint import Endpoint
+from distill.teacher.engines import Engine, LlamaCppEngine, TorchEngine
+from distill.teacher.served import write_served_wave
+from distill.teacher.wave import write_wave
+from distill.weights import Weights
+
+_PROBED = 120  # tokens of context
+
+GoOn = Callable[[int], bool]  # is told how many tokens of the wave are written
+
+
+@dataclass(frozen=True)
+class Wave:
+    scripts: list[Script]
+    length: int
+    rng: np.random.Generator
+    row: np.dtype
+
+
+class Writer(ABC):
+    name: str
+    rate: float  # tokens a second, until a wave has shown it
+
+    @abstractmethod
+    def capacity(self, length: int) -> int:
+        """Conversations in a wave."""
+
+    @abstractmethod
+    def write(self, wave: Wave, go_on: GoOn) -> list[Sample]: ...
+
+    def close(self) -> None:
+        """Frees whatever this object's end would not."""
+        return None
+
+
+def writer_for(
+    teacher: Weights, target: Model, placement: Placement, layers: Sequence[int], url: str | None
+) -> Writer:
+    if url:
+        return _Served(url, target)
+    # llama.cpp spreads one offloaded model over all GPUs, which leaves the others nothing to do.
+    if team.size() > 1 and (
+        not target.gpu_layers or _suits_torch(teacher, target, open_device(placement))
+    ):
+        return _Shared(teacher.path, target.file.parts[0], placement, layers)
+    return _Local(teacher, target, placement, layers)
+
+
+class _Served(Writer):
+    name = "a server"
+
+    def __init__(self, url: str, target: Model) -> None:
+        self._endpoint, self._ends = Endpoint(url, target), target.end_tokens
+        self.rate = 30 * self.capacity(0)  # a high guess: a wave that is cut short loses little
+
+    def capacity(self, length: int) -> int:
+        return 4 * max(self._endpoint.requests_at_once, 8)
+
+    def write(self, wave: Wave, go_on: GoOn) -> list[Sample]:
+        return write_served_wave(
+            self._endpoint, wave.scripts, wave.length, self._ends, wave.rng, go_on
+        )
+
+
+class _Local(Writer):
+    def __init__(
+        self, teacher: Weights, target: Model, placement: Placement, layers: Sequence[int]
+    ) -> None:
+        self._teacher, self._ends, self._device = teacher, target.end_tokens, open_device(placement)
+        self._engine, self.rate = _fastest_engine(
+            teacher, target, self._device, placement.thread_count, layers
+        )
+        self.name = self._engine.name
+
+    def capacity(self, length: int) -> int:
+        return _capacity(self._teacher, self._device, length)
+
+    def write(self, wave: Wave, go_on: GoOn) -> list[Sample]:
+        return write_wave(
+            self._engine, wave.scripts, wave.length, self._ends, wave.rng, go_on, wave.row
+        )
+
+
+class _Shared(Writer):
+    """Made by the leader. Each worker writes an equal part of every wave, to its end."""
+
+    def __init__(
+        self, teacher: Path, target: Path, placement: Placement, layers: Sequence[int]
+    ) -> None:
+        self.rate = team.together(_open_own, teacher, target, placement, layers)
+        self.name = f"{_own[0].name} in {team.size()} workers"
+
+    def capacity(self, length: int) -> int:
+        return team.size() * _own[0].capacity(length)
+
+    def write(self, wave: Wave, go_on: GoOn) -> list[Sample]:
+        return team.together(_write_own, wave, go_on=go_on)
+
+    def close(self) -> None:
+        team.together(_close_own)
+
+
+_own: list[_Local] = []  # this worker's part of a `_Shared`
+
+
+def _open_own(teacher: Path, target: Path, placement: Placement, layers: Sequence[int]) -> float:
+    _own.append(_Local(Weights(teacher), Model(target), team.share_of(placement), layers))
+    return sum(team.everyones(_own[0].rate))
+
+
+def _write_own(wave: Wave, go_on: GoOn = lambda written: True) -> list[Sample]:
+    def shown(written: int) -> bool:
+        go_on(team.size() * written)
+        return True
+
+    scripts, rng = (
+        wave.scripts[team.rank() :: team.size()],
+        wave.rng.spawn(team.size())[team.rank()],
+    )
+    samples = _own[0].write(replace(wave, scripts=scripts, rng=rng), shown) if scripts else []
+    return [sample for part in team.everyones(samples) for sample in part]
+
+
+def _close_own() -> None:
+    _own.clear()
+    torch.cuda.empty_cache()
+
+
+def _fastest_engine(
+    teacher: Weights, target: Model, device: torch.device, threads: int, layers: Sequence[int] = ()
+) -> tuple[Engine, float]:
+    engines: list[Engine] = [LlamaCppEngine(target, threads, layers)]
+    if _suits_torch(teacher, target, device):
+        engines.append(TorchEngine(teacher, device, layers=layers))
+    sequences = min(32, _capacity(teacher, device, 256))
+    held = min(_PROBED, teacher.shape.context // 2)
+    rates = [_probe(engine, sequences, held) for engine in engines]
+    return engines[int(np.argmax(rates))], max(rates)
+
+
+def _suits_torch(teacher: Weights, target: Model, device: torch.device) -> bool:
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _own_memory()
+    return 4 * teacher.shape.parameters < 0.6 * room and teacher.shape.vocab == target.vocab_size
+
+
+def _own_memory() -> int:
+    return free_memory() // team.on_this_machine()
+
+
+def _probe(engine: Engine, sequences: int, held: int) -> float:
+    """After `held` tokens, since the engines differ most in attention."""
+    engine.start([0] * held, sequences, held + 3)
+    times = []
+    for step in range(3):
+        began = time.perf_counter()
+        engine.step([[step]] * sequences)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    return sequences / min(times)
+
+
+def _capacity(teacher: Weights, device: torch.device, length: int) -> int:
+    """How many sequences to decode at once: enough to be bound by compute, if their KV fits."""
+    shape = teacher.shape
+    kv_bytes = 4 * shape.layers * shape.kv_heads * shape.head_size * length
+    if device.type == "cuda":
+        return int(np.clip(torch.cuda.mem_get_info(device)[1] // 4 // kv_bytes, 1, 256))
+    room = min(max(2 << 30, shape.parameters * 4), _own_memory() // 2)
+    return int(np.clip(room // kv_bytes, 1, 120))

@@ -1,0 +1,120 @@
+"""The same command under torchrun, on two gloo processes."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import distill
+from distill.cache import Cache
+from distill.train.trainer import Trainer
+from distill.weights import Weights
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+ON_LOOPBACK = [
+    "--rdzv-backend",
+    "c10d",
+    "--rdzv-endpoint",
+    "127.0.0.1:0",
+    "--local-addr",
+    "127.0.0.1",
+]
+WORKER = """
+import os, signal, sys, torch
+from distill import cli
+from distill.train.trainer import Trainer
+torch.cpu._is_avx512_bf16_supported = lambda: False
+step, killed_at = Trainer._step, int(sys.argv.pop())
+def logged(trainer, *rest):
+    if os.environ["RANK"] == "1":
+        print("step", trainer._position.step, flush=True)
+        if trainer._position.step == killed_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+    return step(trainer, *rest)
+Trainer._step = logged
+cli.main()
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_float32(monkeypatch):
+    """bfloat16 would turn the order of a sum into a visible difference."""
+    for module in ("student", "head"):
+        monkeypatch.setattr(f"distill.train.{module}.compute_dtype", lambda device: torch.float32)
+
+
+def torchrun(out, options, killed_at=-1):
+    """Its exit code, the steps that the second worker began, and what the workers said."""
+    (script := out.with_suffix(".py")).write_text(WORKER)
+    flags = [f"--{name}={value}" for name, value in (options | {"out": out}).items()]
+    command = [*TORCHRUN, *ON_LOOPBACK, script, "run", *flags, str(killed_at)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    steps = [int(line.split()[1]) for line in done.stdout.splitlines() if line.startswith("step")]
+    return done.returncode, steps, done.stdout + done.stderr
+
+
+def assert_trained_alike(*runs):
+    curves = [
+        json.loads((run / "run.json").read_text())["stages"]["train"]["curve"] for run in runs
+    ]
+    one, other = ([(point["tokens"], point["kl"]) for point in curve] for curve in curves)
+    assert np.allclose(one, other, rtol=2e-3) and one[-1][1] < 0.97 * one[0][1]
+
+
+def test_workers_come_and_go_and_train_as_one_process_does(folder_of, tmp_path, monkeypatch):
+    """Three batches a step leave one worker idle in the second pass."""
+    options = {"teacher": folder_of("qwen2"), "size": "60%", "tokens": "8k", "accumulate": 3}
+    options |= {"quant": "Q8_0", "device": "cpu"}
+    distill.run(out=(alone := tmp_path / "alone"), until="prune", **options)
+    shutil.copytree(alone, shared := tmp_path / "shared")
+    distill.run(out=alone, **(options := options | {"until": "train"}))
+
+    code, steps, said = torchrun(shared, options, killed_at=4)
+    assert code and steps == [0, 1, 2, 3, 4], said
+    ((saved, rank),) = (map(int, f.stem.split("-")[1:]) for f in shared.glob("checkpoint-*"))
+    step, taken = Trainer._step, []
+
+    def for_a_while(trainer, *rest):
+        taken.append(trainer._position.step)
+        if len(taken) == 6:
+            raise KeyboardInterrupt
+        return step(trainer, *rest)
+
+    monkeypatch.setattr(Trainer, "_step", for_a_while)
+    with pytest.raises(KeyboardInterrupt):
+        distill.run(out=shared, **options)
+    assert 0 < taken[0] == saved <= 4 and rank == 1 and not list(shared.glob("checkpoint-*"))
+
+    code, steps, said = torchrun(shared, options)
+    assert code == 0 and saved < steps[0] <= taken[-1], said
+    assert_trained_alike(alone, shared)
+    start, *ends = map(Weights, (alone / "untrained", alone / "student", shared / "student"))
+    for name in ("0.up.weight", "0.q.bias", "norm.weight"):
+        first, second = (end.read(name) - start.read(name) for end in ends)
+        assert np.linalg.norm(first - second) < 0.05 * np.linalg.norm(first)
+
+
+def test_two_workers_make_a_head_from_start_to_finish(folder_of, tmp_path, few_prompts):
+    options = {"teacher": folder_of(), "method": "eagle3", "tokens": "4k", "quant": "Q8_0"}
+    options |= {"accumulate": 2, "prompts": few_prompts, "device": "cpu"}
+    code, steps, said = torchrun(shared := tmp_path / "shared", options)
+    assert code == 0 and steps and said.count("Verdict:") == said.count("Plan:") == 1, said
+    state = json.loads((shared / "run.json").read_text())
+    assert state["stages"]["generate"]["engine"].endswith("in 2 workers")
+    texts = [sample["token"].tobytes() for sample in cache_of(shared, 3 * 128).samples()]
+    assert len(set(texts)) == len(texts) > 6
+
+    shutil.copytree(shared, alone := tmp_path / "alone")
+    state["stages"] = {name: state["stages"][name] for name in ("generate", "prune")}
+    (alone / "run.json").write_text(json.dumps(state))
+    distill.run(out=alone, until="train", **options)
+    assert_trained_alike(alone, shared)
+
+
+def cache_of(run, features):
+    fingerprint = json.loads((run / "cache/index.json").read_text())["fingerprint"]
+    return Cache(run / "cache", fingerprint, features)
