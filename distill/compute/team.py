@@ -43,7 +43,8 @@ def lead_or_follow(lead: Callable[[], Result], placement: Placement) -> Result |
     _joined = True
     try:
         if rank():
-            return _follow()
+            _follow()
+            return None
         result = lead()
         leaders(None)
         distributed.destroy_process_group()
