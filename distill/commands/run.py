@@ -85,11 +85,11 @@ def run(
         accumulate=accumulate,
     )
     require_extra("train", "making a draft")
-    job = job.with_vocabularies_checked()
     if teacher_url and not stored:
         from distill.teacher.endpoint import Endpoint
 
         Endpoint(teacher_url, tokenizer_of(brief.target or teacher))  # before any download
+    job = job.with_vocabularies_checked()
     job.fetch_weights()
     began = time.monotonic() - planning
 

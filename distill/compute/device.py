@@ -1,5 +1,6 @@
 """Which device and precision torch should use here."""
 
+import os
 import time
 from collections.abc import Callable
 from functools import cache
@@ -7,20 +8,32 @@ from functools import cache
 import torch
 
 from distill.errors import DistillError
-from distill.machine import Placement
+from distill.machine import Placement, under_torchrun
 
 
 def open_device(placement: Placement) -> torch.device:
     torch.set_num_threads(placement.thread_count)
     available = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
-    if placement.device == "auto":
-        return torch.device(next(name for name, there in available.items() if there))
-    if not available[placement.device]:
+    name = (
+        next(filter(available.get, available)) if placement.device == "auto" else placement.device
+    )
+    if not available[name]:
         raise DistillError(
             f"--device {placement.device} was asked for, but torch finds no such device. "
             "Use --device cpu, or install a GPU build from https://pytorch.org/get-started"
         )
-    return torch.device(placement.device)
+    return _workers_own(name) if under_torchrun() else torch.device(name)
+
+
+def _workers_own(name: str) -> torch.device:
+    if name == "mps":
+        raise DistillError("workers can't share a Mac's GPU. Run without torchrun.")
+    if name == "cpu":
+        return torch.device(name)
+    if (number := int(os.environ["LOCAL_RANK"])) >= (gpus := torch.cuda.device_count()):
+        raise DistillError(f"this machine has {gpus} GPUs. Use --nproc-per-node {gpus}.")
+    torch.cuda.set_device(number)  # each time, since llama.cpp leaves its last GPU selected
+    return torch.device(name, number)
 
 
 @cache

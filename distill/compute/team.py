@@ -3,6 +3,7 @@
 Outside torchrun there is a team of one, and every function here does the obvious.
 """
 
+import gc
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -35,10 +36,7 @@ def rank() -> int:
 def lead_or_follow(lead: Callable[[], Result], placement: Placement) -> Result | None:
     """Gives what `lead` returns to the leader, and None to the others once it has."""
     global _joined
-    if on_gpus := open_device(placement).type == "cuda":
-        if (number := int(os.environ["LOCAL_RANK"])) >= (gpus := torch.cuda.device_count()):
-            raise DistillError(f"this machine has {gpus} GPUs. Use --nproc-per-node {gpus}.")
-        torch.cuda.set_device(number)
+    on_gpus = open_device(placement).type == "cuda"
     distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=_PATIENCE)
     _joined = True
     try:
@@ -57,6 +55,8 @@ def _follow() -> None:
     with silenced():
         while order := _next_order():
             order[0](*order[1])
+            gc.collect()
+            torch.cuda.empty_cache()  # the leader's next stage may offload to every GPU
     distributed.destroy_process_group()
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from distill.dropin.llama import Llama
 from distill.errors import DistillError
 from distill.eval.drafting import require_length
+from distill.gguf_file import GGUFFile
 from distill.llamacpp import gpu_layers_for, kernel
 from distill.machine import Placement
 from distill.models import as_gguf
@@ -23,9 +24,10 @@ def open_llama(
         raise DistillError(f"--context is {context}. Give a number from 32 to {1 << 22}.")
     layers = gpu_layers_for(placement.device, placement.gpu_layers)
     draft_layers = gpu_layers_for(placement.device, placement.draft_gpu_layers)
+    path = as_gguf(target)
     try:
         llama = Llama(
-            as_gguf(target),
+            path,
             draft_model=draft,
             draft_max=draft_max,
             draft_gpu_layers=draft_layers,
@@ -33,7 +35,7 @@ def open_llama(
             n_ctx=context,
             n_threads=placement.thread_count,
             seed=seed,
-            flash_attn=kernel.wants_flash_attention(layers),
+            flash_attn=layers != 0 or kernel.attends(GGUFFile(path)),
             offload_kqv=layers != 0,
             op_offload=placement.device != "cpu",
             verbose=False,

@@ -21,6 +21,7 @@ typedef __m512d Doubles;
 INLINE Floats as_floats(const void *halves) { return _mm512_cvtph_ps(_mm256_loadu_si256(halves)); }
 INLINE Doubles as_doubles(const void *floats) { return _mm512_cvtps_pd(_mm256_loadu_ps(floats)); }
 INLINE bool any_above(Floats x, float y) { return _mm512_cmplt_ps_mask(_mm512_set1_ps(y), x); }
+INLINE __m512i as_integers(Floats x) { return _mm512_cvttps_epi32(x); }
 INLINE Floats at_least(Floats x, float y) { return _mm512_max_ps(x, _mm512_set1_ps(y)); }
 
 INLINE Floats pair_sums(Floats a, Floats b) {
@@ -38,6 +39,7 @@ typedef __m256d Doubles;
 INLINE Floats as_floats(const void *halves) { return _mm256_cvtph_ps(_mm_loadu_si128(halves)); }
 INLINE Doubles as_doubles(const void *floats) { return _mm256_cvtps_pd(_mm_loadu_ps(floats)); }
 INLINE bool any_above(Floats x, float y) { return _mm256_movemask_ps((Floats)(x > y)); }
+INLINE __m256i as_integers(Floats x) { return _mm256_cvttps_epi32(x); }
 INLINE Floats at_least(Floats x, float y) { return _mm256_max_ps(x, _mm256_set1_ps(y)); }
 
 INLINE Floats pair_sums(Floats a, Floats b) {
@@ -118,7 +120,7 @@ INLINE Floats weights_of(Query *query, Floats scores, int parts) {
     if (any_above(whole, query->unit)) raise_unit(query, whole, parts);
     Floats series = 1 + x * (1 + x * (1.f / 2 + x * (1.f / 6 + x * (1.f / 24 + x * (1.f / 120
                   + x * (1.f / 720))))));
-    Integers exponents = __builtin_convertvector(whole - query->unit, Integers);
+    Integers exponents = (Integers)as_integers(whole - query->unit);
     return (Floats)(((Integers)series + exponents * (1 << 23)) & (exponents > (int)FAINTEST));
 }
 

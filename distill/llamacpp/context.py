@@ -257,7 +257,7 @@ def _open(
     params.n_ctx, params.n_seq_max = max(size * sequences, BATCH), sequences
     if sequences == 1:
         allow_trees(params)
-        if not (kernel.wants_flash_attention(model.gpu_layers) if own_kernel else model.gpu_layers):
+        if not (model.gpu_layers or (own_kernel and kernel.attends(model.file))):
             params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
     params.n_batch = params.n_ubatch = BATCH
     params.n_threads = params.n_threads_batch = threads

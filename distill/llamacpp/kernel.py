@@ -7,8 +7,10 @@ from functools import cache
 from typing import Any
 
 import llama_cpp
+import numpy as np
 
 from distill.errors import DistillError
+from distill.gguf_file import GGUFFile
 from distill.llamacpp.library import prepare
 from distill.llamacpp.native import build
 from distill.progress import note
@@ -16,6 +18,7 @@ from distill.progress import note
 SWITCH = "DISTILL_KERNEL"
 
 _SOURCES = ("kernel.c", "products.c", "attention.c")
+_WIDEST_HEAD, _ALWAYS_ALIBI = 256, ("bloom", "refact")
 
 # Best first. Each has llama.cpp's names for what it needs, and the compiler's.
 _AVX2 = {"AVX2": "-mavx2", "FMA": "-mfma", "F16C": "-mf16c"}
@@ -28,9 +31,22 @@ def attach(params: llama_cpp.llama_context_params) -> None:
         params.cb_eval = _callback(kind)
 
 
-def wants_flash_attention(gpu_layers: int) -> bool:
-    """On a CPU, llama.cpp's own is slow for the few tokens of a step. Ours takes its place."""
-    return gpu_layers != 0 or in_use() is not None
+def attends(file: GGUFFile) -> bool:
+    """Whether to turn flash attention on for a CPU. llama.cpp's own is slow for a few tokens."""
+
+    def setting(key: str, default: int = 0) -> Any:
+        return file.get(f"{file.architecture}.{key}", default)
+
+    heads = max(np.max(setting("attention.head_count")), 1)
+    size = setting("attention.key_length", setting("embedding_length") // heads)
+    return bool(
+        in_use()
+        and size % 16 == 0
+        and setting("attention.value_length", size) == size <= _WIDEST_HEAD
+        and not (setting("attn_logit_softcapping") or setting("attention.max_alibi_bias"))
+        and file.architecture not in _ALWAYS_ALIBI
+        and "blk.0.attn_sinks.weight" not in file.tensors
+    )
 
 
 def in_use() -> str | None:

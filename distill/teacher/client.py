@@ -12,6 +12,8 @@ MOST_REQUESTS = 128  # at once
 
 _RETRY = urllib3.Retry(
     total=8,
+    read=2,
+    retry_after_max=60,
     backoff_factor=0.5,
     backoff_max=60,
     backoff_jitter=0.5,
@@ -19,7 +21,7 @@ _RETRY = urllib3.Retry(
     allowed_methods=None,
     raise_on_status=False,
 )
-_TIMEOUT = urllib3.Timeout(connect=10, read=900)
+_FIRST_TIMEOUT, _TIMEOUT = 20, urllib3.Timeout(connect=10, read=600)
 
 
 class Refused(DistillError):
@@ -39,8 +41,10 @@ class Client:
             )
         self.url = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
         key = os.environ.get(KEY, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise DistillError(f"${KEY} is not one line of ASCII. Set it to the key alone.")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._pool = urllib3.PoolManager(maxsize=MOST_REQUESTS, timeout=_TIMEOUT)
+        self._pool = urllib3.PoolManager(maxsize=MOST_REQUESTS)
         self._reached = False
 
     def ask(self, route: str, body: dict[str, Any] | None = None) -> Any:
@@ -52,6 +56,7 @@ class Client:
                 json=body,
                 headers=self._headers,
                 retries=_RETRY if self._reached else _RETRY.new(connect=1),
+                timeout=_TIMEOUT if self._reached else _FIRST_TIMEOUT,
                 redirect=False,
             )
         except urllib3.exceptions.HTTPError as error:
@@ -64,9 +69,10 @@ class Client:
             raise DistillError(f"{self.url} wants a valid key. Put it in ${KEY}.")
         text = reply.data[:300].decode(errors="replace")
         said = f"{self.url}{route} answered {reply.status}: {text}"
+        if reply.status in _RETRY.status_forcelist:
+            raise DistillError(f"{said}. Check the server, then repeat the command to go on.")
         if reply.status != 200:
-            kind = DistillError if reply.status in _RETRY.status_forcelist else Refused
-            raise kind(f"{said}. Check the server's log, then repeat the command to go on.")
+            raise Refused(f"{said}. Check the address, and the server's limits.")
         try:
             return reply.json()
         except ValueError:

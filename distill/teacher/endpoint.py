@@ -6,7 +6,7 @@ The protocol names tokens by their text. llama-server adds ids, and vLLM gives t
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -77,8 +77,7 @@ class Endpoint:
             ]
             if len(listed) < reply["usage"]["completion_tokens"]:
                 # llama-server lists only the last token of a character that takes several.
-                broken = (n for n, (token, _) in enumerate(listed) if self._text(token) is None)
-                listed = listed[: next(broken, None)]
+                listed = listed[: len(list(takewhile(self._stands_alone, given["content"])))]
         else:
             listed = [
                 (self._id(name), [(self._id(other), value) for other, value in ranks.items()])
@@ -90,6 +89,9 @@ class Endpoint:
                 break
             steps.append(self._step(token, known))
         return steps
+
+    def _stands_alone(self, entry: dict[str, Any]) -> bool:
+        return bytes(entry["bytes"]) == self._teacher.piece(entry["id"])
 
     def _step(self, token: int, ranks: dict[int, float]) -> Step:
         top = sorted(ranks, key=ranks.__getitem__, reverse=True)[:TOP_K]
@@ -142,7 +144,7 @@ class Endpoint:
 
     def _tempers_logprobs(self) -> bool:
         """SGLang, by default, reports the distribution after the temperature."""
-        replies = (self._reply(_PROBE, 1, temperature=heat) for heat in (1, 0.5))
+        replies = (self._reply(_PROBE, 1, temperature=heat, top_k=1) for heat in (1, 0.5))
         warm, cold = (np.ptp(self._steps(reply)[0].logprob[:4]) for reply in replies)
         return bool(cold > 1.5 * warm)
 

@@ -1,11 +1,14 @@
 """A wave on a server: each conversation goes at its own pace, a request for each turn."""
 
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from queue import SimpleQueue
+from threading import Thread
 
 import numpy as np
 
 from distill.cache import ROW, Sample
+from distill.progress import note
+from distill.teacher.client import Refused
 from distill.teacher.conversation import Conversation, Script
 from distill.teacher.endpoint import Endpoint, Step
 
@@ -21,27 +24,42 @@ def write_served_wave(
     """`go_on` is told how many tokens the teacher has written, and can end the wave early."""
     conversations = [Conversation(script, length, ROW) for script in scripts]
     seeds = dict(zip(conversations, rng.integers(1 << 30, size=len(scripts)).tolist(), strict=True))
-    waiting, written = conversations[::-1], 0
-    asked: dict[Future[list[Step]], Conversation] = {}
-    pool = ThreadPoolExecutor(endpoint.requests_at_once)
-    try:
-        while True:
-            while waiting and len(asked) < endpoint.requests_at_once and go_on(written):
-                live = waiting.pop()
-                live.feed(min(len(live.unfed), length - live.fed))
-                if not live.finished:
-                    prompt, turn = live.rows["token"][: live.fed].tolist(), live.turn
-                    most, seed = min(turn.most, length - live.fed), seeds[live] + live.fed
-                    asked[pool.submit(endpoint.complete, prompt, most, turn.temperature, seed)] = (
-                        live
-                    )
-            if not asked:
-                return [sample for c in conversations if len(sample := c.sample())]
-            for reply in wait(asked, return_when=FIRST_COMPLETED).done:
-                waiting.append(live := asked.pop(reply))
-                written += _take_turn(live, reply.result(), ends)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    replies: SimpleQueue[tuple[Conversation, list[Step] | Exception]] = SimpleQueue()
+
+    def ask(live: Conversation) -> None:
+        prompt, most = (
+            live.rows["token"][: live.fed].tolist(),
+            min(live.turn.most, length - live.fed),
+        )
+        try:
+            steps = endpoint.complete(prompt, most, live.turn.temperature, seeds[live] + live.fed)
+            replies.put((live, steps))
+        except Exception as error:
+            replies.put((live, error))
+
+    waiting, refusals, asked, written = conversations[::-1], [], 0, 0
+    while True:
+        while waiting and asked < endpoint.requests_at_once and go_on(written):
+            live = waiting.pop()
+            live.feed(min(len(live.unfed), length - live.fed))
+            if not live.finished:
+                Thread(target=ask, args=(live,), daemon=True).start()  # Ctrl-C waits for none
+                asked += 1
+        if not asked:
+            break
+        (live, reply), asked = replies.get(), asked - 1
+        if isinstance(reply, Refused):  # most likely too long for the server's context
+            refusals.append(reply)
+        elif isinstance(reply, Exception):
+            raise reply
+        else:
+            written += _take_turn(live, reply, ends)
+            waiting.append(live)
+    if refusals and not written:
+        raise refusals[0]
+    if refusals:
+        note(f"{len(refusals)} conversations were cut short, because {refusals[0]}")
+    return [sample for c in conversations if len(sample := c.sample())]
 
 
 def _take_turn(live: Conversation, steps: list[Step], ends: frozenset[int]) -> int:

@@ -24,7 +24,7 @@ from distill.train.recipe import Recipe
 from distill.units import show_count
 
 _WARM_UP_STEPS = 8
-_FEWEST_BATCHES, _LEAST_BATCH = 32, 700
+_FEWEST_STEPS, _LEAST_BATCH = 32, 700
 _CHECKS = 5
 _MOST_SECONDS_UNSAVED = 600
 
@@ -61,9 +61,6 @@ class Trainer:
     ) -> None:
         self._student, self._samples, self._held_out, self._seed = student, samples, held_out, seed
         self._optimiser = student.optimiser()
-        # Short text would otherwise be over before the warm-up is.
-        short = max(sum(map(len, samples)) // _FEWEST_BATCHES, _LEAST_BATCH)
-        self._batch_tokens = min(student.batch_tokens, short)
         self._position = Position(accumulate or team.size())
         self._best: dict[str, torch.Tensor] = {}
 
@@ -108,6 +105,12 @@ class Trainer:
             "flops_per_second": position.flops / max(position.stepping_seconds, 1e-9),
             "curve": position.curve,
         }
+
+    @property
+    def _batch_tokens(self) -> int:
+        """Short text would otherwise be over before the warm-up is."""
+        short = sum(map(len, self._samples)) // (_FEWEST_STEPS * self._position.accumulate)
+        return min(self._student.batch_tokens, max(short, _LEAST_BATCH))
 
     def _step(self, batches: list[list[Sample]], loss: Loss, rate: float) -> bool:
         began, position, student = time.monotonic(), self._position, self._student

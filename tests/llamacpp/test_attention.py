@@ -13,7 +13,7 @@ import distill
 from distill.eval.drafting import Drafting
 from distill.eval.race import answer
 from distill.eval.sampling import Sampler
-from distill.llamacpp import Context, Model
+from distill.llamacpp import Context, Model, kernel
 from distill.models import as_gguf
 from distill.prompts import built_in_prompts
 from distill.template import Template
@@ -95,3 +95,8 @@ def test_a_real_models_greedy_answer_is_the_same_with_a_draft(kind, pretrained):
     )
     assert plain.tokens == drafted.tokens
     assert drafted.counts.drafted > drafted.counts.drafted_at.total()
+
+
+@pytest.mark.parametrize("size, ours", [(64, True), (40, False), (272, False)])
+def test_flash_attention_is_on_only_where_ours_takes_its_place(kind, gguf_of, size, ours):
+    assert kernel.attends(Model(gguf_of("qwen3", head_dim=size)).file) == ours

@@ -49,7 +49,7 @@ def taken(monkeypatch):
 
 
 def assert_same_logits(model, batches, threads):
-    with mock.patch.object(kernel, "wants_flash_attention", return_value=False):
+    with mock.patch.object(kernel, "attends", return_value=False):
         ours, stock = (Context(model, 256, threads, own_kernel=own) for own in (True, False))
     rng = np.random.default_rng(0)
     for size in batches:

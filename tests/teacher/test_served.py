@@ -120,7 +120,7 @@ def test_the_cache_has_the_teachers_distribution_despite_faults(folder_of, tmp_p
 
     def complete(body):
         fault = {3: 429, 5: 503, 8: None}.get(next(calls) % 11, False)
-        if body["logprobs"] > 20:
+        if body["logprobs"] > 20 or len(body["prompt"]) > 250:
             return 400
         return completion(folder, body, dialect) if fault is False else fault
 
@@ -178,6 +178,13 @@ def test_a_server_that_will_not_do_is_refused(folder_of, fault, words):
 def test_only_a_plain_http_address_is_taken(url):
     with pytest.raises(DistillError, match="plain HTTP address") as refusal:
         client.Client(url)
+    assert "hush" not in str(refusal.value)
+
+
+def test_a_malformed_key_is_refused_and_not_shown(monkeypatch):
+    monkeypatch.setenv(client.KEY, "hush\nhush")
+    with pytest.raises(DistillError, match="one line") as refusal:
+        client.Client("http://127.0.0.1:1")
     assert "hush" not in str(refusal.value)
 
 
