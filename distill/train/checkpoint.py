@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -72,6 +73,13 @@ def load(path: Path, sharded: set[str]) -> tuple[Position, Groups]:
         raise DistillError(f"{path} is damaged. Delete it, and training starts again.") from None
     del record["format"]
     return Position(**record), groups
+
+
+def format_of(path: Path) -> int | None:
+    """None if there is no sound checkpoint."""
+    with suppress(SafetensorError, FileNotFoundError):
+        return json.loads(safe_open(path, "pt").metadata()["draftsmith"])["format"]
+    return None
 
 
 def _part(path: Path, step: int, rank: int) -> Path:

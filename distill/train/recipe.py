@@ -18,7 +18,7 @@ def for_pruned(kl: float) -> Recipe:
 
 
 def for_pretrained(kl: float) -> Recipe:
-    return Recipe(divergence, 5e-4)
+    return Recipe(divergence, 2e-3)
 
 
 def for_head(kl: float) -> Recipe:

@@ -9,11 +9,12 @@ from distill.cache import Cache
 from distill.compute import team
 from distill.compute.device import open_device
 from distill.machine import Placement
-from distill.train import recipe
+from distill.train import checkpoint, recipe
 from distill.train.gain import tune_gain
 from distill.train.head import HeadStudent
 from distill.train.student import Student
 from distill.train.trainer import Trainer
+from distill.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,11 @@ class Course:
 def train(course: Course, allowance: Allowance | None = None) -> dict[str, Any]:
     """The leader has the `allowance`, and tells the others when it is spent."""
     device = open_device(team.share_of(course.placement))
-    student = (HeadStudent if course.method == "eagle3" else Student)(course.start, device)
+    student = (
+        HeadStudent(course.start, device)
+        if course.method == "eagle3"
+        else Student(course.start, device, _frozen_layers(course))
+    )
     choose = {
         "prune": recipe.for_pruned,
         "align": recipe.for_pretrained,
@@ -46,3 +51,10 @@ def train(course: Course, allowance: Allowance | None = None) -> dict[str, Any]:
         results |= tune_gain(student, slice(*course.copying_channels), held_out)
     student.save(course.end)
     return results
+
+
+def _frozen_layers(course: Course) -> int:
+    """A pretrained student aligns as well by its upper half alone, in two thirds of the time."""
+    if course.method != "align" or checkpoint.format_of(course.checkpoint) == 1:  # trained all
+        return 0
+    return Weights(course.start).shape.layers // 2

@@ -19,13 +19,14 @@ from distill.train.checkpoint import save_student
 from distill.train.loss import Loss, loss_and_gradient, sampled_columns
 from distill.train.optimiser import RelativeAdam, step_scale
 
+_TILE = 32  # tokens; matrix kernels are faster on whole tiles, and are compiled for each size
 _LARGE = 10**9  # parameters, beyond which activations are recomputed and not kept
 
 
 class Student:
     """The embedding and the head stay frozen: a short run never sees most of their rows."""
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(self, folder: Path, device: torch.device, frozen_layers: int = 0) -> None:
         logging.disable_progress_bar()
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.model, self.device, self.dtype = model, device, compute_dtype(device)
@@ -36,6 +37,7 @@ class Student:
             elif isinstance(module, nn.Linear | Conv1D):
                 module.register_forward_hook(_clip_gradient_by_token)
         model.get_output_embeddings().requires_grad_(False)
+        sharding.blocks_of(model)[:frozen_layers].requires_grad_(False)
         self.context: int = model.config.max_position_embeddings
         layers = model.config.num_hidden_layers
         scales = {name: step_scale(name, p.detach(), layers) for name, p in _trained(model).items()}
@@ -65,7 +67,8 @@ class Student:
     def learn(
         self, samples: list[Sample], loss: Loss, rng: np.random.Generator
     ) -> tuple[float, float]:
-        batch = Batch.of(samples, self.device)
+        length = min(-(-max(map(len, samples)) // _TILE) * _TILE, self.context)
+        batch = Batch.of(samples, self.device, positions=np.arange(length))
         hidden, columns = self.hidden(batch), sampled_columns(self.head, batch.top, rng)
         value, gradient = loss_and_gradient(loss, hidden, columns, batch.logprob, self.dtype)
         hidden.backward(gradient)
