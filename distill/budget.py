@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 # Shares of the budget. Pruning scales with the text, and training takes what is left.
 GENERATE_UNTIL = {"prune": 0.36, "align": 0.6, "eagle3": 0.5}
 
+_MEASURING_STEPS = 4000
 
-def measuring_seconds(budget: float) -> float:
-    """Kept for export and eval. Even a short run needs a few prompts for its verdict."""
-    return max(0.1 * budget, min(0.25 * budget, 150))
+
+def measuring_seconds(budget: float, step: float) -> float:
+    """Kept for export and eval, by the seconds of the target's `step`. A verdict needs prompts."""
+    return max(0.1 * budget, min(0.25 * budget, max(150, _MEASURING_STEPS * step)))
 
 
 @dataclass

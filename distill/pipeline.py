@@ -148,7 +148,8 @@ class Pipeline:
             seed=job.trial.seed,
         )
         tokens = self._brief.tokens and _PASSES[course.method] * sum(map(len, cache.split()[0]))
-        seconds = self._seconds_until(1) - measuring_seconds(self._budget)
+        step = 1 / job.plan["machine"]["plain_tokens_per_second"]
+        seconds = self._seconds_until(1) - measuring_seconds(self._budget, step)
         return team.together(train, course, allowance=Allowance(seconds, tokens, self._run.save))
 
     def _start(self) -> Path:

@@ -1,7 +1,7 @@
 """Measures drafts for a target and returns the report."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distill import machine
@@ -23,7 +23,7 @@ from distill.template import Template
 
 FORMAT = 1
 
-_FEWEST_ROUNDS = 2
+_FEWEST_ROUNDS, _WANTED_ROUNDS, _SHORTEST_ANSWER = 4, 8, 24
 _WARM_UP = (
     "Here is a packing list: a warm coat, two pairs of socks, a torch, a map of the coast. "
     "Write it out again as a list, and say why each thing is useful."
@@ -61,7 +61,7 @@ def measure(
     placement: Placement,
     seconds: float | None = None,
 ) -> Report:
-    """`drafts` maps names to GGUFs, or None for lookup. Prompts beyond `seconds` are left out."""
+    """`drafts` maps names to GGUFs, or None for lookup. To fit `seconds`, it measures less."""
     began = time.monotonic()
     model = Model(target[1], gpu_layers=gpu_layers_for(placement.device, placement.gpu_layers))
     model.require_rollback()
@@ -84,6 +84,9 @@ def measure(
         for name, share in zip(drafts, timings.drafts, strict=True)
         if name in models
     }
+    if seconds is not None:
+        steps = (seconds - (time.monotonic() - began)) / timings.step
+        trial = _shortened(trial, steps, min(len(prompts), _WANTED_ROUNDS), len(drafts))
     race = Race(context, contenders, trial.max_tokens, trial.temperature, trial.seed)
     rounds: list[Round] = []
     with progress("eval") as advance:
@@ -125,6 +128,12 @@ def measure(
         "drafts": results,
         "best": figures.best_draft(results),
     }
+
+
+def _shortened(trial: Trial, steps: float, prompts: int, drafts: int) -> Trial:
+    """In the time of so many plain steps, more prompts say more than longer answers do."""
+    tokens = int(steps / prompts / (2 + drafts))  # plain decoding, and about as much for scoring
+    return replace(trial, max_tokens=min(max(tokens, _SHORTEST_ANSWER), trial.max_tokens))
 
 
 def _warm_up(

@@ -6,7 +6,7 @@ from pathlib import Path
 from distill.eval.drafting import LOOKUP
 from distill.eval.figures import Figures, Report
 
-_LITTLE_USE = 0.25
+_LITTLE_USE, _PROMISING = 0.25, 1.15
 
 
 def verdict(report: Report) -> str:
@@ -21,6 +21,11 @@ def verdict(report: Report) -> str:
             f"from {plain:.1f} to {draft['tokens_per_second']:.1f} tokens a second."
             + beaten
             * f" It beats the draft that this run made, at {drafts[0]['speedup']:.2f}x."
+        )
+    if draft["speedup"] >= _PROMISING:
+        return (
+            f"{draft['name']} looks faster, at {figure}, but the prompts were too few or too "
+            "unlike to be sure. Measure more of them with: distill eval"
         )
     return (
         "Use no draft on this machine: none beats plain decoding beyond the noise. "

@@ -10,7 +10,11 @@ from scipy import stats
 
 import distill
 from distill.eval.figures import best_draft, interval, loops
+from distill.eval.measure import Trial, measure
 from distill.eval.stock_estimate import best_length
+from distill.eval.verdict import verdict
+from distill.machine import Placement
+from distill.prompts import built_in_prompts
 
 
 def test_eval_gives_the_figures_and_keeps_text_as_text(gguf_of, tmp_path, command):
@@ -79,3 +83,22 @@ def test_loops_are_recognised():
 )
 def test_llama_server_gets_the_length_that_its_own_costs_favour(draft, agreement, expected):
     assert best_length([2, 2.2, 3.6, 3.4, 5], 2 * draft, agreement) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "speedup, interval, words",
+    [(1.8, [1.5, 2.1], "Use d:"), (1.8, [0, 8.5], "too few"), (1.04, [0.9, 1.2], "Use no draft")],
+)
+def test_a_large_gain_on_few_prompts_is_not_called_a_loss(speedup, interval, words):
+    draft = {"name": "d", "prompts": 2, "speedup": speedup, "speedup_ci95": interval}
+    report = {"plain": {"tokens_per_second": 5}, "drafts": [draft | {"tokens_per_second": 9}]}
+    assert words in verdict(report | {"best": best_draft([draft])})
+
+
+@pytest.mark.parametrize("seconds, prompts, tokens", [(0, 4, 24), (1e4, 6, 40), (None, 6, 40)])
+def test_short_of_time_it_shortens_answers_and_keeps_some_prompts(
+    gguf_of, seconds, prompts, tokens
+):
+    questions, trial = built_in_prompts()[:6], Trial(max_tokens=40)
+    report = measure(("t", gguf_of()), {"lookup": None}, questions, trial, Placement(), seconds)
+    assert (report["prompts"], report["max_tokens"]) == (prompts, tokens)
