@@ -96,9 +96,7 @@ def test_a_large_gain_on_few_prompts_is_not_called_a_loss(speedup, interval, wor
 
 
 @pytest.mark.parametrize("seconds, prompts, tokens", [(0, 4, 24), (1e4, 6, 40), (None, 6, 40)])
-def test_short_of_time_it_shortens_answers_and_keeps_some_prompts(
-    gguf_of, seconds, prompts, tokens
-):
+def test_short_of_time_answers_shrink_and_some_prompts_stay(gguf_of, seconds, prompts, tokens):
     questions, trial = built_in_prompts()[:6], Trial(max_tokens=40)
     report = measure(("t", gguf_of()), {"lookup": None}, questions, trial, Placement(), seconds)
     assert (report["prompts"], report["max_tokens"]) == (prompts, tokens)
