@@ -14,7 +14,7 @@ from distill.eval.measure import Trial, measure
 from distill.eval.stock_estimate import best_length
 from distill.eval.verdict import verdict
 from distill.machine import Placement
-from distill.prompts import built_in_prompts
+from distill.prompts import Prompt
 
 
 def test_eval_gives_the_figures_and_keeps_text_as_text(gguf_of, tmp_path, command):
@@ -97,6 +97,9 @@ def test_a_large_gain_on_few_prompts_is_not_called_a_loss(speedup, interval, wor
 
 @pytest.mark.parametrize("seconds, prompts, tokens", [(0, 4, 24), (1e4, 6, 40), (None, 6, 40)])
 def test_short_of_time_answers_shrink_and_some_prompts_stay(gguf_of, seconds, prompts, tokens):
-    questions, trial = built_in_prompts()[:6], Trial(max_tokens=40)
+    questions, trial = (
+        [Prompt([{"role": "user", "content": f"Count to {n}"}]) for n in range(6)],
+        Trial(max_tokens=40),
+    )
     report = measure(("t", gguf_of()), {"lookup": None}, questions, trial, Placement(), seconds)
     assert (report["prompts"], report["max_tokens"]) == (prompts, tokens)

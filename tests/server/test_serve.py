@@ -9,6 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import openai
 import pytest
@@ -27,7 +28,8 @@ ENDLESS = {"model": "m", "prompt": "1, 2,", "max_tokens": 4000, "logit_bias": {0
 @contextmanager
 def serving(*flags):
     command = [sys.executable, "-m", "distill", "serve", "--port", "0", *map(str, flags)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as server:
         try:
             said = (re.search(r"http://127\.0\.0\.1:\d+/v1", line) for line in server.stderr)
             url = next(filter(None, said))[0]
