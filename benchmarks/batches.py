@@ -19,6 +19,7 @@ SIZES, CONTEXT, ROUNDS = (1, 2, 3, 4, 6, 8, 16), 128, 9
 
 def main(name: str = "smollm2-1.7b") -> None:
     model, contexts = Model(as_gguf(name)), {}
+    kernel.attends = lambda file: False  # products alone, whose logits must be llama.cpp's
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=CONTEXT).tolist()
     for switch in ("off", *reversed(kernel.suitable())):
         os.environ[kernel.SWITCH] = switch
