@@ -18,10 +18,11 @@ def agreement(candidate: Candidate, teacher: Shape, tokens: int, quant: str) -> 
     if candidate.method == "eagle3":
         expected = min(0.41 + 0.045 * text, 0.8)
     else:
-        whole = 0.9 if source == teacher else off_the_shelf(teacher, source) + 0.01
+        # A small sibling has less to spare, and a short run adds nothing to its agreement.
+        whole, harm = (0.9, 0.36) if source == teacher else (off_the_shelf(teacher, source), 0.72)
         kept = (candidate.shape.parameters - candidate.shape.outer_parameters) / (
             source.parameters - source.outer_parameters
         )
-        expected = whole * kept ** (0.36 * 0.87**text)
+        expected = whole * kept ** (harm * 0.87**text)
     few_bits = quant[0] == "Q" and quant[1] < "5"
     return max(expected - few_bits * _LOSS_AT_4_BITS[candidate.method], 0.05)
