@@ -7,16 +7,15 @@ import pytest
 from filelock import FileLock
 
 import distill
-from distill.cache import Cache
 from distill.job import hold_out
 from distill.llamacpp import Model
 from distill.prompts import read_prompts
 from distill.rundir import RunDir
 from distill.train import recipe
 from distill.train.loss import divergence
-from distill.train.trainer import Trainer
 from distill.weights import Weights
 from tests import tiny
+from tests.runs import cache_of, interrupt_training
 
 
 def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, command):
@@ -100,15 +99,7 @@ def test_an_interrupted_run_ends_with_the_same_weights(
     assert command(*arguments, tmp_path / "whole", "--until", "prune")[0] == 0
     shutil.copytree(tmp_path / "whole", tmp_path / "broken")
     assert command(*arguments, tmp_path / "whole", "--until", "train")[0] == 0
-    step, steps = Trainer._step, []
-
-    def interrupted_once(trainer, *rest):
-        steps.append(trainer._position.step)
-        if len(steps) == 12:
-            raise KeyboardInterrupt
-        return step(trainer, *rest)
-
-    monkeypatch.setattr(Trainer, "_step", interrupted_once)
+    steps = interrupt_training(monkeypatch, at=12)
     assert command(*arguments, tmp_path / "broken", "--until", "train")[0] == 130
     assert command(*arguments, tmp_path / "broken", "--until", "train")[0] == 0
     assert 0 < steps[12] <= 11
@@ -164,10 +155,6 @@ def test_a_finished_run_goes_on_with_more(folder_of, tmp_path, few_prompts, meth
     assert np.array_equal(cache_of(out).split()[1][0], held_out[0])
     with pytest.raises(distill.DistillError, match="started with tokens 5000, not 2000"):
         distill.run(folder_of(), tokens="2k", **options)
-
-
-def cache_of(run):
-    return Cache(run / "cache", json.loads((run / "cache/index.json").read_text())["fingerprint"])
 
 
 def test_the_users_data_is_measured_on_rows_that_were_never_trained_on(gguf_of, tmp_path, command):

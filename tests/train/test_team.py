@@ -11,10 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import distill
-from distill.cache import Cache
 from distill.rundir import CHECKPOINT
 from distill.train import checkpoint
-from distill.train.trainer import Trainer
+from tests.runs import cache_of, interrupt_training
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
 ON_LOOPBACK = [
@@ -78,15 +77,7 @@ def test_workers_come_and_go_and_train_as_one_process_does(folder_of, tmp_path, 
     code, steps, said = torchrun(shared, options, killed_at=4)
     assert code and steps == [0, 1, 2, 3, 4], said
     ((saved, rank),) = (map(int, f.stem.split("-")[1:]) for f in shared.glob("checkpoint-*"))
-    step, taken = Trainer._step, []
-
-    def for_a_while(trainer, *rest):
-        taken.append(trainer._position.step)
-        if len(taken) == 6:
-            raise KeyboardInterrupt
-        return step(trainer, *rest)
-
-    monkeypatch.setattr(Trainer, "_step", for_a_while)
+    taken = interrupt_training(monkeypatch, at=6)
     with pytest.raises(KeyboardInterrupt):
         distill.run(out=shared, **options)
     assert 0 < taken[0] == saved <= 4 and rank == 1 and not list(shared.glob("checkpoint-*"))
@@ -121,8 +112,3 @@ def test_two_workers_make_a_head_from_start_to_finish(folder_of, tmp_path, few_p
     (alone / "run.json").write_text(json.dumps(state))
     distill.run(out=alone, until="train", **options)
     assert_trained_alike(alone, shared)
-
-
-def cache_of(run, features):
-    fingerprint = json.loads((run / "cache/index.json").read_text())["fingerprint"]
-    return Cache(run / "cache", fingerprint, features)
