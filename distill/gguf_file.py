@@ -21,6 +21,7 @@ from distill.errors import DistillError
 Metadata = dict[str, GGUFValue]
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_PIECE = 1 << 22  # weights converted at a time
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,31 @@ class Tensor:
     dims: tuple[int, ...]  # outermost first, as in numpy
     type: GGMLQuantizationType
     data: np.ndarray  # bytes, with one row of the tensor in each row
+    mapping: mmap.mmap | None = None  # the file that `data` lies in
 
-    def floats(self) -> np.ndarray:
-        return np.array(gguf.dequantize(self.data, self.type), np.float32).reshape(self.dims)
+    def floats(self, rows: np.ndarray | None = None) -> np.ndarray:
+        """Of those `rows`, or of all. It takes little memory beside the result."""
+        if len(self.dims) == 1:
+            whole = np.array(gguf.dequantize(self.data, self.type), np.float32).reshape(self.dims)
+            return whole if rows is None else whole[rows]
+        rows = np.arange(self.dims[0]) if rows is None else rows
+        result = np.empty((len(rows), *self.dims[1:]), np.float32)
+        step = max(_PIECE // prod(self.dims[1:]), 1)
+        for start in range(0, len(rows), step):
+            piece = slice(start, start + step)
+            result[piece] = gguf.dequantize(self.data[rows[piece]], self.type)
+            self._let_go()
+        return result
+
+    def copy(self) -> np.ndarray:
+        data = self.data.copy()
+        self._let_go()
+        return data
+
+    def _let_go(self) -> None:
+        """Pages that were read would otherwise count as ours, until a whole model does."""
+        if self.mapping and hasattr(mmap, "MADV_DONTNEED"):
+            self.mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def is_gguf(path: Path) -> bool:
@@ -94,7 +117,7 @@ class _Parser:
             if start + offset + prod(layout) > len(self.data):
                 raise ValueError(f"tensor {name} ends beyond the end of the file")
             data = np.frombuffer(self.data, np.uint8, prod(layout), start + offset)
-            tensors[name] = Tensor(dims, kind, data.reshape(layout))
+            tensors[name] = Tensor(dims, kind, data.reshape(layout), self.data)
         return metadata, tensors
 
     def unpack(self, layout: str) -> tuple[Any, ...]:

@@ -2,9 +2,11 @@
 
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from distill.errors import DistillError
 from distill.export.convert import FORMAT, convert, vocabulary_keys
@@ -13,9 +15,11 @@ from distill.export.tokenizer import load_vocabulary
 from distill.families.eagle3 import DRAFT_IDS
 from distill.families.family import Family
 from distill.files import atomic, write_json
+from distill.gguf_writer import Pending
 from distill.hub import cache_home, locate
 from distill.llamacpp import Model
 from distill.progress import note
+from distill.safetensors_file import write_safetensors
 from distill.shape import Shape
 from distill.vocab import Vocabulary, mismatches, take_rows
 from distill.weights import Read, Weights, model_fingerprint, open_gguf
@@ -76,17 +80,20 @@ def write_student(
     draft_ids: np.ndarray | None = None,
 ) -> None:
     """An ordinary transformers folder. A folder's tokenizer is copied, a GGUF's is rebuilt."""
-    from safetensors.numpy import save_file
-
     ids = {
         f"{name}_token_id": i for name, i in (("bos", target.bos), ("eos", target.eos)) if i >= 0
     }
+    dims = shape.tensors()
+    tensors = {
+        stored.name: Pending.of_floats(stored.dims(dims), Type.F32, partial(stored.pack, read))
+        for stored in family.hf_tensors(shape)
+    }
+    if draft_ids is not None:
+        offsets = draft_ids - np.arange(len(draft_ids))
+        tensors[DRAFT_IDS] = Pending(offsets.shape, Type.I64, lambda: offsets)
     with atomic(folder) as scratch:
         scratch.mkdir()
-        tensors = {stored.name: stored.pack(read) for stored in family.hf_tensors(shape)}
-        if draft_ids is not None:
-            tensors[DRAFT_IDS] = draft_ids - np.arange(len(draft_ids))
-        save_file(tensors, scratch / "model.safetensors", metadata={"format": "pt"})
+        write_safetensors(scratch / "model.safetensors", tensors)
         write_json(scratch / "config.json", family.write_config(shape) | ids | {"dtype": "float32"})
         if tokenizer_source.is_file():
             write_tokenizer(target, scratch)

@@ -14,6 +14,7 @@ from distill.units import parse_size, show_count
 _BLOCK, _K_BLOCK = 32, 256  # what llama.cpp's quantisations need an input width to divide by
 _MOST_EMBEDDING = 0.55  # of the student
 _TOLERANCE = 0.1
+_MOST_CALIBRATION = 1 << 16  # tokens; each takes 4 bytes of disk for every channel of every layer
 _HEAD_SIZE, _DRAFT_VOCAB = 64, 8192
 
 
@@ -97,7 +98,7 @@ def shallower(teacher: Shape, layers: int) -> Shape:
 
 def calibration_tokens(written: int, student: Shape) -> int:
     """How much text to prune on: a share of what was written, so that it scales with the budget."""
-    return min(max(written // 4, 2000), 32 * max(student.ffn, student.hidden))
+    return min(max(written // 4, 2000), 32 * max(student.ffn, student.hidden), _MOST_CALIBRATION)
 
 
 def pruning_memory(teacher: Shape, student: Shape, tokens: int) -> int:

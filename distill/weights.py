@@ -1,13 +1,9 @@
 """A model's tensors by name, one at a time, from safetensors shards or a GGUF."""
 
-import json
-import struct
 from collections.abc import Callable
 from functools import cached_property
-from math import prod
 from pathlib import Path
 
-import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
 
@@ -18,10 +14,9 @@ from distill.families.metadata import read_metadata
 from distill.files import fingerprint, read_json
 from distill.gguf_file import GGUFFile, Tensor, is_gguf, split_parts
 from distill.hub import locate
+from distill.safetensors_file import map_shards
 
 Read = Callable[[str], np.ndarray]
-
-_TYPES = {name: GGMLQuantizationType[name] for name in ("F32", "F16", "BF16", "I64")}
 
 
 class Weights:
@@ -50,16 +45,20 @@ class Weights:
         layout = self.family.gguf_tensors if self.gguf else self.family.hf_tensors
         self._stored = {part: stored for stored in layout(self.shape) for part in stored.parts}
 
-    def read(self, name: str) -> np.ndarray:
-        """One of `shape.tensors()`, as float32."""
+    def read(self, name: str, rows: np.ndarray | None = None) -> np.ndarray:
+        """One of `shape.tensors()`, or those `rows` of it, as float32."""
         stored = self._stored[name]
-        return stored.unpack(self._tensors[stored.name].floats(), name, self._dims)
+        tensor, places = self._tensors[stored.name], stored.rows_of(name, self._dims)
+        places = places if rows is None else places[rows]
+        if stored.transposed:
+            return np.ascontiguousarray(tensor.floats().T[places])
+        return tensor.floats(places)
 
     def draft_ids(self) -> np.ndarray:
         """Of an EAGLE-3 head: the token that each of its output rows stands for."""
         assert isinstance(self.shape, HeadShape)
-        found, rows = _map_shards(self.path).get(DRAFT_IDS), self.shape.draft_vocab
-        if not found or (found.type, found.dims) != (_TYPES["I64"], (rows,)):
+        found, rows = map_shards(self.path).get(DRAFT_IDS), self.shape.draft_vocab
+        if not found or (found.type, found.dims) != (GGMLQuantizationType.I64, (rows,)):
             raise DistillError(f"{self.name} has no valid {DRAFT_IDS}. Download it again.")
         return found.data.view("<i8") + np.arange(rows)
 
@@ -69,12 +68,16 @@ class Weights:
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        found = self.gguf.tensors if self.gguf else _map_shards(self.path)
+        found = self.gguf.tensors if self.gguf else map_shards(self.path)
         tensors = {}
         for stored in self._stored.values():
             # Checkpoints of a bare base model lack the outermost prefix.
             tensor = found.get(stored.name) or found.get(stored.name.partition(".")[2])
-            if not tensor or tensor.type == _TYPES["I64"] or tensor.dims != stored.dims(self._dims):
+            if (
+                not tensor
+                or tensor.type == GGMLQuantizationType.I64
+                or tensor.dims != stored.dims(self._dims)
+            ):
                 raise DistillError(
                     f"{self.name} has no float tensor {stored.name} of shape "
                     f"{stored.dims(self._dims)}, which its config calls for. Download it again."
@@ -130,37 +133,3 @@ def _read_config(folder: Path) -> dict[str, object]:
             "Use the original model, or a GGUF of it."
         )
     return config
-
-
-def _map_shards(folder: Path) -> dict[str, Tensor]:
-    if (index := folder / "model.safetensors.index.json").exists():
-        shards = [folder / name for name in sorted({*read_json(index)["weight_map"].values()})]
-    else:
-        shards = sorted(folder.glob("*.safetensors"))
-    if not shards:
-        raise DistillError(
-            f"{folder} has no .safetensors weights, and pickled ones are never loaded. "
-            "Use a safetensors or GGUF copy of the model."
-        )
-    tensors: dict[str, Tensor] = {}
-    for shard in shards:
-        try:
-            tensors |= _map_shard(shard)
-        except (OSError, ValueError, KeyError, struct.error):
-            raise DistillError(f"{shard} is missing or cut short. Download it again.") from None
-    return tensors
-
-
-def _map_shard(path: Path) -> dict[str, Tensor]:
-    """Mapped by hand because safetensors' own reader needs torch for bfloat16."""
-    data = np.memmap(path, np.uint8, "r")
-    start = 8 + struct.unpack_from("<Q", data.data)[0]
-    if start > min(len(data), 1 << 27):
-        raise ValueError("the header is longer than the file")
-    tensors = {}
-    for name, entry in json.loads(data[8:start].tobytes()).items():
-        if (kind := _TYPES.get(entry.get("dtype"))) is not None and entry["shape"]:
-            layout = gguf.quant_shape_to_byte_shape(entry["shape"], kind)
-            rows = data[start + entry["data_offsets"][0] :][: prod(layout)].reshape(layout)
-            tensors[name] = Tensor(tuple(entry["shape"]), kind, np.asarray(rows))
-    return tensors

@@ -161,7 +161,7 @@ def _from_gguf(path: Path) -> _Contents:
     if _TOKENS not in file.metadata or "token_embd.weight" not in file.tensors:
         raise DistillError(f"{path} has no vocabulary or no embedding. Give a language model.")
     tensors = {
-        name: Pending(tensor.dims, tensor.type, partial(np.asarray, tensor.data))
+        name: Pending(tensor.dims, tensor.type, tensor.copy)
         for name, tensor in file.tensors.items()
     }
     return _Contents(file.architecture, file.metadata, tensors)

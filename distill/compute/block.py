@@ -1,6 +1,6 @@
 """One transformer block, for every family. Tokens are rows, whatever sequence they belong to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -14,14 +14,49 @@ Tensors = dict[str, Tensor]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v [tokens, heads, head size] -> like q
 
 
-def load_block(weights: Weights, layer: int, device: torch.device) -> Tensors:
-    names = weights.shape.block_tensors()
-    return {name: torch.from_numpy(weights.read(f"{layer}.{name}")).to(device) for name in names}
+class Unread(Mapping[str, Tensor]):
+    """Reads a tensor each time that it is asked for, so that only those in use take memory."""
+
+    def __init__(
+        self, weights: Weights, names: Collection[str], device: torch.device, prefix: str = ""
+    ) -> None:
+        self._weights, self._names, self._device, self._prefix = weights, names, device, prefix
+
+    def rows(self, name: str, rows: Tensor | None) -> Tensor:
+        read = self._weights.read(self._prefix + name, None if rows is None else rows.cpu().numpy())
+        return torch.from_numpy(read).to(self._device)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.rows(name, None)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def load_block(weights: Weights, layer: int, device: torch.device) -> Unread:
+    return Unread(weights, weights.shape.block_tensors(), device, f"{layer}.")
+
+
+def load_embedding(weights: Weights, device: torch.device) -> Tensors:
+    names = {"embed.weight", "positions.weight"} & weights.shape.outer_tensors().keys()
+    return dict(Unread(weights, names, device))
+
+
+def load_head(weights: Weights, device: torch.device) -> Tensors:
+    """With the norm before it."""
+    outer = Unread(weights, weights.shape.outer_tensors(), device)
+    head = outer["embed.weight" if weights.shape.tied else "head.weight"]
+    return {name: outer[name] for name in outer if "norm" in name} | {"head.weight": head}
 
 
 def load_outer(weights: Weights, device: torch.device) -> Tensors:
-    names = weights.shape.outer_tensors()
-    return {name: torch.from_numpy(weights.read(name)).to(device) for name in names}
+    return dict(Unread(weights, weights.shape.outer_tensors(), device))
 
 
 def head_of(outer: Tensors) -> Tensor:
@@ -40,7 +75,7 @@ def standardise(x: Tensor, shape: Shape) -> Tensor:
     return x * (x.square().mean(-1, keepdim=True) + shape.norm_eps).rsqrt()
 
 
-def normalise(x: Tensor, shape: Shape, tensors: Tensors, name: str) -> Tensor:
+def normalise(x: Tensor, shape: Shape, tensors: Mapping[str, Tensor], name: str) -> Tensor:
     x = standardise(x, shape) * tensors[f"{name}.weight"]
     return x + tensors[f"{name}.bias"] if f"{name}.bias" in tensors else x
 
@@ -48,13 +83,19 @@ def normalise(x: Tensor, shape: Shape, tensors: Tensors, name: str) -> Tensor:
 class Block:
     """`make` decides the precision of the matrix products."""
 
-    def __init__(self, shape: Shape, tensors: Tensors, make: MakeLinear = exact_linear) -> None:
+    def __init__(
+        self, shape: Shape, tensors: Mapping[str, Tensor], make: MakeLinear = exact_linear
+    ) -> None:
         def fused(*names: str) -> Linear:
-            weights, biases = ([tensors.get(f"{n}.{k}") for n in names] for k in ("weight", "bias"))
-            return make(_stacked(weights), None if biases[0] is None else _stacked(biases))
+            bias = stacked(names, "bias") if f"{names[0]}.bias" in tensors else None
+            return make(stacked(names, "weight"), bias)
+
+        def stacked(names: tuple[str, ...], kind: str) -> Tensor:
+            parts = [tensors[f"{name}.{kind}"] for name in names]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
 
         self.shape = shape
-        self.norms = {name: tensor for name, tensor in tensors.items() if "norm" in name}
+        self.norms = {name: tensors[name] for name in tensors if "norm" in name}
         self.qkv, self.o, self.down = fused("q", "k", "v"), fused("o"), fused("down")
         self.up = fused("gate", "up") if shape.gated else fused("up")
 
@@ -87,8 +128,3 @@ def activate(up: Tensor, shape: Shape) -> Tensor:
         return functional.gelu(up, approximate="tanh")
     gate, value = up.chunk(2, -1)
     return functional.silu(gate) * value
-
-
-def _stacked(parts: list[Tensor | None]) -> Tensor:
-    present = [part for part in parts if part is not None]
-    return torch.cat(present) if len(present) > 1 else present[0]

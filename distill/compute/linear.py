@@ -21,6 +21,13 @@ def exact_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     return lambda x: functional.linear(x, weight, bias)
 
 
+def differentiable_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    """In bfloat16 where the hardware has it."""
+    dtype = compute_dtype(weight.device)
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    return lambda x: functional.linear(x.to(dtype), weight, bias).float()
+
+
 def bfloat16_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     weight, bias = weight.bfloat16(), None if bias is None else bias.bfloat16()
     if weight.device.type == "cpu" and compute_dtype(weight.device) == torch.bfloat16:
@@ -40,7 +47,7 @@ def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     if weight.shape[1] % _MIX:
         return exact_linear(weight, bias)
     mixed = _mix(weight)
-    scales = mixed.abs().amax(1).clamp_min(1e-12).double() / 127
+    scales = mixed.norm(torch.inf, 1).clamp_min(1e-12).double() / 127
     with warnings.catch_warnings(action="ignore"):  # torch deprecates quantised tensors
         zeros = torch.zeros(len(scales), dtype=torch.long)
         integers = torch.quantize_per_channel(mixed, scales, zeros, 0, torch.qint8)

@@ -26,13 +26,11 @@ class Stored:
         rows = rows if self.order is None else rows[self.order]
         return np.ascontiguousarray(rows.T if self.transposed else rows)
 
-    def unpack(self, stored: np.ndarray, part: str, dims: dict[str, Dims]) -> np.ndarray:
-        rows = stored.T if self.transposed else stored
+    def rows_of(self, part: str, dims: dict[str, Dims]) -> np.ndarray:
+        """Where a part's rows are kept; in a transposed tensor, these are columns."""
         start = sum(dims[earlier][0] for earlier in self.parts[: self.parts.index(part)])
-        span = slice(start, start + dims[part][0])
-        return np.ascontiguousarray(
-            rows[span if self.order is None else np.argsort(self.order)[span]]
-        )
+        rows = np.arange(start, start + dims[part][0])
+        return rows if self.order is None else np.argsort(self.order)[rows]
 
     def dims(self, dims: dict[str, Dims]) -> Dims:
         stacked = (sum(dims[part][0] for part in self.parts), *dims[self.parts[0]][1:])

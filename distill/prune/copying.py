@@ -12,6 +12,7 @@ heads in each of the first two layers and a few channels added to the stream:
 The result is an ordinary model, and training goes on to tune these weights like any others.
 """
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -21,7 +22,6 @@ from torch import Tensor
 
 from distill.cache import Sample
 from distill.compute.attention import frequencies
-from distill.compute.block import Tensors
 from distill.shape import Shape
 
 _BITS = (14, 10, 6)  # of the signature that are compared: for the latest token, then further back
@@ -71,26 +71,38 @@ def output_channels(shape: Shape) -> list[int]:
     return [shape.hidden - _CODE_BITS, shape.hidden]
 
 
-def host_shape(shape: Shape, second_layer_input: Tensor) -> Shape:
+def host_shape(shape: Shape, second_layer_inputs: Iterable[Tensor]) -> Shape:
     """The part of the student that is left to the teacher's weights.
 
     A large epsilon turns the first norms into constants, which keeps every signature the same size.
     """
-    energy = float(second_layer_input.square().sum(1).median())
+    energy = float(torch.cat([x.square().sum(1) for x in second_layer_inputs]).median())
     width = shape.hidden - CHANNELS
     return replace(shape, hidden=width, norm_eps=4 * energy / width)
 
 
 def graft(
-    host: Tensors, host_eps: float, shape: Shape, anchor: int, divisors: list[float], seed: int
-) -> tuple[Tensors, Shape]:
+    host: Mapping[str, Tensor],
+    host_eps: float,
+    shape: Shape,
+    anchor: int,
+    divisors: list[float],
+    seed: int,
+) -> tuple[Callable[[str], Tensor], Shape]:
     """`divisors` are what each layer's first norm, then the final norm, typically divides by."""
     width = shape.hidden - CHANNELS
     diluted = (width / shape.hidden) ** 0.5  # norms now take their mean over more channels
     shape = replace(shape, norm_eps=host_eps * diluted**2)
-    tensors = {name: torch.zeros(dims) for name, dims in shape.tensors().items()}
-    for name, tensor in host.items():
-        tensors[name][tuple(map(slice, tensor.shape))] = tensor * (diluted if "norm" in name else 1)
+    dims = shape.tensors()
+
+    def padded(name: str) -> Tensor:
+        whole = torch.zeros(dims[name])
+        if (part := host.get(name)) is not None:
+            whole[tuple(map(slice, part.shape))] = part * diluted if "norm" in name else part
+        return whole
+
+    first_blocks = [f"{layer}.{name}" for layer in (0, 1) for name in shape.block_tensors()]
+    tensors = {name: padded(name) for name in (*shape.outer_tensors(), *first_blocks)}
     unit = float(host["embed.weight"].std())  # so that quantisation treats all channels alike
     for table in {"embed.weight", "head.weight"} & tensors.keys():
         tensors[table][:, width:] = unit * _token_bits(shape.vocab, anchor, seed)
@@ -107,7 +119,7 @@ def graft(
             tensors[f"{layer}.k.weight"][shared, width:] = k
             tensors[f"{layer}.v.weight"][shared, width:] = v
             tensors[f"{layer}.o.weight"][width:, own] = o * unit
-    return tensors, shape
+    return lambda name: tensors[name] if name in tensors else padded(name), shape
 
 
 def _token_bits(vocab_size: int, anchor: int, seed: int) -> Tensor:

@@ -1,22 +1,23 @@
 """Pruning from end to end."""
 
-import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from distill.cache import Sample
-from distill.compute.block import Tensors, load_outer
 from distill.progress import progress
 from distill.prune import copying
 from distill.prune.calibration import some_joined
 from distill.prune.choice import choose
 from distill.prune.importance import measure
 from distill.prune.repair import Repair
-from distill.prune.trace import Text, Trace
+from distill.prune.shelf import Shelf
+from distill.prune.trace import Trace
 from distill.prune.width import principal_directions
 from distill.shape import Shape
 from distill.units import show_count
@@ -26,13 +27,13 @@ from distill.weights import Weights
 @dataclass(frozen=True)
 class Cut:
     shape: Shape
-    tensors: Tensors
+    tensor: Callable[[str], Tensor]  # most wait on disk
     layer_importance: list[float]
     spans: list[range]  # of teacher layers, for each student layer
     copying_channels: list[int] | None  # the first and the end, if it has the circuit
 
     def read(self, name: str) -> np.ndarray:
-        return self.tensors[name].numpy()
+        return self.tensor(name).numpy()
 
     def summary(self) -> dict[str, Any]:
         spans = [[span.start, span.stop] for span in self.spans]
@@ -50,37 +51,31 @@ def cut(
     device: torch.device,
     scratch: Path,
     seed: int,
+    directions: Callable[[Trace, int], Tensor] = principal_directions,
 ) -> Cut:
     needs_circuit = _is_deep_cut(teacher.shape, student) and copying.has_room(student)
     anchor = copying.anchor_token(samples) if needs_circuit else None
-    with (
-        tempfile.TemporaryDirectory(dir=scratch, prefix=".", suffix=".partial") as folder,
-        progress("prune") as advance,
-    ):
-        text = Text(some_joined(samples, teacher.shape.context), teacher, device)
-        trace = Trace(teacher, text, Path(folder))
+    with progress("prune") as advance:
+        trace = Trace(teacher, some_joined(samples, teacher.shape.context), device, scratch)
         trace.record(lambda done: advance(done / 3, "running the teacher"))
         importance = measure(trace, lambda done: advance((1 + done) / 3, "measuring importance"))
         reserved = 0 if anchor is None else copying.reserved_kv_heads(student)
-        choices = choose(importance, teacher.shape, student, reserved)
-        host = (
-            student
-            if anchor is None
-            else copying.host_shape(student, trace.entering(choices[0].span.stop))
-        )
-        outer = load_outer(teacher, device)
-        repair = Repair(trace, outer, host, principal_directions(trace, outer, host.hidden))
-        tensors = repair.build(choices, lambda done: advance((2 + done) / 3, "repairing"))
+        choices, host = choose(importance, teacher.shape, student, reserved), student
         if anchor is not None:
-            tensors, student = copying.graft(
-                tensors, host.norm_eps, student, anchor, repair.divisors, seed
+            states = (trace.entering(choices[0].span.stop, chunk) for chunk in trace.chunks)
+            host = copying.host_shape(student, states)
+        shelf = Shelf(scratch)
+        repair = Repair(trace, host, directions(trace, host.hidden), shelf)
+        repair.build(choices, lambda done: advance((2 + done) / 3, "repairing"))
+        tensor: Callable[[str], Tensor] = shelf.__getitem__
+        if anchor is not None:
+            tensor, student = copying.graft(
+                shelf, host.norm_eps, student, anchor, repair.divisors, seed
             )
         advance(1, f"{show_count(student.parameters)} parameters")
     channels = None if anchor is None else copying.output_channels(student)
-    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
-    return Cut(
-        student, tensors, importance.layers.tolist(), [choice.span for choice in choices], channels
-    )
+    spans = [choice.span for choice in choices]
+    return Cut(student, tensor, importance.layers.tolist(), spans, channels)
 
 
 def _is_deep_cut(teacher: Shape, student: Shape) -> bool:

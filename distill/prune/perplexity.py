@@ -5,24 +5,28 @@ import torch
 from torch.nn import functional
 
 from distill.cache import Role, Sample
-from distill.compute.block import Block, embed, head_of, load_block, load_outer, normalise
-from distill.prune.trace import Text
+from distill.compute.block import Block, embed, load_block, load_embedding, load_head, normalise
+from distill.prune.trace import chunks_of
 from distill.weights import Weights
 
 
 @torch.no_grad()
 def perplexity(model: Weights, samples: list[Sample], device: torch.device) -> float:
     """Of the tokens in the teacher's answers."""
-    text, outer = Text(samples, model, device), load_outer(model, device)
-    x = embed(outer, text.tokens, text.positions)
+    chunks, tables = list(chunks_of(samples, model.shape, device)), load_embedding(model, device)
+    states = [embed(tables, chunk.tokens, chunk.attend.positions) for chunk in chunks]
+    del tables
     for layer in range(model.shape.layers):
-        x = text.map(Block(model.shape, load_block(model, layer, device)), x)
+        block = Block(model.shape, load_block(model, layer, device))
+        states = [block(x, chunk.attend) for x, chunk in zip(states, chunks, strict=True)]
+        del block
+    x, tokens = torch.cat(states), torch.cat([chunk.tokens for chunk in chunks])
     answered = np.concatenate([np.append(s["role"][:-1] == Role.ANSWER, False) for s in samples])
-    rows = torch.from_numpy(np.flatnonzero(answered)).to(device)
+    rows, head = torch.from_numpy(np.flatnonzero(answered)).to(device), load_head(model, device)
     losses = [
         functional.cross_entropy(
-            normalise(x[part], model.shape, outer, "norm") @ head_of(outer).T,
-            text.tokens[part + 1],
+            normalise(x[part], model.shape, head, "norm") @ head["head.weight"].T,
+            tokens[part + 1],
             reduction="none",
         )
         for part in rows.split(256)

@@ -1,17 +1,20 @@
 """Builds the student from the first layer on, refitting each matrix to what it now receives.
 
 The student's stream is steered toward the teacher's at the same depth, so every layer also makes
-up for the errors of those before it.
+up for the errors of those before it. Memory holds that stream, and the rows that a layer inherits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from distill.compute.block import (
     Tensors,
+    Unread,
     activate,
     embed,
     head_outputs,
@@ -20,50 +23,57 @@ from distill.compute.block import (
     standardise,
 )
 from distill.prune.choice import Choice
-from distill.prune.ridge import Ridge
-from distill.prune.trace import Trace
+from distill.prune.ridge import ridge
+from distill.prune.shelf import Shelf
+from distill.prune.trace import Chunk, Trace
 from distill.shape import Shape
 
 _LAYER_NORM_BIAS = 0.25
 
+Picks = dict[int, dict[str, Tensor]]  # by teacher layer, the rows that are kept of each matrix
+ByChunk = Callable[[Chunk], Tensor]
+
 
 class Repair:
-    def __init__(self, trace: Trace, outer: Tensors, student: Shape, basis: Tensor) -> None:
-        self._trace, self._outer, self._basis = trace, outer, basis
+    """Puts the student's tensors on `shelf`."""
+
+    def __init__(self, trace: Trace, student: Shape, basis: Tensor, shelf: Shelf) -> None:
+        self._trace, self._basis, self._shelf = trace, basis, shelf
         self._teacher, self._student = trace.teacher.shape, student
-        tables = [
-            name for name in ("embed.weight", "positions.weight", "head.weight") if name in outer
-        ]
-        self.tensors: Tensors = {name: outer[name] @ basis for name in tables}
-        self._x = embed(self.tensors, trace.text.tokens, trace.text.positions)
+        self._outer = Unread(trace.teacher, self._teacher.outer_tensors(), trace.device)
+        tables = {name: self._outer[name] @ basis for name in self._outer if "norm" not in name}
+        for name, table in tables.items():
+            shelf[name] = table
+        self._x = [embed(tables, chunk.tokens, chunk.attend.positions) for chunk in trace.chunks]
 
         # What each layer's first norm, then the final norm, typically divides by.
         self.divisors: list[float] = []
 
     @torch.no_grad()
-    def build(self, choices: list[Choice], done: Callable[[float], None]) -> Tensors:
+    def build(self, choices: list[Choice], done: Callable[[float], None]) -> None:
         for number, choice in enumerate(choices):
-            self.tensors |= {f"{number}.{name}": t for name, t in self._layer(choice).items()}
+            for name, tensor in self._layer(choice).items():
+                self._shelf[f"{number}.{name}"] = tensor
             done((number + 1) / len(choices))
         self.divisors.append(self._divisor())
         self._final_norm()
-        return self.tensors
 
     def _layer(self, choice: Choice) -> Tensors:
         made: Tensors = {}
         entering = self._x
         self.divisors.append(self._divisor())
-        reader = self._reader("attn_norm", made)
-        self._attention(choice, reader, made)
+        normed = self._norm("attn_norm", entering, made)
+        self._attention(choice, normed, made)
         if not self._student.shared_norm:
-            reader = self._reader("ffn_norm", made, entering if self._student.parallel else None)
-        self._ffn(choice, reader, made)
+            normed = self._norm("ffn_norm", entering if self._student.parallel else self._x, made)
+        self._ffn(choice, normed, made)
         return made
 
     def _divisor(self) -> float:
-        return float(self._x.square().mean(1).median() + self._student.norm_eps) ** 0.5
+        energies = torch.cat([x.square().mean(1) for x in self._x])
+        return float(energies.median() + self._student.norm_eps) ** 0.5
 
-    def _attention(self, choice: Choice, reader: Ridge, made: Tensors) -> None:
+    def _attention(self, choice: Choice, normed: ByChunk, made: Tensors) -> None:
         teacher, size = self._teacher, self._teacher.head_size
 
         def rows(heads: Tensor) -> Tensor:
@@ -73,93 +83,106 @@ class Repair:
             layer: {"q": rows(heads), **dict.fromkeys("kv", rows(heads[:, 0] // teacher.group))}
             for layer, heads in choice.heads.items()
         }
-        qkv, output_prior, block = self._read(
-            picks, reader, "attn_norm", self._trace.entering, "o", made
-        )
+        qkv, last = self._read(picks, normed, "attn_norm", self._trace.entering, made), max(picks)
+        block = load_block(self._trace.teacher, last, self._trace.device)
         made |= {name: block[name] for name in ("q_norm.weight", "k_norm.weight") if name in block}
         kv_heads = sum(map(len, choice.heads.values()))
         shape = replace(self._student, heads=kv_heads * self._student.group, kv_heads=kv_heads)
-        heads = self._trace.text.map(lambda x, attend: head_outputs(x, shape, made, attend), qkv)
-        self._write("o", heads, self._trace.attended(max(choice.heads)), output_prior, made)
 
-    def _ffn(self, choice: Choice, reader: Ridge, made: Tensors) -> None:
+        def heads(chunk: Chunk) -> Tensor:
+            return head_outputs(qkv(chunk), shape, made, chunk.attend)
+
+        self._write("o", picks, heads, partial(self._trace.attended, last), made)
+
+    def _ffn(self, choice: Choice, normed: ByChunk, made: Tensors) -> None:
         names = ("gate", "up") if self._teacher.gated else ("up",)
         picks = {layer: dict.fromkeys(names, kept) for layer, kept in choice.neurons.items()}
         norm = "attn_norm" if self._teacher.shared_norm else "ffn_norm"
-        up, output_prior, _ = self._read(picks, reader, norm, self._trace.ffn_input, "down", made)
-        goal = self._trace.entering(choice.span.stop)
-        self._write("down", activate(up, self._student), goal, output_prior, made)
+        up = self._read(picks, normed, norm, self._trace.ffn_input, made)
+        goal = partial(self._trace.entering, choice.span.stop)
+        self._write("down", picks, lambda chunk: activate(up(chunk), self._student), goal, made)
 
-    def _reader(self, norm: str, made: Tensors, x: Tensor | None = None) -> Ridge:
+    def _norm(self, name: str, stream: list[Tensor], made: Tensors) -> ByChunk:
         """Makes a plain norm: the teacher's gains go into the matrices that follow it."""
-        z = standardise(self._x if x is None else x, self._student)
-        made[f"{norm}.weight"] = z.square().mean().rsqrt().repeat(z.shape[1])
-        z = z * made[f"{norm}.weight"]
-        if self._student.layer_norm:  # z sums to zero, so this gives every fit an intercept
-            made[f"{norm}.bias"] = torch.full_like(z[0], _LAYER_NORM_BIAS)
-            z = z + _LAYER_NORM_BIAS
-        return Ridge(z, self._trace.text.weights)
+        energies = torch.cat([standardise(x, self._student).square().mean(1) for x in stream])
+        gain = made[f"{name}.weight"] = energies.mean().rsqrt().repeat(self._student.hidden)
+        if self._student.layer_norm:  # its output sums to zero, so this gives fits an intercept
+            made[f"{name}.bias"] = torch.full_like(gain, _LAYER_NORM_BIAS)
+        return lambda chunk: normalise(stream[chunk.number], self._student, made, name)
 
     def _read(
         self,
-        picks: dict[int, dict[str, Tensor]],
-        reader: Ridge,
+        picks: Picks,
+        normed: ByChunk,
         norm: str,
-        stream: Callable[[int], Tensor],
-        writer: str,
+        stream: Callable[[int, Chunk], Tensor],
         made: Tensors,
-    ) -> tuple[Tensor, Tensor, Tensors]:
-        """Fits the picked rows to give what they gave in the teacher.
-
-        Returns their outputs side by side, the matching columns of `writer`, and the last block.
-        """
-        parts: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = {}
-        columns = []
+    ) -> ByChunk:
+        """Fits the picked rows to give what they gave in the teacher. Returns their outputs."""
+        names, blocks = list(picks[min(picks)]), {}
         for layer, rows_of in picks.items():
-            block = load_block(self._trace.teacher, layer, self._basis.device)
-            inputs = normalise(stream(layer), self._teacher, block, norm)
-            for name, rows in rows_of.items():
-                weight = block[f"{name}.weight"][rows]
-                bias = block[f"{name}.bias"][rows] if f"{name}.bias" in block else weight[:, 0] * 0
-                prior = weight * block[f"{norm}.weight"] @ self._basis
-                parts.setdefault(name, []).append((inputs @ weight.T, prior, bias))
-            columns.append(block[f"{writer}.weight"][:, next(iter(rows_of.values()))])
-        outputs = []
-        for name, pieces in parts.items():
-            wanted, priors, biases = zip(*pieces, strict=True)
-            made[f"{name}.weight"] = reader.fit(torch.cat(wanted, 1), torch.cat(priors))
-            if name in self._student.biased:
-                made[f"{name}.bias"] = torch.cat(biases)
-            outputs.append(torch.addmm(torch.cat(biases), reader.inputs, made[f"{name}.weight"].T))
-        return torch.cat(outputs, 1), self._basis.T @ torch.cat(columns, 1), block
+            block = load_block(self._trace.teacher, layer, self._trace.device)
+            blocks[layer] = {
+                key: block.rows(key, rows_of.get(name))
+                for key in block
+                if (name := key.partition(".")[0]) in (norm, *names)
+            }
 
-    def _write(self, name: str, units: Tensor, goal: Tensor, prior: Tensor, made: Tensors) -> None:
+        def wanted(chunk: Chunk) -> Tensor:
+            inputs = [normalise(stream(n, chunk), self._teacher, blocks[n], norm) for n in blocks]
+            pairs = list(zip(inputs, blocks.values(), strict=True))
+            return torch.cat([x @ b[f"{name}.weight"].T for name in names for x, b in pairs], 1)
+
+        prior = torch.cat([
+            block[f"{name}.weight"] * block[f"{norm}.weight"] @ self._basis
+            for name in names
+            for block in blocks.values()
+        ])  # fmt: skip
+        weight = ridge(((normed(c), wanted(c), c.weights) for c in self._trace.chunks), prior)
+        sizes = [sum(len(rows_of[name]) for rows_of in picks.values()) for name in names]
+        for name, part in zip(names, weight.split(sizes), strict=True):
+            made[f"{name}.weight"] = part
+            if name in self._student.biased:
+                made[f"{name}.bias"] = torch.cat([b[f"{name}.bias"] for b in blocks.values()])
+        biases = [made[f"{name}.bias"] for name in names if name in self._student.biased]
+        bias = torch.cat(biases) if biases else None
+        return lambda chunk: functional.linear(normed(chunk), weight, bias)
+
+    def _write(self, name: str, picks: Picks, units: ByChunk, goal: ByChunk, made: Tensors) -> None:
         """Fits a matrix that takes the stream to `goal`, whose direction is all that norms read."""
-        weights = self._trace.text.weights / goal.square().sum(1).clamp_min(1e-12)
-        missing = goal @ self._basis - self._x
-        if name in self._student.biased:
-            ones = units.new_ones(len(units), 1)
-            fitted = Ridge(torch.cat([units, ones], 1), weights).fit(
-                missing, torch.cat([prior, prior[:, :1] * 0], 1)
-            )
-            made[f"{name}.weight"], made[f"{name}.bias"] = fitted[:, :-1], fitted[:, -1]
-        else:
-            made[f"{name}.weight"] = Ridge(units, weights).fit(missing, prior)
-        self._x = self._x + torch.nn.functional.linear(
-            units, made[f"{name}.weight"], made.get(f"{name}.bias")
-        )
+        chunks, ones = self._trace.chunks, int(name in self._student.biased)
+
+        def inherited(layer: int) -> Tensor:
+            whole = load_block(self._trace.teacher, layer, self._trace.device)[f"{name}.weight"]
+            return self._basis.T @ whole[:, next(iter(picks[layer].values()))]
+
+        def inputs(chunk: Chunk) -> Tensor:
+            return functional.pad(units(chunk), (0, ones), value=1)
+
+        def batches() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+            for chunk, x in zip(chunks, self._x, strict=True):
+                wanted = goal(chunk)
+                weights = chunk.weights / wanted.square().sum(1).clamp_min(1e-12)
+                yield inputs(chunk), wanted @ self._basis - x, weights
+
+        fitted = ridge(batches(), functional.pad(torch.cat([*map(inherited, picks)], 1), (0, ones)))
+        made[f"{name}.weight"] = fitted[:, : fitted.shape[1] - ones]
+        if ones:
+            made[f"{name}.bias"] = fitted[:, -1]
+        self._x = [x + inputs(chunk) @ fitted.T for chunk, x in zip(chunks, self._x, strict=True)]
 
     def _final_norm(self) -> None:
-        final = self._trace.entering(self._teacher.layers)
-        wanted = normalise(final, self._teacher, self._outer, "norm") @ self._basis
-        z, weights = standardise(self._x, self._student), self._trace.text.weights[:, None]
-
-        def mean(x: Tensor) -> Tensor:
-            return (x * weights).sum(0) / weights.sum()
-
-        centred = z - mean(z) if self._student.layer_norm else z
-        gain = self.tensors["norm.weight"] = mean(centred * wanted) / mean(
-            centred.square()
-        ).clamp_min(1e-12)
+        """Each channel's gain, and bias, by regression on the teacher's normed state."""
+        sums, total = self._basis.new_zeros(4, self._student.hidden), 0.0
+        for chunk, x in zip(self._trace.chunks, self._x, strict=True):
+            final = self._trace.entering(self._teacher.layers, chunk)
+            wanted = normalise(final, self._teacher, self._outer, "norm") @ self._basis
+            z = standardise(x, self._student)
+            sums += chunk.weights @ torch.stack([z, wanted, z * z, z * wanted])
+            total += float(chunk.weights.sum())
+        z, wanted, square, product = sums / total
+        centre = z * self._student.layer_norm
+        gain = (product - centre * wanted) / (square - centre * z).clamp_min(1e-12)
+        self._shelf["norm.weight"] = gain
         if self._student.layer_norm:
-            self.tensors["norm.bias"] = mean(wanted - gain * z)
+            self._shelf["norm.bias"] = wanted - gain * z

@@ -1,26 +1,26 @@
 """Weighted least squares that falls back on a prior where the text says little."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 _SHRINKAGE = 0.01
 
 
-class Ridge:
-    """Factorises the inputs [tokens, in] once, for any number of fits."""
-
-    def __init__(self, inputs: Tensor, weights: Tensor) -> None:
-        self.inputs, self._weighted = inputs, inputs * (weights / weights.sum())[:, None]
-        self._gram = self._weighted.T @ inputs
-        gram = self._gram.cpu().double()
-        scale = gram.diagonal()
-        shrinkage = _SHRINKAGE * max(1, 8 * inputs.shape[1] / len(inputs))
-        scale += shrinkage * (scale + scale.mean()) / 2 + 1e-20
-        self._factor = torch.linalg.cholesky(gram)
-
-    def fit(self, outputs: Tensor, prior: Tensor) -> Tensor:
-        """The [out, in] matrix that maps the inputs to `outputs`."""
-        unexplained = self._weighted.T @ outputs - self._gram @ prior.T
-        return prior + torch.cholesky_solve(unexplained.cpu().double(), self._factor).T.float().to(
-            prior.device
-        )
+def ridge(batches: Iterable[tuple[Tensor, Tensor, Tensor]], prior: Tensor) -> Tensor:
+    """The [out, in] matrix that maps inputs to outputs. A batch is those two, and their weights."""
+    width, tokens = prior.shape[1], 0
+    gram, unexplained = prior.new_zeros(width, width), prior.new_zeros(width, len(prior))
+    for inputs, outputs, weights in batches:
+        weighted = (inputs * weights[:, None]).T
+        gram.addmm_(weighted, inputs)
+        unexplained.addmm_(weighted, outputs)
+        tokens += len(inputs)
+    unexplained.addmm_(gram, prior.T, alpha=-1)
+    gram = gram.cpu().double()
+    scale = gram.diagonal()
+    scale += _SHRINKAGE * max(1, 8 * width / tokens) * (scale + scale.mean()) / 2 + 1e-20
+    gram = torch.linalg.cholesky(gram)
+    change = torch.cholesky_solve(unexplained.cpu().double(), gram)
+    return prior + change.T.float().to(prior.device)

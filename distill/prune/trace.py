@@ -1,6 +1,7 @@
 """The teacher's residual stream on some text, kept on disk so that memory holds one block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,74 +10,83 @@ from torch import Tensor
 
 from distill.cache import Sample
 from distill.compute.attention import PackedAttention
-from distill.compute.block import Block, embed, load_block, load_outer
+from distill.compute.block import Block, embed, load_block, load_embedding
 from distill.compute.linear import fastest_linear
+from distill.prune.shelf import Shelf
+from distill.shape import Shape
 from distill.vocab import shared_prefix
 from distill.weights import Weights
 
 _CHUNK = 1024  # tokens at a time: small enough for the CPU's caches
 
 
-class Text:
-    """Samples laid end to end."""
+@dataclass(frozen=True)
+class Chunk:
+    """Whole samples, laid end to end."""
 
-    def __init__(self, samples: list[Sample], teacher: Weights, device: torch.device) -> None:
-        self.samples, self.device = samples, device
-        self.tokens = (
-            torch.from_numpy(np.concatenate([s["token"] for s in samples])).long().to(device)
-        )
-        self.positions = torch.cat([torch.arange(len(s)) for s in samples]).to(device)
-        # The template's opening is the same in every sample, and would count too much.
-        shared = shared_prefix([s["token"].tolist() for s in samples]) if len(samples) > 1 else 0
-        self.weights = torch.where((self.positions > 0) & (self.positions < shared), 0.1, 1.0)
-        self.chunks: list[tuple[slice, PackedAttention]] = []
-        start, lengths = 0, []
-        for sample in samples:
-            lengths.append(len(sample))
-            if sum(lengths) >= _CHUNK or sample is samples[-1]:
-                rows = slice(start, start + sum(lengths))
-                self.chunks.append((rows, PackedAttention(teacher.shape, lengths, device)))
-                start, lengths = rows.stop, []
+    number: int
+    samples: list[Sample]
+    tokens: Tensor
+    weights: Tensor  # how much each token counts
+    attend: PackedAttention
 
-    def map(self, step: Callable[[Tensor, PackedAttention], Tensor], x: Tensor) -> Tensor:
-        return torch.cat([step(x[rows], attend) for rows, attend in self.chunks])
+
+def chunks_of(samples: list[Sample], shape: Shape, device: torch.device) -> Iterator[Chunk]:
+    # The template's opening is the same in every sample, and would count too much.
+    shared = shared_prefix([s["token"].tolist() for s in samples]) if len(samples) > 1 else 0
+    groups: list[list[Sample]] = [[]]
+    for sample in samples:
+        if sum(map(len, groups[-1])) >= _CHUNK:
+            groups.append([])
+        groups[-1].append(sample)
+    for number, group in enumerate(groups):
+        tokens = torch.from_numpy(np.concatenate([s["token"] for s in group])).long().to(device)
+        attend = PackedAttention(shape, list(map(len, group)), device)
+        weights = torch.where((attend.positions > 0) & (attend.positions < shared), 0.1, 1.0)
+        yield Chunk(number, group, tokens, weights, attend)
 
 
 class Trace:
-    def __init__(self, teacher: Weights, text: Text, folder: Path) -> None:
-        self.teacher, self.text, self._folder = teacher, text, folder
+    def __init__(
+        self, teacher: Weights, samples: list[Sample], device: torch.device, folder: Path
+    ) -> None:
+        self.teacher, self.device, self._states = teacher, device, Shelf(folder)
+        self.chunks = list(chunks_of(samples, teacher.shape, device))
 
     @torch.no_grad()
     def record(self, done: Callable[[float], None]) -> None:
-        teacher, text, shape = self.teacher, self.text, self.teacher.shape
-        x = embed(load_outer(teacher, text.device), text.tokens, text.positions)
-        for layer in range(shape.layers):
-            block = Block(
-                shape, load_block(teacher, layer, text.device), fastest_linear(text.device)
-            )
-            self._save(f"{layer}", x)
-            attended = x + text.map(block.attention, x)
-            self._save(f"{layer}-attended", attended)
-            ffn_input = x if shape.parallel else attended
-            x = attended + torch.cat(
-                [block.down(block.neurons(part)) for part in ffn_input.split(_CHUNK)]
-            )
-            done((layer + 1) / shape.layers)
-        self._save(f"{shape.layers}", x)
+        self._record_embedding()
+        for layer in range(self.teacher.shape.layers):
+            self._record_block(layer)
+            done((layer + 1) / self.teacher.shape.layers)
 
-    def entering(self, layer: int) -> Tensor:
+    def entering(self, layer: int, chunk: Chunk) -> Tensor:
         """[tokens, width] before a layer; one past the last is the final state."""
-        return self._load(f"{layer}")
+        return self._load(f"{layer}", chunk)
 
-    def attended(self, layer: int) -> Tensor:
-        return self._load(f"{layer}-attended")
+    def attended(self, layer: int, chunk: Chunk) -> Tensor:
+        return self._load(f"{layer}-attended", chunk)
 
-    def ffn_input(self, layer: int) -> Tensor:
-        return self.entering(layer) if self.teacher.shape.parallel else self.attended(layer)
+    def ffn_input(self, layer: int, chunk: Chunk) -> Tensor:
+        return (self.entering if self.teacher.shape.parallel else self.attended)(layer, chunk)
 
-    def _save(self, name: str, x: Tensor) -> None:
-        torch.save(x.bfloat16().cpu(), self._folder / f"{name}.pt")
+    def _record_embedding(self) -> None:
+        tables = load_embedding(self.teacher, self.device)
+        for chunk in self.chunks:
+            self._save("0", chunk, embed(tables, chunk.tokens, chunk.attend.positions))
 
-    def _load(self, name: str) -> Tensor:
-        stored: Tensor = torch.load(self._folder / f"{name}.pt", weights_only=True)
-        return stored.to(self.text.device).float()
+    def _record_block(self, layer: int) -> None:
+        shape, tensors = self.teacher.shape, load_block(self.teacher, layer, self.device)
+        block = Block(shape, tensors, fastest_linear(self.device))
+        for chunk in self.chunks:
+            x = self.entering(layer, chunk)
+            attended = x + block.attention(x, chunk.attend)
+            self._save(f"{layer}-attended", chunk, attended)
+            written = block.down(block.neurons(x if shape.parallel else attended))
+            self._save(f"{layer + 1}", chunk, attended + written)
+
+    def _save(self, name: str, chunk: Chunk, x: Tensor) -> None:
+        self._states[f"{name}/{chunk.number}"] = x.bfloat16()
+
+    def _load(self, name: str, chunk: Chunk) -> Tensor:
+        return self._states[f"{name}/{chunk.number}"].to(self.device).float()

@@ -53,7 +53,7 @@ class Endpoint:
     def complete(self, prompt: list[int], most: int, temperature: float, seed: int) -> list[Step]:
         """It ends early at a token that the server's reply leaves in doubt."""
         sampling = {"temperature": temperature}
-        if self._tempers and temperature < 1:  # the like effect, with honest log-probabilities
+        if self._tempers and 0 < temperature < 1:  # a like effect, with honest log-probabilities
             sampling = {"temperature": 1, "top_p": (1 + temperature) / 2}
         try:
             return self._steps(self._reply(prompt, most, seed=seed, **sampling))

@@ -11,6 +11,7 @@ from distill.teacher.conversation import Script, Write
 from distill.template import Template
 
 ANSWER = Write(Role.ANSWER, temperature=0.7, most=160)
+GREEDY_ANSWER = Write(Role.ANSWER, temperature=0, most=160)
 
 _KINDS = {"chat": 7, "code": 2, "maths": 3, "translation": 1, "summary": 3, "passage": 4}
 _FOLLOW_UPS = 4
@@ -55,7 +56,8 @@ class SelfPrompter:
         script: Script = [encode_lead(first)]
         for gap, text in zip(rest[::2], rest[1::2], strict=True):
             script += [self._gaps[gap], self._template.encode_continuation(text)]
-        return [*script, ANSWER]
+        # Drafts are used on both kinds of text, and greedy text repeats itself far more.
+        return [*script, rng.choice((ANSWER, GREEDY_ANSWER))]
 
     def _fill(self, text: str, rng: Random) -> str:
         def entry(match: re.Match[str]) -> str:

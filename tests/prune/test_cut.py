@@ -71,12 +71,12 @@ def test_the_copying_circuit_repeats_unseen_text_in_llamacpp(
     shape = replace(weights.shape, hidden=384, heads=6, kv_heads=kv_heads, head_size=64, rope=rope)
     assert copying.has_room(shape)
     host = load_outer(weights, CPU) | {"0.up.weight": load_block(weights, 0, CPU)["up.weight"]}
-    tensors, shape = copying.graft(host, 9.0, shape, anchor=1, divisors=[3.0] * 5, seed=0)
+    tensor, shape = copying.graft(host, 9.0, shape, anchor=1, divisors=[3.0] * 5, seed=0)
     write_student(
         tmp_path / "s",
         weights.family,
         shape,
-        lambda n: tensors[n].numpy(),
+        lambda n: tensor(n).numpy(),
         Model(gguf_of()),
         weights.path,
     )
