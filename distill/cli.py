@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 import distill
-from distill.errors import DistillError
+from distill.errors import DistillError, DoesNotFit
 from distill.progress import note
 
 app = typer.Typer(
@@ -63,6 +63,7 @@ def plan(
     against: Against = None,
     accumulate: Accumulate = None,
     until: Until = "eval",
+    gpus: Annotated[str | None, Option(help="Plan for another machine: 8xH100.")] = None,
     prompts: Prompts = None,
     device: Device = "auto",
     threads: Threads = None,
@@ -74,7 +75,7 @@ def plan(
 ) -> None:
     """Show what run would make with the same options, and why."""
     options = _options(locals())
-    for name in ("data", "against", "accumulate", "until", "prompts", "context", "seed"):
+    for name in ("data", "against", "accumulate", "context", "seed"):
         del options[name]  # none changes the plan
     _print(distill.plan_run(**options), "show_plan", as_json)
 
@@ -106,7 +107,12 @@ def run(
 ) -> None:
     """Make a draft for a model and measure it. The same command resumes."""
     options = _options(locals(), data=data or (), against=against or ())
-    if report := distill.run(**options):  # under torchrun, only the first worker has one
+    try:
+        report = distill.run(**options)
+    except DoesNotFit as error:
+        _print(error.plan, "show_refused_plan", as_json)
+        raise
+    if report:  # under torchrun, only the first worker has one
         _print(report, "show_report", as_json)
 
 

@@ -7,9 +7,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from distill.eval import tables, verdict
+from distill.eval import plan_tables, tables, verdict
 from distill.progress import printable
-from distill.units import show_bytes, show_count, show_duration
+from distill.units import show_bytes, show_count
 
 
 def show_report(report: dict[str, Any]) -> None:
@@ -32,18 +32,21 @@ def show_report(report: dict[str, Any]) -> None:
         _say("", f"The draft and report.html are in {report['run']['folder']}")
 
 
-def show_plan(plan: dict[str, Any]) -> None:
-    _table(tables.plan_table(plan))
-    _say(tables.plan_conditions(plan), "")
+def show_plan(plan: dict[str, Any], with_ways_out: bool = True) -> None:
+    _table(plan_tables.candidates_table(plan))
+    _say(plan_tables.conditions(plan), "")
     _say(f"Plan: {' '.join(plan['why'])}", style="bold")
-    _say(
-        f"In {show_duration(plan['seconds'])}, the teacher should write about "
-        f"{show_count(plan['teacher_tokens'])} tokens. The run needs "
-        f"{show_bytes(plan['memory_bytes'])} of memory and {show_bytes(plan['disk_bytes'])} of "
-        f"disk. The cache is {show_bytes(plan['cache_bytes'])} of that, and stops at "
-        f"{show_bytes(plan['cache_limit_bytes'])}.",
-        *(f"It does not fit here: it {reason}." for reason in plan["reasons"]),
-    )
+    _say("", *(f"{name:<9}{tables.shape_line(plan[name])}" for name in ("teacher", "student")))
+    _table(plan_tables.stages_table(plan))
+    _say(plan_tables.stages_conditions(plan))
+    if plan["reasons"]:
+        _say("", *(f"It does not fit: it {reason}." for reason in plan["reasons"]), style="bold")
+        _say(*(f"  - {way}" for way in plan["ways_out"] if with_ways_out))
+
+
+def show_refused_plan(plan: dict[str, Any]) -> None:
+    """The error that follows has the ways out."""
+    show_plan(plan, with_ways_out=False)
 
 
 def show_pruning(report: dict[str, Any]) -> None:

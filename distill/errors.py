@@ -1,6 +1,7 @@
 """The one exception that users are meant to see."""
 
 from importlib.util import find_spec
+from typing import Any
 
 
 class DistillError(Exception):
@@ -9,6 +10,13 @@ class DistillError(Exception):
 
 class BadValue(DistillError, ValueError):
     """Where code written for llama-cpp-python catches ValueError."""
+
+
+class DoesNotFit(DistillError):
+    def __init__(self, plan: dict[str, Any]) -> None:
+        ways = "".join(f"\n  - {way}" for way in plan["ways_out"])
+        super().__init__(f"this run {', and '.join(plan['reasons'])}. The ways out:{ways}")
+        self.plan = plan
 
 
 _EXTRAS = {

@@ -2,16 +2,23 @@
 
 import os
 import re
+import tomllib
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from distill.errors import DistillError
+from distill.files import write_json
 
 SHORT_NAMES = {
     "falcon-180b": "tiiuae/falcon-180B",
     "falcon-40b": "tiiuae/falcon-40b",
     "falcon-7b": "tiiuae/falcon-7b",
+    "llama-3.1-70b": "meta-llama/Llama-3.1-70B-Instruct",
+    "qwen2.5-72b": "Qwen/Qwen2.5-72B-Instruct",
+    "qwen3-32b": "Qwen/Qwen3-32B",
+    "mistral-7b": "mistralai/Mistral-7B-Instruct-v0.3",
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -64,6 +71,19 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
     return _download(repo, *_METADATA, *["model*.safetensors"] * weights)
 
 
+def locate_config(model: str | Path) -> Path:
+    """Where the hub fails or refuses, a well-known model gets a folder with only its shape."""
+    try:
+        return locate(model, weights=False)
+    except DistillError:
+        repo = SHORT_NAMES.get(str(model).lower(), str(model)).lower()
+        known = tomllib.loads((files(__package__) / "known.toml").read_text("utf-8"))
+        if not (config := {name.lower(): value for name, value in known.items()}.get(repo)):
+            raise
+    write_json((folder := cache_home() / "configs" / repo) / "config.json", config)
+    return folder
+
+
 @cache
 def _download(repo: str, *patterns: str) -> Path:
     from huggingface_hub import errors, hf_hub_download, model_info, snapshot_download
@@ -89,8 +109,10 @@ def _download(repo: str, *patterns: str) -> Path:
         return Path(snapshot_download(repo, tqdm_class=DelayedBar, **wanted))
     except errors.GatedRepoError:
         raise DistillError(
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
-            "then sign in with: hf auth login"
+            f"{repo} is gated. To gain access:\n"
+            f"  1. Accept its terms at https://huggingface.co/{repo}, and wait for any approval.\n"
+            "  2. Make a read token at https://huggingface.co/settings/tokens\n"
+            "  3. Run `hf auth login`, or set $HF_TOKEN, and repeat this command."
         ) from None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, ValueError) as error:
         raise DistillError(

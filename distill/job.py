@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from distill.errors import DistillError
+from distill.errors import DistillError, DoesNotFit
 from distill.eval.drafting import LOOKUP
 from distill.eval.measure import Trial
 from distill.files import digest
@@ -125,14 +125,12 @@ def decide(brief: Brief, stored: dict[str, Any] | None) -> tuple[Brief, Candidat
         )
     if stored:
         found = [c for c in found if _identity(c).items() <= was.items()][:1] or found[:1]
-        if stored["plan"] and (was["budget"], was["tokens"]) == (brief.seconds, brief.tokens):
+        same_size = (was["budget"], was["tokens"]) == (brief.seconds, brief.tokens)
+        if stored["plan"] and same_size and _covers(stored["plan"], brief.until):
             return brief, found[0], stored["plan"]
     candidate, plan = make_plan(brief, found, notes)
     if not plan["fits"]:
-        raise DistillError(
-            f"this run {', and '.join(plan['reasons'])}. "
-            "Use a smaller --size, a smaller teacher, or a larger machine."
-        )
+        raise DoesNotFit(plan)
     return brief, candidate, plan
 
 
@@ -142,6 +140,11 @@ def hold_out(data: list[Prompt], count: int | None) -> list[Prompt]:
     if count is None:
         count = min(len(distinct) // _HELD_OUT_EVERY, _MOST_HELD_OUT)
     return [distinct[key] for key in sorted(distinct)[:count]] if count > 1 else []
+
+
+def _covers(plan: Plan, stage: str) -> bool:
+    """A plan without stages is of a whole run."""
+    return "stages" not in plan or any(row["stage"] == stage for row in plan["stages"])
 
 
 def _identity(candidate: Candidate) -> dict[str, Any]:

@@ -57,9 +57,10 @@ def describe() -> str:
 
 def free_memory() -> int:
     free = int(psutil.virtual_memory().available)
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        return min(free, int(text))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroups, versions 2 and 1
+        limit = Path("/sys/fs/cgroup", name)
+        if limit.exists() and (text := limit.read_text().strip()).isdigit():
+            free = min(free, int(text))
     return free
 
 

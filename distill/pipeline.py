@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distill import plan
-from distill.budget import GENERATE_UNTIL, Allowance, measuring_seconds
+from distill.budget import GENERATE_UNTIL, PASSES, Allowance, measuring_seconds
 from distill.cache import Cache, Sample, token_uses
 from distill.compute import team
 from distill.compute.device import open_device
@@ -28,10 +28,11 @@ from distill.models import (
     as_gguf,
     reading_as,
     short_name,
+    tokenizer_of,
     vocabulary_of,
     write_student,
 )
-from distill.planner.packing import pack
+from distill.planner.packing import pack, pack_unmeasured
 from distill.progress import note
 from distill.prune.calibration import first_tokens, renumbered
 from distill.prune.cut import cut
@@ -43,7 +44,6 @@ from distill.units import show_duration
 from distill.vocab import source_rows
 from distill.weights import Read
 
-_PASSES = {"prune": 2, "align": 2, "eagle3": 4}  # over the text, when the run is sized by tokens
 _JUDGED = 1500, 8000  # tokens of held-out text on which packings are compared
 
 
@@ -51,13 +51,15 @@ class Pipeline:
     def __init__(self, job: Job, run: RunDir) -> None:
         self._job, self._brief, self._run, self._folder = job, job.brief, run, run.folder
         self._target = job.brief.target or run.folder / "target.gguf"
+        self._vocabulary = job.brief.target or job.brief.teacher.path
 
-    def run(self, until: str) -> Report:
-        job, run, teacher = self._job, self._run, self._brief.teacher
-        if not self._target.exists():
+    def run(self) -> Report:
+        job, run, teacher, until = self._job, self._run, self._brief.teacher, self._brief.until
+        if self._brief.converts and not self._target.exists():
             note(f"Converting {teacher.name} to {TARGET_QUANT}, into {self._target}")
             convert(teacher.path, self._target, TARGET_QUANT, name=short_name(teacher.name))
-        self._rivals = {name: None if name == LOOKUP else as_gguf(name) for name in job.rivals}
+        rivals = job.rivals if until == "eval" else ()
+        self._rivals = {name: None if name == LOOKUP else as_gguf(name) for name in rivals}
         self._forget_what_is_stale()
         for stage in STAGES[: STAGES.index(until) + 1]:
             if stage in run.stages:
@@ -80,10 +82,11 @@ class Pipeline:
     def _generate(self) -> dict[str, Any]:
         job, brief, shape = self._job, self._brief, self._job.candidate.shape
         offloaded = gpu_layers_for(brief.placement.device, brief.placement.gpu_layers)
-        seconds = self._seconds_until(GENERATE_UNTIL[job.candidate.method])
+        share = job.plan.get("generate_until", GENERATE_UNTIL[job.candidate.method])
+        seconds = self._seconds_until(share)
         return generate(
             brief.teacher,
-            Model(self._target, gpu_layers=offloaded, vocab_only=bool(brief.teacher_url)),
+            self._tokenizer() if brief.teacher_url else Model(self._target, gpu_layers=offloaded),
             job.training_prompts,
             self._cache(),
             Allowance(seconds, brief.tokens, saved=self._run.save),
@@ -95,7 +98,7 @@ class Pipeline:
 
     def _prune(self) -> dict[str, Any]:
         """Makes the untrained student."""
-        job, cache, target = self._job, self._cache(), Model(self._target, vocab_only=True)
+        job, cache, target = self._job, self._cache(), self._tokenizer()
         if job.candidate.method == "eagle3":
             return self._first_head(cache.split()[0], target)
         source, shape = job.candidate.source, job.candidate.shape
@@ -127,7 +130,7 @@ class Pipeline:
             replace(shape, vocab=target.vocab_size),
             read,
             target,
-            self._brief.target or self._brief.teacher.path,
+            self._vocabulary,
             draft_ids,
         )
 
@@ -147,7 +150,7 @@ class Pipeline:
             placement=self._brief.placement,
             seed=job.trial.seed,
         )
-        tokens = self._brief.tokens and _PASSES[course.method] * sum(map(len, cache.split()[0]))
+        tokens = self._brief.tokens and PASSES[course.method] * sum(map(len, cache.split()[0]))
         step = 1 / job.plan["machine"]["plain_tokens_per_second"]
         seconds = self._seconds_until(1) - measuring_seconds(self._budget, step)
         return team.together(train, course, allowance=Allowance(seconds, tokens, self._run.save))
@@ -164,17 +167,17 @@ class Pipeline:
     def _export(self) -> dict[str, Any]:
         brief, (samples, held_out) = self._brief, self._cache().split()
         judged = int(np.clip(brief.seconds or (brief.tokens or 0) / 50, *_JUDGED))
-        results = pack(
-            self._folder / "student",
-            self._folder / "draft.gguf",
-            self._target,
-            brief.quant,
-            (samples, first_tokens(held_out, judged)),
-            brief.placement,
-            name=f"Draft for {short_name(brief.teacher.name)}",
+        files = self._folder / "student", self._folder / "draft.gguf"
+        options: dict[str, Any] = {
+            "name": f"Draft for {short_name(brief.teacher.name)}",
             # After a deep cut, the first token's state is too sensitive to rounding in these.
-            f16_layers=2 if self._run.stages["prune"].get("copying_channels") else 0,
-        )
+            "f16_layers": 2 if self._run.stages["prune"].get("copying_channels") else 0,
+        }
+        if brief.loads_target:
+            texts = samples, first_tokens(held_out, judged)
+            results = pack(*files, self._target, brief.quant, texts, brief.placement, **options)
+        else:
+            results = pack_unmeasured(*files, self._vocabulary, brief.quant, **options)
         remove_checkpoint(self._folder)
         for number in range(len(self._run.state["rounds"])):
             remove(self._folder / f"start-{number + 1}")
@@ -210,6 +213,11 @@ class Pipeline:
     def _eval_inputs(self) -> str:
         job = self._job
         return digest(job.rivals, repr(job.prompts), repr(job.trial), repr(self._brief.placement))
+
+    def _tokenizer(self) -> Model:
+        if self._target.exists():
+            return Model(self._target, vocab_only=True)
+        return tokenizer_of(self._vocabulary)
 
     def _cache(self) -> Cache:
         job = self._job

@@ -11,6 +11,8 @@ from distill.families.family import Family
 from distill.shape import Shape
 from distill.units import parse_size, show_count
 
+CONVERSATION, TYPICALLY_WRITTEN = 352, 280  # tokens, where the teacher prompts itself
+
 _BLOCK, _K_BLOCK = 32, 256  # what llama.cpp's quantisations need an input width to divide by
 _MOST_EMBEDDING = 0.55  # of the student
 _TOLERANCE = 0.1
@@ -102,35 +104,41 @@ def calibration_tokens(written: int, student: Shape) -> int:
 
 
 def pruning_memory(teacher: Shape, student: Shape, tokens: int) -> int:
-    weights = teacher.outer_parameters + 3 * teacher.block_parameters + 2 * student.parameters
-    return 4 * (weights + tokens * 4 * (teacher.hidden + student.ffn))
+    """The largest of its steps: a block at work, the head, the basis, and the widest fit."""
+    block = 4 * teacher.block_parameters + 2048 * 16 * (teacher.ffn + teacher.hidden)
+    head = (4 * teacher.hidden + 256 * 16 + 4 * student.hidden) * teacher.vocab
+    basis = 20 * teacher.hidden**2
+    fit = 20 * student.ffn * (student.ffn + 2 * student.hidden)
+    return max(block, head, basis, fit + 12 * tokens * student.hidden)
 
 
 def pruning_disk(teacher: Shape, student: Shape, tokens: int) -> int:
-    return 4 * (teacher.layers * teacher.hidden * tokens + student.parameters)
+    """The student waits in a scratch file, first beside the trace and then beside its folder."""
+    trace = 2 * (2 * teacher.layers + 1) * teacher.hidden * tokens
+    return 4 * student.parameters + max(trace, 4 * student.parameters)
 
 
-def run_memory(teacher: Shape, student: Shape) -> int:
-    """The largest stage: the teacher at 8 bits, the cut, or the student with Adam's state."""
-    training = 4 * student.parameters + 28 * student.layers * student.block_parameters
-    pruning = pruning_memory(teacher, student, calibration_tokens(100_000, student))
-    return max(round(1.1 * teacher.parameters), pruning, training) + (1 << 30)
+def suits_torch(teacher: Shape, room: int) -> bool:
+    """Whether one device with this much memory may hold it for generating."""
+    return 4 * teacher.parameters < 0.6 * room
+
+
+def kv_bytes(shape: Shape) -> int:
+    """For one token."""
+    return 4 * shape.layers * shape.kv_heads * shape.head_size
+
+
+def sequences_at_once(teacher: Shape, length: int, memory: int, on_gpu: bool) -> int:
+    """Enough to be bound by compute, if their KV cache fits."""
+    room = memory // 4 if on_gpu else min(max(2 << 30, 4 * teacher.parameters), memory // 2)
+    return min(max(room // (kv_bytes(teacher) * length), 1), 256 if on_gpu else 120)
 
 
 def cache_bytes(tokens: int, features: int, free: int) -> tuple[int, int]:
     """The size that the cache should reach, and where it stops. Given tokens take rows too."""
     expected = round(1.5 * tokens * row_type(features).itemsize)
-    bound = min(max(MOST_BYTES, 2 * expected), max(free // 2, 1 << 28)) if features else MOST_BYTES
+    bound = min(max(MOST_BYTES, 2 * expected), max(free // 2, 1 << 28 if features else MOST_BYTES))
     return min(expected, bound), bound
-
-
-def run_disk(teacher: Shape, student: Shape, tokens: int, *, converts: bool) -> int:
-    """Without the cache. With `converts`, the teacher passes through F16 on its way to Q8_0."""
-    checkpoints = 32 * student.layers * student.block_parameters
-    pruning = pruning_disk(teacher, student, calibration_tokens(tokens, student))
-    return (
-        round(3.1 * teacher.parameters * converts) + pruning + checkpoints + 16 * student.parameters
-    )
 
 
 def _candidates(family: Family, teacher: Shape, wanted: int) -> Iterator[Shape]:

@@ -13,7 +13,7 @@ from distill.families.eagle3 import DRAFT_IDS, EAGLE3, HeadShape, is_head
 from distill.families.metadata import read_metadata
 from distill.files import fingerprint, read_json
 from distill.gguf_file import GGUFFile, Tensor, is_gguf, split_parts
-from distill.hub import locate
+from distill.hub import locate_config
 from distill.safetensors_file import map_shards
 
 Read = Callable[[str], np.ndarray]
@@ -88,7 +88,7 @@ class Weights:
 
 def open_model(model: str | Path) -> Weights:
     """A model that writes text on its own. No weights are fetched."""
-    weights = Weights(locate(model, weights=False), str(model))
+    weights = Weights(locate_config(model), str(model))
     if isinstance(weights.shape, HeadShape):
         raise DistillError(f"{model} is an EAGLE-3 head. Give a whole language model.")
     return weights

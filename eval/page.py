@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from distill.errors import DistillError
-from distill.eval import plots, tables, verdict
+from distill.eval import plan_tables, plots, tables, verdict
 from distill.eval.figures import Report
 from distill.eval.plots import Axis, Plot
 from distill.files import write_text
@@ -41,6 +41,7 @@ def write_page(report: Report, path: Path) -> None:
         report=report,
         verdict=verdict,
         tables=tables,
+        plan_tables=plan_tables,
         frame=plots,
         speed=Axis.covering(0, max(fastest, 1.05), 12, plots.RIGHT),
         acceptance=Plot.of(by_position, 10) if any(by_position.values()) else None,

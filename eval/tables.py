@@ -66,15 +66,16 @@ def conditions(report: Report) -> str:
     )
 
 
+def shape_line(shape: dict[str, int]) -> str:
+    return (
+        f"{show_count(shape['parameters'])} parameters: {shape['layers']} layers, width "
+        f"{shape['hidden']}, heads {shape['heads']}/{shape['kv_heads']}, FFN {shape['ffn']}"
+    )
+
+
 def run_card(report: Report) -> Rows:
     """How the run's draft was made, as label and value."""
     run = report["run"]
-
-    def size(shape: dict[str, int]) -> str:
-        return (
-            f"{show_count(shape['parameters'])} parameters: {shape['layers']} layers, width "
-            f"{shape['hidden']}, heads {shape['heads']}/{shape['kv_heads']}, FFN {shape['ffn']}"
-        )
 
     generate, train = run["stages"]["generate"], run["stages"]["train"]
     types = ", ".join(
@@ -91,9 +92,9 @@ def run_card(report: Report) -> Rows:
         f"measured {own['speedup']:.2f}x at {own['agreement']:.2f}"
     )
     rows: list[list[Any]] = [
-        ["teacher", size(run["teacher"])],
+        ["teacher", shape_line(run["teacher"])],
         ["method", run["method"] + (f", from {plan['source']}" if plan else "")],
-        ["student", f"{size(run['student'])}; {types}"],
+        ["student", f"{shape_line(run['student'])}; {types}"],
         [
             "text",
             f"{show_count(generate['tokens'])} tokens, "
@@ -109,29 +110,3 @@ def run_card(report: Report) -> Rows:
         ["prompts", "held-out rows of --data" if run.get("prompts") == "data" else None],
     ]
     return [[label, value] for label, value in rows if value]
-
-
-def plan_table(plan: Report) -> Rows:
-    rows = [["method", "from", "parameters", "type", "cost", "agree", "length", "speed-up", "fits"]]
-    for row in plan["candidates"]:
-        rows.append([
-            row["method"],
-            row["source"],
-            show_count(row["student"]["parameters"]),
-            row["quant"],
-            f"{row['cost']:.2f}",
-            f"{row['agreement']:.2f}",
-            str(row["draft_length"]),
-            f"{row['speedup']:.2f}x",
-            "no" if row.get("reasons") else "yes",
-        ])  # fmt: skip
-    return [*rows, ["lookup", *[""] * 6, f"{plan['lookup_speedup']:.2f}x", "yes"]]
-
-
-def plan_conditions(plan: Report) -> str:
-    machine = plan["machine"]
-    return (
-        f"Cost is one guess, in target steps, timed on {machine['cpu']}. Plain decoding gives "
-        f"{machine['plain_tokens_per_second']:.1f} tokens a second there, and a free, perfect "
-        f"draft {machine['ceiling']:.1f}x that. Agreement is an estimate from other models' runs."
-    )

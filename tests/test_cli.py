@@ -14,10 +14,11 @@ from distill import machine
 def refused(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def check(message, *arguments):
+    def check(message, *arguments, plan=False):
         before = set(tmp_path.rglob("*"))
         code, out, err = command(*arguments)
-        assert (code, out) == (2, "") and err.count("error:") == 1 and message in err
+        assert "Plan: " in out if plan else out == ""
+        assert code == 2 and err.count("error:") == 1 and message in err
         assert set(tmp_path.rglob("*")) == before
 
     return check
@@ -79,7 +80,7 @@ def test_mismatched_vocabulary(refused, gguf_of):
 def test_a_machine_that_is_too_small(refused, folder_of, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(machine, "free_memory", lambda: 1000)
-        refused("of memory", "run", "--teacher", folder_of())
+        refused("of memory", "run", "--teacher", folder_of(), plan=True)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     refused("of disk", "run", "--teacher", folder_of())
     refused("of disk", "export", folder_of(), "--out", "out.gguf")

@@ -13,7 +13,7 @@ from distill import cost, hub, machine
 from distill.eval.timing import Timings
 from distill.families import family_of
 from distill.llamacpp import Context
-from distill.planner import choice, stand_in
+from distill.planner import pace, stand_in
 from distill.weights import Weights
 from tests import tiny
 
@@ -29,7 +29,7 @@ def timed(monkeypatch):
             names = ("stock" if o.ready else o.candidate.method for o in options)
             return Timings(0.1, verify, [costs.get(name, 5) for name in names]), 100
 
-        monkeypatch.setattr(choice, "_time", time)
+        monkeypatch.setattr(pace, "timed", time)
         return distill.plan_run(teacher, **options)
 
     return plan

@@ -12,7 +12,7 @@ from distill.models import tokenizer_of
 from distill.planner.brief import brief_for
 from distill.progress import note
 from distill.prompts import Prompt, built_in_prompts, read_prompts
-from distill.rundir import STAGES, RunDir, stored_run
+from distill.rundir import RunDir, stored_run
 from distill.units import show_count
 
 _MOST_ACCUMULATED = 4096
@@ -60,13 +60,23 @@ def run(
             return team.lead_or_follow(lambda: run(**options), placement) or {}
     if accumulate is not None and not 1 <= accumulate <= _MOST_ACCUMULATED:
         raise DistillError(f"--accumulate is {accumulate}. Give 1 to {_MOST_ACCUMULATED} batches.")
-    if until not in STAGES:
-        raise DistillError(f"--until {until} is unknown. Use one of: {', '.join(STAGES)}.")
+    given = read_prompts(Path(prompts)) if prompts else None
     brief = brief_for(
-        teacher, size, out, budget, tokens, method, student, target, quant, placement, teacher_url
+        teacher,
+        size,
+        out,
+        budget,
+        tokens,
+        method,
+        student,
+        target,
+        quant,
+        placement,
+        teacher_url,
+        until,
+        given,
     )
     stored, trial = stored_run(brief.folder), Trial(context=context, seed=seed)
-    given = read_prompts(Path(prompts)) if prompts else None
     rows = _training_prompts(data, given or built_in_prompts())
     held_out = hold_out(rows, stored["held_out_rows"] if stored else 0 if given else None)
     began = time.monotonic()
@@ -108,7 +118,7 @@ def run(
         note(f"Plan: {' '.join(plan['why'])}")
         if held_out:
             note(f"{len(held_out)} rows of --data are held out of training, to measure on.")
-        return Pipeline(job, state).run(until)
+        return Pipeline(job, state).run()
 
 
 def _training_prompts(data: Sequence[str | Path], measuring: list[Prompt]) -> list[Prompt]:

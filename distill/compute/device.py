@@ -56,8 +56,15 @@ def seconds_per_call(call: Callable[[], torch.Tensor], repeats: int = 5) -> floa
     return min(times[1:])
 
 
-def matmul_rate(device: torch.device) -> float:
-    """FLOPs a second on large square matrices, in the training precision."""
+def matmul_rate(device: torch.device, exact: bool = False) -> float:
+    """FLOPs a second on large square matrices, in the training precision or in float32."""
     side = 2048 if device.type == "cpu" else 8192
-    matrix = torch.randn(side, side, device=device, dtype=compute_dtype(device))
+    dtype = torch.float32 if exact else compute_dtype(device)
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
     return 2 * side**3 / seconds_per_call(lambda: matrix @ matrix)
+
+
+def gpu_memory(device: torch.device) -> list[int]:
+    """Of each GPU on this machine, unless it shares the main memory."""
+    gpus = range(torch.cuda.device_count() if device.type == "cuda" else 0)
+    return [torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus]

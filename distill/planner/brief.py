@@ -10,6 +10,8 @@ from distill.llamacpp import gpu_layers_for
 from distill.machine import Placement
 from distill.models import short_name, vocabulary_of
 from distill.progress import note
+from distill.prompts import Prompt, built_in_prompts
+from distill.rundir import STAGES
 from distill.units import parse_count, parse_duration
 from distill.vocab import same_language
 from distill.weights import Weights, open_gguf, open_model
@@ -33,6 +35,17 @@ class Brief:
     tokens: int | None
     placement: Placement
     folder: Path
+    until: str
+    measured_prompts: int
+
+    @property
+    def loads_target(self) -> bool:
+        """With a server to write the text, only measuring needs it."""
+        return not self.teacher_url or self.until == "eval"
+
+    @property
+    def converts(self) -> bool:
+        return self.loads_target and not self.target
 
 
 def brief_for(
@@ -47,9 +60,12 @@ def brief_for(
     quant: str,
     placement: Placement,
     teacher_url: str | None = None,
+    until: str = "eval",
+    prompts: list[Prompt] | None = None,
 ) -> Brief:
     """Fetches no weights."""
     for wrong, message in (
+        (until not in STAGES, f"--until {until} is unknown. Use one of: {', '.join(STAGES)}."),
         (method not in _METHODS, f"--method {method} is unknown. Use {', '.join(_METHODS)}."),
         (
             method == "align" and not student,
@@ -86,6 +102,8 @@ def brief_for(
         tokens=None if tokens is None else parse_count(tokens),
         placement=placement,
         folder=Path(out or Path("runs", short_name(teacher).removesuffix(".gguf"))),
+        until=until,
+        measured_prompts=len(prompts or built_in_prompts()),
     )
 
 
@@ -108,7 +126,7 @@ def _sibling(teacher: Weights) -> Weights | None:
             return None
         only_config = teacher.path.is_dir() and not (teacher.path / "tokenizer.json").exists()
         if only_config or same_language(
-            *(vocabulary_of(w.path).tokens for w in (teacher, sibling))
+            *(vocabulary_of(w.name).tokens for w in (teacher, sibling))
         ):
             return sibling
         reason = "it has another vocabulary"

@@ -27,6 +27,11 @@ class Candidate:
         return EAGLE3 if self.method == "eagle3" else self.source.family
 
     @property
+    def trained_parameters(self) -> int:
+        frozen = self.shape.layers // 2 if self.method == "align" else 0
+        return (self.shape.layers - frozen) * self.shape.block_parameters
+
+    @property
     def features(self) -> int:
         """Numbers cached with each token."""
         return self.shape.features if isinstance(self.shape, HeadShape) else 0

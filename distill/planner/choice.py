@@ -1,61 +1,49 @@
-"""The plan: every candidate's predicted speed on this machine, and the winner."""
+"""The plan: every candidate's predicted speed on a machine, and the winner."""
 
-import tempfile
-from dataclasses import dataclass, replace
-from pathlib import Path
-from time import perf_counter
 from typing import Any
 
-from distill import cost, machine, plan
-from distill.budget import GENERATE_UNTIL
-from distill.eval.drafting import drafter_for
+from distill import cost
 from distill.eval.stock_estimate import best_length
-from distill.eval.timing import ROOM, Timings, time_steps
-from distill.families.eagle3 import HeadShape
-from distill.hub import cache_home
-from distill.llamacpp import Context, Model, gpu_layers_for
 from distill.models import TARGET_QUANT
-from distill.planner import forecast
+from distill.planner import forecast, pace
 from distill.planner.brief import Brief
 from distill.planner.candidates import Candidate
-from distill.planner.stand_in import reduced, stand_in, weights_read
-from distill.rundir import stored_run
-from distill.shape import Shape
+from distill.planner.duration import Clock
+from distill.planner.hardware import Hardware, this_machine
+from distill.planner.needs import needs, ways_out
+from distill.planner.pace import Option
+from distill.units import show_duration
 
 FORMAT = 1
 QUANTS = ("Q8_0", "Q4_0")
 
 Plan = dict[str, Any]
 
-_MOST_TARGET, _MOST_DRAFT = 1 << 30, 1 << 28  # parameters; beyond these, time goes by size
-_TEXT = 160  # tokens of context while timing
+_FIXED = ("convert", "prune", "export")  # stages that no budget shortens much
 
 
-@dataclass(frozen=True)
-class _Option:
-    candidate: Candidate
-    quant: str
-    ready: bool = False  # off the shelf
-
-
-def make_plan(brief: Brief, found: list[Candidate], notes: list[str]) -> tuple[Candidate, Plan]:
+def make_plan(
+    brief: Brief, found: list[Candidate], notes: list[str], elsewhere: Hardware | None = None
+) -> tuple[Candidate, Plan]:
     """Reads no weights, unless the target is a GGUF that is already here."""
     teacher, quants = brief.teacher.shape, [brief.quant] if brief.quant else QUANTS
-    options = [_Option(candidate, quant) for candidate in found for quant in quants]
+    options = [Option(candidate, quant) for candidate in found for quant in quants]
     if sibling := brief.sibling:
-        options.append(_Option(Candidate("align", sibling.shape, sibling), TARGET_QUANT, True))
-    timings, rate = _time(brief, options)
-
-    def tokens(candidate: Candidate) -> int:
-        return brief.tokens or round(rate * (brief.seconds or 0) * GENERATE_UNTIL[candidate.method])
-
+        options.append(Option(Candidate("align", sibling.shape, sibling), TARGET_QUANT, True))
+    timings, rate = (
+        pace.reckoned(brief, options, elsewhere.processor)
+        if elsewhere
+        else pace.timed(brief, options)
+    )
+    hardware = elsewhere or this_machine(brief.placement, brief.folder)
+    clocks = [Clock(brief, hardware, option.candidate, timings, rate) for option in options]
     rows = []
-    for option, share in zip(options, timings.drafts, strict=True):
-        candidate = option.candidate
+    for option, clock, share in zip(options, clocks, timings.drafts, strict=True):
+        candidate, needed = option.candidate, {} if option.ready else needs(clock)
         agreement = (
             forecast.off_the_shelf(teacher, candidate.shape)
             if option.ready
-            else forecast.agreement(candidate, teacher, tokens(candidate), option.quant)
+            else forecast.agreement(candidate, teacher, needed["teacher_tokens"], option.quant)
         )
         rows.append({
             "method": "off the shelf" if option.ready else candidate.method,
@@ -66,91 +54,45 @@ def make_plan(brief: Brief, found: list[Candidate], notes: list[str]) -> tuple[C
             "agreement": agreement,
             "draft_length": best_length(timings.verify, share, agreement)[0],
             "speedup": cost.expected_speedup(timings.verify, share, agreement),
-            **({} if option.ready else _needs(brief, candidate, tokens(candidate))),
+            **needed,
         })  # fmt: skip
     ours = [i for i, option in enumerate(options) if not option.ready]
     winner = max(ours, key=lambda i: (not rows[i]["reasons"], rows[i]["speedup"]))
-    best, chosen = rows[winner], options[winner].candidate
-    lookup = cost.expected_speedup(timings.verify, 0, 0)
+    best, lookup = rows[winner], cost.expected_speedup(timings.verify, 0, 0)
     rows.sort(key=lambda row: -row["speedup"])
-    return chosen, {
+    fixed = sum(stage["seconds"] for stage in best["stages"] if stage["stage"] in _FIXED)
+    seconds = sum(stage["seconds"] for stage in best["stages"])
+    within_budget = brief.seconds and seconds < 1.02 * brief.seconds
+    return options[winner].candidate, {
         "format": FORMAT,
         "name": brief.teacher.name,
         **best,
         "fits": not best["reasons"],
+        "ways_out": ways_out(clocks[winner]) if best["reasons"] else [],
         "teacher": {"family": brief.teacher.family.name, **teacher.summary()},
-        "seconds": brief.seconds or tokens(chosen) / rate / GENERATE_UNTIL[chosen.method],
+        "seconds": brief.seconds if within_budget else seconds,
         "tokens_per_second": best["speedup"] / timings.step,
         "lookup_speedup": lookup,
         "machine": {
-            "cpu": machine.describe(),
+            "cpu": hardware.name,
+            "measured": not hardware.described,
+            "workers": hardware.workers,
             "plain_tokens_per_second": 1 / timings.step,
             "verify": timings.verify,
             "ceiling": cost.ceiling(timings.verify),
         },
         "candidates": rows,
-        "why": [*notes, *_why(best, rows, lookup)],
+        "why": [*notes, *_why(best, rows, lookup), *_too_short(brief.seconds, fixed)],
     }
 
 
-def _time(brief: Brief, options: list[_Option]) -> tuple[Timings, float]:
-    """Also how many tokens the teacher should write in a second: as many as it reads."""
-    teacher, placement = brief.teacher, brief.placement
-    threads, size = placement.thread_count, _TEXT + ROOM
-    layers, draft_layers = (
-        gpu_layers_for(placement.device, asked)
-        for asked in (placement.gpu_layers, placement.draft_gpu_layers)
-    )
-    cache_home().mkdir(parents=True, exist_ok=True)  # the system's own folder may be in memory
-    with tempfile.TemporaryDirectory(dir=cache_home()) as scratch:
-        folder, shape = Path(scratch), teacher.shape
-        if brief.target and brief.target.stat().st_size < machine.free_memory() // 2:
-            model = Model(brief.target, gpu_layers=layers)
-        else:
-            shape = reduced(shape, _MOST_TARGET)
-            model = stand_in(teacher.family, shape, TARGET_QUANT, folder, layers)
-        target, scale = (
-            Context(model, size, threads),
-            weights_read(teacher.shape) / weights_read(shape),
-        )
-        drafters, scales = [], []
-        for option in options:
-            whole = option.candidate.shape
-            if isinstance(whole, HeadShape):
-                small: Shape = plan.head_shape(replace(shape, vocab=model.vocab_size))
-            else:
-                small = reduced(whole, _MOST_DRAFT)
-            draft = stand_in(option.candidate.family, small, option.quant, folder, draft_layers)
-            drafters.append(drafter_for(target, draft, size, threads))
-            scales.append(weights_read(whole) / weights_read(small) / scale)
-        text = [1] * max(target.size - ROOM, 1)
-        target.feed(text[:1], 0)  # the first pass pages the weights in
-        began = perf_counter()
-        target.feed(text[1:], 0)
-        rate = len(text) / (perf_counter() - began) / scale
-        timed = time_steps(target, drafters)
-    drafts = [share * factor for share, factor in zip(timed.drafts, scales, strict=True)]
-    return Timings(timed.step * scale, timed.verify, drafts), rate
-
-
-def _needs(brief: Brief, candidate: Candidate, tokens: int) -> dict[str, Any]:
-    teacher, student = brief.teacher.shape, candidate.shape
-    free = machine.free_disk(brief.folder)
-    cache, bound = plan.cache_bytes(tokens, candidate.features, free)
-    memory = plan.run_memory(teacher, student)
-    disk = cache + plan.run_disk(teacher, student, tokens, converts=brief.target is None)
-    lacking = [
-        machine.lacking(memory, machine.free_memory(), "memory"),
-        None if stored_run(brief.folder) else machine.lacking(disk, free, "disk"),
+def _too_short(budget: float | None, fixed: float) -> list[str]:
+    if not budget or fixed < budget / 2:
+        return []
+    return [
+        f"Converting, cutting and exporting alone take about {show_duration(fixed)}, which leaves "
+        f"too little of {show_duration(budget)} to learn from. Give a --budget several times that."
     ]
-    return {
-        "teacher_tokens": tokens,
-        "cache_bytes": cache,
-        "cache_limit_bytes": bound,
-        "memory_bytes": memory,
-        "disk_bytes": disk,
-        "reasons": [reason for reason in lacking if reason],
-    }
 
 
 def _why(best: dict[str, Any], rows: list[dict[str, Any]], lookup: float) -> list[str]:

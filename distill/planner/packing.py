@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import asdict, dataclass
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from distill.weights import Weights
 
 _TYPES = (("Q8_0", "Q8_0"), ("Q8_0", "Q4_0"), ("Q4_0", "Q8_0"), ("Q4_0", "Q4_0"))
 _HEAD_TOKENS = 16384
+_MOST_TRIED = 4 * 10**9  # parameters
 _ROWS = 64  # of vocabulary-sized distributions, held at once
 _WORTH_IT = 1.01  # what a rougher packing must gain, since timings are noisy
 
@@ -34,9 +36,9 @@ class Packing:
     head_tokens: int = 0  # all of them
 
 
-def packings(shape: Shape, quant: str | None) -> list[Packing]:
+def packings(shape: Shape, quant: str | None, memory: int | None) -> list[Packing]:
     """The most faithful first. A `quant` that the user chose leaves only trimming open."""
-    if 16 * shape.parameters > free_memory():  # all are loaded at once
+    if shape.parameters > min((memory or inf) / 16, _MOST_TRIED):  # all are loaded at once
         return [Packing(quant or _TYPES[0][0], quant or _TYPES[0][1])]
     if quant:
         types: tuple[tuple[str, str], ...] = ((quant, quant),)
@@ -63,7 +65,7 @@ def pack(
 ) -> dict[str, Any]:
     """`texts` are those trained on and those to judge by. `options` go to `convert`."""
     shape, keys, (trained, held_out) = Weights(student).shape, vocabulary_keys(target), texts
-    ways, threads = packings(shape, quant), placement.thread_count
+    ways, threads = packings(shape, quant, free_memory()), placement.thread_count
     uses = token_uses(trained, shape.vocab) if ways[-1].head_tokens else None
     model = Model(target, gpu_layers=gpu_layers_for(placement.device, placement.gpu_layers))
     layers = gpu_layers_for(placement.device, placement.draft_gpu_layers)
@@ -99,6 +101,15 @@ def pack(
         paths[best].replace(out)
         advance(1, f"{ways[best].body}, head {ways[best].head}")
     return {"types": tensor_types(out), **tried[best], "tried": tried}
+
+
+def pack_unmeasured(
+    student: Path, out: Path, vocabulary: Path, quant: str | None, **options: Any
+) -> dict[str, Any]:
+    """For a target that can't be loaded here."""
+    way = packings(Weights(student).shape, quant, None)[0]
+    convert(student, out, way.body, match=vocabulary_keys(vocabulary), head=way.head, **options)
+    return {"types": tensor_types(out), **asdict(way), "tried": []}
 
 
 def _agreements(target: Context, drafters: list[Drafter], samples: list[Sample]) -> list[float]:

@@ -13,6 +13,7 @@ from distill.cache import Cache
 from distill.errors import DistillError
 from distill.llamacpp import Model
 from distill.machine import Placement
+from distill.plan import CONVERSATION, TYPICALLY_WRITTEN
 from distill.progress import note, progress
 from distill.prompts import Prompt, fitting
 from distill.teacher.conversation import Script
@@ -22,8 +23,6 @@ from distill.template import Messages, Template
 from distill.units import show_count
 from distill.weights import Weights
 
-_TYPICAL_TOKENS = 280  # written in one conversation
-_SELF_PROMPTED_LENGTH = 352
 _MOST_ANSWERS = 8  # to each of the user's prompts
 _LONGEST = 4096
 _FEWEST = 6
@@ -61,10 +60,10 @@ def generate(
             used = allowance.used(total)
             advance(used, f"{show_count(total)} tokens")
             # However small the allowance, the first wave runs on until there are answers in it.
-            return used < 1 or (not cache.shards and total < _FEWEST * _TYPICAL_TOKENS // 2)
+            return used < 1 or (not cache.shards and total < _FEWEST * TYPICALLY_WRITTEN // 2)
 
-        while go_on(0) and (not cache.shards or tokens_left() > _FEWEST * _TYPICAL_TOKENS / 4):
-            wanted = max(round(tokens_left() / _TYPICAL_TOKENS), _FEWEST)
+        while go_on(0) and (not cache.shards or tokens_left() > _FEWEST * TYPICALLY_WRITTEN / 4):
+            wanted = max(round(tokens_left() / TYPICALLY_WRITTEN), _FEWEST)
             wave, length = _next_wave(scripts, wanted, writer, teacher.shape.context)
             if not (wave := wave[: cache.room // length]):
                 note("The cache has reached its planned limit, so the teacher stops here.")
@@ -88,7 +87,7 @@ def _next_wave(
     scripts: Iterator[Script], wanted: int, writer: Writer, context: int
 ) -> tuple[list[Script], int]:
     wave: list[Script] = []
-    length = _SELF_PROMPTED_LENGTH
+    length = CONVERSATION
     while len(wave) < min(wanted, writer.capacity(length)):
         wave.append(next(scripts))
         prompt = wave[-1][0]

@@ -4,20 +4,23 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from distill import plan
 from distill.cache import Sample
 from distill.compute import team
-from distill.compute.device import open_device
+from distill.compute.device import compute_dtype, open_device
 from distill.llamacpp import Model
 from distill.machine import Placement, free_memory
 from distill.teacher.conversation import Script
 from distill.teacher.endpoint import Endpoint
 from distill.teacher.engines import Engine, LlamaCppEngine, TorchEngine
 from distill.teacher.served import write_served_wave
+from distill.teacher.spread import SpreadEngine, gpu_room
 from distill.teacher.wave import write_wave
 from distill.weights import Weights
 
@@ -55,10 +58,10 @@ def writer_for(
 ) -> Writer:
     if url:
         return _Served(url, target)
-    # llama.cpp spreads one offloaded model over all GPUs, which leaves the others nothing to do.
-    if team.size() > 1 and (
-        not target.gpu_layers or _suits_torch(teacher, target, open_device(placement))
-    ):
+    # One model that is spread over all GPUs leaves the other workers nothing to do.
+    device = open_device(placement)
+    spread = target.gpu_layers or _spreads(teacher, target, device)
+    if team.size() > 1 and (not spread or _suits_torch(teacher, target, device)):
         return _Shared(teacher.path, target.file.parts[0], placement, layers)
     return _Local(teacher, target, placement, layers)
 
@@ -149,6 +152,8 @@ def _fastest_engine(
     engines: list[Engine] = [LlamaCppEngine(target, threads, layers)]
     if _suits_torch(teacher, target, device):
         engines.append(TorchEngine(teacher, device, layers=layers))
+    elif _spreads(teacher, target, device):
+        engines = [SpreadEngine(teacher.path, device, layers, max_memory=gpu_room())]
     sequences = min(32, _capacity(teacher, device, 256))
     held = min(_PROBED, teacher.shape.context // 2)
     rates = [_probe(engine, sequences, held) for engine in engines]
@@ -157,7 +162,15 @@ def _fastest_engine(
 
 def _suits_torch(teacher: Weights, target: Model, device: torch.device) -> bool:
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _own_memory()
-    return 4 * teacher.shape.parameters < 0.6 * room and teacher.shape.vocab == target.vocab_size
+    return plan.suits_torch(teacher.shape, room) and teacher.shape.vocab == target.vocab_size
+
+
+def _spreads(teacher: Weights, target: Model, device: torch.device) -> bool:
+    """Whether accelerate should hold it: torch has the GPUs for it, and llama.cpp has none."""
+    if device.type != "cuda" or teacher.gguf or target.gpu_layers or not find_spec("accelerate"):
+        return False
+    size = compute_dtype(device).itemsize * teacher.shape.parameters
+    return size < sum(gpu_room().values()) and teacher.shape.vocab == target.vocab_size
 
 
 def _own_memory() -> int:
@@ -176,10 +189,6 @@ def _probe(engine: Engine, sequences: int, held: int) -> float:
 
 
 def _capacity(teacher: Weights, device: torch.device, length: int) -> int:
-    """How many sequences to decode at once: enough to be bound by compute, if their KV fits."""
-    shape = teacher.shape
-    kv_bytes = 4 * shape.layers * shape.kv_heads * shape.head_size * length
-    if device.type == "cuda":
-        return int(np.clip(torch.cuda.mem_get_info(device)[1] // 4 // kv_bytes, 1, 256))
-    room = min(max(2 << 30, shape.parameters * 4), _own_memory() // 2)
-    return int(np.clip(room // kv_bytes, 1, 120))
+    on_gpu = device.type == "cuda"
+    memory = torch.cuda.mem_get_info(device)[1] if on_gpu else _own_memory()
+    return plan.sequences_at_once(teacher.shape, length, memory, on_gpu)

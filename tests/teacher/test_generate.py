@@ -15,7 +15,7 @@ from distill.llamacpp import Model
 from distill.machine import Placement
 from distill.models import as_gguf
 from distill.prompts import Prompt
-from distill.teacher import engines, kv
+from distill.teacher import engines, kv, spread
 from distill.teacher.conversation import Write
 from distill.teacher.generate import generate
 from distill.teacher.wave import write_wave
@@ -23,17 +23,51 @@ from distill.template import Template
 from distill.weights import Weights
 from tests import tiny
 
+CPU = torch.device("cpu")
+ENGINES = ["llama.cpp", "torch", "torch with the accelerators' cache", "accelerate"]
 
-@pytest.mark.parametrize("name", ["llama.cpp", "torch", "torch with the accelerators' cache"])
-def test_a_wave_keeps_transformers_distribution(folder_of, gguf_of, monkeypatch, name):
+
+@pytest.fixture
+def spread_engine(folder_of, monkeypatch, tmp_path):
+    """Over the only two devices that every machine has: memory and disk."""
+    monkeypatch.setattr(spread, "compute_dtype", lambda device: torch.float32)
+
+    def make(kind, layers=()):
+        placing = {"max_memory": {"cpu": 1_500_000}, "offload_folder": tmp_path}
+        engine = spread.SpreadEngine(folder_of(kind), CPU, layers, **placing)
+        assert set(engine.model.hf_device_map.values()) == {"cpu", "disk"}
+        return engine
+
+    return make
+
+
+@pytest.mark.parametrize("kind", ["falcon-40b", "llama"])
+@pytest.mark.parametrize("prefix", [[], [7, 8]])
+def test_accelerate_gives_our_own_engines_logits_and_states(folder_of, spread_engine, kind, prefix):
+    own = engines.TorchEngine(Weights(folder_of(kind)), CPU, exact_linear, (0, 2, 3))
+    results = []
+    for engine in (own, spread_engine(kind, (0, 2, 3))):
+        engine.start(prefix, 3, 16)
+        engine.step([[9, 10], [11, 12], [13, 14]])
+        engine.drop(0)
+        results.append((engine.step([[15], [16]]).numpy(), engine.states.numpy()))
+    assert all(tiny.error(theirs, ours) < 0.01 for ours, theirs in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_a_wave_keeps_transformers_distribution(
+    folder_of, gguf_of, spread_engine, monkeypatch, name
+):
     """Sequences share a prefix, read and write at different times, and end out of order."""
     if "accelerators" in name:
         monkeypatch.setattr(engines, "RowSumKV", kv.DenseKV)
         monkeypatch.setattr(kv, "compute_dtype", lambda device: torch.float32)
     if name == "llama.cpp":
         engine = engines.LlamaCppEngine(Model(gguf_of("qwen2")), 1)
+    elif name == "accelerate":
+        engine = spread_engine("qwen2")
     else:
-        engine = engines.TorchEngine(Weights(folder_of("qwen2")), torch.device("cpu"), exact_linear)
+        engine = engines.TorchEngine(Weights(folder_of("qwen2")), CPU, exact_linear)
     turns = [3, 40, 9, 9, 25]
     scripts = [
         [

@@ -133,7 +133,7 @@ def test_the_cache_has_the_teachers_distribution_despite_faults(folder_of, tmp_p
         )
 
 
-def test_a_run_trains_on_a_servers_text(folder_of, tmp_path, command, monkeypatch):
+def test_a_run_trains_on_a_servers_text(folder_of, tmp_path, command, monkeypatch, few_prompts):
     folder = folder_of()
     with mock(lambda body: completion(folder, body, "vLLM"), key="secret") as url:
         arguments = ["run", "--teacher", folder, "--teacher-url", url, "--tokens", "1k"]
@@ -146,7 +146,11 @@ def test_a_run_trains_on_a_servers_text(folder_of, tmp_path, command, monkeypatc
     stages = json.loads((tmp_path / "run/run.json").read_text())["stages"]
     first, *_, last = stages["train"]["curve"]
     assert stages["generate"]["engine"] == "a server" and last["kl"] < first["kl"]
-    assert command(*arguments)[0] == 0  # the server is no longer needed
+    assert command(*arguments, "--until", "export")[0] == 0  # the server is no longer needed
+    assert not (tmp_path / "run/target.gguf").exists()  # nor has the teacher been loaded
+    assert command("check", "--target", folder, "--draft", tmp_path / "run/draft.gguf")[0] == 0
+    code, shown, _ = command(*arguments, "--until", "eval", "--prompts", few_prompts)
+    assert code == 0 and "Verdict" in shown
 
 
 @pytest.mark.parametrize(

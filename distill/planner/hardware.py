@@ -1,0 +1,105 @@
+"""The machine that a plan is for: this one, timed, or one that is only described."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from timeit import repeat
+
+import numpy as np
+
+from distill import machine
+from distill.errors import DistillError
+from distill.llamacpp import gpu_layers_for
+from distill.machine import Placement
+
+
+@dataclass(frozen=True)
+class Processor:
+    """One GPU, or all of a CPU."""
+
+    flops: float  # of large products, in the training precision
+    exact_flops: float  # in float32
+    memory: int = 0  # a GPU's own
+    bandwidth: float = 0  # bytes a second, where a data sheet gives it
+
+
+# From the makers' data sheets: dense TFLOPS in bfloat16 and float32, GiB, and TB a second.
+_GPUS = {
+    "B200": (2250, 75, 178, 7.7),
+    "H200": (989, 67, 140, 4.8),
+    "H100": (989, 67, 79, 3.35),
+    "A100": (312, 19.5, 79, 2.0),
+    "A100-40GB": (312, 19.5, 39, 1.55),
+    "L40S": (362, 91, 44, 0.86),
+    "RTX5090": (209, 104, 31, 1.79),
+    "RTX4090": (165, 82, 23, 1.0),
+    "RTX3090": (71, 35, 23, 0.94),
+}
+_GPUS_IN_A_NODE, _CORES_FOR_A_GPU = 8, 8
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    processor: Processor
+    threads: int
+    gpus: int  # that torch has, on the first machine
+    workers: int  # on all machines
+    gpu_layers: int  # of the target, in llama.cpp; -1 is all
+    memory: int | None = None  # free; unknown for a described machine
+    disk: int | None = None
+
+    @property
+    def described(self) -> bool:
+        return self.memory is None
+
+
+def described(gpus: str, placement: Placement) -> Hardware:
+    """With a worker on each GPU, and a llama.cpp that is built for them."""
+    match = re.fullmatch(r"(?:([1-9]\d{0,3})[X*])?(.+)", gpus.upper().replace(" ", ""))
+    if not match or match[2] not in _GPUS:
+        raise DistillError(
+            f"--gpus {gpus} is unknown. Write it like 8xH100, with one of: {', '.join(_GPUS)}."
+        )
+    count, (flops, exact, memory, bandwidth) = int(match[1] or 1), _GPUS[match[2]]
+    near = min(count, _GPUS_IN_A_NODE)
+    return Hardware(
+        name=f"{count}x{match[2]}",
+        processor=Processor(flops * 1e12, exact * 1e12, memory << 30, bandwidth * 1e12),
+        threads=placement.threads or near * _CORES_FOR_A_GPU,
+        gpus=near,
+        workers=count,
+        gpu_layers=-1 if placement.gpu_layers is None else placement.gpu_layers,
+    )
+
+
+def this_machine(placement: Placement, folder: Path) -> Hardware:
+    processor, gpus = _timed(placement)
+    return Hardware(
+        name=machine.describe(),
+        processor=processor,
+        threads=placement.thread_count,
+        gpus=gpus,
+        workers=int(os.environ["WORLD_SIZE"]) if machine.under_torchrun() else 1,
+        gpu_layers=gpu_layers_for(placement.device, placement.gpu_layers),
+        memory=machine.free_memory(),
+        disk=machine.free_disk(folder),
+    )
+
+
+@cache
+def _timed(placement: Placement) -> tuple[Processor, int]:
+    """On torch's device. Planning needs no torch, and then numpy stands in."""
+    with suppress(ImportError, DistillError):
+        from distill.compute.device import gpu_memory, matmul_rate, open_device
+
+        device = open_device(placement)
+        memories = gpu_memory(device)
+        rates = matmul_rate(device), matmul_rate(device, exact=True)
+        return Processor(*rates, min(memories, default=0)), len(memories)
+    matrix = np.ones((1024, 1024), np.float32)
+    rate = 2 * len(matrix) ** 3 / min(repeat(lambda: matrix @ matrix, number=1))
+    return Processor(rate, rate), 0
