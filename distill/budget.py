@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 # Shares of the budget. Pruning scales with the text, and training takes what is left.
-GENERATE_UNTIL = {"prune": 0.36, "align": 0.6, "eagle3": 0.5}
+GENERATE_UNTIL = {"prune": 0.36, "align": 0.6, "eagle3": 0.6}
 PASSES = {"prune": 2, "align": 2, "eagle3": 4}  # over the text, when a run is sized by tokens
 
 _MEASURING_STEPS = 4000

@@ -12,7 +12,7 @@ import numpy as np
 
 from distill import machine
 from distill.errors import DistillError
-from distill.llamacpp import gpu_layers_for
+from distill.llamacpp import amx, gpu_layers_for
 from distill.machine import Placement
 
 
@@ -51,6 +51,7 @@ class Hardware:
     gpu_layers: int  # of the target, in llama.cpp; -1 is all
     memory: int | None = None  # free; unknown for a described machine
     disk: int | None = None
+    repacks: bool = False  # llama.cpp keeps a second copy of the weights, laid out for AMX
 
     @property
     def described(self) -> bool:
@@ -87,6 +88,7 @@ def this_machine(placement: Placement, folder: Path) -> Hardware:
         gpu_layers=gpu_layers_for(placement.device, placement.gpu_layers),
         memory=machine.free_memory(),
         disk=machine.free_disk(folder),
+        repacks=amx.in_use(),
     )
 
 

@@ -134,7 +134,10 @@ class Footprint:
         """In main memory, and on each GPU."""
         layers, size = self.hardware.gpu_layers, target_bytes(self.brief)
         offloaded = 1 if layers < 0 else min(layers / self.brief.teacher.shape.layers, 1)
-        return (1 - offloaded) * size, offloaded * size / self._all_gpus
+        host = (1 - offloaded) * size
+        if self.hardware.repacks:  # the file's own pages go when memory is short
+            host = min(2 * host, max(host, (self.hardware.memory or 0) / 2))
+        return host, offloaded * size / self._all_gpus
 
     @cached_property
     def _downloads(self) -> float:
