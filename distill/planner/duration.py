@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from distill import plan
 from distill.budget import GENERATE_UNTIL, PASSES, measuring_seconds
 from distill.eval.timing import Timings
+from distill.models import TARGET_QUANT
 from distill.planner.brief import Brief
 from distill.planner.candidates import Candidate
 from distill.planner.hardware import Hardware
@@ -16,6 +17,7 @@ MEASURED, ESTIMATED, BUDGET = "measured", "estimated", "budget"
 
 # Seconds for a weight, on one core: to read it as float32, to write it as F16, and to quantise it.
 _READING, _WRITING, _QUANTISING = 3e-9, 8e-9, 15e-9
+_K_QUANTISING = 180e-9  # which searches for its scales
 _RANKING = 5e-8  # seconds for each logit of a written token, on one core
 _OF_PEAK, _OF_A_GPUS_PEAK = 0.5, 0.3  # the share of the matmul rate that real work gets
 _GIVEN = 1.35  # tokens of text for each that the teacher writes
@@ -51,7 +53,7 @@ class Clock:
 
     def stages(self) -> dict[str, Duration]:
         brief, timed = self.brief, ESTIMATED if self.hardware.described else MEASURED
-        convert = Duration(brief.converts * self._packing(brief.teacher.shape))
+        convert = Duration(brief.converts * self._packing(brief.teacher.shape, TARGET_QUANT))
         budget = brief.seconds or 0
         allowed = max(self.generate_until * budget - convert.seconds, 0)
         tokens = brief.tokens or max(round(allowed / self._writing(10**9)), _LEAST_WRITTEN)
@@ -102,14 +104,15 @@ class Clock:
 
     def _export(self) -> Duration:
         student = self.candidate.shape
-        ways = len(packings(student, self.brief.quant, self.hardware.memory))
+        ways = packings(student, self.brief.quant, self.hardware.memory)
         judging = 3000 / self.reading_rate * weights_read(student)
         judging /= weights_read(self.brief.teacher.shape)
         timing = 100 * self.timings.step * self.brief.loads_target
-        return Duration(ways * (self._packing(student) + judging) + timing)
+        return Duration(sum(self._packing(student, way.body) + judging for way in ways) + timing)
 
-    def _packing(self, shape: Shape) -> float:
-        each = _READING + _WRITING + _QUANTISING / self.hardware.threads
+    def _packing(self, shape: Shape, quant: str) -> float:
+        quantising = _K_QUANTISING if "_K" in quant else _QUANTISING
+        each = _READING + _WRITING + quantising / self.hardware.threads
         return 2 + each * shape.parameters
 
     @property
