@@ -31,7 +31,7 @@ from distill.models import tokenizer_of, write_student
 from distill.prompts import built_in_prompts
 from distill.prune.cut import cut
 from distill.shape import Shape
-from distill.weights import Weights, open_model
+from distill.weights import Weights, open_gguf, open_model
 
 TOKENS = 2048  # to prune on
 
@@ -90,12 +90,14 @@ def student(scratch: Path) -> None:
         logits = context.feed(tokens[-1:])[0]
         tokens.append(int(logits.argmax()))
         finite &= bool(np.isfinite(logits).all() and logits.std() > 0)
-    types = tensor_types(out)
+    types, tensors = tensor_types(out), open_gguf(out).tensors
+    # llama.cpp keeps a Falcon's head at Q8_0, whatever its width.
+    in_blocks = {t.type.name for name, t in tensors.items() if "blk" in name and len(t.dims) > 1}
     conclude(
         {**shape.summary(), **usage.figures(), "file GiB": out.stat().st_size / GIB, **types},
         {
             "under 8 GiB": usage.memory < 8 * GIB,
-            "K-quants throughout": all(kind.endswith("_K") for kind in types),
+            "every block is K-quantised": all(kind.endswith("_K") for kind in in_blocks),
             "llama.cpp decodes with it": finite,
         },
     )
