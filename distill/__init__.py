@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from distill.errors import DistillError
+from distill.errors import DistillError, require_extra
 
 if TYPE_CHECKING:
     from distill.commands.chat import chat
@@ -14,9 +14,12 @@ if TYPE_CHECKING:
     from distill.commands.prune import prune_model
     from distill.commands.run import run
     from distill.commands.serve import serve
+    from distill.cotrain.callback import DraftCallback as DraftCallback
+    from distill.cotrain.cotrainer import CoTrainer as CoTrainer
     from distill.dropin.gguf_draft import GGUFDraft
     from distill.dropin.llama import Llama
 
+# Without the two that need torch, so that `import *` works in the base install.
 __all__ = [
     "DistillError",
     "GGUFDraft",
@@ -32,6 +35,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "CoTrainer": "cotrain.cotrainer",
+    "DraftCallback": "cotrain.callback",
     "GGUFDraft": "dropin.gguf_draft",
     "Llama": "dropin.llama",
     "chat": "commands.chat",
@@ -49,4 +54,6 @@ def __getattr__(name: str) -> Any:
     """Names load on first use, so that `import distill` and `--help` are quick."""
     if name not in _HOMES:
         raise AttributeError(f"module 'distill' has no attribute {name!r}")
+    if _HOMES[name].startswith("cotrain"):
+        require_extra("train", "co-training")
     return getattr(import_module(f"distill.{_HOMES[name]}"), name)

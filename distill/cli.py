@@ -31,13 +31,13 @@ Threads = Annotated[int | None, Option(help="By default, the physical cores.")]
 GpuLayers = Annotated[int | None, Option(help="Layers to offload; -1 is all.")]
 DraftGpuLayers = Annotated[int | None, Option(help="The same for the draft.")]
 Context = Annotated[int, Option(help="The most tokens in a prompt and its answer.")]
-Draft = Annotated[str | None, Option(help="A model, or lookup.")]
+Draft = Annotated[str | None, Option(help="A model, lookup or self.")]
 DraftMax = Annotated[str, Option(help="Tokens drafted a step.", metavar="N|auto")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Out = Annotated[str | None, Option(help="The run folder; by default runs/TEACHER.")]
 Budget = Annotated[str | None, Option(help="Wall-clock time: 90s, 30m (default), 2h.")]
 Tokens = Annotated[str | None, Option(help="Instead of a budget, text to write: 200k.")]
-Method = Annotated[str, Option(help="prune, align, eagle3, or auto: the fastest here.")]
+Method = Annotated[str, Option(help="prune, align, eagle3, medusa, or auto: the fastest here.")]
 Student = Annotated[str | None, Option(help="A small model to start from.", metavar="MODEL")]
 Target = Annotated[str | None, Option(help="The GGUF you will run.", metavar="GGUF")]
 TeacherUrl = Annotated[str | None, Option(help="A server to write its text.", metavar="URL")]
@@ -158,7 +158,9 @@ def check(target: Model, draft: Model, as_json: Json = False) -> None:
 @app.command("eval")
 def evaluate(
     target: Model,
-    drafts: Annotated[list[str], Option("--draft", help="A model, or lookup.", metavar="DRAFT")],
+    drafts: Annotated[
+        list[str], Option("--draft", help="A model, lookup or self.", metavar="DRAFT")
+    ],
     prompts: Prompts = None,
     limit: Annotated[int | None, Option(help="Use only the first N prompts.")] = None,
     max_tokens: int = 96,

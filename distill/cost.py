@@ -91,6 +91,23 @@ def ceiling(verify: list[float]) -> float:
     return max((drafted + 1) / cost for drafted, cost in enumerate(verify))
 
 
+def break_even(verify: list[float], draft: float, length: int | None) -> dict[str, float]:
+    """What a chain of this `length` must reach to be as fast as plain decoding.
+
+    Without one, the length that asks least. Above 1, even a perfect draft would lose.
+    """
+
+    def at(k: int) -> dict[str, float]:
+        spare = verify[min(k, len(verify) - 1)] * max((k + 1) / len(verify), 1) + k * draft - 1
+        chances = np.linspace(0, 1, 1001)
+        accepted = np.sum(chances[:, None] ** np.arange(1, k + 1), 1)
+        agreement = float(np.interp(spare, accepted, chances, right=spare / k))
+        return {"length": k, "acceptance": spare / k, "agreement": agreement}
+
+    lengths = [length] if length else range(1, len(verify))
+    return min(map(at, lengths), key=lambda row: row["agreement"])
+
+
 def expected_speedup(verify: list[float], draft: float, agreement: float) -> float:
     """Of the controller with n-grams and a model of this cost and top-1 agreement.
 

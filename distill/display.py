@@ -26,7 +26,8 @@ def show_report(report: dict[str, Any]) -> None:
     _say(tables.conditions(report), *verdict.cautions(report), "")
     _say(f"Verdict: {verdict.verdict(report)}", style="bold")
     for draft in verdict.worth_running(report):
-        _say("", f"To run {draft['name']} in our decoder, or in stock llama-server:")
+        stock = ", or in stock llama-server" * ("llama-server" in draft["commands"])
+        _say("", f"To run {draft['name']} in our decoder{stock}:")
         _say(*(f"  {command}" for command in draft["commands"].values()))
     if "run" in report:
         _say("", f"The draft and report.html are in {report['run']['folder']}")

@@ -7,6 +7,8 @@ the counts in a damaged file. This reads the header directly and refuses such fi
 import mmap
 import re
 import struct
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -44,6 +46,9 @@ class Tensor:
             result[piece] = gguf.dequantize(self.data[rows[piece]], self.type)
             self._let_go()
         return result
+
+    def rows(self, numbers: Sequence[int] | np.ndarray) -> "Tensor":
+        return Tensor((len(numbers), *self.dims[1:]), self.type, self.data[numbers])
 
     def copy(self) -> np.ndarray:
         data = self.data.copy()
@@ -92,6 +97,12 @@ class GGUFFile:
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.metadata[key].value if key in self.metadata else default
+
+    def altered(self, metadata: Metadata, tensors: dict[str, Tensor]) -> "GGUFFile":
+        """A view of the same files."""
+        view = copy(self)
+        view.metadata, view.tensors = metadata, tensors
+        return view
 
     def tokenizer_keys(self) -> Metadata:
         return {key: value for key, value in self.metadata.items() if key.startswith("tokenizer.")}

@@ -1,6 +1,7 @@
 """Writes a GGUF one tensor at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -36,6 +37,22 @@ class Pending:
 def write_gguf(
     path: Path, architecture: str, metadata: Metadata, tensors: dict[str, Pending]
 ) -> None:
+    with _begun(path, architecture, metadata, tensors) as writer:
+        for tensor in tensors.values():
+            writer.write_tensor_data(tensor.data())
+
+
+def write_header(
+    path: Path, architecture: str, metadata: Metadata, tensors: dict[str, Pending]
+) -> None:
+    with _begun(path, architecture, metadata, tensors) as writer:
+        writer.write_padding(writer.fout[0], writer.fout[0].tell())
+
+
+@contextmanager
+def _begun(
+    path: Path, architecture: str, metadata: Metadata, tensors: dict[str, Pending]
+) -> Iterator[Any]:
     writer = gguf.GGUFWriter(path, architecture)
     try:
         for key, field in metadata.items():
@@ -47,8 +64,7 @@ def write_gguf(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for tensor in tensors.values():
-            writer.write_tensor_data(tensor.data())
+        yield writer
     finally:
         writer.close()
 

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from distill.errors import DistillError, DoesNotFit
-from distill.eval.drafting import LOOKUP
+from distill.eval.drafting import FILELESS, LOOKUP
 from distill.eval.measure import Trial
 from distill.files import digest
 from distill.hub import locate
 from distill.models import require_compatible, tokenizer_of, vocabulary_of
+from distill.plan import HEAD_SHAPES
 from distill.planner.brief import AUTO, Brief
 from distill.planner.candidates import Candidate, candidates
 from distill.planner.choice import Plan, make_plan
@@ -78,16 +79,14 @@ class Job:
         prompts = fitting(prompts, template, room)
         if target and target != teacher.path:
             _require_same_ids(teacher.name, vocabulary, name)
-        if self.start and not same_language(
-            vocabulary.tokens, vocabulary_of(self.start.path).tokens
-        ):
+        cut = self.start if self.candidate.method == "prune" else None
+        if cut and not same_language(vocabulary.tokens, vocabulary_of(cut.path).tokens):
             raise DistillError(
-                f"{self.start.name} has another vocabulary than {name}. "
-                "Give a --student from the same family, or use --method prune."
+                f"{cut.name} has another vocabulary than {name}, so it can't be cut. "
+                "Drop --size, or give it that vocabulary first with: distill export --match"
             )
         for rival in self.rivals:
-            if rival != LOOKUP:
-                require_compatible(name, vocabulary, rival)
+            require_compatible(name, vocabulary, rival)
         rivals = [*self._sibling(vocabulary), *self.rivals, LOOKUP]
         return replace(self, prompts=prompts, rivals=list(dict.fromkeys(rivals)))
 
@@ -96,7 +95,7 @@ class Job:
             locate(weights.name)
             weights.verify()
         for rival in self.rivals:
-            if rival != LOOKUP:
+            if rival not in FILELESS:
                 locate(rival)
 
     def _sibling(self, vocabulary: Vocabulary) -> list[str]:
@@ -118,9 +117,9 @@ def decide(brief: Brief, stored: dict[str, Any] | None) -> tuple[Brief, Candidat
     if not brief.quant and was.get("quant", AUTO) != AUTO:
         brief = replace(brief, quant=was["quant"])
     found, notes = candidates(brief)
-    if brief.teacher_url and was.get("method") == "eagle3":
+    if brief.teacher_url and was.get("method") in HEAD_SHAPES:
         raise DistillError(
-            f"{brief.folder} makes an EAGLE-3 head, and a server gives no hidden states. "
+            f"{brief.folder} makes a head, and a server gives no hidden states. "
             "Drop --teacher-url, or choose another --out."
         )
     if stored:

@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,19 +10,23 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from distill.errors import DistillError
+from distill.eval.drafting import FILELESS, Source
 from distill.export.convert import FORMAT, convert, vocabulary_keys
 from distill.export.hf_tokenizer import write_tokenizer
 from distill.export.tokenizer import load_vocabulary
-from distill.families.eagle3 import DRAFT_IDS
+from distill.export.transplant import Transplant
+from distill.families.eagle3 import DRAFT_IDS, EAGLE3, HeadShape
 from distill.families.family import Family
+from distill.families.medusa import MEDUSA
 from distill.files import atomic, write_json
 from distill.gguf_writer import Pending
 from distill.hub import cache_home, locate
 from distill.llamacpp import Model
+from distill.llamacpp.head import head_refusal
 from distill.progress import note
 from distill.safetensors_file import write_safetensors
 from distill.shape import Shape
-from distill.vocab import Vocabulary, mismatches, take_rows
+from distill.vocab import Vocabulary, is_foreign, mismatches
 from distill.weights import Read, Weights, model_fingerprint, open_gguf
 
 TARGET_QUANT = "Q8_0"
@@ -66,8 +71,26 @@ def refusal(target: str | Path, draft: str | Path, problems: list[str]) -> str:
 
 
 def require_compatible(target: str | Path, vocabulary: Vocabulary, draft: str | Path) -> None:
-    if problems := mismatches(vocabulary, vocabulary_of(draft)):
+    """A foreign draft is translated. A near miss is refused, since its repair loses nothing."""
+    if draft in FILELESS:
+        return
+    own = vocabulary_of(draft)
+    if not (problems := mismatches(vocabulary, own)):
+        return
+    if reads_states(locate(draft, weights=False)):
+        raise DistillError(head_refusal(target, draft, problems))
+    if not is_foreign(vocabulary, own):
         raise DistillError(refusal(target, draft, problems))
+
+
+def draft_source(draft: str | Path) -> Source:
+    return draft if draft in FILELESS else as_gguf(draft)
+
+
+def reads_states(model: Path) -> bool:
+    if model.is_file():
+        return open_gguf(model).architecture in (EAGLE3.name, MEDUSA.name)
+    return isinstance(Weights(model).shape, HeadShape)
 
 
 def write_student(
@@ -101,12 +124,13 @@ def write_student(
             shutil.copyfile(file, scratch / file.name)
 
 
-def reading_as(rows: np.ndarray, read: Read) -> Read:
-    """`read`, with the token tables rearranged as `source_rows` says."""
+def in_vocabulary(target: Model, source: Weights, shape: Shape, read: Read) -> tuple[Shape, Read]:
+    """A model with the vocabulary of `source`, given the target's instead."""
+    tables = Transplant(target, tokenizer_of(source.path))
 
     def matched(name: str) -> np.ndarray:
-        return (
-            take_rows(read(name), rows) if name in ("embed.weight", "head.weight") else read(name)
-        )
+        if name == "head.weight":
+            return tables.head(read("embed.weight" if shape.tied else name))
+        return tables.embedding(read(name)) if name == "embed.weight" else read(name)
 
-    return matched
+    return replace(shape, vocab=target.vocab_size, tied=shape.tied and not tables.builds), matched

@@ -13,7 +13,7 @@ from distill.budget import GENERATE_UNTIL, PASSES, Allowance, measuring_seconds
 from distill.cache import Cache, Sample, token_uses
 from distill.compute import team
 from distill.compute.device import open_device
-from distill.eval.drafting import LOOKUP
+from distill.eval.drafting import Source
 from distill.eval.figures import Report
 from distill.eval.measure import measure
 from distill.eval.page import write_page
@@ -25,8 +25,8 @@ from distill.llamacpp import Model, gpu_layers_for
 from distill.machine import release_memory
 from distill.models import (
     TARGET_QUANT,
-    as_gguf,
-    reading_as,
+    draft_source,
+    in_vocabulary,
     short_name,
     tokenizer_of,
     vocabulary_of,
@@ -40,6 +40,7 @@ from distill.rundir import CHECKPOINT, STAGES, RunDir, remove_checkpoint, second
 from distill.shape import Shape
 from distill.teacher.generate import generate
 from distill.train.head_start import first_head
+from distill.train.medusa import first_heads
 from distill.units import show_duration
 from distill.vocab import source_rows
 from distill.weights import Read
@@ -59,7 +60,7 @@ class Pipeline:
             note(f"Converting {teacher.name} to {TARGET_QUANT}, into {self._target}")
             convert(teacher.path, self._target, TARGET_QUANT, name=short_name(teacher.name))
         rivals = job.rivals if until == "eval" else ()
-        self._rivals = {name: None if name == LOOKUP else as_gguf(name) for name in rivals}
+        self._rivals = {name: draft_source(name) for name in rivals}
         self._forget_what_is_stale()
         for stage in STAGES[: STAGES.index(until) + 1]:
             if stage in run.stages:
@@ -99,25 +100,26 @@ class Pipeline:
     def _prune(self) -> dict[str, Any]:
         """Makes the untrained student."""
         job, cache, target = self._job, self._cache(), self._tokenizer()
-        if job.candidate.method == "eagle3":
+        if job.candidate.method in plan.HEAD_SHAPES:
             return self._first_head(cache.split()[0], target)
         source, shape = job.candidate.source, job.candidate.shape
-        rows = source_rows(target.vocabulary.tokens, vocabulary_of(source.path).tokens)
         if job.candidate.method == "align":
-            self._write_untrained(shape, reading_as(rows, source.read), target)
+            self._write_untrained(*in_vocabulary(target, source, shape, source.read), target)
             return {}
+        rows = source_rows(target.vocabulary.tokens, vocabulary_of(source.path).tokens)
         samples = first_tokens(cache.split()[0], plan.calibration_tokens(cache.written, shape))
         samples = renumbered(samples, rows) if job.start else samples
         made = cut(source, shape, samples, self._device, self._folder, job.trial.seed)
-        self._write_untrained(made.shape, reading_as(rows, made.read), target)
+        self._write_untrained(*in_vocabulary(target, source, made.shape, made.read), target)
         return made.summary()
 
     def _first_head(self, samples: list[Sample], target: Model) -> dict[str, Any]:
-        teacher = self._brief.teacher
-        shape = plan.head_shape(replace(teacher.shape, vocab=target.vocab_size))
+        teacher, method = self._brief.teacher, self._job.candidate.method
+        shape = plan.HEAD_SHAPES[method](replace(teacher.shape, vocab=target.vocab_size))
         uses = token_uses(samples, teacher.shape.vocab)[: shape.vocab]
         draft_ids = np.array(common_tokens(vocabulary_keys(self._target), shape.draft_vocab, uses))
-        read = first_head(teacher, shape, draft_ids, samples, self._device, self._job.trial.seed)
+        start = first_heads if method == "medusa" else first_head
+        read = start(teacher, shape, draft_ids, samples, self._device, self._job.trial.seed)
         self._write_untrained(shape, read, target, draft_ids)
         return {}
 
@@ -127,7 +129,7 @@ class Pipeline:
         write_student(
             self._folder / "untrained",
             self._job.candidate.family,
-            replace(shape, vocab=target.vocab_size),
+            shape,
             read,
             target,
             self._vocabulary,
@@ -140,7 +142,7 @@ class Pipeline:
 
         job, cache = self._job, self._cache()
         course = Course(
-            method=job.candidate.method,
+            method="heal" if job.candidate.heals else job.candidate.method,
             start=self._start(),
             checkpoint=self._folder / CHECKPOINT,
             end=self._folder / "student",
@@ -150,7 +152,9 @@ class Pipeline:
             placement=self._brief.placement,
             seed=job.trial.seed,
         )
-        tokens = self._brief.tokens and PASSES[course.method] * sum(map(len, cache.split()[0]))
+        tokens = self._brief.tokens and PASSES[job.candidate.method] * sum(
+            map(len, cache.split()[0])
+        )
         step = 1 / job.plan["machine"]["plain_tokens_per_second"]
         seconds = self._seconds_until(1) - measuring_seconds(self._budget, step)
         return team.together(train, course, allowance=Allowance(seconds, tokens, self._run.save))
@@ -185,7 +189,7 @@ class Pipeline:
 
     def _eval(self) -> dict[str, Any]:
         job = self._job
-        own: dict[str, Path | None] = {"draft.gguf": self._folder / "draft.gguf"}
+        own: dict[str, Source] = {"draft.gguf": self._folder / "draft.gguf"}
         drafts = own | {
             f"./{name}" if name in own else name: path for name, path in self._rivals.items()
         }

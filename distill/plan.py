@@ -6,6 +6,7 @@ from math import log
 
 from distill.cache import MOST_BYTES, row_type
 from distill.errors import DistillError
+from distill.families import medusa
 from distill.families.eagle3 import HeadShape
 from distill.families.family import Family
 from distill.shape import Shape
@@ -18,6 +19,7 @@ _MOST_EMBEDDING = 0.55  # of the student
 _TOLERANCE = 0.1
 _MOST_CALIBRATION = 1 << 16  # tokens; each takes 4 bytes of disk for every channel of every layer
 _HEAD_SIZE, _DRAFT_VOCAB = 64, 8192
+_MEDUSA_HEADS = 3
 
 
 def student_shape(
@@ -85,8 +87,27 @@ def head_shape(teacher: Shape) -> HeadShape:
         rope={"rope_type": "default", "rope_theta": 1e12},
         target_hidden=teacher.hidden,
         target_layers=(min(2, last // 2), min(3 * teacher.layers // 4, last), last),
-        draft_vocab=min(max(_DRAFT_VOCAB, teacher.vocab // 8), teacher.vocab) // _BLOCK * _BLOCK,
+        draft_vocab=_draft_vocab(teacher),
     )
+
+
+def medusa_shape(teacher: Shape) -> HeadShape:
+    return medusa.medusa_shape(
+        teacher.layers,
+        layers=_MEDUSA_HEADS,
+        hidden=teacher.hidden,
+        ffn=max(teacher.hidden // 2 // _BLOCK, 1) * _BLOCK,
+        vocab=teacher.vocab,
+        context=teacher.context,
+        draft_vocab=_draft_vocab(teacher),
+    )
+
+
+HEAD_SHAPES = {"eagle3": head_shape, "medusa": medusa_shape}  # by method
+
+
+def _draft_vocab(teacher: Shape) -> int:
+    return min(max(_DRAFT_VOCAB, teacher.vocab // 8), teacher.vocab) // _BLOCK * _BLOCK
 
 
 def shallower(teacher: Shape, layers: int) -> Shape:

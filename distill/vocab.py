@@ -50,6 +50,14 @@ def mismatches(target: Vocabulary, draft: Vocabulary) -> list[str]:
     return found
 
 
+def is_foreign(target: Vocabulary, draft: Vocabulary) -> bool:
+    """Whether most ids mean something else, so that only text can pass between the two."""
+    if "none" in (target.kind, draft.kind):  # a stand-in
+        return False
+    same = sum(a == b for a, b in zip(target.tokens, draft.tokens, strict=False))
+    return same < 0.9 * min(len(target.tokens), len(draft.tokens))
+
+
 def same_language(target: list[str], draft: list[str]) -> bool:
     """Whether two vocabularies are variants of one tokenizer."""
     return len(set(target) & set(draft)) >= 0.9 * min(len(target), len(draft))
@@ -66,13 +74,6 @@ def source_rows(target: list[str], draft: list[str]) -> np.ndarray:
     if not same_language(target, draft):
         renamed.clear()
     return np.array([by_text.get(text, i if i in renamed else -1) for i, text in enumerate(target)])
-
-
-def take_rows(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`table` in the order of `source_rows`. New tokens get the mean row, which never wins."""
-    taken = table[rows]
-    taken[rows < 0] = table.mean(axis=0)
-    return taken
 
 
 def shared_prefix(sequences: Sequence[Sequence[int]]) -> int:

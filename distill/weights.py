@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType
 from distill.errors import DistillError
 from distill.families import family_of
 from distill.families.eagle3 import DRAFT_IDS, EAGLE3, HeadShape, is_head
+from distill.families.medusa import MEDUSA
 from distill.families.metadata import read_metadata
 from distill.files import fingerprint, read_json
 from distill.gguf_file import GGUFFile, Tensor, is_gguf, split_parts
@@ -31,9 +32,9 @@ class Weights:
                 self.shape = read_metadata(self.family, self.gguf)
             else:
                 config = _read_config(path)
-                self.family = (
-                    EAGLE3 if is_head(config) else family_of(str(config.get("model_type")))
-                )
+                kind = str(config.get("model_type"))
+                head = MEDUSA if kind == MEDUSA.name else EAGLE3
+                self.family = head if is_head(config) else family_of(kind)
                 self.shape = self.family.read_config(config)
             self._dims = self.shape.tensors()
         except DistillError as error:
@@ -55,7 +56,7 @@ class Weights:
         return tensor.floats(places)
 
     def draft_ids(self) -> np.ndarray:
-        """Of an EAGLE-3 head: the token that each of its output rows stands for."""
+        """Of a head: the token that each of its output rows stands for."""
         assert isinstance(self.shape, HeadShape)
         found, rows = map_shards(self.path).get(DRAFT_IDS), self.shape.draft_vocab
         if not found or (found.type, found.dims) != (GGMLQuantizationType.I64, (rows,)):
@@ -90,7 +91,7 @@ def open_model(model: str | Path) -> Weights:
     """A model that writes text on its own. No weights are fetched."""
     weights = Weights(locate_config(model), str(model))
     if isinstance(weights.shape, HeadShape):
-        raise DistillError(f"{model} is an EAGLE-3 head. Give a whole language model.")
+        raise DistillError(f"{model} is only a head. Give a whole language model.")
     return weights
 
 

@@ -7,19 +7,38 @@ from distill.cost import AssumedCosts, Costs
 from distill.errors import BadValue
 from distill.eval.drafters import Drafter, NeuralDrafter
 from distill.eval.drafters.eagle import EagleDrafter
+from distill.eval.drafters.foreign import ForeignDrafter
 from distill.eval.drafters.lookup import LookupDrafter
+from distill.eval.drafters.medusa import MedusaDrafter
 from distill.eval.drafters.model import ModelDrafter
 from distill.eval.proposers import Proposer
 from distill.eval.proposers.controller import Controller
 from distill.eval.proposers.fixed import FixedLength
+from distill.eval.self_draft import self_draft
 from distill.gguf_file import GGUFFile
-from distill.llamacpp import HEAD_TOKENS, Context, HeadContext, Model, TrimmedContext
+from distill.llamacpp import (
+    HEAD_TOKENS,
+    MEDUSA,
+    Context,
+    HeadContext,
+    MedusaFile,
+    MedusaHeads,
+    Model,
+    Spelling,
+    TrimmedContext,
+)
+from distill.progress import note
+from distill.vocab import is_foreign
 
-LOOKUP = "lookup"
+LOOKUP, SELF = FILELESS = "lookup", "self"
+MODEL, EAGLE3, TRANSLATED = "model", "eagle3", "translated"  # the other kinds, with MEDUSA
 LONGEST_DRAFT = 64
 
 _USUAL_SHARE = 0.15  # of an unknown target's step
 _OVERHEAD = 1.3  # a small model takes longer than its size suggests
+
+Draft = Model | MedusaFile
+Source = Path | str  # a GGUF, or one of FILELESS
 
 
 def require_length(draft_max: int | None) -> None:
@@ -27,29 +46,58 @@ def require_length(draft_max: int | None) -> None:
         raise BadValue(f"draft_max is {draft_max!r}. Give a number from 0 to {LONGEST_DRAFT}.")
 
 
-def load(path: Path, gpu_layers: int) -> Model:
-    """A draft. One with a trimmed head runs from a copy, so its own weights stay on disk."""
-    model = Model(path, gpu_layers=gpu_layers, vocab_only=HEAD_TOKENS in GGUFFile(path).metadata)
+def load(path: Path, gpu_layers: int) -> Draft:
+    """One with a trimmed head runs from a copy, so its own weights stay on disk."""
+    if (file := GGUFFile(path)).architecture == MEDUSA:
+        return MedusaFile(path)
+    model = Model(path, gpu_layers=gpu_layers, vocab_only=HEAD_TOKENS in file.metadata)
     if not model.is_head:
         model.require_rollback()
     return model
 
 
+def load_for(target: Model, source: Source, gpu_layers: int, threads: int) -> Draft | None:
+    if source == LOOKUP:
+        return None
+    if source == SELF:
+        return self_draft(target, gpu_layers, threads)
+    draft = load(Path(source), gpu_layers)
+    if kind_of(draft, target) == TRANSLATED:
+        note(f"{draft.name} has another vocabulary, so its guesses are translated through text.")
+    return draft
+
+
+def kind_of(draft: Draft | None, target: Model) -> str:
+    """Of a draft in a file, or of lookup."""
+    if isinstance(draft, MedusaFile):
+        return MEDUSA
+    if not draft or draft.is_head:
+        return EAGLE3 if draft else LOOKUP
+    return TRANSLATED if is_foreign(target.vocabulary, draft.vocabulary) else MODEL
+
+
 def drafter_for(
-    target: Context | None, draft: Model, size: int, threads: int, scratch: Path | None = None
+    target: Context | None, draft: Draft, size: int, threads: int, scratch: Path | None = None
 ) -> NeuralDrafter:
     """`scratch` takes any file that it needs, in place of the cache."""
-    if draft.is_head:
+    if isinstance(draft, MedusaFile) or draft.is_head:
         if not target:
             raise BadValue(
-                f"{draft.name} is an EAGLE-3 head, and llama_cpp.Llama can't give it the target's "
-                "hidden states. Use distill.Llama(draft_model=...)."
+                f"{draft.name} reads the target's hidden states, which llama_cpp.Llama can't give "
+                "it. Use distill.Llama(draft_model=...)."
             )
+        if isinstance(draft, MedusaFile):
+            return MedusaDrafter(MedusaHeads(draft, target.model, threads), target)
         return EagleDrafter(HeadContext(draft, target, threads), target)
+    foreign = target and kind_of(draft, target.model) == TRANSLATED
+    size = size * 3 // 2 if foreign else size  # it may need more tokens for the same text
     trimmed = HEAD_TOKENS in draft.file.metadata
     context = (
         TrimmedContext(draft, size, threads, scratch) if trimmed else Context(draft, size, threads)
     )
+    if target and foreign:
+        own = ModelDrafter(context, context.vocab_size)
+        return ForeignDrafter(own, Spelling(target.model), Spelling(draft))
     return ModelDrafter(context, (target or context).vocab_size)
 
 
@@ -59,15 +107,15 @@ class Drafting:
     def __init__(
         self,
         target: Context | None,
-        draft: Model | None,
+        draft: Draft | None,
         size: int,
         threads: int,
         on_gpu: bool = False,
     ) -> None:
-        known = target or draft
-        assert known
-        lookup, share = LookupDrafter(known.vocab_size), _USUAL_SHARE
         model = drafter_for(target, draft, size, threads) if draft else None
+        known = target or draft
+        assert isinstance(known, Context | Model)
+        lookup, share = LookupDrafter(known.vocab_size), _USUAL_SHARE
         if target and draft:
             share = _OVERHEAD * draft.step_bytes / target.model.step_bytes
         self.drafter: Drafter = model or lookup

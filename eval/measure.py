@@ -5,10 +5,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distill import machine
-from distill.cost import ceiling
+from distill.cost import break_even, ceiling
 from distill.errors import DistillError
 from distill.eval import figures
-from distill.eval.drafting import LONGEST_DRAFT, Drafting, load
+from distill.eval.drafting import (
+    EAGLE3,
+    LONGEST_DRAFT,
+    MODEL,
+    SELF,
+    Draft,
+    Drafting,
+    Source,
+    kind_of,
+    load_for,
+)
 from distill.eval.figures import Report
 from distill.eval.race import Contender, Race, Round, answer
 from distill.eval.sampling import Sampler
@@ -55,13 +65,13 @@ class Trial:
 
 def measure(
     target: tuple[str, Path],
-    drafts: dict[str, Path | None],
+    drafts: dict[str, Source],
     prompts: list[Prompt],
     trial: Trial,
     placement: Placement,
     seconds: float | None = None,
 ) -> Report:
-    """`drafts` maps names to GGUFs, or None for lookup. To fit `seconds`, it measures less."""
+    """`drafts` are by name. To fit `seconds`, it measures less."""
     began = time.monotonic()
     model = Model(target[1], gpu_layers=gpu_layers_for(placement.device, placement.gpu_layers))
     model.require_rollback()
@@ -73,16 +83,17 @@ def measure(
     stock_verify = batch_seconds(model, threads, LONGEST + 1)
     context = Context(model, size, threads)
     layers = gpu_layers_for(placement.device, placement.draft_gpu_layers)
-    models = {name: load(path, layers) for name, path in drafts.items() if path}
-    loaded = [Drafting(context, models.get(name), size, threads) for name in drafts]
+    models = {name: load_for(model, source, layers, threads) for name, source in drafts.items()}
+    kinds = {n: SELF if drafts[n] == SELF else kind_of(m, model) for n, m in models.items()}
+    loaded = [Drafting(context, draft, size, threads) for draft in models.values()]
     contenders = [Contender(d.drafter, d.proposer(trial.draft_max)) for d in loaded]
     _warm_up(context, template, contenders, trial)
     context.rewind(max(min(len(context.tokens[0]), context.size - ROOM), 1))
     timings = time_steps(context, [draft.drafter for draft in loaded])
     stock_steps = {
-        name: draft_seconds(models[name], threads, share * stock_verify[0])
-        for name, share in zip(drafts, timings.drafts, strict=True)
-        if name in models
+        name: draft_seconds(draft, threads, share * stock_verify[0])
+        for (name, draft), share in zip(models.items(), timings.drafts, strict=True)
+        if isinstance(draft, Model) and kinds[name] in (MODEL, EAGLE3)
     }
     if seconds is not None:
         steps = (seconds - (time.monotonic() - began)) / timings.step
@@ -100,15 +111,16 @@ def measure(
             rounds.append(race.run_round(number, tokens, prompt.category, redo=spent < 0.8))
         advance(1, f"{len(rounds)} prompts")
     results = []
-    for index, (name, path) in enumerate(drafts.items()):
+    for index, (name, source) in enumerate(drafts.items()):
         found = figures.draft_figures(rounds, index, trial.temperature == 0)
         length, estimate = best_length(stock_verify, stock_steps.get(name, 0), found["agreement"])
-        found["llama_server_estimate"] = estimate if path else None
-        found["cost"], head = timings.drafts[index], name in models and models[name].is_head
+        found["llama_server_estimate"] = estimate if name in stock_steps else None
+        found["cost"], found["weight_bytes"] = timings.drafts[index], _own_bytes(models[name])
+        found["break_even"] = break_even(timings.verify, found["cost"], trial.draft_max)
         found["commands"] = commands(
-            target[1], path, trial.draft_max, trial.draft_max or length, head=head
+            target[1], source, kinds[name], trial.draft_max, trial.draft_max or length
         )
-        results.append({"name": name, "draft_max": trial.draft_max, **found})
+        results.append({"name": name, "kind": kinds[name], "draft_max": trial.draft_max, **found})
     return {
         "format": FORMAT,
         "target": target[0],
@@ -128,6 +140,12 @@ def measure(
         "drafts": results,
         "best": figures.best_draft(results),
     }
+
+
+def _own_bytes(draft: Draft | None) -> int:
+    if not draft or (isinstance(draft, Model) and draft.shares_weights):
+        return 0
+    return sum(tensor.data.nbytes for tensor in draft.file.tensors.values())
 
 
 def _shortened(trial: Trial, steps: float, prompts: int, drafts: int) -> Trial:

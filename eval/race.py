@@ -128,7 +128,7 @@ def agreement(
         context = prompt + answer[: start + len(chosen) - 1]
         if sampler.greedy:
             if target.states.layers:  # a head reads them
-                target.feed(context[len(target.tokens[0]) :], 0)
+                target.feed_for_states(context[len(target.tokens[0]) :])
             p = one_hot(np.array(chosen), target.model.vocab_size)
         else:
             p = sampler.probs(target.feed(context[len(target.tokens[0]) :], len(chosen)))

@@ -14,6 +14,7 @@ def drafts_table(report: Report) -> Rows:
         "length",
         "agree",
         "accept",
+        "breaks even at",
         "per step",
         "tokens/s",
         "speed-up",
@@ -21,18 +22,26 @@ def drafts_table(report: Report) -> Rows:
         "same",
     ]
     speed = f"{report['plain']['tokens_per_second']:.1f}"
-    rows = [header, ["none", "", "", "", "1.00", speed, "1.00x", "", ""]]
+    rows = [header, ["none", "", "", "", "", "1.00", speed, "1.00x", "", ""]]
     for draft in report["drafts"]:
         rows.append([
             draft["name"],
             str(draft["draft_max"] or "auto"),
-            *(f"{draft[name]:.2f}" for name in ("agreement", "acceptance", "tokens_per_step")),
+            *(f"{draft[name]:.2f}" for name in ("agreement", "acceptance")),
+            _break_even(draft.get("break_even")),
+            f"{draft['tokens_per_step']:.2f}",
             f"{draft['tokens_per_second']:.1f}",
             f"{draft['speedup']:.2f}x",
             "{:.2f}-{:.2f}".format(*draft["speedup_ci95"]),
             "" if draft["identical"] is None else f"{draft['identical']:.0%}",
         ])  # fmt: skip
     return rows
+
+
+def _break_even(point: dict[str, float] | None) -> str:
+    if not point:
+        return ""
+    return "never" if point["acceptance"] > 1 else "{acceptance:.2f} of {length}".format(**point)
 
 
 def categories_table(report: Report) -> Rows:

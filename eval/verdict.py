@@ -3,10 +3,17 @@
 import shlex
 from pathlib import Path
 
-from distill.eval.drafting import LOOKUP
+from distill.eval.drafting import EAGLE3, LOOKUP, SELF, TRANSLATED, Source
 from distill.eval.figures import Figures, Report
+from distill.llamacpp import MEDUSA
 
 _LITTLE_USE, _PROMISING = 0.25, 1.15
+_ONLY_OURS = {
+    SELF: "skips layers of the target, which stock llama.cpp can't do.",
+    MEDUSA: "holds Medusa heads, which stock llama.cpp can't load.",
+    TRANSLATED: "has another vocabulary, and was translated through text. Stock llama.cpp needs "
+    "it transplanted first, with: distill export --match",
+}
 
 
 def verdict(report: Report) -> str:
@@ -42,6 +49,8 @@ def cautions(report: Report) -> list[str]:
             f"{max(flip['logit_gap'] for flip in flips):.2f} apart."
         )
     for draft in report["drafts"]:
+        if limit := _ONLY_OURS.get(draft.get("kind")):
+            found.append(f"{draft['name']} {limit}")
         if draft["name"] != LOOKUP and (share := draft.get("model_share", 1)) < _LITTLE_USE:
             found.append(
                 f"{draft['name']} was worth running in only {share:.0%} of steps, so its speed is "
@@ -65,21 +74,15 @@ def worth_running(report: Report) -> list[Figures]:
 
 
 def commands(
-    target: Path, draft: Path | None, fixed: int | None, length: int, *, head: bool = False
+    target: Path, draft: Source, kind: str, fixed: int | None, length: int
 ) -> dict[str, str]:
-    """How to run a draft; None is lookup. llama-server needs a `length` even if none is `fixed`."""
-    ours: list[object] = ["distill", "serve", "--target", target, "--draft", draft or LOOKUP]
-    ours += ["--draft-max", fixed] if fixed else []
+    """How to run a draft. llama-server needs a `length` even if none is `fixed`."""
+    ours: list[object] = ["distill", "serve", "--target", target, "--draft", draft]
+    found = {"draftsmith": ours + (["--draft-max", fixed] if fixed else [])}
     stock: list[object] = ["llama-server", "-m", target, "--spec-type"]
-    if draft:  # older builds stop drafting early unless p-min is given
-        stock += [
-            "draft-eagle3" if head else "draft-simple",
-            "-md",
-            draft,
-            "--spec-draft-n-max",
-            length,
-        ]
-        stock += ["--spec-draft-p-min", 0]
-    else:
-        stock += ["ngram-simple"]
-    return {"draftsmith": shlex.join(map(str, ours)), "llama-server": shlex.join(map(str, stock))}
+    if kind == LOOKUP:
+        found["llama-server"] = [*stock, "ngram-simple"]
+    elif kind not in _ONLY_OURS:  # older builds stop drafting early unless p-min is given
+        stock += ["draft-eagle3" if kind == EAGLE3 else "draft-simple", "-md", draft]
+        found["llama-server"] = [*stock, "--spec-draft-n-max", length, "--spec-draft-p-min", 0]
+    return {program: shlex.join(map(str, words)) for program, words in found.items()}

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -13,26 +13,28 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValue, GGUFValueType, LlamaFileType, TokenType
 
 from distill.errors import DistillError
-from distill.export.tokenizer import tokenizer_keys
+from distill.export.tokenizer import load_vocabulary, tokenizer_keys
+from distill.export.transplant import Transplant
 from distill.families.eagle3 import DRAFT_IDS, HeadShape
 from distill.families.metadata import ROPE_DIVISORS, write_metadata
 from distill.families.rope import llama3_divisors
 from distill.files import atomic
 from distill.gguf_file import Metadata, Tensor
 from distill.gguf_writer import Pending, write_gguf
-from distill.llamacpp import HEAD_TOKENS, QUANTS, TRIMMABLE, quantise
+from distill.llamacpp import HEAD_TOKENS, MEDUSA, QUANTS, TRIMMABLE, quantise
 from distill.machine import require_disk
 from distill.progress import note
-from distill.vocab import same_language, source_rows, take_rows
 from distill.weights import Weights, open_gguf
 
 MADE_BY = "draftsmith.format"
+TRANSPLANTED = "draftsmith.transplanted"  # and not trained since
 FORMAT = 1
 
 _TOKENS = "tokenizer.ggml.tokens"
 _PRIOR, _FLAT = 0.1, 300  # of the guess that a token's use falls with its id
 _TILE = 32  # llama.cpp's fastest kernels need row counts that divide by this
-_BY_TOKEN = ("token_embd.weight", "output.weight", "output.bias")
+_HEAD = ("output.weight", "output.bias")
+_WRITABLE = (Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q5_0, Type.Q4_0)  # by the gguf package
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ def convert(
             )
         ids = sorted(map(int, head_tokens))
         metadata[HEAD_TOKENS] = GGUFValue(ids, GGUFValueType.ARRAY, GGUFValueType.INT32)
+    if quant and contents.architecture == MEDUSA:
+        contents, quant = replace(contents, tensors=_quantised_here(contents, quant, head)), None
     written_as_asked = quant is None or (model.is_dir() and quant in ("F16", "F32"))
     size = sum(tensor.size for tensor in contents.tensors.values())
     require_disk(size if written_as_asked else 2 * size, out)
@@ -168,37 +172,65 @@ def _from_gguf(path: Path) -> _Contents:
 
 
 def _matched(contents: _Contents, keys: Metadata) -> _Contents:
-    wanted, own = keys[_TOKENS].value, contents.metadata[_TOKENS].value
-    if not same_language(wanted, own):
-        note(
-            "warning: the draft lacks many of the target's tokens, so it "
-            "will guess poorly until it is trained: distill run --method align --student DRAFT"
-        )
-    rows = source_rows(wanted, own)
-    moved = not np.array_equal(rows, np.arange(len(own)))
-    if moved and DRAFT_IDS in contents.tensors:
-        raise DistillError(
-            "an EAGLE-3 head serves only the model that it was trained on, and this target has "
-            "other tokens. Make one for it: distill run --method eagle3"
-        )
-    tensors = {
-        name: _with_rows(tensor, rows) if moved and name in _BY_TOKEN else tensor
-        for name, tensor in contents.tensors.items()
-    }
-    stale = ("tokenizer.", HEAD_TOKENS) if moved else "tokenizer."
-    metadata = {k: v for k, v in contents.metadata.items() if not k.startswith(stale)} | keys
-    metadata[f"{contents.architecture}.vocab_size"] = GGUFValue(len(rows), GGUFValueType.UINT32)
+    own = {key: value for key, value in contents.metadata.items() if key.startswith("tokenizer.")}
+    tensors, metadata = dict(contents.tensors), dict(contents.metadata)
+    if keys[_TOKENS].value != own[_TOKENS].value:
+        transplant = Transplant(load_vocabulary(keys, "the target"), load_vocabulary(own))
+        if not np.array_equal(transplant.rows, np.arange(len(own[_TOKENS].value))):
+            tensors |= _transplanted(contents, transplant)
+            metadata.pop(HEAD_TOKENS, None)
+        if transplant.builds:
+            metadata[TRANSPLANTED] = GGUFValue(True, GGUFValueType.BOOL)
+            note(
+                f"{np.mean(transplant.rows < 0):.0%} of the tokens were built from pieces. "
+                "Training heals them: distill run --teacher TARGET --student DRAFT"
+            )
+    size = GGUFValue(len(keys[_TOKENS].value), GGUFValueType.UINT32)
+    metadata = {key: value for key, value in metadata.items() if key not in own} | keys
+    metadata[f"{contents.architecture}.vocab_size"] = size
     return replace(contents, metadata=metadata, tensors=tensors)
 
 
-def _with_rows(table: Pending, rows: np.ndarray) -> Pending:
+def _transplanted(contents: _Contents, transplant: Transplant) -> dict[str, Pending]:
+    if DRAFT_IDS in contents.tensors:
+        raise DistillError(
+            "a head serves only the model that it was trained on, and this target has "
+            f"other tokens. Make one for it: distill run --method {contents.architecture}"
+        )
+    embedding = contents.tensors["token_embd.weight"]
+    heads = {name: t for name, t in contents.tensors.items() if name in _HEAD}
+    if transplant.builds and contents.architecture in TRIMMABLE:  # these may have a head apart
+        heads.setdefault("output.weight", embedding)
+    return {
+        "token_embd.weight": _rebuilt(embedding, transplant.rows, transplant.embedding),
+        **{name: _rebuilt(head, transplant.rows, transplant.head) for name, head in heads.items()},
+    }
+
+
+def _rebuilt(
+    table: Pending, rows: np.ndarray, build: Callable[[np.ndarray], np.ndarray]
+) -> Pending:
     dims = (len(rows), *table.dims[1:])
     if rows.min() >= 0 and len(dims) > 1:  # whole rows move as they are, in any type
         return Pending(dims, table.type, lambda: table.data()[rows])
-    # New rows must be quantised, and the gguf package writes no K-quants.
-    writable = table.type in (Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q5_0, Type.Q4_0)
 
     def floats() -> np.ndarray:
-        return take_rows(Tensor(table.dims, table.type, table.data().view(np.uint8)).floats(), rows)
+        return build(Tensor(table.dims, table.type, table.data().view(np.uint8)).floats())
 
-    return Pending.of_floats(dims, table.type if writable else Type.Q8_0, floats)
+    return Pending.of_floats(dims, table.type if table.type in _WRITABLE else Type.Q8_0, floats)
+
+
+def _quantised_here(contents: _Contents, quant: str, head: str | None) -> dict[str, Pending]:
+    """For an architecture that llama.cpp's quantiser does not know."""
+    if any(Type.__members__.get(name) not in _WRITABLE for name in (quant, head or quant)):
+        raise DistillError(f"Medusa heads can't be {quant}. Use F32, F16, Q8_0, Q5_0 or Q4_0.")
+
+    def again(name: str, old: Pending) -> Pending:
+        if len(old.dims) == 1 or old.dims[-1] % _TILE:
+            return old
+        kind = Type[(head or quant) if name in _HEAD else quant]
+        return Pending.of_floats(
+            old.dims, kind, lambda: Tensor(old.dims, old.type, old.data().view(np.uint8)).floats()
+        )
+
+    return {name: again(name, tensor) for name, tensor in contents.tensors.items()}

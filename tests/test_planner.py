@@ -12,7 +12,7 @@ import distill
 from distill import cost, hub, machine
 from distill.eval.timing import Timings
 from distill.families import family_of
-from distill.llamacpp import Context
+from distill.llamacpp import Context, Model
 from distill.planner import pace, stand_in
 from distill.weights import Weights
 from tests import tiny
@@ -89,7 +89,7 @@ def test_a_reduced_stand_in_of_every_family_runs(folder_of, tmp_path, kind):
     weights = Weights(folder_of(kind))
     shape = stand_in.reduced(weights.shape, 150_000)
     assert shape.parameters < weights.shape.parameters / 2
-    model = stand_in.stand_in(family_of(weights.family.name), shape, "Q4_K_M", tmp_path, 0)
+    model = Model(stand_in.stand_in(family_of(weights.family.name), shape, "Q4_K_M", tmp_path))
     assert Context(model, 8, 1).feed([1, 2]).shape == (1, tiny.VOCAB)
 
 

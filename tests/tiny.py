@@ -13,6 +13,7 @@ from distill.llamacpp import Context, Model
 
 VOCAB = 512
 TEXT = (files("distill.teacher") / "seeds.toml").read_text()
+FOREIGN_TEXT = TEXT[:2500] + TEXT[::-1][:1500] + " 1984 日本語 naïve" * 9
 TOKENS = np.random.default_rng(0).integers(5, VOCAB, 48).tolist()
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -43,21 +44,24 @@ CONFIGS = {
 
 
 @cache
-def _tokenizer():
+def _tokenizer(foreign=False):
+    """The foreign one has other ids, other merges and other special tokens."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=VOCAB,
-        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        special_tokens=["<|endoftext|>", "<|pad|>" if foreign else "<|im_start|>", "<|im_end|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator([TEXT], trainer)
+    tokenizer.train_from_iterator([FOREIGN_TEXT if foreign else TEXT], trainer)
     return tokenizer
 
 
-def make(folder, kind="llama", seed=0, template=CHATML, dtype=torch.float32, **changes):
+def make(
+    folder, kind="llama", seed=0, template=CHATML, dtype=torch.float32, foreign=False, **changes
+):
     model_type, options = CONFIGS[kind]
     options = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 2} | options | changes
     torch.manual_seed(seed)
@@ -70,7 +74,7 @@ def make(folder, kind="llama", seed=0, template=CHATML, dtype=torch.float32, **c
         weight.data.normal_(mean, 0.08 if weight.dim() > 1 else 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size="1MB")
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=_tokenizer(),
+        tokenizer_object=_tokenizer(foreign),
         bos_token="<|endoftext|>",
         eos_token="<|im_end|>",
         chat_template=template,

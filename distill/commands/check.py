@@ -2,8 +2,9 @@ from pathlib import Path
 from typing import Any
 
 from distill.hub import locate
+from distill.llamacpp import MEDUSA
 from distill.llamacpp.head import misfits
-from distill.models import vocabulary_of
+from distill.models import reads_states, vocabulary_of
 from distill.vocab import mismatches
 from distill.weights import open_gguf, outline
 
@@ -15,13 +16,16 @@ def check_draft(target: str | Path, draft: str | Path) -> dict[str, Any]:
     """
     problems = mismatches(vocabulary_of(target), vocabulary_of(draft))
     path = locate(draft, weights=False)
-    if is_head := path.is_file() and (file := open_gguf(path)).architecture == "eagle3":
-        problems += misfits(file, *outline(locate(target, weights=False)))
+    kind = outline(path)[0]
+    if kind == "eagle3" and path.is_file():
+        problems += misfits(open_gguf(path), *outline(locate(target, weights=False)))
+    elif kind == MEDUSA:
+        problems.append("stock llama.cpp can't load Medusa heads, which run only in our decoder")
     return {
         "format": 1,
         "target": str(target),
         "draft": str(draft),
         "compatible": not problems,
         "problems": problems,
-        "head": is_head,
+        "head": reads_states(path),
     }

@@ -3,12 +3,11 @@ from pathlib import Path
 from typing import Any
 
 from distill.errors import DistillError
-from distill.eval.drafting import LOOKUP
 from distill.eval.measure import Trial, measure
 from distill.eval.page import require_replaceable, write_page
 from distill.llamacpp import gpu_layers_for
 from distill.machine import Placement
-from distill.models import as_gguf, require_compatible, vocabulary_of
+from distill.models import as_gguf, draft_source, require_compatible, vocabulary_of
 from distill.prompts import built_in_prompts, read_prompts
 
 
@@ -29,7 +28,7 @@ def evaluate(
     context: int = 4096,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Races `drafts` (models, or "lookup") against plain decoding, and returns the report.
+    """Races `drafts` (models, "lookup" or "self") against plain decoding, and returns the report.
 
     Without `draft_max`, the controller decides in each step what to draft. `report` is a path
     for the HTML page.
@@ -48,9 +47,8 @@ def evaluate(
     chosen = (read_prompts(Path(prompts)) if prompts else built_in_prompts())[:limit]
     vocabulary = vocabulary_of(target)
     for name in names:
-        if name != LOOKUP:
-            require_compatible(target, vocabulary, name)
-    files = {name: None if name == LOOKUP else as_gguf(name) for name in names}
+        require_compatible(target, vocabulary, name)
+    files = {name: draft_source(name) for name in names}
     results = measure((str(target), as_gguf(target)), files, chosen, trial, placement)
     if report:
         write_page(results, Path(report))

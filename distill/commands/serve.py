@@ -28,8 +28,8 @@ def serve(
 ) -> None:
     """Answers OpenAI's completion and chat requests until interrupted.
 
-    `draft` is a model or "lookup". Without `draft_max`, drafting follows the measured speed.
-    `seed` is for requests that give none.
+    `draft` is a model, "lookup" or "self". Without `draft_max`, drafting follows the measured
+    speed. `seed` is for requests that give none.
     """
     require_extra("serve", "distill serve")
     from distill.server import app

@@ -39,7 +39,7 @@ class _Call:
 
 
 class Llama(SharedLlama):
-    """A `llama_cpp.Llama` whose `draft_model` may be a model's path, another Llama or "lookup".
+    """A `llama_cpp.Llama` whose `draft_model` may be a model's path, a Llama, "lookup" or "self".
 
     `draft_max` fixes the draft length, and 0 turns drafting off; by default it follows the measured
     speed. It can be changed between calls. `draft_gpu_layers` offloads the draft, by default wholly

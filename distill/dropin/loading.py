@@ -9,12 +9,12 @@ from typing import Any
 
 from distill.dropin.gguf_draft import GGUFDraft
 from distill.errors import BadValue, DistillError
-from distill.eval.drafting import LOOKUP, Drafting, load
+from distill.eval.drafting import LOOKUP, SELF, Drafting, load_for
 from distill.llamacpp import Context, Model, gpu_layers_for
 from distill.llamacpp.context import MOST_BRANCHES
 from distill.llamacpp.stock import LlamaDraftModel, StockLlama
 from distill.machine import cores
-from distill.models import as_gguf, require_compatible
+from distill.models import draft_source, require_compatible
 
 DraftModel = str | os.PathLike[str] | StockLlama | LlamaDraftModel | None
 
@@ -62,13 +62,12 @@ def drafting_for(
     if draft is None or isinstance(draft, LlamaDraftModel):
         return None
     if not isinstance(draft, str | os.PathLike):
-        raise BadValue(f'draft_model is {draft!r}. Give a path, a Llama or "{LOOKUP}".')
+        raise BadValue(f'draft_model is {draft!r}. Give a path, a Llama, "{LOOKUP}" or "{SELF}".')
     with _as_bad_value():
-        model = None
-        if draft != LOOKUP:
-            name = os.fspath(draft)
-            require_compatible(llama.model_path, target.model.vocabulary, name)
-            model = load(as_gguf(name), gpu_layers_for("auto" if offloaded else "cpu", gpu_layers))
+        name = draft if isinstance(draft, str) else Path(draft)  # a path is never a keyword
+        require_compatible(llama.model_path, target.model.vocabulary, name)
+        layers = gpu_layers_for("auto" if offloaded else "cpu", gpu_layers if name != LOOKUP else 0)
+        model = load_for(target.model, draft_source(name), layers, llama.n_threads_batch)
         on_gpu = offloaded and gpu_layers_for("auto", None)
         return Drafting(target, model, target.size, llama.n_threads_batch, bool(on_gpu))
 

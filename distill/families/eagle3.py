@@ -37,20 +37,19 @@ class HeadShape(Shape):
             "head.weight": (self.draft_vocab, self.hidden),
         }
 
+    def metadata(self) -> Metadata:
+        """Beyond the keys that every family has."""
+        layers = GGUFValue(list(self.target_layers), GGUFValueType.ARRAY, GGUFValueType.INT32)
+        return {
+            "eagle3.target_layers": layers,
+            "eagle3.target_hidden_size": GGUFValue(self.target_hidden, GGUFValueType.UINT32),
+            "eagle3.norm_before_residual": GGUFValue(True, GGUFValueType.BOOL),
+            "eagle3.norm_before_fc": GGUFValue(True, GGUFValueType.BOOL),
+        }
+
 
 def is_head(config: Config) -> bool:
     return "draft_vocab_size" in config
-
-
-def head_metadata(shape: HeadShape) -> Metadata:
-    """Beyond the keys that every family has."""
-    layers = GGUFValue(list(shape.target_layers), GGUFValueType.ARRAY, GGUFValueType.INT32)
-    return {
-        "eagle3.target_layers": layers,
-        "eagle3.target_hidden_size": GGUFValue(shape.target_hidden, GGUFValueType.UINT32),
-        "eagle3.norm_before_residual": GGUFValue(True, GGUFValueType.BOOL),
-        "eagle3.norm_before_fc": GGUFValue(True, GGUFValueType.BOOL),
-    }
 
 
 def _read_config(config: Config) -> Shape:

@@ -6,7 +6,7 @@ from typing import Any
 from gguf import GGUFValue, GGUFValueType
 
 from distill.errors import DistillError
-from distill.families.eagle3 import HeadShape, head_metadata
+from distill.families.eagle3 import HeadShape
 from distill.families.family import Config, Family
 from distill.families.rope import llama3_settings
 from distill.gguf_file import GGUFFile, Metadata
@@ -47,7 +47,7 @@ def write_metadata(family: Family, shape: Shape) -> Metadata:
         rope = shape.rope | {"factor": float(shape.rope["factor"])}
         values |= {key: rope[name] for name, key in _ROPE_SCALING.items() if name in rope}
     keys = {f"{family.name}.{key}": GGUFValue(v, _TYPES[type(v)]) for key, v in values.items()}
-    return keys | head_metadata(shape) if isinstance(shape, HeadShape) else keys
+    return keys | shape.metadata() if isinstance(shape, HeadShape) else keys
 
 
 def read_metadata(family: Family, file: GGUFFile) -> Shape:

@@ -19,6 +19,7 @@ BATCH = 512
 MOST_BRANCHES = 16
 
 _ABORTED = 2
+_ROWS_OF_LOGITS = 64
 Row = tuple[int, int, Sequence[int], bool]  # a token, its position, its sequences, has logits
 
 
@@ -81,6 +82,13 @@ class Context:
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> np.ndarray:
         """Appends to the first sequence; returns the logits after each of the last `outputs`."""
         return self.feed_each({0: tokens}, outputs)
+
+    def feed_for_states(self, tokens: Sequence[int]) -> None:
+        """Appends them, so that each has every state that is watched."""
+        step = _ROWS_OF_LOGITS if self.states.needs_logits else BATCH
+        for start in range(0, len(tokens), step):
+            part = tokens[start : start + step]
+            self.feed(part, len(part) * self.states.needs_logits)
 
     def feed_each(self, feeds: dict[int, Sequence[int]], outputs: int = 1) -> np.ndarray:
         """Returns [len(feeds) * outputs, vocabulary], valid until the next call."""
@@ -187,6 +195,8 @@ class Context:
         if self.unwanted and self.unwanted():
             raise Interrupted
         self._restore_tiles()
+        if rows and self.states.needs_logits:
+            self.states.expect(all(row[3] for row in rows))
         try:
             status = self._submit(rows) if rows else 0
             if status == _ABORTED:

@@ -69,7 +69,7 @@ def misfits(head: GGUFFile, architecture: str, width: int, depth: int) -> list[s
 def head_refusal(target: object, head: object, problems: list[str]) -> str:
     return (
         f"{head} can't draft for {target}: {'; '.join(problems)}.\n"
-        "An EAGLE-3 head serves only its own target. Make a draft for this one with: distill run"
+        "A head serves only its own target. Make a draft for this one with: distill run"
     )
 
 

@@ -15,12 +15,21 @@ from distill.llamacpp import amx
 from distill.llamacpp.library import last_error, prepare
 from distill.vocab import Vocabulary
 
+MEDUSA = "medusa"  # an architecture of ours, which llama.cpp does not know
+
 
 class Model:
+    shares_weights = False  # with the model that it was made from
+
     def __init__(
         self, path: Path, *, gpu_layers: int = 0, vocab_only: bool = False, name: str | None = None
     ) -> None:
         self.name, self.file, self.gpu_layers = name or str(path), GGUFFile(path), gpu_layers
+        self._load(vocab_only)
+
+    def _load(self, vocab_only: bool) -> None:
+        if self.file.architecture == MEDUSA:
+            raise DistillError(f"{self.name} holds Medusa heads. Give it as its target's draft.")
         tokens = self.file.get("tokenizer.ggml.tokens")
         if not tokens:
             raise DistillError(f"{self.name} has no vocabulary. Give a language model.")
@@ -33,10 +42,9 @@ class Model:
         self._lacks_bytes = sentencepiece and not {f"<0x{b:02X}>" for b in range(256)} <= {*tokens}
         prepare()
         params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers, params.vocab_only = gpu_layers, vocab_only
+        params.n_gpu_layers, params.vocab_only = self.gpu_layers, vocab_only
         amx.avoid_if_unsafe(params)
-        handle = llama_cpp.llama_model_load_from_file(os.fsencode(self.file.parts[0]), params)
-        if not handle:
+        if not (handle := self._open(params)):
             raise DistillError(
                 f"llama.cpp can't load {self.name}: {last_error()}. Use another file."
             )
@@ -49,6 +57,9 @@ class Model:
         self.bos: int = llama_cpp.llama_vocab_bos(vocab)
         self.eos: int = llama_cpp.llama_vocab_eos(vocab)
         self.trained_context: int = self.setting("context_length", 2048)
+
+    def _open(self, params: llama_cpp.llama_model_params) -> Any:
+        return llama_cpp.llama_model_load_from_file(os.fsencode(self.file.parts[0]), params)
 
     def setting(self, key: str, default: Any = None) -> Any:
         return self.file.get(f"{self.file.architecture}.{key}", default)
@@ -78,6 +89,11 @@ class Model:
             added_bos=self.bos if llama_cpp.llama_vocab_get_add_bos(self._vocab) else None,
             added_eos=self.eos if llama_cpp.llama_vocab_get_add_eos(self._vocab) else None,
         )
+
+    @cached_property
+    def control_tokens(self) -> frozenset[int]:
+        is_control = llama_cpp.llama_vocab_is_control
+        return frozenset(i for i in range(self.vocab_size) if is_control(self._vocab, i))
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

@@ -24,27 +24,44 @@ def as_rows(pointer: Any, count: int, width: int, owner: object = None) -> np.nd
 
 
 class States:
-    """What entered the watched layers: in the last batch, and at each position of a sequence."""
+    """What entered the watched layers: in the last batch, and at each position of a sequence.
+
+    One past the last layer stands for what the head reads. Every architecture gives that, but only
+    for a batch that has logits in all of its rows; it is zero for any other.
+    """
 
     def __init__(self, handle: llama_cpp.llama_context_p, model: Model, size: int) -> None:
         self._handle, self._model, self._size = handle, model, size
         self._kept: dict[int, np.ndarray] = {}
         self.layers: Sequence[int] = ()  # those last asked for
+        self.final: int = model.setting("block_count", 0)
+        self._final_shown = False
 
     def watch(self, layers: Sequence[int]) -> None:
         """From the next batch on. Positions that it has not seen read as zeros."""
         model = self._model
-        if layers and model.file.architecture not in SHOW_STATES:
+        if set(layers) - {self.final} and model.file.architecture not in SHOW_STATES:
             raise DistillError(
                 f"llama.cpp does not give the hidden states of {model.name} "
                 f"({model.file.architecture}), which an EAGLE-3 head reads. Use a plain draft."
             )
-        if not all(0 <= layer < model.setting("block_count") for layer in layers):
+        if not all(0 <= layer <= self.final for layer in layers):
             raise ValueError(f"{model.name} does not have all of the layers {layers}")
         for layer in set(layers) - set(self._kept):
-            llama_cpp.llama_set_embeddings_layer_inp(self._handle, layer, True)
+            if layer != self.final:
+                llama_cpp.llama_set_embeddings_layer_inp(self._handle, layer, True)
             self._kept[layer] = np.zeros((self._size, model.setting("embedding_length")), "f4")
         self.layers = layers
+
+    @property
+    def needs_logits(self) -> bool:
+        return self.final in self._kept
+
+    def expect(self, all_logits: bool) -> None:
+        """Call before each batch."""
+        if self.needs_logits and all_logits != self._final_shown:
+            llama_cpp.llama_set_embeddings(self._handle, all_logits)
+            self._final_shown = all_logits
 
     def of_batch(self, count: int) -> np.ndarray:
         """[count, layers x width]"""
@@ -65,5 +82,11 @@ class States:
             kept[start:end] = 0
 
     def _entering(self, layer: int, count: int) -> np.ndarray:
-        pointer = llama_cpp.llama_get_embeddings_layer_inp(self._handle, layer)
-        return as_rows(pointer, count, self._kept[layer].shape[1])
+        width = self._kept[layer].shape[1]
+        if layer != self.final:
+            return as_rows(
+                llama_cpp.llama_get_embeddings_layer_inp(self._handle, layer), count, width
+            )
+        if self._final_shown:
+            return as_rows(llama_cpp.llama_get_embeddings(self._handle), count, width)
+        return np.zeros((count, width), np.float32)

@@ -68,6 +68,8 @@ class SharedLlama(StockLlama):
 
     def eval(self, tokens: Sequence[int]) -> None:
         self._take_turn()
+        if self._lent:
+            self._lent.states.expect(all_logits=False)
         amx.restore_tiles(max(self.n_threads, self.n_threads_batch))
         super().eval(tokens)
 

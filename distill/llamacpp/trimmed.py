@@ -13,7 +13,7 @@ import numpy as np
 
 from distill.errors import DistillError
 from distill.files import atomic, digest, fingerprint
-from distill.gguf_file import GGUFFile, Tensor
+from distill.gguf_file import GGUFFile
 from distill.gguf_writer import Pending, blank_vocabulary, write_gguf
 from distill.hub import cache_home
 from distill.llamacpp.context import BATCH, Context, Row
@@ -78,22 +78,18 @@ class TrimmedContext(Context):
         for position, token in enumerate(tokens, start):
             known = token in self._is_common or token in self._rare
             if not known and len(self._rare) < _MOST_RARE:
-                self._rare_rows[len(self._rare)] = _rows(self._head, [token]).floats()
+                self._rare_rows[len(self._rare)] = self._head.rows([token]).floats()
                 self._rare[token] = position
 
     def _submit(self, rows: list[Row]) -> int:
-        vectors = _rows(self._embedding, [row[0] for row in rows]).floats()
+        vectors = self._embedding.rows([row[0] for row in rows]).floats()
         return self._vectors.process(rows, vectors, tokens=False)
-
-
-def _rows(table: Tensor, tokens: Sequence[int] | np.ndarray) -> Tensor:
-    return Tensor((len(tokens), table.dims[1]), table.type, table.data[tokens])
 
 
 def _trimmed_copy(file: GGUFFile, common: np.ndarray, folder: Path) -> Path:
     path = folder / f"{digest(fingerprint(file.parts), common.tolist())}.gguf"
     if not path.exists():
-        tables = {name: _rows(t, common) for name, t in file.tensors.items() if name in _TABLES}
+        tables = {name: t.rows(common) for name, t in file.tensors.items() if name in _TABLES}
         tensors = {
             name: Pending(tensor.dims, tensor.type, partial(np.asarray, tensor.data))
             for name, tensor in (file.tensors | tables).items()

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distill.errors import DistillError
-from distill.export.convert import check_quant
+from distill.export.convert import TRANSPLANTED, check_quant
 from distill.hub import sibling_of
 from distill.llamacpp import gpu_layers_for
 from distill.machine import Placement
 from distill.models import short_name, vocabulary_of
+from distill.plan import HEAD_SHAPES
 from distill.progress import note
 from distill.prompts import Prompt, built_in_prompts
 from distill.rundir import STAGES
@@ -18,7 +19,7 @@ from distill.weights import Weights, open_gguf, open_model
 
 AUTO = "auto"
 
-_METHODS = (AUTO, "prune", "align", "eagle3")
+_METHODS = (AUTO, "prune", "align", *HEAD_SHAPES)
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,19 @@ class Brief:
     def loads_target(self) -> bool:
         """With a server to write the text, only measuring needs it."""
         return not self.teacher_url or self.until == "eval"
+
+    @property
+    def student_is_foreign(self) -> bool:
+        """Whether it has another vocabulary, or had one until it was transplanted."""
+        if not self.student:
+            return False
+        if self.student.gguf and self.student.gguf.get(TRANSPLANTED):
+            return True
+        try:
+            paths = self.target or self.teacher.path, self.student.path
+            return not same_language(*(vocabulary_of(path).tokens for path in paths))
+        except DistillError:  # a plan needs no tokenizer
+            return False
 
     @property
     def converts(self) -> bool:
@@ -77,8 +91,12 @@ def brief_for(
             "--method prune cuts the --student. Add --size, or use --method align.",
         ),
         (
-            method == "eagle3" and (student or size),
-            "an EAGLE-3 head takes its shape from the teacher. Drop --student and --size.",
+            method in HEAD_SHAPES and (student or size),
+            "a head takes its shape from the teacher. Drop --student and --size.",
+        ),
+        (
+            method == "medusa" and "_K" in quant.upper(),
+            "Medusa heads have no K-quants. Use --quant Q8_0 or Q4_0.",
         ),
         (None not in (budget, tokens), "--budget and --tokens both size the run. Give only one."),
     ):

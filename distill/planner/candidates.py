@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from distill.errors import DistillError
 from distill.families.eagle3 import EAGLE3, HeadShape
 from distill.families.family import Family
+from distill.families.medusa import MEDUSA
 from distill.llamacpp import SHOW_STATES
-from distill.plan import head_shape, student_shape
+from distill.plan import head_shape, medusa_shape, student_shape
 from distill.planner.brief import Brief
 from distill.shape import Shape
 from distill.weights import Weights, outline
 
 _USUAL_SIZE = "25%"
 _TEACHER_SIZES, _SIBLING_SIZES = (_USUAL_SIZE, "10%"), ("60%",)
+_ONLY_OURS = "Stock llama.cpp can't load Medusa heads: they run only in our decoder."
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,15 @@ class Candidate:
     method: str
     shape: Shape
     source: Weights  # what it is cut from, or starts as
+    heals: bool = False  # it is aligned after a transplant of its vocabulary
 
     @property
     def family(self) -> Family:
-        return EAGLE3 if self.method == "eagle3" else self.source.family
+        return {"eagle3": EAGLE3, "medusa": MEDUSA}.get(self.method, self.source.family)
 
     @property
     def trained_parameters(self) -> int:
-        frozen = self.shape.layers // 2 if self.method == "align" else 0
+        frozen = self.shape.layers // 2 if self.method == "align" and not self.heals else 0
         return (self.shape.layers - frozen) * self.shape.block_parameters
 
     @property
@@ -49,9 +52,15 @@ def candidates(brief: Brief) -> tuple[list[Candidate], list[str]]:
     if brief.size or brief.method == "prune":
         return [pruned(brief.student or teacher, brief.size or _USUAL_SIZE)], []
     if brief.student:
-        return [Candidate("align", brief.student.shape, brief.student)], []
+        return [
+            Candidate("align", brief.student.shape, brief.student, brief.student_is_foreign)
+        ], []
+    if brief.method == "medusa":
+        if obstacle := _against_any_head(brief):
+            raise DistillError(f"{obstacle}, which rules out Medusa heads. Use another --method.")
+        return [Candidate("medusa", medusa_shape(teacher.shape), teacher)], [_ONLY_OURS]
     found = []
-    if obstacle := _against_a_head(brief):
+    if obstacle := _against_any_head(brief) or _against_eagle(brief):
         notes.append(f"{obstacle}, so an EAGLE-3 head is ruled out.")
     else:
         found.append(Candidate("eagle3", head_shape(teacher.shape), teacher))
@@ -67,12 +76,15 @@ def candidates(brief: Brief) -> tuple[list[Candidate], list[str]]:
     return found or [pruned(teacher, _USUAL_SIZE)], notes
 
 
-def _against_a_head(brief: Brief) -> str | None:
+def _against_eagle(brief: Brief) -> str | None:
+    if (name := brief.teacher.family.name) not in SHOW_STATES:
+        return f"llama.cpp does not give a {name} model's hidden states"
+    return None
+
+
+def _against_any_head(brief: Brief) -> str | None:
     if brief.teacher_url:
         return "A server does not give its hidden states"
-    own = outline(brief.teacher.path)
-    if own[0] not in SHOW_STATES:
-        return f"llama.cpp does not give a {own[0]} model's hidden states"
-    if brief.target and outline(brief.target) != own:
+    if brief.target and outline(brief.target) != outline(brief.teacher.path):
         return "The target has another shape than the teacher"
     return None

@@ -5,7 +5,7 @@ from math import log
 from distill.planner.candidates import Candidate
 from distill.shape import Shape
 
-_LOSS_AT_4_BITS = {"eagle3": 0.005, "align": 0.04, "prune": 0.03}
+_LOSS_AT_4_BITS = {"eagle3": 0.005, "medusa": 0.005, "align": 0.04, "prune": 0.03}
 
 
 def off_the_shelf(teacher: Shape, sibling: Shape) -> float:
@@ -17,6 +17,10 @@ def agreement(candidate: Candidate, teacher: Shape, tokens: int, quant: str) -> 
     source, text = candidate.source.shape, log(max(tokens, 1000) / 100_000)
     if candidate.method == "eagle3":
         expected = min(0.41 + 0.045 * text, 0.8)
+    elif candidate.method == "medusa":
+        expected = min(0.33 + 0.03 * text, 0.6)
+    elif candidate.heals:
+        expected = min(0.48 + 0.02 * text, 0.7)
     else:
         # A small sibling has less to spare, and a short run adds nothing to its agreement.
         whole, harm = (0.9, 0.36) if source == teacher else (off_the_shelf(teacher, source), 0.72)

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from distill import machine, plan
 from distill.cost import AssumedCosts
-from distill.eval.drafting import drafter_for
+from distill.eval.drafting import drafter_for, load
 from distill.eval.timing import ROOM, Timings, time_steps
 from distill.families.eagle3 import HeadShape
 from distill.hub import cache_home
@@ -63,7 +63,7 @@ def timed(brief: Brief, options: list[Option]) -> tuple[Timings, float]:
             model = Model(brief.target, gpu_layers=layers)
         else:
             shape = reduced(shape, _MOST_TARGET)
-            model = stand_in(teacher.family, shape, TARGET_QUANT, folder, layers)
+            model = Model(stand_in(teacher.family, shape, TARGET_QUANT, folder), gpu_layers=layers)
         target, scale = (
             Context(model, size, threads),
             weights_read(teacher.shape) / weights_read(shape),
@@ -72,10 +72,13 @@ def timed(brief: Brief, options: list[Option]) -> tuple[Timings, float]:
         for option in options:
             whole = option.candidate.shape
             if isinstance(whole, HeadShape):
-                small: Shape = plan.head_shape(replace(shape, vocab=model.vocab_size))
+                head_for = plan.HEAD_SHAPES[option.candidate.method]
+                small: Shape = head_for(replace(shape, vocab=model.vocab_size))
             else:
                 small = reduced(whole, _MOST_DRAFT)
-            draft = stand_in(option.candidate.family, small, option.quant, folder, draft_layers)
+            draft = load(
+                stand_in(option.candidate.family, small, option.quant, folder), draft_layers
+            )
             drafters.append(drafter_for(target, draft, size, threads))
             scales.append(weights_read(whole) / weights_read(small) / scale)
         text = [1] * max(target.size - ROOM, 1)

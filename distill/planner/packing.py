@@ -16,6 +16,7 @@ from distill.eval.sampling import Sampler
 from distill.eval.timing import ROOM, time_steps
 from distill.export.convert import common_tokens, convert, tensor_types, vocabulary_keys
 from distill.families.eagle3 import HeadShape
+from distill.families.medusa import MedusaShape
 from distill.llamacpp import Context, Model, gpu_layers_for
 from distill.machine import Placement, free_memory
 from distill.progress import progress
@@ -44,7 +45,8 @@ def packings(shape: Shape, quant: str | None, memory: int | None) -> list[Packin
         types: tuple[tuple[str, str], ...] = ((quant, quant),)
     else:
         widths = [dims[1] for dims in shape.tensors().values() if len(dims) == 2]
-        types = _TYPES + (("Q4_K_S", "Q4_K"),) * all(width % 256 == 0 for width in widths)
+        k_quants = all(width % 256 == 0 for width in widths) and not isinstance(shape, MedusaShape)
+        types = _TYPES + (("Q4_K_S", "Q4_K"),) * k_quants
     whole = [Packing(*pair) for pair in types]
     if isinstance(shape, HeadShape) or shape.vocab < 2 * _HEAD_TOKENS:
         return whole
@@ -118,7 +120,7 @@ def _agreements(target: Context, drafters: list[Drafter], samples: list[Sample])
         tokens, answers = sample["token"].tolist(), sample["role"] == Role.ANSWER
         if target.states.layers:
             target.rewind(0)
-            target.feed(tokens, 0)
+            target.feed_for_states(tokens)
         count += answers.sum()
         for number, drafter in enumerate(drafters):
             drafter.align(tokens, 0)

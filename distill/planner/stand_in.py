@@ -12,12 +12,11 @@ from distill.families.eagle3 import DRAFT_IDS, HeadShape
 from distill.families.family import Family
 from distill.families.metadata import write_metadata
 from distill.gguf_writer import Pending, blank_vocabulary, write_gguf
-from distill.llamacpp import Model
 from distill.machine import require_disk
 from distill.shape import Shape
 
 
-def stand_in(family: Family, shape: Shape, quant: str, folder: Path, gpu_layers: int) -> Model:
+def stand_in(family: Family, shape: Shape, quant: str, folder: Path) -> Path:
     dims, tensors = shape.tensors(), {}
     for stored in family.gguf_tensors(shape):
         size, kind = stored.dims(dims), Type[quant[:4]]
@@ -33,7 +32,7 @@ def stand_in(family: Family, shape: Shape, quant: str, folder: Path, gpu_layers:
     path = folder / f"{len(list(folder.iterdir()))}.gguf"
     require_disk(sum(tensor.size for tensor in tensors.values()), path)
     write_gguf(path, family.name, metadata, tensors)
-    return Model(path, gpu_layers=gpu_layers)
+    return path
 
 
 def reduced(shape: Shape, most: int) -> Shape:

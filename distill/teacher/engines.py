@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from distill.compute.attention import Rotation
 from distill.compute.block import Block, embed, head_of, load_block, load_outer, normalise
@@ -18,6 +19,7 @@ from distill.weights import Weights
 class Engine(Protocol):
     name: str
     # [sequences, tokens, layers x width]: what entered the chosen layers in the last step.
+    # One past the last layer is what the head read.
     states: Tensor
 
     def start(self, prefix: list[int], count: int, length: int) -> None:
@@ -48,10 +50,15 @@ class LlamaCppEngine:
             self._context.copy(0, sequence)
 
     def step(self, tokens: Sequence[Sequence[int]]) -> Tensor:
-        logits = torch.from_numpy(self._context.feed_each(dict(enumerate(tokens))).copy())
+        context, fed = self._context, len(tokens[0])
+        if context.states.needs_logits and fed > 1:  # only the last token's state is of use
+            context.feed_each({row: own[:-1] for row, own in enumerate(tokens)}, 0)
+            tokens = [own[-1:] for own in tokens]
+        logits = torch.from_numpy(context.feed_each(dict(enumerate(tokens))).copy())
         if self._layers:
-            rows = self._context.states.of_batch(sum(map(len, tokens)))
-            self.states = torch.from_numpy(rows).unflatten(0, (len(tokens), -1))
+            rows = context.states.of_batch(sum(map(len, tokens)))
+            states = torch.from_numpy(rows).unflatten(0, (len(tokens), -1))
+            self.states = functional.pad(states, (0, 0, fed - states.shape[1], 0))
         return logits
 
     def drop(self, row: int) -> None:
@@ -111,6 +118,8 @@ class TorchEngine:
         for layer, block in enumerate(self._blocks):
             entering += [x] * self._layers.count(layer)
             x = block(x, partial(attend, layer))
+        if len(self._blocks) in self._layers:
+            entering.append(normalise(x, self._shape, self._outer, "norm"))
         if entering:
             self.states = torch.cat(entering, 1).unflatten(0, (count, fed))
         return self._head(normalise(x[fed - 1 :: fed], self._shape, self._outer, "norm"))

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from distill.train.loss import Loss, divergence, shortfall
 
 _FAR = 2.0  # nats of held-out KL
+_WARM_UP_STEPS = 8
 
 
 @dataclass(frozen=True)
 class Recipe:
     loss: Loss
     rate: float
+
+    def rate_at(self, step: int, done: float) -> float:
+        return self.rate * min((step + 1) / _WARM_UP_STEPS, 1) * (1 - done)
 
 
 def for_pruned(kl: float) -> Recipe:
@@ -22,4 +26,8 @@ def for_pretrained(kl: float) -> Recipe:
 
 
 def for_head(kl: float) -> Recipe:
+    return Recipe(divergence, 1.5e-3)
+
+
+def for_medusa(kl: float) -> Recipe:
     return Recipe(divergence, 1.5e-3)

@@ -23,7 +23,6 @@ from distill.train.optimiser import Optimiser
 from distill.train.recipe import Recipe
 from distill.units import show_count
 
-_WARM_UP_STEPS = 8
 _FEWEST_STEPS, _LEAST_BATCH = 32, 700
 _CHECKS = 5
 _MOST_SECONDS_UNSAVED = 600
@@ -82,8 +81,7 @@ class Trainer:
         with progress("train") as advance:
             while position.done < 1:
                 advance(position.done, self._status())
-                warmth = min((position.step + 1) / _WARM_UP_STEPS, 1)
-                rate = recipe.rate * warmth * (1 - position.done)
+                rate = recipe.rate_at(position.step, position.done)
                 if not self._step(list(islice(batches, position.accumulate)), recipe.loss, rate):
                     note("warning: the loss is no longer finite. Keeping the best weights so far.")
                     break

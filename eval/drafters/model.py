@@ -33,15 +33,15 @@ class ModelDrafter:
             self._skip(len(context) - self._opening - last)
 
     def read(self, context: list[int]) -> None:
-        self._catch_up(context, 0)
+        self.logits(context, 0)
 
     def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
-        return sampler.guess(self._catch_up(context, 1)[0])
+        return sampler.guess(self.logits(context, 1)[0])
 
     def forecast(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         probs = np.zeros((rows, self._vocab), np.float32)
         if (seen := rows - max(len(context) - self._context.size, 0)) > 0:
-            logits = self._catch_up(context[: self._context.size], seen)
+            logits = self.logits(context[: self._context.size], seen)
             probs[:seen, : logits.shape[1]] = sampler.probs(logits)
         return probs
 
@@ -49,8 +49,8 @@ class ModelDrafter:
         self._skipped = tokens
         self._context.rewind(self._opening)
 
-    def _catch_up(self, context: list[int], outputs: int) -> np.ndarray:
-        """Also hides the small difference in vocabulary size that llama.cpp allows."""
+    def logits(self, context: list[int], outputs: int) -> np.ndarray:
+        """After each of the last `outputs`. Hides a small difference in vocabulary size."""
         size, own = self._context.size, self._context.vocab_size
         if len(context) - self._skipped > size:
             self._skip(len(context) - size * 3 // 4)

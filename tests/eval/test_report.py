@@ -101,5 +101,5 @@ def test_short_of_time_answers_shrink_and_some_prompts_stay(gguf_of, seconds, pr
         [Prompt([{"role": "user", "content": f"Count to {n}"}]) for n in range(6)],
         Trial(max_tokens=40),
     )
-    report = measure(("t", gguf_of()), {"lookup": None}, questions, trial, Placement(), seconds)
+    report = measure(("t", gguf_of()), {"lookup": "lookup"}, questions, trial, Placement(), seconds)
     assert (report["prompts"], report["max_tokens"]) == (prompts, tokens)

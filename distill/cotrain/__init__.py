@@ -1,0 +1,1 @@
+"""A draft that is trained beside its target, on the same batches."""

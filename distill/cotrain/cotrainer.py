@@ -1,0 +1,159 @@
+"""Co-training for a hand-written loop."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from distill.cache import Sample
+from distill.cotrain.lessons import lessons_of
+from distill.errors import DistillError
+from distill.export.tokenizer import load_vocabulary, tokenizer_keys
+from distill.files import atomic, write_json
+from distill.hub import locate
+from distill.models import in_vocabulary, write_student
+from distill.train import checkpoint, recipe
+from distill.train.batches import grouped
+from distill.train.student import Student
+from distill.weights import open_model
+
+FORMAT = 1
+
+_MARK, _STATE = "cotraining.json", "checkpoint.safetensors"
+
+
+class CoTrainer:
+    """Distils `draft` toward `target` as that trains, from the logits that it computes anyway.
+
+    `target` is a transformers causal model, and `draft` any smaller model that `run --student`
+    takes. Call `step` after each step of your optimiser. With `steps`, the draft's learning rate
+    falls to zero over that many. `tokenizer` is needed unless it lies beside the target's weights.
+
+    It only reads from the target, and draws on none of the global random generators.
+    """
+
+    def __init__(
+        self,
+        target: torch.nn.Module,
+        draft: str | os.PathLike[str],
+        *,
+        tokenizer: Any = None,
+        steps: int | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        began, self._steps = time.monotonic(), steps
+        self._scratch = tempfile.TemporaryDirectory(prefix="draftsmith-")
+        where = torch.device(device or next(target.parameters()).device)
+        start, frozen = _start(target, Path(draft), tokenizer, Path(self._scratch.name))
+        with torch.random.fork_rng([]):
+            self._student = Student(start, where, frozen)
+        self._optimiser, self._position = self._student.optimiser(), checkpoint.Position()
+        self._lessons: list[Sample] = []
+        self._hook = target.register_forward_hook(self._watch, with_kwargs=True)
+        self._position.stepping_seconds = time.monotonic() - began
+
+    @property
+    def seconds(self) -> float:
+        """The time that it has added to training."""
+        return self._position.stepping_seconds
+
+    def step(self) -> float | None:
+        """Learns from the target's passes since the last step. Returns the KL, if it had any."""
+        lessons, self._lessons = self._lessons, []
+        student, position = self._student, self._position
+        lessons = [s[: student.context] for s in lessons if s["role"][: student.context].any()]
+        position.step += 1
+        if not lessons:
+            return None
+        with self._timed(), torch.enable_grad():
+            rng, chosen = np.random.default_rng(position.step), recipe.for_pretrained(0)
+            batches = grouped(lessons, student.batch_tokens)
+            loss = float(np.mean([student.learn(b, chosen.loss, rng)[0] for b in batches]))
+            if math.isfinite(loss):
+                done = (position.step - 1) / self._steps if self._steps else 0
+                self._optimiser.step(chosen.rate_at(position.step - 1, min(done, 1)))
+            for weight in student.trained.values():
+                weight.grad = None
+            position.tokens += sum(map(len, lessons))
+        return loss
+
+    def save_state(self, folder: str | os.PathLike[str]) -> None:
+        """Into a folder of your checkpoint."""
+        groups = {"weights": self._student.trained, "adam": self._optimiser.state()}
+        checkpoint.save(Path(folder, _STATE), self._position, groups, set())
+
+    def load_state(self, folder: str | os.PathLike[str]) -> None:
+        """Make this object with the same `draft` as the one that saved."""
+        position, groups = checkpoint.load(Path(folder, _STATE), set())
+        weights = self._student.trained
+        if _sizes(groups["weights"]) != _sizes(weights):
+            raise DistillError(f"{folder} holds another draft's state. Give the same draft.")
+        with torch.no_grad():
+            for name, weight in weights.items():
+                weight.copy_(groups["weights"][name])
+        self._optimiser.restore(groups.get("adam", {}))
+        self._position, self._lessons = position, []
+
+    def save_draft(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a transformers folder, which `distill export` takes."""
+        require_replaceable(out := Path(folder))
+        with atomic(out) as scratch:
+            self._student.save(scratch)
+            counts = {"steps": self._position.step, "tokens": self._position.tokens}
+            write_json(scratch / _MARK, {"format": FORMAT, **counts, "seconds": self.seconds})
+
+    def close(self) -> None:
+        """Stops watching the target. Save the draft first."""
+        self._hook.remove()
+        self._scratch.cleanup()
+
+    def _watch(self, target: Any, args: Any, options: dict[str, Any], output: Any) -> None:
+        if not (target.training and torch.is_grad_enabled()):
+            return
+        inputs = dict(zip(("input_ids", "attention_mask"), args, strict=False)) | options
+        if isinstance(output, tuple):
+            logits = next((x for x in output if torch.is_tensor(x) and x.dim() == 3), None)
+        else:
+            logits = output.get("logits")
+        with self._timed():
+            self._lessons += lessons_of(inputs, logits, len(self._student.head))
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._position.stepping_seconds += time.monotonic() - began
+
+
+def require_replaceable(folder: Path) -> None:
+    if folder.exists() and not (folder / _MARK).exists():  # noqa: SIM102
+        if folder.is_file() or any(folder.iterdir()):
+            raise DistillError(f"{folder} exists and is not a draft of ours. Choose another.")
+
+
+def _sizes(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _start(target: Any, draft: Path, tokenizer: Any, scratch: Path) -> tuple[Path, int]:
+    """The draft as a folder with the target's vocabulary, and how many layers to leave frozen."""
+    config = getattr(target, "module", target).config
+    if tokenizer is not None:
+        tokenizer.save_pretrained(words := scratch / "tokenizer")
+    elif config.name_or_path:
+        words = locate(config.name_or_path, weights=False)
+    else:
+        raise DistillError("the target's tokenizer is not known. Pass it as tokenizer=.")
+    vocabulary = load_vocabulary(tokenizer_keys(words, config.vocab_size), "the target")
+    locate(draft)
+    source = open_model(draft)
+    shape, read = in_vocabulary(vocabulary, source, source.shape, source.read)
+    write_student(start := scratch / "start", source.family, shape, read, vocabulary, words)
+    return start, shape.layers // 2

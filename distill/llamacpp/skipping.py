@@ -1,0 +1,121 @@
+"""A model with some of its layers left out."""
+
+import ctypes
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+import numpy as np
+from gguf import GGUFValue
+
+from distill.errors import DistillError
+from distill.files import atomic
+from distill.gguf_file import GGUFFile, Metadata, Tensor
+from distill.gguf_writer import Pending, write_gguf, write_header
+from distill.llamacpp import ggml
+from distill.llamacpp.library import last_error
+from distill.llamacpp.model import Model
+from distill.machine import require_disk
+
+# Given a model's tensors one by one, llama.cpp also asks for every optional one. For these
+# architectures, each of those has a neutral value.
+_SHAREABLE = ("llama", "qwen2", "qwen3", "gpt2")
+_BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
+
+
+def require_skippable(file: GGUFFile, name: str) -> int:
+    """Gives its depth."""
+    depth = file.get(f"{file.architecture}.block_count", 0)
+    blocks: list[set[tuple[str, tuple[int, ...]]]] = [set() for _ in range(depth)]
+    for key, tensor in file.tensors.items():
+        if (match := _BLOCK.fullmatch(key)) and int(match[1]) < depth:
+            blocks[int(match[1])].add((match[2], tensor.dims))
+    by_layer = any(key.startswith("per_layer") for key in file.tensors)
+    if depth < 3 or by_layer or any(block != blocks[0] for block in blocks):
+        raise DistillError(
+            f"{name} can't draft for itself, which takes three or more layers that are all alike. "
+            "Use --draft lookup, or make a draft with: distill run"
+        )
+    return depth
+
+
+def without_layers(file: GGUFFile, skipped: Sequence[int], gpu_layers: int, copy: Path) -> Model:
+    """It runs on `file`'s own pages where it can, and otherwise from a `copy`."""
+    metadata, tensors = _kept(file, skipped)
+    experts = file.get(f"{file.architecture}.expert_count")
+    if file.architecture in _SHAREABLE and not (gpu_layers or experts):
+        return _Shared(file, metadata, tensors)
+    if not copy.exists():
+        require_disk(sum(tensor.data.nbytes for tensor in tensors.values()), copy)
+        with atomic(copy) as scratch:
+            write_gguf(scratch, file.architecture, metadata, _pending(tensors))
+    return Model(copy, gpu_layers=gpu_layers)
+
+
+def _kept(file: GGUFFile, skipped: Sequence[int]) -> tuple[Metadata, dict[str, Tensor]]:
+    count = f"{file.architecture}.block_count"
+    kept = [layer for layer in range(file.get(count)) if layer not in skipped]
+    metadata = file.metadata | {count: GGUFValue(len(kept), file.metadata[count].type)}
+    for key, field in file.metadata.items():
+        is_list = key.startswith(file.architecture) and isinstance(field.value, list)
+        if is_list and len(field.value) == file.get(count):
+            metadata[key] = GGUFValue([field.value[n] for n in kept], field.type, field.sub_type)
+    tensors = {}
+    for name, tensor in file.tensors.items():
+        if not (match := _BLOCK.fullmatch(name)):
+            tensors[name] = tensor
+        elif int(match[1]) in kept:
+            tensors[f"blk.{kept.index(int(match[1]))}.{match[2]}"] = tensor
+    return metadata, tensors
+
+
+def _pending(tensors: dict[str, Tensor]) -> dict[str, Pending]:
+    return {name: Pending(t.dims, t.type, partial(Tensor.copy, t)) for name, t in tensors.items()}
+
+
+class _Shared(Model):
+    """llama.cpp reserves memory for each tensor, which stays untouched: we point it elsewhere."""
+
+    shares_weights = True
+
+    def __init__(self, whole: GGUFFile, metadata: Metadata, tensors: dict[str, Tensor]) -> None:
+        self.name, self.gpu_layers = str(whole.parts[0]), 0
+        self.file = whole.altered(metadata, tensors)
+        self._tensors = {"output.weight": tensors["token_embd.weight"]} | tensors
+        self._unknown: list[str] = []
+        self._load(vocab_only=False)
+        if self._unknown:
+            raise DistillError(
+                f"{self.name} can't draft for itself: llama.cpp asks for {self._unknown[0]}, "
+                "which it lacks. Use another draft."
+            )
+
+    def _open(self, params: llama_cpp.llama_model_params) -> Any:
+        with tempfile.TemporaryDirectory() as scratch:
+            path, file = Path(scratch, "header.gguf"), self.file
+            write_header(path, file.architecture, file.metadata, _pending(self._tensors))
+            header = ggml.function("gguf_init_from_file")(
+                os.fsencode(path), ggml.HeaderParams(True, None)
+            )
+        if not header:
+            raise DistillError(f"llama.cpp can't read {self.name}: {last_error()}.")
+        fill = ggml.FillTensor(self._fill)
+        handle = ggml.function("llama_model_init_from_user")(header, fill, None, params)
+        ggml.function("gguf_free")(header)
+        return handle
+
+    def _fill(self, tensor: Any, _: object) -> None:
+        raw, size = tensor.contents, ggml.function("ggml_nbytes")(tensor)
+        name = raw.name.decode()
+        if (own := self._tensors.get(name)) and own.data.nbytes == size:
+            raw.data = own.data.ctypes.data
+        elif not own and name.endswith(("bias", "scale", "rope_freqs.weight")):
+            neutral = np.full(size // 4, not name.endswith("bias"), np.float32)
+            ctypes.memmove(raw.data, neutral.ctypes.data, size)
+        else:
+            self._unknown.append(name)

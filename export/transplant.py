@@ -1,0 +1,53 @@
+"""A draft's token tables, rebuilt for a target's vocabulary."""
+
+import numpy as np
+
+from distill.llamacpp import Model, Spelling
+from distill.vocab import same_language, source_rows
+
+_FADING = 0.5  # from one piece of a token to the next
+
+
+class Transplant:
+    """A token that both have keeps its rows. From a foreign vocabulary, any other is built from the
+    draft's pieces of its text. What is left gets the mean row, which never wins.
+    """
+
+    def __init__(self, target: Model, draft: Model) -> None:
+        wanted, own = target.vocabulary.tokens, draft.vocabulary.tokens
+        self.builds = not same_language(wanted, own)
+        self.rows = source_rows(wanted, own)  # -1 where there is none to copy
+        self._read: dict[int, list[int]] = {}  # pieces, by token
+        self._written: dict[int, list[int]] = {}
+        if self.builds:
+            self._spell_out(Spelling(target), Spelling(draft))
+
+    def embedding(self, table: np.ndarray) -> np.ndarray:
+        """What follows a token depends most on its last piece."""
+        return self._built(table, {token: pieces[::-1] for token, pieces in self._read.items()})
+
+    def head(self, table: np.ndarray) -> np.ndarray:
+        """A token is about as likely as its first piece, and the others pull that down."""
+        return self._built(table, self._written)
+
+    def _spell_out(self, target: Spelling, draft: Spelling) -> None:
+        """By bytes, since tokenizers write the same text in different ways."""
+        for token, piece in enumerate(target.pieces):
+            if token in target.control:
+                self.rows[token] = draft.control_ids.get(piece, -1)
+                read = draft.encode(b"\n")  # it parts two turns, and the text goes on
+                ends = token == target.model.eos and draft.model.eos >= 0
+                written = [draft.model.eos] * ends
+            else:
+                self.rows[token] = draft.ids.get(piece, -1)
+                read = written = draft.encode(piece) if self.rows[token] < 0 else []
+            if self.rows[token] < 0:
+                self._read[token], self._written[token] = read, written
+
+    def _built(self, table: np.ndarray, recipes: dict[int, list[int]]) -> np.ndarray:
+        built = table[self.rows]
+        built[self.rows < 0] = table.mean(axis=0)
+        for token, pieces in recipes.items():
+            if pieces:
+                built[token] = np.average(table[pieces], 0, _FADING ** np.arange(len(pieces)))
+        return built
