@@ -29,8 +29,8 @@ from distill.cache import Cache
 from distill.compute.device import open_device
 from distill.export.convert import convert, vocabulary_keys
 from distill.files import read_json, write_json
-from distill.hub import locate
 from distill.llamacpp import Model
+from distill.locating import locate
 from distill.machine import Placement
 from distill.models import as_gguf, write_student
 from distill.prompts import read_prompts

@@ -13,7 +13,7 @@ from benchmarks.common import SIBLING
 from distill.families.family import Family
 from distill.files import write_json
 from distill.gguf_writer import Pending
-from distill.hub import locate
+from distill.locating import locate
 from distill.machine import require_disk
 from distill.safetensors_file import write_safetensors
 from distill.shape import Dims, Shape

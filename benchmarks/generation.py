@@ -16,8 +16,8 @@ import numpy as np
 
 from benchmarks.common import TEACHER, conclude
 from distill.compute.device import open_device
-from distill.hub import locate
 from distill.llamacpp import Model
+from distill.locating import locate
 from distill.machine import Placement, StealMeter, cores
 from distill.teacher.engines import LlamaCppEngine, TorchEngine
 from distill.teacher.scripts import SelfPrompter

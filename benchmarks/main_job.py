@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.common import TEACHER, conclude
 from distill.compute.device import matmul_rate, open_device
 from distill.files import read_json
-from distill.hub import locate
+from distill.locating import locate
 from distill.machine import Placement, StealMeter
 
 BUDGET = 30 * 60

@@ -1,16 +1,17 @@
 """The teacher's text and its distribution, in memory-mapped shards."""
 
+from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from distill.errors import DistillError
-from distill.files import atomic, check_format, read_json, write_json
+from distill.errors import Damaged, DistillError
+from distill.files import atomic, check_format, checksum, read_json, write_json
 from distill.vocab import shared_prefix
 
-FORMAT = 2
+FORMAT = 3
 TOP_K = 32
 
 # One row a token. `top` and `logprob` describe the token that comes next; what they leave of the
@@ -85,40 +86,54 @@ class Cache:
         self.shards: list[list[int]] = []  # the lengths of each shard's samples
         self.written = 0  # tokens that have a distribution
         self._stride = _HELD_OUT_EVERY
-        if self._index.exists():
-            index = check_format(read_json(self._index), FORMAT, self._index)
+        self._seals: list[dict[str, int] | None] = []  # of each shard; none before format 3
+        if index := self._stored_index():
             if index["fingerprint"] != fingerprint:
                 raise DistillError(f"{folder} holds another teacher's text. Use another --out.")
             self.shards, self.written = index["shards"], index["written"]
+            self._seals = index.get("seals") or [None] * len(self.shards)
             # Format 1 derived it from the amount of text, which could not grow.
-            self._stride = index.get("stride") or max(
-                _HELD_OUT_EVERY, len(_answered(self.samples())) // _MOST_HELD_OUT
-            )
+            with suppress(Damaged):
+                self._stride = index.get("stride") or max(
+                    _HELD_OUT_EVERY, len(_answered(self.samples())) // _MOST_HELD_OUT
+                )
 
     @property
     def room(self) -> int:
         """How many more rows fit."""
         return max(self._most_bytes // self.row.itemsize - sum(map(sum, self.shards)), 0)
 
-    def append(self, samples: list[Sample]) -> None:
-        with atomic(self._shard(len(self.shards))) as scratch, scratch.open("wb") as file:
+    @property
+    def scripts(self) -> int:
+        """How many the teacher has been given. One may leave no sample."""
+        last = self._seals[-1] if self._seals else None
+        return last["scripts"] if last else sum(map(len, self.shards))
+
+    def append(self, samples: list[Sample], scripts: int | None = None) -> None:
+        with atomic(path := self._shard(len(self.shards))) as scratch, scratch.open("wb") as file:
             np.save(file, np.concatenate(samples))
+        given = self.scripts + len(samples) if scripts is None else scripts
+        self._seals.append({"crc32": checksum(path), "scripts": given})
         self.shards.append([len(sample) for sample in samples])
         self.written += sum(int(np.count_nonzero(sample["role"])) for sample in samples)
-        contents = {"written": self.written, "stride": self._stride, "shards": self.shards}
-        write_json(self._index, self._state | contents)
+        self._save()
+
+    def roll_back(self) -> Path | None:
+        """To before its first damaged shard, which it names."""
+        damaged = next((n for n in range(len(self.shards)) if not self._is_sound(n)), None)
+        if damaged is None:
+            return None
+        del self.shards[damaged:], self._seals[damaged:]
+        self.written = sum(int(np.count_nonzero(sample["role"])) for sample in self.samples())
+        self._save()
+        return self._shard(damaged)
 
     def samples(self) -> list[Sample]:
-        found: list[Sample] = []
-        for number, lengths in enumerate(self.shards):
-            try:
-                rows = np.asarray(np.load(self._shard(number), mmap_mode="r"))
-            except (OSError, ValueError, EOFError):
-                raise DistillError(
-                    f"{self._shard(number)} is missing or damaged. Start again in another --out."
-                ) from None
-            found += np.split(rows, np.cumsum(lengths)[:-1])
-        return found
+        return [
+            sample
+            for number, lengths in enumerate(self.shards)
+            for sample in np.split(self._rows(number), np.cumsum(lengths)[:-1])
+        ]
 
     def split(self) -> tuple[list[Sample], list[Sample]]:
         """Samples to train on, and samples with answers that are held out."""
@@ -135,3 +150,32 @@ class Cache:
 
     def _shard(self, number: int) -> Path:
         return self.folder / f"{number:05}.npy"
+
+    def _rows(self, number: int) -> np.ndarray:
+        with suppress(OSError, ValueError, EOFError):
+            rows = np.asarray(np.load(self._shard(number), mmap_mode="r"))
+            if rows.shape == (sum(self.shards[number]),):
+                return rows
+        raise Damaged(
+            f"{self._shard(number)} is missing or damaged. Repeat the command to mend it."
+        )
+
+    def _is_sound(self, number: int) -> bool:
+        with suppress(Damaged, OSError):
+            seal = self._seals[number]
+            return (
+                checksum(self._shard(number)) == seal["crc32"]
+                if seal
+                else bool(self._rows(number).size)
+            )
+        return False
+
+    def _stored_index(self) -> dict[str, Any] | None:
+        """Without a sound one, the cache is empty."""
+        with suppress(FileNotFoundError, Damaged):
+            return check_format(read_json(self._index), FORMAT, self._index)
+        return None
+
+    def _save(self) -> None:
+        contents = {"written": self.written, "stride": self._stride, "shards": self.shards}
+        write_json(self._index, self._state | contents | {"seals": self._seals})

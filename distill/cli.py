@@ -11,9 +11,18 @@ import distill
 from distill.errors import DistillError, DoesNotFit
 from distill.progress import note
 
+
+def _examples(*commands: str) -> str:
+    return "\n\n".join(["Examples:", *(f"distill {command}" for command in commands)])
+
+
 app = typer.Typer(
     help="Make and measure speculative-decoding drafts for llama.cpp.",
-    epilog="Example: distill run --teacher smollm2-360m --budget 30m",
+    epilog=_examples(
+        "plan --teacher model.gguf",
+        "run --teacher model.gguf --budget 30m --out runs/mine",
+        "serve --target model.gguf --draft runs/mine/draft.gguf",
+    ),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -47,7 +56,7 @@ Accumulate = Annotated[int | None, Option(help="Batches in a step; by default, o
 Until = Annotated[str, Option(help="generate, prune, train, export or eval.")]
 
 
-@app.command()
+@app.command(epilog=_examples("plan --teacher falcon-180b --size 7b --gpus 8xH100"))
 def plan(
     teacher: Model,
     size: Size = None,
@@ -80,7 +89,7 @@ def plan(
     _print(distill.plan_run(**options), "show_plan", as_json)
 
 
-@app.command()
+@app.command(epilog=_examples("run --teacher model.gguf --budget 60m --data requests.jsonl"))
 def run(
     teacher: Model,
     size: Size = None,
@@ -116,7 +125,7 @@ def run(
         _print(report, "show_report", as_json)
 
 
-@app.command()
+@app.command(epilog=_examples("prune --teacher smollm2-360m --layers 24 --out pruned"))
 def prune(
     teacher: Model,
     out: Annotated[str, Option(help="A new transformers folder.", metavar="DIR")],
@@ -134,7 +143,7 @@ def prune(
     _print(distill.prune_model(**_options(locals(), data=data or ())), "show_pruning", as_json)
 
 
-@app.command()
+@app.command(epilog=_examples("export distilgpt2 --match model.gguf --out draft.gguf"))
 def export(
     model: Annotated[str, Argument(help=_MODEL)],
     out: Annotated[str, Option(metavar="FILE.gguf")],
@@ -147,7 +156,7 @@ def export(
     _print(distill.export_gguf(**_options(locals())), "show_export", as_json)
 
 
-@app.command()
+@app.command(epilog=_examples("check --target model.gguf --draft draft.gguf"))
 def check(target: Model, draft: Model, as_json: Json = False) -> None:
     """Say whether llama.cpp accepts a draft for a target. Exits 1 if not."""
     result = distill.check_draft(target, draft)
@@ -155,7 +164,7 @@ def check(target: Model, draft: Model, as_json: Json = False) -> None:
     raise typer.Exit(0 if result["compatible"] else 1)
 
 
-@app.command("eval")
+@app.command("eval", epilog=_examples("eval --target model.gguf --draft draft.gguf --draft self"))
 def evaluate(
     target: Model,
     drafts: Annotated[
@@ -180,7 +189,7 @@ def evaluate(
     _print(distill.evaluate(**options), "show_report", as_json)
 
 
-@app.command()
+@app.command(epilog=_examples("chat --target model.gguf --draft draft.gguf Hello"))
 def chat(
     target: Model,
     prompt: Annotated[
@@ -208,7 +217,7 @@ def chat(
         print(json.dumps(result, indent=2))
 
 
-@app.command()
+@app.command(epilog=_examples("serve --target model.gguf --draft draft.gguf"))
 def serve(
     target: Model,
     draft: Draft = None,

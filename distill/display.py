@@ -30,7 +30,7 @@ def show_report(report: dict[str, Any]) -> None:
         _say("", f"To run {draft['name']} in our decoder{stock}:")
         _say(*(f"  {command}" for command in draft["commands"].values()))
     if "run" in report:
-        _say("", f"The draft and report.html are in {report['run']['folder']}")
+        _say("", f"The draft, its model card and report.html are in {report['run']['folder']}")
 
 
 def show_plan(plan: dict[str, Any], with_ways_out: bool = True) -> None:

@@ -12,6 +12,14 @@ class BadValue(DistillError, ValueError):
     """Where code written for llama-cpp-python catches ValueError."""
 
 
+class Damaged(DistillError):
+    """A file is not as it was written."""
+
+
+class Unsupported(DistillError):
+    """A model that llama.cpp may run, but that we can't take apart."""
+
+
 class DoesNotFit(DistillError):
     def __init__(self, plan: dict[str, Any]) -> None:
         ways = "".join(f"\n  - {way}" for way in plan["ways_out"])
@@ -21,6 +29,7 @@ class DoesNotFit(DistillError):
 
 _EXTRAS = {
     "train": ("torch", "transformers", "safetensors", "urllib3"),
+    "data": ("datasets",),
     "serve": ("fastapi", "uvicorn"),
 }
 
@@ -30,5 +39,5 @@ def require_extra(extra: str, job: str) -> None:
     if missing:
         raise DistillError(
             f"{job} needs {', '.join(missing)}. "
-            f"Install the {extra} extra, from the project's folder: pip install '.[{extra}]'"
+            f"Install the {extra} extra: pip install 'draftsmith[{extra}]'"
         )

@@ -4,12 +4,15 @@ import hashlib
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from distill.errors import DistillError
+from distill.errors import Damaged, DistillError
+
+LARGEST_JSON = 256 << 20
 
 
 @contextmanager
@@ -34,8 +37,10 @@ def remove(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="replace")
+    with atomic(path) as scratch, scratch.open("w", encoding="utf-8", errors="replace") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())  # or a power cut could leave it empty
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -43,12 +48,30 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > LARGEST_JSON:
+        raise DistillError(f"{path} is over {LARGEST_JSON >> 20} MiB, the limit. Restore the file.")
     try:
         value = json.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise DistillError(f"{path} is not valid JSON ({error}). Restore the file.") from None
+    except (ValueError, RecursionError) as error:
+        require_fetched(path)
+        raise Damaged(f"{path} is not valid JSON ({error}). Restore the file.") from None
     if not isinstance(value, dict):
-        raise DistillError(f"{path} should hold a JSON object. Restore the file.")
+        raise Damaged(f"{path} should hold a JSON object. Restore the file.")
+    return value
+
+
+def require_fetched(path: Path) -> None:
+    """For a file that can't be read: says so if it only stands for one."""
+    with path.open("rb") as file:
+        if file.read(24).startswith(b"version https://git-lfs"):
+            raise DistillError(f"{path} is a Git LFS pointer. Fetch the real file: git lfs pull")
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            value = zlib.crc32(block, value)
     return value
 
 

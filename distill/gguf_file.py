@@ -19,11 +19,16 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 
 from distill.errors import DistillError
+from distill.files import require_fetched
 
 Metadata = dict[str, GGUFValue]
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _PIECE = 1 << 22  # weights converted at a time
+
+# Limits on a header. The largest real ones have a few hundred keys, a few thousand tensors, about
+# a million items in their arrays, and 20 MiB.
+MOST_KEYS, MOST_TENSORS, MOST_ITEMS, LARGEST_HEADER = 1 << 16, 1 << 17, 1 << 22, 1 << 28
 
 
 @dataclass(frozen=True)
@@ -66,10 +71,15 @@ def is_gguf(path: Path) -> bool:
         return file.read(4) == b"GGUF"
 
 
+def is_piece(path: Path) -> bool:
+    """Of a file that was cut anywhere, unlike the parts of a split."""
+    return bool(re.search(r"\.part\d+of\d+$|\.gguf-split-[a-z]$", path.name))
+
+
 def split_parts(path: Path) -> list[Path]:
     """Every file of the model that `path` is part of, in order."""
     match = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)
-    if not match:
+    if not match or not int(match[2]):
         return [path]
     stem, count = match.groups()
     parts = [path.with_name(f"{stem}-{n + 1:05}-of-{count}.gguf") for n in range(int(count))]
@@ -81,19 +91,35 @@ def split_parts(path: Path) -> list[Path]:
 
 class GGUFFile:
     def __init__(self, path: Path) -> None:
+        if is_piece(path):
+            raise DistillError(
+                f"{path} is one piece of a GGUF. Join them all in order, as in: "
+                "cat model.gguf.part1of2 model.gguf.part2of2 > model.gguf"
+            )
         self.parts = split_parts(path)
         self.metadata: Metadata = {}
         self.tensors: dict[str, Tensor] = {}
         for part in self.parts:
             try:
                 metadata, tensors = _Parser(part).parse()
-            except (struct.error, ValueError, KeyError, OverflowError) as error:
+            except (struct.error, ValueError, KeyError, OverflowError, TypeError) as error:
+                require_fetched(part)
                 raise DistillError(
                     f"{part} is cut short or damaged ({error}). Download it again."
                 ) from None
             self.metadata = metadata | self.metadata
             self.tensors |= tensors
         self.architecture: str = self.get("general.architecture", "")
+        if self.architecture == "clip":
+            raise DistillError(
+                f"{path} is an mmproj file, the part of a model that sees or hears. "
+                "Give the language model's GGUF, which is published beside it."
+            )
+        if self.get("general.type") == "adapter":
+            raise DistillError(
+                f"{path} is a LoRA adapter. Give its transformers folder, or merge it into its "
+                "base with llama.cpp's llama-export-lora."
+            )
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.metadata[key].value if key in self.metadata else default
@@ -112,14 +138,14 @@ class _Parser:
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
             self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.offset = 0
+        self.path, self.offset, self.items = path, 0, 0
 
     def parse(self) -> tuple[Metadata, dict[str, Tensor]]:
         magic, version, tensor_count, key_count = self.unpack("4sIQQ")
         if magic != b"GGUF" or version not in (2, 3):
             raise ValueError("not GGUF version 2 or 3")
-        metadata = {self.string(): self.value() for _ in self.bounded(key_count)}
-        infos = [self.tensor_info() for _ in self.bounded(tensor_count)]
+        metadata = {self.string(): self.value() for _ in self.bounded(key_count, MOST_KEYS, "keys")}
+        infos = [self.tensor_info() for _ in self.bounded(tensor_count, MOST_TENSORS, "tensors")]
         alignment = metadata["general.alignment"].value if "general.alignment" in metadata else 32
         start = self.offset + -self.offset % max(alignment, 1)
         tensors = {}
@@ -136,13 +162,18 @@ class _Parser:
         self.offset += struct.calcsize("<" + layout)
         return values
 
-    def bounded(self, count: int) -> range:
+    def bounded(self, count: int, most: int, what: str) -> range:
         if count > len(self.data) - self.offset:
             raise ValueError(f"a count of {count} is more than the file holds")
+        if count > most:
+            raise DistillError(
+                f"the header of {self.path} has more {what} than the limit, and than any real "
+                "model. Download it again."
+            )
         return range(count)
 
     def string(self) -> str:
-        length = len(self.bounded(*self.unpack("Q")))
+        length = len(self.bounded(self.unpack("Q")[0], LARGEST_HEADER - self.offset, "bytes"))
         self.offset += length
         return self.data[self.offset - length : self.offset].decode(errors="surrogateescape")
 
@@ -153,10 +184,11 @@ class _Parser:
         if kind != GGUFValueType.ARRAY:
             return GGUFValue(self.unpack(_SCALARS[kind])[0], kind)
         item, count = self.unpack("IQ")
+        self.items += len(self.bounded(count, MOST_ITEMS - self.items, "items in its arrays"))
         if item == GGUFValueType.STRING:
-            items = [self.string() for _ in self.bounded(count)]
+            items = [self.string() for _ in range(count)]
         else:
-            items = list(self.unpack(f"{len(self.bounded(count))}{_SCALARS[item]}"))
+            items = list(self.unpack(f"{count}{_SCALARS[item]}"))
         return GGUFValue(items, kind, GGUFValueType(item))
 
     def tensor_info(self) -> tuple[str, tuple[int, ...], GGMLQuantizationType, int]:

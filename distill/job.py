@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from distill.data import Data
 from distill.errors import DistillError, DoesNotFit
 from distill.eval.drafting import FILELESS, LOOKUP
 from distill.eval.measure import Trial
-from distill.files import digest
-from distill.hub import locate
+from distill.locating import locate
 from distill.models import require_compatible, tokenizer_of, vocabulary_of
 from distill.plan import HEAD_SHAPES
 from distill.planner.brief import AUTO, Brief
@@ -20,16 +20,13 @@ from distill.template import Template
 from distill.vocab import Vocabulary, mismatches, same_language
 from distill.weights import Weights, model_fingerprint
 
-_MOST_HELD_OUT, _HELD_OUT_EVERY = 24, 5  # rows of the user's data
-
 
 @dataclass(frozen=True)
 class Job:
     brief: Brief
     candidate: Candidate
     plan: Plan
-    data: list[Prompt]
-    held_out: list[Prompt]  # of the data
+    data: Data
     prompts: list[Prompt]  # to measure on
     rivals: list[str]
     trial: Trial
@@ -39,11 +36,6 @@ class Job:
     def start(self) -> Weights | None:
         """The smaller model that the draft is made from, if any."""
         return None if self.candidate.source is self.brief.teacher else self.candidate.source
-
-    @property
-    def training_prompts(self) -> list[Prompt]:
-        held_out = {digest(prompt.messages) for prompt in self.held_out}
-        return [prompt for prompt in self.data if digest(prompt.messages) not in held_out]
 
     def settings(self) -> dict[str, Any]:
         """What must be the same for a folder's finished stages to be reused."""
@@ -60,7 +52,7 @@ class Job:
             "teacher": model_fingerprint(self.brief.teacher.path),
             "target": self.brief.target and model_fingerprint(self.brief.target),
             "student": self.start and model_fingerprint(self.start.path),
-            "data": digest([prompt.messages for prompt in self.data]),
+            "data": self.data.fingerprint,
         }
 
     def with_vocabularies_checked(self) -> "Job":
@@ -71,7 +63,7 @@ class Job:
         vocabulary, limit = tokenizer.vocabulary, min(self.trial.context, teacher.shape.context)
         template, room, prompts = Template(tokenizer), limit - self.trial.max_tokens, self.prompts
         if (
-            prompts is self.held_out
+            prompts is self.data.held_out
             and sum(len(template.encode(p.messages)) <= room for p in prompts) < 2
         ):
             note("The held-out rows are too long for --context, so the built-in prompts are used.")
@@ -131,14 +123,6 @@ def decide(brief: Brief, stored: dict[str, Any] | None) -> tuple[Brief, Candidat
     if not plan["fits"]:
         raise DoesNotFit(plan)
     return brief, candidate, plan
-
-
-def hold_out(data: list[Prompt], count: int | None) -> list[Prompt]:
-    """Distinct rows to measure on, whatever the file's order. None is as many as it can spare."""
-    distinct = {digest(prompt.messages): prompt for prompt in data}
-    if count is None:
-        count = min(len(distinct) // _HELD_OUT_EVERY, _MOST_HELD_OUT)
-    return [distinct[key] for key in sorted(distinct)[:count]] if count > 1 else []
 
 
 def _covers(plan: Plan, stage: str) -> bool:

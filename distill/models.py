@@ -1,5 +1,6 @@
 """Users' models in the form that a job needs: a GGUF, a vocabulary, a student's folder."""
 
+import re
 import shlex
 import shutil
 from dataclasses import replace
@@ -20,9 +21,10 @@ from distill.families.family import Family
 from distill.families.medusa import MEDUSA
 from distill.files import atomic, write_json
 from distill.gguf_writer import Pending
-from distill.hub import cache_home, locate
+from distill.hub import cache_home
 from distill.llamacpp import Model
 from distill.llamacpp.head import head_refusal
+from distill.locating import locate
 from distill.progress import note
 from distill.safetensors_file import write_safetensors
 from distill.shape import Shape
@@ -42,8 +44,7 @@ def as_gguf(model: str | Path) -> Path:
     """Anything but a GGUF is converted once, into the cache."""
     path = locate(model)
     if path.is_file():
-        open_gguf(path)
-        return path
+        return open_gguf(path).parts[0]
     name = short_name(model)
     converted = (
         cache_home() / f"gguf-{FORMAT}" / model_fingerprint(path) / f"{name}-{TARGET_QUANT}.gguf"
@@ -91,6 +92,16 @@ def reads_states(model: Path) -> bool:
     if model.is_file():
         return open_gguf(model).architecture in (EAGLE3.name, MEDUSA.name)
     return isinstance(Weights(model).shape, HeadShape)
+
+
+def licence_of(model: Weights) -> str | None:
+    """As its GGUF or its own model card states it."""
+    if model.gguf:
+        return model.gguf.get("general.license")
+    card = model.path / "README.md"
+    header = card.read_text("utf-8", "replace").partition("\n---")[0] if card.is_file() else ""
+    stated = re.search(r"^license:\s*(?:- )?[\"']?([\w.+-]+)", header, re.MULTILINE)
+    return stated[1] if stated else None
 
 
 def write_student(

@@ -13,7 +13,9 @@ from distill.budget import GENERATE_UNTIL, PASSES, Allowance, measuring_seconds
 from distill.cache import Cache, Sample, token_uses
 from distill.compute import team
 from distill.compute.device import open_device
-from distill.eval.drafting import Source
+from distill.errors import Damaged, DistillError
+from distill.eval.card import write_card
+from distill.eval.drafting import FILELESS, Source
 from distill.eval.figures import Report
 from distill.eval.measure import measure
 from distill.eval.page import write_page
@@ -27,6 +29,7 @@ from distill.models import (
     TARGET_QUANT,
     draft_source,
     in_vocabulary,
+    licence_of,
     short_name,
     tokenizer_of,
     vocabulary_of,
@@ -39,11 +42,12 @@ from distill.prune.cut import cut
 from distill.rundir import CHECKPOINT, STAGES, RunDir, remove_checkpoint, seconds_before
 from distill.shape import Shape
 from distill.teacher.generate import generate
+from distill.train import checkpoint
 from distill.train.head_start import first_head
 from distill.train.medusa import first_heads
 from distill.units import show_duration
 from distill.vocab import source_rows
-from distill.weights import Read
+from distill.weights import Read, Weights, model_fingerprint, open_gguf
 
 _JUDGED = 1500, 8000  # tokens of held-out text on which packings are compared
 
@@ -56,12 +60,14 @@ class Pipeline:
 
     def run(self) -> Report:
         job, run, teacher, until = self._job, self._run, self._brief.teacher, self._brief.until
-        if self._brief.converts and not self._target.exists():
+        if self._brief.converts and not _is_whole(self._target):
             note(f"Converting {teacher.name} to {TARGET_QUANT}, into {self._target}")
             convert(teacher.path, self._target, TARGET_QUANT, name=short_name(teacher.name))
         rivals = job.rivals if until == "eval" else ()
         self._rivals = {name: draft_source(name) for name in rivals}
         self._forget_what_is_stale()
+        if "export" not in run.stages:
+            self._mend_cache()
         for stage in STAGES[: STAGES.index(until) + 1]:
             if stage in run.stages:
                 note(f"{stage}: done earlier")
@@ -78,19 +84,35 @@ class Pipeline:
         report = read_json(self._folder / "report.json") | {"run": self._summary()}
         write_json(self._folder / "report.json", report)
         write_page(report, self._folder / "report.html")
+        write_card(self._folder / "README.md", report, licence_of(teacher))
         return report
 
     def _generate(self) -> dict[str, Any]:
+        share = self._job.plan.get("generate_until", GENERATE_UNTIL[self._job.candidate.method])
+        return self._write(
+            Allowance(self._seconds_until(share), self._brief.tokens, self._run.save)
+        )
+
+    def _mend_cache(self) -> None:
+        """Text that was lost is written again, at no cost to the budget."""
+        cache, done = self._cache(), self._run.stages.get("generate")
+        if damaged := cache.roll_back():
+            note(f"{damaged} is damaged, so the teacher writes again from there.")
+        if done and cache.written < done["tokens"]:
+            with self._run.off_the_clock():
+                allowance = Allowance(tokens=self._brief.tokens or done["tokens"])
+                done["tokens"] = self._write(allowance)["tokens"]
+            self._run.save()
+
+    def _write(self, allowance: Allowance) -> dict[str, Any]:
         job, brief, shape = self._job, self._brief, self._job.candidate.shape
         offloaded = gpu_layers_for(brief.placement.device, brief.placement.gpu_layers)
-        share = job.plan.get("generate_until", GENERATE_UNTIL[job.candidate.method])
-        seconds = self._seconds_until(share)
         return generate(
             brief.teacher,
             self._tokenizer() if brief.teacher_url else Model(self._target, gpu_layers=offloaded),
-            job.training_prompts,
+            job.data.training,
             self._cache(),
-            Allowance(seconds, brief.tokens, saved=self._run.save),
+            allowance,
             placement=brief.placement,
             seed=job.trial.seed,
             layers=shape.target_layers if isinstance(shape, HeadShape) else (),
@@ -141,6 +163,7 @@ class Pipeline:
         from distill.train.stage import Course, train
 
         job, cache = self._job, self._cache()
+        self._drop_damaged_checkpoint()
         course = Course(
             method="heal" if job.candidate.heals else job.candidate.method,
             start=self._start(),
@@ -159,11 +182,20 @@ class Pipeline:
         seconds = self._seconds_until(1) - measuring_seconds(self._budget, step)
         return team.together(train, course, allowance=Allowance(seconds, tokens, self._run.save))
 
+    def _drop_damaged_checkpoint(self) -> None:
+        try:
+            if (saved := self._folder / CHECKPOINT).exists():
+                checkpoint.verify(saved)
+        except Damaged as error:
+            note(f"{error} Training starts again.")
+            remove_checkpoint(self._folder)
+            self._run.restart_stage()
+
     def _start(self) -> Path:
         """A later round trains a copy, since a resumed stage must find its start unchanged."""
-        if not (rounds := len(self._run.state["rounds"])):
+        if not self._run.state["rounds"]:
             return self._folder / "untrained"
-        if not (copy := self._folder / f"start-{rounds}").exists():
+        if not (copy := self._round_start).exists():
             with atomic(copy) as scratch:
                 shutil.copytree(self._folder / "student", scratch)
         return copy
@@ -206,17 +238,26 @@ class Pipeline:
         return {"inputs": self._eval_inputs()}
 
     def _forget_what_is_stale(self) -> None:
-        """A finished run is exported and measured again if its files or its rivals have changed."""
+        """A stage is done again if what it made is needed and lost, or its inputs have changed."""
         stages = self._run.stages
-        if not (self._folder / "draft.gguf").exists():
-            self._run.forget("export")
+        for stage, made in (("export", "draft.gguf"), ("train", "student"), ("prune", "untrained")):
+            if stage in stages and _is_whole(self._folder / made):
+                break
+            if stage == "prune" and self._run.state["rounds"]:  # it goes on from the student
+                if _is_whole(self._folder / "student") or _is_whole(self._round_start):
+                    break
+                raise DistillError(f"{self._folder} has lost its student. Choose another --out.")
+            self._run.forget(stage)
         measured = stages.get("eval", {}).get("inputs") == self._eval_inputs()
         if not (measured and "export" in stages and (self._folder / "report.json").exists()):
             self._run.forget("eval")
 
     def _eval_inputs(self) -> str:
         job = self._job
-        return digest(job.rivals, repr(job.prompts), repr(job.trial), repr(self._brief.placement))
+        files = (Path(name).expanduser() for name in job.rivals if name not in FILELESS)
+        prints = [model_fingerprint(path) for path in files if path.exists()]
+        placement = repr(self._brief.placement)
+        return digest(job.rivals, repr(job.prompts), repr(job.trial), placement, *prints)
 
     def _tokenizer(self) -> Model:
         if self._target.exists():
@@ -228,6 +269,10 @@ class Pipeline:
         fingerprint = digest(self._run.state["fingerprints"], job.trial.seed)
         bound = job.plan["cache_limit_bytes"]
         return Cache(self._folder / "cache", fingerprint, job.candidate.features, bound)
+
+    @property
+    def _round_start(self) -> Path:
+        return self._folder / f"start-{len(self._run.state['rounds'])}"
 
     @property
     def _budget(self) -> float:
@@ -250,5 +295,16 @@ class Pipeline:
             "stages": stages,
             "rounds": state["rounds"],
             "plan": job.plan,
-            "prompts": "data" if job.prompts[0] in job.held_out else "other",
+            "prompts": "data" if job.prompts[0] in job.data.held_out else "other",
         }
+
+
+def _is_whole(model: Path) -> bool:
+    try:
+        if model.is_dir():
+            Weights(model).verify()
+        else:
+            open_gguf(model)
+    except (DistillError, OSError):
+        return False
+    return True

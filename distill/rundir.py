@@ -140,5 +140,16 @@ class RunDir:
         """Marks a stage as not done, and gives its time back."""
         self._zero += self.stages.pop(stage, {}).get("seconds", 0)
 
+    def restart_stage(self) -> None:
+        """Gives back the time of the stage that is under way."""
+        done = seconds_before(self.state) + sum(stage["seconds"] for stage in self.stages.values())
+        self._zero += self.seconds - done
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._zero += time.monotonic() - began
+
     def save(self) -> None:
         write_json(self.folder / "run.json", self.state | {"seconds": self.seconds})

@@ -15,7 +15,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from distill.errors import DistillError
-from distill.files import read_json
+from distill.files import read_json, require_fetched
 from distill.gguf_file import Tensor
 from distill.gguf_writer import Pending
 
@@ -34,11 +34,17 @@ def map_shards(folder: Path) -> dict[str, Tensor]:
         )
     tensors: dict[str, Tensor] = {}
     for shard in shards:
-        try:
-            tensors |= _map_shard(shard)
-        except (OSError, ValueError, KeyError, struct.error):
-            raise DistillError(f"{shard} is missing or cut short. Download it again.") from None
+        tensors |= map_shard(shard)
     return tensors
+
+
+def map_shard(path: Path) -> dict[str, Tensor]:
+    try:
+        return _mapped(path)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, struct.error):
+        if path.is_file():
+            require_fetched(path)
+        raise DistillError(f"{path} is missing or cut short. Download it again.") from None
 
 
 def write_safetensors(path: Path, tensors: dict[str, Pending]) -> None:
@@ -61,7 +67,7 @@ def write_safetensors(path: Path, tensors: dict[str, Pending]) -> None:
             del data
 
 
-def _map_shard(path: Path) -> dict[str, Tensor]:
+def _mapped(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     data = np.frombuffer(mapping, np.uint8)

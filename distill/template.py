@@ -1,18 +1,28 @@
 """Prompts as the target is served them: its own chat template, and one BOS."""
 
-import json
+from contextlib import suppress
 from datetime import datetime
-from typing import NoReturn
+from functools import cached_property
+from typing import Any, NoReturn
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from distill.errors import DistillError
 from distill.llamacpp import Model
+from distill.sandbox import Sandbox
 
 Messages = list[dict[str, str]]
 
 _SLOT = "DRAFTSMITHSLOT"
+_SYSTEM = ("system", "developer")
+_FAILURES = (
+    jinja2.TemplateError,
+    TypeError,
+    ValueError,
+    LookupError,
+    ArithmeticError,
+    RecursionError,
+)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -25,22 +35,32 @@ class Template:
     def __init__(self, model: Model) -> None:
         self.model = model
         source = model.file.get("tokenizer.chat_template")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **({"ensure_ascii": False} | options)
-        )
         try:
-            self._jinja = environment.from_string(source) if source else None
-        except jinja2.TemplateError as error:
+            self._jinja = Sandbox(source) if source else None
+        except _FAILURES as error:
             raise self._broken(error) from None
 
-    @property
-    def is_chat(self) -> bool:
-        return self._jinja is not None
+    @cached_property
+    def takes_system_turn(self) -> bool:
+        turns = [{"role": "system", "content": _SLOT}, {"role": "user", "content": "Hello"}]
+        with suppress(DistillError):
+            return _SLOT in self._rendered(turns)
+        return False
 
-    def render(self, messages: Messages) -> str:
+    def adapted(self, messages: Messages) -> Messages:
+        """Where the template refuses or drops a system turn, the user's first turn carries it."""
+        system = [message for message in messages if message["role"] in _SYSTEM]
+        if not system or self.takes_system_turn:
+            return [m | {"role": "system"} if m["role"] in _SYSTEM else m for m in messages]
+        rest = [message for message in messages if message["role"] not in _SYSTEM]
+        first = [rest.pop(0)] if rest and rest[0]["role"] == "user" else []
+        text = "\n\n".join(message["content"] for message in system + first)
+        return [{"role": "user", "content": text}, *rest]
+
+    def render(self, messages: Messages, **values: Any) -> str:
+        return self._rendered(self.adapted(messages), **values)
+
+    def _rendered(self, messages: Messages, **values: Any) -> str:
         if self._jinja is None:
             return "\n\n".join(message["content"] for message in messages)
         try:
@@ -51,8 +71,9 @@ class Template:
                 eos_token=self.model.text([self.model.eos]),
                 raise_exception=_refuse,
                 strftime_now=datetime.now().strftime,
+                **values,
             )
-        except (jinja2.TemplateError, TypeError, OverflowError) as error:
+        except _FAILURES as error:
             raise self._broken(error) from None
 
     def around_user_turn(self) -> tuple[str, str]:

@@ -1,27 +1,34 @@
 """A model's tensors by name, one at a time, from safetensors shards or a GGUF."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from distill.errors import DistillError
+from distill.errors import DistillError, Unsupported
 from distill.families import family_of
 from distill.families.eagle3 import DRAFT_IDS, EAGLE3, HeadShape, is_head
+from distill.families.llama import LLAMA
 from distill.families.medusa import MEDUSA
-from distill.families.metadata import read_metadata
-from distill.files import fingerprint, read_json
-from distill.gguf_file import GGUFFile, Tensor, is_gguf, split_parts
-from distill.hub import locate_config
+from distill.families.metadata import active_shape, read_metadata
+from distill.files import fingerprint, read_json, require_fetched
+from distill.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, split_parts
+from distill.locating import locate_config
 from distill.safetensors_file import map_shards
+
+MOST_LAYERS = 4096
 
 Read = Callable[[str], np.ndarray]
 
 
 class Weights:
     """Opening needs only the config; tensors are checked and mapped when first asked for."""
+
+    closed = ""  # why it can't be taken apart, if so
 
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path, self.name = path, name or str(path)
@@ -36,9 +43,13 @@ class Weights:
                 head = MEDUSA if kind == MEDUSA.name else EAGLE3
                 self.family = head if is_head(config) else family_of(kind)
                 self.shape = self.family.read_config(config)
+            if not 0 < self.shape.layers <= MOST_LAYERS:
+                raise DistillError(
+                    f"it has {self.shape.layers} layers; the limit is {MOST_LAYERS}."
+                )
             self._dims = self.shape.tensors()
         except DistillError as error:
-            raise DistillError(f"{self.name} can't be used: {error}") from None
+            raise type(error)(f"{self.name} can't be used: {error}") from None
         except (KeyError, TypeError, ZeroDivisionError) as error:
             raise DistillError(
                 f"{self.name} has a missing or invalid setting ({error}). Download it again."
@@ -95,14 +106,35 @@ def open_model(model: str | Path) -> Weights:
     return weights
 
 
+class Closed(Weights):
+    """A GGUF that we can only run. Its shape is a plain model's that does as much for a token."""
+
+    def __init__(self, path: Path, name: str, reason: str) -> None:
+        self.path, self.name, self.closed = path, name, reason
+        self.gguf = file = open_gguf(path)
+        self.family = replace(LLAMA, name=file.architecture)
+        self.shape = active_shape(file)
+
+    def verify(self) -> None:
+        pass
+
+
+def open_teacher(model: str | Path) -> Weights:
+    try:
+        return open_model(model)
+    except Unsupported as error:
+        if (path := locate_config(model)).is_dir():
+            raise
+        with suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
+            return Closed(path, str(model), str(error))
+        raise
+
+
 def open_gguf(path: Path) -> GGUFFile:
-    if not is_gguf(path):
-        with path.open("rb") as file:
-            pointer = file.read(24).startswith(b"version https://git-lfs")
+    if not (is_gguf(path) or is_piece(path)):
+        require_fetched(path)
         raise DistillError(
-            f"{path} is a Git LFS pointer. Fetch the real file with: git lfs pull"
-            if pointer
-            else f"{path} is not a GGUF. Give a GGUF file, a transformers folder or a hub id."
+            f"{path} is not a GGUF. Give a GGUF file, a transformers folder or a hub id."
         )
     return GGUFFile(path)
 
@@ -128,9 +160,11 @@ def _read_config(folder: Path) -> dict[str, object]:
     if not (folder / "config.json").is_file():
         raise DistillError("it has no config.json. Give a transformers folder or a GGUF file.")
     config = read_json(folder / "config.json")
-    if config.get("quantization_config") or config.get("quantization"):
+    if how := config.get("quantization_config") or config.get("quantization"):
+        method = isinstance(how, dict) and how.get("quant_method")
         raise DistillError(
-            "its weights are quantised for another runtime (GPTQ, AWQ, bitsandbytes or MLX). "
+            f"its weights are quantised for another runtime{f', {method}' if method else ''}. "
+            "GPTQ, AWQ, bitsandbytes and MLX can't be read. "
             "Use the original model, or a GGUF of it."
         )
     return config

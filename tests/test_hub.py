@@ -18,6 +18,6 @@ def test_only_a_models_own_files_are_fetched_and_no_tree_listing_is_needed(monke
     monkeypatch.setattr(huggingface_hub, "model_info", lambda _: SimpleNamespace(siblings=listing))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail())
-    assert hub.locate("owner/mirrored", weights=False) == tmp_path and fetched == names[:2]
-    hub.locate("owner/mirrored")
+    assert hub.fetch("owner/mirrored", weights=False) == tmp_path and fetched == names[:2]
+    hub.fetch("owner/mirrored")
     assert fetched[2:] == [*names[:2], "model.safetensors"]

@@ -7,7 +7,7 @@ import pytest
 from filelock import FileLock
 
 import distill
-from distill.job import hold_out
+from distill.data import hold_out
 from distill.llamacpp import Model
 from distill.prompts import read_prompts
 from distill.rundir import RunDir

@@ -3,8 +3,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
 from distill.dropin.llama import Llama
 from distill.dropin.placing import open_llama
 from distill.errors import DistillError
@@ -83,7 +81,7 @@ def _answer(
             )
             next(chunks)  # the role
             break
-        except (ValueError, TemplateError) as error:
+        except ValueError as error:
             if len(turns) == 1:
                 raise DistillError(
                     f"the model can't take this message: {error}. Change it, or raise --context."

@@ -1,9 +1,9 @@
 from pathlib import Path
 from typing import Any
 
-from distill.hub import locate
 from distill.llamacpp import MEDUSA
 from distill.llamacpp.head import misfits
+from distill.locating import locate
 from distill.models import reads_states, vocabulary_of
 from distill.vocab import mismatches
 from distill.weights import open_gguf, outline

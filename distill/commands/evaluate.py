@@ -44,7 +44,7 @@ def evaluate(
         require_replaceable(Path(report))
     for layers in (gpu_layers, draft_gpu_layers):
         gpu_layers_for(device, layers)
-    chosen = (read_prompts(Path(prompts)) if prompts else built_in_prompts())[:limit]
+    chosen = read_prompts(prompts, limit) if prompts else built_in_prompts()[:limit]
     vocabulary = vocabulary_of(target)
     for name in names:
         require_compatible(target, vocabulary, name)

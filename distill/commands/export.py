@@ -11,7 +11,7 @@ from distill.export.convert import (
     vocabulary_keys,
 )
 from distill.gguf_file import GGUFFile, is_gguf
-from distill.hub import locate
+from distill.locating import locate
 from distill.models import short_name
 from distill.units import parse_count
 

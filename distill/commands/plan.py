@@ -51,6 +51,6 @@ def plan_run(
         placement,
         teacher_url,
         until,
-        read_prompts(Path(prompts)) if prompts else None,
+        read_prompts(prompts) if prompts else None,
     )
     return make_plan(brief, *candidates(brief), elsewhere)[1]

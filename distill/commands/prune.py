@@ -6,12 +6,12 @@ from typing import Any
 from distill import plan
 from distill.budget import Allowance
 from distill.cache import Cache
+from distill.data import Data
 from distill.errors import DistillError, require_extra
 from distill.files import atomic, write_json
 from distill.llamacpp import Model, gpu_layers_for
 from distill.machine import Placement, require_disk, require_memory
 from distill.models import as_gguf, write_student
-from distill.prompts import read_prompts
 from distill.units import parse_count
 from distill.weights import Weights, open_model
 
@@ -39,7 +39,7 @@ def prune_model(
         raise DistillError("give one of --size and --layers, such as --size 25%.")
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise DistillError(f"{out} exists and is not empty. Choose another --out.")
-    prompts = [prompt for file in data for prompt in read_prompts(Path(file))]
+    prompts = Data(data).training
     offloaded = gpu_layers_for(device, gpu_layers)
     weights = open_model(teacher)
     big = weights.shape

@@ -4,14 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from distill.data import Data
 from distill.errors import DistillError, require_extra
 from distill.eval.measure import Trial
-from distill.job import Job, decide, hold_out
+from distill.job import Job, decide
 from distill.machine import Placement, under_torchrun
 from distill.models import tokenizer_of
 from distill.planner.brief import brief_for
 from distill.progress import note
-from distill.prompts import Prompt, built_in_prompts, read_prompts
+from distill.prompts import built_in_prompts, read_prompts
 from distill.rundir import RunDir, stored_run
 from distill.units import show_count
 
@@ -60,7 +61,7 @@ def run(
             return team.lead_or_follow(lambda: run(**options), placement) or {}
     if accumulate is not None and not 1 <= accumulate <= _MOST_ACCUMULATED:
         raise DistillError(f"--accumulate is {accumulate}. Give 1 to {_MOST_ACCUMULATED} batches.")
-    given = read_prompts(Path(prompts)) if prompts else None
+    given = read_prompts(prompts) if prompts else None
     brief = brief_for(
         teacher,
         size,
@@ -77,8 +78,9 @@ def run(
         given,
     )
     stored, trial = stored_run(brief.folder), Trial(context=context, seed=seed)
-    rows = _training_prompts(data, given or built_in_prompts())
-    held_out = hold_out(rows, stored["held_out_rows"] if stored else 0 if given else None)
+    spare = stored["held_out_rows"] if stored else 0 if given else None
+    rows = Data(data, given or built_in_prompts(), spare)
+    held_out = rows.held_out
     began = time.monotonic()
     brief, candidate, plan = decide(brief, stored)
     planning = time.monotonic() - began
@@ -88,7 +90,6 @@ def run(
         candidate=candidate,
         plan=plan,
         data=rows,
-        held_out=held_out,
         prompts=given or held_out or built_in_prompts(),
         rivals=list(map(str, against)),
         trial=replace(trial, max_tokens=longest),
@@ -119,12 +120,3 @@ def run(
         if held_out:
             note(f"{len(held_out)} rows of --data are held out of training, to measure on.")
         return Pipeline(job, state).run()
-
-
-def _training_prompts(data: Sequence[str | Path], measuring: list[Prompt]) -> list[Prompt]:
-    measured = {repr(prompt.messages) for prompt in measuring}
-    rows = [prompt for file in data for prompt in read_prompts(Path(file))]
-    kept = [prompt for prompt in rows if repr(prompt.messages) not in measured]
-    if len(kept) < len(rows):
-        note(f"Left {len(rows) - len(kept)} prompts out of training, because they are measured on.")
-    return kept

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distill.choices import remembered
 from distill.compute.device import compute_dtype, seconds_per_call
 
 Linear = Callable[[Tensor], Tensor]  # [rows, in] -> [rows, out], float32 both
@@ -75,7 +76,7 @@ def fastest_linear(device: torch.device) -> MakeLinear:
         gain = seconds_per_call(lambda: as_floats(x)) / seconds_per_call(lambda: as_integers(x))
     except (RuntimeError, AttributeError):  # a build without quantised kernels
         return floats
-    return int8_linear if gain > 1.2 else floats
+    return (floats, int8_linear)[remembered("products", ["floats", "int8"], lambda: gain > 1.2)]
 
 
 def _mix(x: Tensor) -> Tensor:

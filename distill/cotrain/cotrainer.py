@@ -17,7 +17,7 @@ from distill.cotrain.lessons import lessons_of
 from distill.errors import DistillError
 from distill.export.tokenizer import load_vocabulary, tokenizer_keys
 from distill.files import atomic, write_json
-from distill.hub import locate
+from distill.locating import locate
 from distill.models import in_vocabulary, write_student
 from distill.train import checkpoint, recipe
 from distill.train.batches import grouped
@@ -91,6 +91,7 @@ class CoTrainer:
 
     def load_state(self, folder: str | os.PathLike[str]) -> None:
         """Make this object with the same `draft` as the one that saved."""
+        checkpoint.verify(Path(folder, _STATE))
         position, groups = checkpoint.load(Path(folder, _STATE), set())
         weights = self._student.trained
         if _sizes(groups["weights"]) != _sizes(weights):

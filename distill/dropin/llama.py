@@ -18,6 +18,7 @@ from distill.eval.decoder import decode
 from distill.eval.drafting import Drafting, require_length
 from distill.eval.proposers import Proposer
 from distill.eval.speculation import Speculation
+from distill.gguf_file import split_parts
 from distill.llamacpp import Context
 from distill.llamacpp.stock import NO_SEEDS, LlamaDraftModel, SharedLlama, StockLlama
 from distill.vocab import shared_prefix
@@ -61,7 +62,9 @@ class Llama(SharedLlama):
         self._call: _Call | None = None
         self._drafted = draft_model is not None
         model = open_target(Path(model_path), options, drafted=self._drafted)
-        super().__init__(os.fspath(model_path), **options | tuned(options, self._drafted))
+        first = split_parts(Path(model_path))[0]
+        first_name = os.fspath(model_path if first == Path(model_path) else first)
+        super().__init__(first_name, **options | tuned(options, self._drafted))
         self.draft_model = draft_model  # type: ignore[assignment]
         self._drafting: Drafting | None = None
         self._loaded: DraftModel = None

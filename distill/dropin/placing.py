@@ -9,6 +9,7 @@ from distill.gguf_file import GGUFFile
 from distill.llamacpp import gpu_layers_for, kernel
 from distill.machine import Placement
 from distill.models import as_gguf
+from distill.template import Template
 
 
 def open_llama(
@@ -48,4 +49,6 @@ def open_llama(
         ) from None
     if not llama._lent:
         raise DistillError(f"{target} can't take back tokens. Use a plain attention model.")
+    model = llama._lent.model
+    llama._format_chats(Template(model).render, model.text([model.bos]), model.text([model.eos]))
     return llama

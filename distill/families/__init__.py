@@ -1,6 +1,6 @@
 """The architectures that can be pruned, trained and converted: one record each."""
 
-from distill.errors import DistillError
+from distill.errors import Unsupported
 from distill.families.falcon import FALCON
 from distill.families.family import Family
 from distill.families.gpt2 import GPT2
@@ -17,8 +17,9 @@ _BY_TYPE = {
 
 def family_of(model_type: str) -> Family:
     if model_type not in _BY_TYPE:
-        raise DistillError(
-            f"its architecture, {model_type!r}, is not supported. "
-            f"Use one of: {', '.join(_BY_TYPE)}."
+        raise Unsupported(
+            f"its architecture, {model_type!r}, is not supported for cutting or converting, as "
+            f"{', '.join(_BY_TYPE)} are. A GGUF of it can still be served, measured, and given a "
+            "draft with --student."
         )
     return _BY_TYPE[model_type]

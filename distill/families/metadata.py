@@ -1,11 +1,13 @@
 """A Shape as GGUF metadata, and back. The keys are the same in every family."""
 
 from dataclasses import replace
+from math import prod
 from typing import Any
 
+import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
-from distill.errors import DistillError
+from distill.errors import Unsupported
 from distill.families.eagle3 import HeadShape
 from distill.families.family import Config, Family
 from distill.families.rope import llama3_settings
@@ -54,7 +56,7 @@ def read_metadata(family: Family, file: GGUFFile) -> Shape:
     prefix = f"{family.name}."
     values = {key.removeprefix(prefix): field.value for key, field in file.metadata.items()}
     if values.get("expert_count"):
-        raise DistillError("it is a mixture of experts, which is not supported. Use a dense model.")
+        raise Unsupported("a mixture of experts can't be cut. Give it a draft with --student.")
     values.setdefault(_SIZES["kv_heads"], values[_SIZES["heads"]])
     values.setdefault(_SIZES["head_size"], values[_SIZES["hidden"]] // values[_SIZES["heads"]])
     traits: Config = {"rope": _read_rope(values, file)} | family.traits
@@ -75,6 +77,34 @@ def read_metadata(family: Family, file: GGUFFile) -> Shape:
         for part in stored.parts
     }
     return replace(shape, biased=tuple(x for x in (*"qkvo", "gate", "up", "down") if x in has_bias))
+
+
+def active_shape(file: GGUFFile) -> Shape:
+    """For any architecture. Its FFN stands for all that a token uses beside attention."""
+
+    def size(name: str, default: int = 0) -> int:
+        return int(np.max(file.get(f"{file.architecture}.{_SIZES.get(name, name)}", default)))
+
+    hidden, heads = size("hidden"), max(size("heads"), 1)
+    bare = Shape(
+        layers=size("layers"),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=size("kv_heads") or heads,
+        head_size=size("head_size", hidden // heads),
+        ffn=0,
+        vocab=file.tensors["token_embd.weight"].dims[0],
+        context=size("context", 2048),
+        norm_eps=1e-5,
+        tied="output.weight" not in file.tensors,
+        rope={"rope_type": "default", "rope_theta": 10000.0},
+    )
+    used = size("expert_used_count", 1) / max(size("expert_count"), 1)
+    active = sum(
+        prod(t.dims) * (used if "_exps" in name else 1) for name, t in file.tensors.items()
+    )
+    ffn = (active - bare.parameters) / (3 * bare.layers * hidden)
+    return replace(bare, ffn=max(round(ffn / 32), 1) * 32)
 
 
 def _read_rope(values: dict[str, Any], file: GGUFFile) -> Config:

@@ -7,6 +7,10 @@ from typing import Any
 import llama_cpp
 from llama_cpp import Llama as StockLlama
 from llama_cpp import LlamaGrammar, LlamaState
+from llama_cpp.llama_chat_format import (
+    ChatFormatterResponse,
+    chat_formatter_to_chat_completion_handler,
+)
 from llama_cpp.llama_speculative import LlamaDraftModel
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
@@ -43,6 +47,16 @@ class SharedLlama(StockLlama):
         if type(self.tokenizer_) is LlamaTokenizer:
             self.tokenizer_ = _PieceTokenizer(self, model)
         return self._lent
+
+    def _format_chats(self, render: Callable[..., str], bos: str, eos: str) -> None:
+        """In place of the stock class's own reading of the chat template."""
+
+        def formatter(*, messages: list[Any], **given: Any) -> ChatFormatterResponse:
+            text = render(messages, **given)
+            has_bos = bool(bos) and text.startswith(bos)
+            return ChatFormatterResponse(text, [eos] if eos else None, added_special=has_bos)
+
+        self.chat_handler = chat_formatter_to_chat_completion_handler(formatter)
 
     def _stop_when(self, unwanted: Callable[[], bool]) -> None:
         """Work then ends in `Interrupted`."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from distill.errors import DistillError
 from distill.export.convert import TRANSPLANTED, check_quant
 from distill.hub import sibling_of
-from distill.llamacpp import gpu_layers_for
+from distill.llamacpp import Model, gpu_layers_for
+from distill.locating import locate
 from distill.machine import Placement
 from distill.models import short_name, vocabulary_of
 from distill.plan import HEAD_SHAPES
@@ -15,7 +16,7 @@ from distill.prompts import Prompt, built_in_prompts
 from distill.rundir import STAGES
 from distill.units import parse_count, parse_duration
 from distill.vocab import same_language
-from distill.weights import Weights, open_gguf, open_model
+from distill.weights import Weights, open_gguf, open_model, open_teacher
 
 AUTO = "auto"
 
@@ -104,7 +105,9 @@ def brief_for(
             raise DistillError(message)
     for layers in (placement.gpu_layers, placement.draft_gpu_layers):
         gpu_layers_for(placement.device, layers)
-    weights, start = open_model(teacher), open_model(student) if student else None
+    weights, start = open_teacher(teacher), open_model(student) if student else None
+    if weights.closed:
+        Model(weights.path, vocab_only=True, name=weights.name).require_rollback()
     if start and start.shape.parameters >= weights.shape.parameters:
         raise DistillError(f"{student} is not smaller than {teacher}. Give a smaller --student.")
     return Brief(
@@ -119,14 +122,16 @@ def brief_for(
         seconds=None if tokens is not None else parse_duration("30m" if budget is None else budget),
         tokens=None if tokens is None else parse_count(tokens),
         placement=placement,
-        folder=Path(out or Path("runs", short_name(teacher).removesuffix(".gguf"))),
+        folder=Path(
+            out or Path("runs", short_name(teacher).removesuffix(".gguf").replace(":", "-"))
+        ),
         until=until,
         measured_prompts=len(prompts or built_in_prompts()),
     )
 
 
 def _target_file(target: str | Path) -> Path:
-    if not (path := Path(target).expanduser()).is_file():
+    if not (path := locate(target, weights=False)).is_file():
         raise DistillError(f"--target {target} is not a file. Give the GGUF that you will run.")
     open_gguf(path)
     return path

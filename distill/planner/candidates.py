@@ -9,7 +9,7 @@ from distill.families.family import Family
 from distill.families.medusa import MEDUSA
 from distill.llamacpp import SHOW_STATES
 from distill.plan import head_shape, medusa_shape, student_shape
-from distill.planner.brief import Brief
+from distill.planner.brief import AUTO, Brief
 from distill.shape import Shape
 from distill.weights import Weights, outline
 
@@ -49,6 +49,10 @@ def candidates(brief: Brief) -> tuple[list[Candidate], list[str]]:
         shape = student_shape(source.family, source.shape, size, k_quant=k_quant)
         return Candidate("prune", shape, source)
 
+    if teacher.closed and not brief.student:
+        if not small or brief.size or brief.method != AUTO:
+            raise DistillError(teacher.closed)
+        return [Candidate("align", small.shape, small)], ["The teacher can't be cut or read."]
     if brief.size or brief.method == "prune":
         return [pruned(brief.student or teacher, brief.size or _USUAL_SIZE)], []
     if brief.student:

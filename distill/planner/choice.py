@@ -3,6 +3,7 @@
 from typing import Any
 
 from distill import cost
+from distill.choices import remembered
 from distill.eval.stock_estimate import best_length
 from distill.models import TARGET_QUANT
 from distill.planner import forecast, pace
@@ -12,6 +13,7 @@ from distill.planner.duration import Clock
 from distill.planner.hardware import Hardware, this_machine
 from distill.planner.needs import needs, ways_out
 from distill.planner.pace import Option
+from distill.planner.space import target_bytes
 from distill.units import show_duration
 
 FORMAT = 1
@@ -58,6 +60,8 @@ def make_plan(
         })  # fmt: skip
     ours = [i for i, option in enumerate(options) if not option.ready]
     winner = max(ours, key=lambda i: (not rows[i]["reasons"], rows[i]["speedup"]))
+    if brief.tokens and not elsewhere:
+        winner = _as_before(brief, {i: rows[i] for i in ours if not rows[i]["reasons"]}, winner)
     best, lookup = rows[winner], cost.expected_speedup(timings.verify, 0, 0)
     rows.sort(key=lambda row: -row["speedup"])
     fixed = sum(stage["seconds"] for stage in best["stages"] if stage["stage"] in _FIXED)
@@ -84,6 +88,16 @@ def make_plan(
         "candidates": rows,
         "why": [*notes, *_why(best, rows, lookup), *_too_short(brief.seconds, fixed)],
     }
+
+
+def _as_before(brief: Brief, fitting: dict[int, dict[str, Any]], winner: int) -> int:
+    """The same tokens must give the same draft, even where two candidates nearly tie."""
+    if not fitting:
+        return winner
+    names = [f"{r['method']} {r['student']['parameters']} {r['quant']}" for r in fitting.values()]
+    question = ["plan", brief.teacher.shape.summary(), brief.tokens, repr(brief.placement)]
+    question.append(target_bytes(brief))
+    return [*fitting][remembered(question, names, lambda: [*fitting].index(winner))]
 
 
 def _too_short(budget: float | None, fixed: float) -> list[str]:

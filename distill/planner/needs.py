@@ -5,7 +5,7 @@ from typing import Any
 from distill import plan
 from distill.machine import lacking
 from distill.planner.duration import Clock, Duration
-from distill.planner.space import Q4_BYTES, Footprint, target_bytes
+from distill.planner.space import Q4_BYTES, Footprint, stored_parameters, target_bytes
 from distill.rundir import STAGES, stored_run
 from distill.units import show_bytes
 
@@ -55,7 +55,7 @@ def needs(clock: Clock) -> dict[str, Any]:
 def ways_out(clock: Clock) -> list[str]:
     """For a run that does not fit."""
     brief, ways = clock.brief, []
-    quantised = Q4_BYTES * brief.teacher.shape.parameters
+    quantised = Q4_BYTES * stored_parameters(brief.teacher)
     if not brief.teacher.gguf or target_bytes(brief) > 1.2 * quantised:
         ways.append(
             f"Give a quantised GGUF as --teacher. At Q4_K_M it is about {show_bytes(quantised)}, "

@@ -10,13 +10,14 @@ from distill.cost import AssumedCosts
 from distill.eval.drafting import drafter_for, load
 from distill.eval.timing import ROOM, Timings, time_steps
 from distill.families.eagle3 import HeadShape
+from distill.families.llama import LLAMA
 from distill.hub import cache_home
 from distill.llamacpp import Context, Model, gpu_layers_for
 from distill.models import TARGET_QUANT
 from distill.planner.brief import Brief
 from distill.planner.candidates import Candidate
 from distill.planner.hardware import Processor
-from distill.planner.space import Q4_BYTES, Q8_BYTES, target_bytes
+from distill.planner.space import Q4_BYTES, Q8_BYTES, stored_parameters, target_bytes
 from distill.planner.stand_in import reduced, stand_in, weights_read
 from distill.shape import Shape
 
@@ -41,7 +42,7 @@ def reckoned(brief: Brief, options: list[Option], gpu: Processor) -> tuple[Timin
         return reading + shape.layers * _LAYER_SECONDS
 
     teacher = brief.teacher.shape
-    target = step(teacher, target_bytes(brief) / teacher.parameters)
+    target = step(teacher, target_bytes(brief) / stored_parameters(brief.teacher))
     drafts = [step(o.candidate.shape, Q4_BYTES if o.quant < "Q6" else Q8_BYTES) for o in options]
     verify = AssumedCosts(0, on_gpu=True).verify
     rate = _OF_FLOPS * gpu.flops / (2 * weights_read(teacher))
@@ -63,7 +64,10 @@ def timed(brief: Brief, options: list[Option]) -> tuple[Timings, float]:
             model = Model(brief.target, gpu_layers=layers)
         else:
             shape = reduced(shape, _MOST_TARGET)
-            model = Model(stand_in(teacher.family, shape, TARGET_QUANT, folder), gpu_layers=layers)
+            model = Model(
+                stand_in(LLAMA if teacher.closed else teacher.family, shape, TARGET_QUANT, folder),
+                gpu_layers=layers,
+            )
         target, scale = (
             Context(model, size, threads),
             weights_read(teacher.shape) / weights_read(shape),

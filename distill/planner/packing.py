@@ -10,6 +10,7 @@ import numpy as np
 
 from distill import cost
 from distill.cache import Role, Sample, token_uses
+from distill.choices import remembered
 from distill.eval.drafters import Drafter
 from distill.eval.drafting import drafter_for, load
 from distill.eval.sampling import Sampler
@@ -21,7 +22,7 @@ from distill.llamacpp import Context, Model, gpu_layers_for
 from distill.machine import Placement, free_memory
 from distill.progress import progress
 from distill.shape import Shape
-from distill.weights import Weights
+from distill.weights import Weights, model_fingerprint
 
 _TYPES = (("Q8_0", "Q8_0"), ("Q8_0", "Q4_0"), ("Q4_0", "Q8_0"), ("Q4_0", "Q4_0"))
 _HEAD_TOKENS = 16384
@@ -99,6 +100,13 @@ def pack(
             for way, share, agreement in zip(ways, timings.drafts, agreements, strict=True)
         ]
         best = max(range(len(ways)), key=lambda n: tried[n]["speedup"] * (1 if n else _WORTH_IT))
+        question = [
+            "packing",
+            model_fingerprint(student),
+            model_fingerprint(target),
+            repr(placement),
+        ]
+        best = remembered(question, list(map(repr, ways)), lambda: best)
         del drafters
         paths[best].replace(out)
         advance(1, f"{ways[best].body}, head {ways[best].head}")

@@ -52,7 +52,7 @@ class Footprint:
         at_once = plan.sequences_at_once(teacher, plan.CONVERSATION, room, bool(hardware.gpus))
         at_once = min(at_once, max(self.tokens // plan.TYPICALLY_WRITTEN, 1))
         working = at_once * (plan.CONVERSATION * plan.kv_bytes(teacher) + 12 * teacher.vocab)
-        if plan.suits_torch(teacher, room):
+        if plan.suits_torch(teacher, room) and not self.brief.teacher.closed:
             halved = hardware.processor.flops > 1.5 * hardware.processor.exact_flops
             working += (2 if halved else 4) * teacher.parameters + 4 * teacher.outer_parameters
         elif hardware.gpus:
@@ -153,6 +153,13 @@ def target_bytes(brief: Brief) -> float:
     if brief.target:
         return sum(part.stat().st_size for part in split_parts(brief.target))
     return Q8_BYTES * brief.teacher.shape.parameters
+
+
+def stored_parameters(model: Weights) -> int:
+    """With the experts that a token leaves idle."""
+    if model.closed and model.gguf:
+        return sum(prod(tensor.dims) for tensor in model.gguf.tensors.values())
+    return model.shape.parameters
 
 
 def _missing(model: Weights) -> float:

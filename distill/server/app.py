@@ -11,7 +11,6 @@ import fastapi
 import uvicorn
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from jinja2 import TemplateError
 from starlette.exceptions import HTTPException
 
 from distill.errors import DistillError
@@ -84,7 +83,7 @@ async def _respond(worker: Worker, request: Request, connection: fastapi.Request
         first = await anext(parts)  # before the status is sent
     except Interrupted:
         return refusal(*_STOPPING)
-    except (ValueError, TypeError, TemplateError, DistillError) as error:  # templates raise any
+    except (ValueError, TypeError, DistillError) as error:
         return refusal(400, str(error))
     if request.stream:
         return StreamingResponse(_events(first, parts), media_type="text/event-stream")

@@ -1,6 +1,7 @@
 """Fills the cache, wave by wave, until the allowance is spent."""
 
 import time
+from array import array
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from random import Random
@@ -10,16 +11,17 @@ import numpy as np
 
 from distill.budget import Allowance
 from distill.cache import Cache
+from distill.data import Spool
 from distill.errors import DistillError
 from distill.llamacpp import Model
 from distill.machine import Placement
 from distill.plan import CONVERSATION, TYPICALLY_WRITTEN
 from distill.progress import note, progress
-from distill.prompts import Prompt, fitting
+from distill.prompts import Prompt
 from distill.teacher.conversation import Script
 from distill.teacher.scripts import ANSWER, SelfPrompter
 from distill.teacher.writers import Wave, Writer, writer_for
-from distill.template import Messages, Template
+from distill.template import Template
 from distill.units import show_count
 from distill.weights import Weights
 
@@ -27,11 +29,13 @@ _MOST_ANSWERS = 8  # to each of the user's prompts
 _LONGEST = 4096
 _FEWEST = 6
 
+Prompts = Spool | list[Prompt]
+
 
 def generate(
     teacher: Weights,
     target: Model,
-    prompts: list[Prompt],
+    prompts: Prompts,
     cache: Cache,
     allowance: Allowance,
     *,
@@ -41,12 +45,11 @@ def generate(
     url: str | None = None,
 ) -> dict[str, Any]:
     """The user's prompts come first. The cache's features are the inputs of `layers`."""
-    writer = writer_for(teacher, target, placement, layers, url)
+    writer = writer_for(teacher, target, placement, layers, url, repeatable=bool(allowance.tokens))
     rate = writer.rate
-    template = Template(target)
-    prompts = fitting(prompts, template, min(target.trained_context, _LONGEST) - ANSWER.most // 4)
-    scripts = _scripts(template, [prompt.messages for prompt in prompts], seed)
-    scripts = islice(scripts, sum(map(len, cache.shards)), None)
+    room = min(target.trained_context, _LONGEST) - ANSWER.most // 4
+    source, taken = _Scripts(Template(target), prompts, room), cache.scripts
+    scripts = islice(source.in_order(seed), taken, None)
     began, before = time.monotonic(), cache.written
 
     def tokens_left() -> float:
@@ -65,12 +68,13 @@ def generate(
         while go_on(0) and (not cache.shards or tokens_left() > _FEWEST * TYPICALLY_WRITTEN / 4):
             wanted = max(round(tokens_left() / TYPICALLY_WRITTEN), _FEWEST)
             wave, length = _next_wave(scripts, wanted, writer, teacher.shape.context)
+            taken += len(wave)
             if not (wave := wave[: cache.room // length]):
                 note("The cache has reached its planned limit, so the teacher stops here.")
                 break
             rng = np.random.default_rng([seed, len(cache.shards)])
             if samples := writer.write(Wave(wave, length, rng, cache.row), go_on):
-                cache.append(samples)
+                cache.append(samples, taken)
                 allowance.saved()
                 rate = (cache.written - before) / (time.monotonic() - began)
             elif go_on(0):
@@ -80,6 +84,8 @@ def generate(
                 )
         advance(1, f"{show_count(cache.written)} tokens, {rate:.0f} a second on {writer.name}")
     writer.close()
+    if source.too_long:
+        note(f"Skipped {source.too_long} rows of --data, of over {room} tokens.")
     return {"engine": writer.name, "tokens": cache.written, "tokens_per_second": rate}
 
 
@@ -96,16 +102,32 @@ def _next_wave(
     return wave, min(length, context)
 
 
-def _scripts(template: Template, prompts: list[Messages], seed: int) -> Iterator[Script]:
-    rng = Random(seed)
-    prompter = SelfPrompter(template)
-    for answers in range(_MOST_ANSWERS):
-        shuffled = rng.sample(prompts, len(prompts))
-        for start in range(0, len(shuffled), 256):
-            # Prompts of like length share a wave, so that they are read many tokens a step.
-            for tokens in sorted(map(template.encode, shuffled[start : start + 256]), key=len):
-                yield [tokens, ANSWER]
-            if answers:  # a few prompts, answered over and over, would be learnt by heart
-                yield from (prompter.script(rng) for _ in shuffled[start : start + 256])
-    while True:
-        yield prompter.script(rng)
+class _Scripts:
+    """Endless. The user's prompts are tokenised only as their turn comes."""
+
+    def __init__(self, template: Template, prompts: Prompts, room: int) -> None:
+        self._template, self._prompts, self._room, self.too_long = template, prompts, room, 0
+        numbers = range(len(prompts))
+        if numbers and not any(self._encoded(number) for number in numbers):
+            raise DistillError(
+                f"no prompt of --data fits in the teacher's {max(room, 0)} tokens. Shorten them."
+            )
+
+    def in_order(self, seed: int) -> Iterator[Script]:
+        rng, prompter = Random(seed), SelfPrompter(self._template)
+        for answers in range(_MOST_ANSWERS):
+            order = array("I", rng.sample(range(len(self._prompts)), len(self._prompts)))
+            for start in range(0, len(order), 256):
+                encoded = list(map(self._encoded, order[start : start + 256]))
+                self.too_long += 0 if answers else encoded.count([])
+                # Prompts of like length share a wave, so that they are read many tokens a step.
+                fitting = sorted(filter(None, encoded), key=len)
+                yield from ([tokens, ANSWER] for tokens in fitting)
+                if answers:  # a few prompts, answered over and over, would be learnt by heart
+                    yield from (prompter.script(rng) for _ in fitting)
+        while True:
+            yield prompter.script(rng)
+
+    def _encoded(self, number: int) -> list[int]:
+        tokens = self._template.encode(self._prompts[number].messages)
+        return tokens if len(tokens) <= self._room else []

@@ -12,6 +12,7 @@ import torch
 
 from distill import plan
 from distill.cache import Sample
+from distill.choices import remembered
 from distill.compute import team
 from distill.compute.device import compute_dtype, open_device
 from distill.llamacpp import Model
@@ -22,7 +23,7 @@ from distill.teacher.engines import Engine, LlamaCppEngine, TorchEngine
 from distill.teacher.served import write_served_wave
 from distill.teacher.spread import SpreadEngine, gpu_room
 from distill.teacher.wave import write_wave
-from distill.weights import Weights
+from distill.weights import Weights, open_teacher
 
 _PROBED = 120  # tokens of context
 
@@ -54,7 +55,12 @@ class Writer(ABC):
 
 
 def writer_for(
-    teacher: Weights, target: Model, placement: Placement, layers: Sequence[int], url: str | None
+    teacher: Weights,
+    target: Model,
+    placement: Placement,
+    layers: Sequence[int],
+    url: str | None,
+    repeatable: bool = False,
 ) -> Writer:
     if url:
         return _Served(url, target)
@@ -62,8 +68,8 @@ def writer_for(
     device = open_device(placement)
     spread = target.gpu_layers or _spreads(teacher, target, device)
     if team.size() > 1 and (not spread or _suits_torch(teacher, target, device)):
-        return _Shared(teacher.path, target.file.parts[0], placement, layers)
-    return _Local(teacher, target, placement, layers)
+        return _Shared(teacher.path, target.file.parts[0], placement, layers, repeatable)
+    return _Local(teacher, target, placement, layers, repeatable)
 
 
 class _Served(Writer):
@@ -84,11 +90,16 @@ class _Served(Writer):
 
 class _Local(Writer):
     def __init__(
-        self, teacher: Weights, target: Model, placement: Placement, layers: Sequence[int]
+        self,
+        teacher: Weights,
+        target: Model,
+        placement: Placement,
+        layers: Sequence[int],
+        repeatable: bool,
     ) -> None:
         self._teacher, self._ends, self._device = teacher, target.end_tokens, open_device(placement)
         self._engine, self.rate = _fastest_engine(
-            teacher, target, self._device, placement.thread_count, layers
+            teacher, target, self._device, placement.thread_count, layers, repeatable
         )
         self.name = self._engine.name
 
@@ -105,9 +116,14 @@ class _Shared(Writer):
     """Made by the leader. Each worker writes an equal part of every wave, to its end."""
 
     def __init__(
-        self, teacher: Path, target: Path, placement: Placement, layers: Sequence[int]
+        self,
+        teacher: Path,
+        target: Path,
+        placement: Placement,
+        layers: Sequence[int],
+        repeatable: bool,
     ) -> None:
-        self.rate = team.together(_open_own, teacher, target, placement, layers)
+        self.rate = team.together(_open_own, teacher, target, placement, layers, repeatable)
         self.name = f"{_own[0].name} in {team.size()} workers"
 
     def capacity(self, length: int) -> int:
@@ -123,8 +139,12 @@ class _Shared(Writer):
 _own: list[_Local] = []  # this worker's part of a `_Shared`
 
 
-def _open_own(teacher: Path, target: Path, placement: Placement, layers: Sequence[int]) -> float:
-    _own.append(_Local(Weights(teacher), Model(target), team.share_of(placement), layers))
+def _open_own(
+    teacher: Path, target: Path, placement: Placement, layers: Sequence[int], repeatable: bool
+) -> float:
+    _own.append(
+        _Local(open_teacher(teacher), Model(target), team.share_of(placement), layers, repeatable)
+    )
     return sum(team.everyones(_own[0].rate))
 
 
@@ -147,7 +167,12 @@ def _close_own() -> None:
 
 
 def _fastest_engine(
-    teacher: Weights, target: Model, device: torch.device, threads: int, layers: Sequence[int] = ()
+    teacher: Weights,
+    target: Model,
+    device: torch.device,
+    threads: int,
+    layers: Sequence[int],
+    repeatable: bool,
 ) -> tuple[Engine, float]:
     engines: list[Engine] = [LlamaCppEngine(target, threads, layers)]
     if _suits_torch(teacher, target, device):
@@ -157,12 +182,23 @@ def _fastest_engine(
     sequences = min(32, _capacity(teacher, device, 256))
     held = min(_PROBED, teacher.shape.context // 2)
     rates = [_probe(engine, sequences, held) for engine in engines]
-    return engines[int(np.argmax(rates))], max(rates)
+    best = int(np.argmax(rates))
+    if repeatable:
+        question = [
+            "engine",
+            teacher.shape.summary(),
+            target.step_bytes,
+            target.gpu_layers,
+            device.type,
+        ]
+        best = remembered(question, [engine.name for engine in engines], lambda: best)
+    return engines[best], rates[best]
 
 
 def _suits_torch(teacher: Weights, target: Model, device: torch.device) -> bool:
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _own_memory()
-    return plan.suits_torch(teacher.shape, room) and teacher.shape.vocab == target.vocab_size
+    fits = plan.suits_torch(teacher.shape, room) and teacher.shape.vocab == target.vocab_size
+    return fits and not teacher.closed
 
 
 def _spreads(teacher: Weights, target: Model, device: torch.device) -> bool:

@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,10 +15,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from distill.compute import team
-from distill.errors import DistillError
+from distill.errors import Damaged
 from distill.files import atomic, check_format
 
-FORMAT = 2
+FORMAT = 3
 
 _WEIGHTS = "model.safetensors"
 
@@ -43,12 +46,12 @@ def save(path: Path, position: Position, groups: Groups, sharded: set[str]) -> N
     if team.rank():
         own = {key: t for key, t in tensors.items() if _is_among(key, sharded) and t.dim()}
         with atomic(_part(path, position.step, team.rank())) as scratch:
-            save_file(own, scratch)
+            _save_sealed(own, scratch, "")
     team.everyones("written")
     if not team.rank():
         record = json.dumps({"format": FORMAT, "parts": team.size(), **asdict(position)})
         with atomic(path) as scratch:
-            save_file(tensors, scratch, metadata={"draftsmith": record})
+            _save_sealed(tensors, scratch, record)
         current = {_part(path, position.step, rank) for rank in range(team.size())}
         for old in set(path.parent.glob(f"{path.stem}-*{path.suffix}")) - current:
             old.unlink()
@@ -57,22 +60,57 @@ def save(path: Path, position: Position, groups: Groups, sharded: set[str]) -> N
 def load(path: Path, sharded: set[str]) -> tuple[Position, Groups]:
     """This worker's share, however many wrote it."""
     groups: Groups = {}
+    record, files = _opened(path)
+    parts = [(file, {*file.keys()}) for file in files]
+    for key in files[0].keys():  # noqa: SIM118
+        pieces = [file.get_tensor(key) for file, keys in parts if key in keys]
+        tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        if _is_among(key, sharded) and tensor.dim():
+            tensor = tensor[team.own_rows(len(tensor))].clone()
+        group, name = key.split(":")
+        groups.setdefault(group, {})[name] = tensor
+    return Position(**record), groups
+
+
+def verify(path: Path) -> None:
+    """Reads all of every part. Before format 3, only a missing or short one can be told."""
+    for file in _opened(path)[1]:
+        metadata = file.metadata() or {}
+        tensors = ((key, file.get_tensor(key)) for key in sorted(file.keys()))
+        if "crc32" in metadata and metadata["crc32"] != _seal(tensors, metadata["draftsmith"]):
+            raise Damaged(f"{path} is damaged.")
+
+
+def _opened(path: Path) -> tuple[dict[str, Any], list[Any]]:
     try:
         first = safe_open(path, "pt")
         record = check_format(json.loads(first.metadata()["draftsmith"]), FORMAT, path)
         others = (_part(path, record["step"], rank) for rank in range(1, record.pop("parts", 1)))
-        parts = [(file, {*file.keys()}) for file in (first, *(safe_open(p, "pt") for p in others))]
-        for key in first.keys():  # noqa: SIM118
-            pieces = [file.get_tensor(key) for file, keys in parts if key in keys]
-            tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-            if _is_among(key, sharded) and tensor.dim():
-                tensor = tensor[team.own_rows(len(tensor))].clone()
-            group, name = key.split(":")
-            groups.setdefault(group, {})[name] = tensor
-    except (SafetensorError, FileNotFoundError):
-        raise DistillError(f"{path} is damaged. Delete it, and training starts again.") from None
+        files = [first, *(safe_open(other, "pt") for other in others)]
+    except (SafetensorError, FileNotFoundError, ValueError, KeyError, TypeError):
+        raise Damaged(f"{path} is missing or damaged.") from None
     del record["format"]
-    return Position(**record), groups
+    return record, files
+
+
+def _seal(tensors: Iterable[tuple[str, Tensor]], record: str) -> str:
+    value = zlib.crc32(record.encode())
+    for key, tensor in tensors:
+        data = tensor.cpu().reshape(-1).view(torch.uint8).numpy()
+        value = zlib.crc32(data.data, zlib.crc32(key.encode(), value))
+    return str(value)
+
+
+def _save_sealed(tensors: dict[str, Tensor], path: Path, record: str) -> None:
+    seal = _seal(((key, tensors[key]) for key in sorted(tensors)), record)
+    _save(tensors, path, {"draftsmith": record, "crc32": seal})
+
+
+def _save(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:  # a full disk
+        raise OSError(f"can't write {path}: {error}") from None
 
 
 def format_of(path: Path) -> int | None:
@@ -97,4 +135,4 @@ def save_student(source: Path, folder: Path, changed: dict[str, Tensor]) -> None
         shutil.copytree(source, scratch, ignore=shutil.ignore_patterns(_WEIGHTS))
         stored = load_file(source / _WEIGHTS)
         tensors = {name: changed.get(name, old).cpu() for name, old in stored.items()}
-        save_file(tensors, scratch / _WEIGHTS, {"format": "pt"})
+        _save(tensors, scratch / _WEIGHTS, {"format": "pt"})

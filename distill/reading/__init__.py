@@ -1,0 +1,1 @@
+"""Users' data in any container, as a stream of rows."""

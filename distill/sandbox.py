@@ -1,0 +1,60 @@
+"""Where a model's chat template runs: it can reach nothing, and can't run or grow without end."""
+
+import json
+from collections.abc import Sized
+from typing import Any
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError, safe_range
+
+LONGEST_TEXT, MOST_STEPS = 1 << 25, 1 << 21
+
+
+class _Generation(Extension):
+    """transformers' tag around an answer, which changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**", "+"})
+
+    def __init__(self, source: str) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+        )
+        self.filters["tojson"] = lambda value, **options: json.dumps(
+            value, **({"ensure_ascii": False} | options)
+        )
+        self.globals["range"], self._steps = self._range, 0
+        self._template: jinja2.Template = self.from_string(source)
+
+    def render(self, **values: Any) -> str:
+        self._steps, parts, length = 0, [], 0
+        for part in self._template.generate(**values):
+            _require(length := length + len(part), LONGEST_TEXT)
+            parts.append(part)
+        return "".join(parts)
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        sizes = [len(x) if isinstance(x, Sized) else x for x in (left, right)]
+        if operator == "**":
+            _require(abs(right) * len(str(left)), 1024)
+        elif isinstance(left, Sized) or isinstance(right, Sized):
+            _require(sizes[0] * sizes[1] if operator == "*" else sum(sizes), LONGEST_TEXT)
+        return super().call_binop(context, operator, left, right)
+
+    def _range(self, *bounds: int) -> range:
+        self._steps += len(numbers := safe_range(*bounds))
+        _require(self._steps, MOST_STEPS)
+        return numbers
+
+
+def _require(count: float, most: int) -> None:
+    if count > most:
+        raise SecurityError("it passed the limit on its size or its steps")
