@@ -21,25 +21,30 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**", "+"})
+class _Bounded(jinja2.Template):
+    environment: "Sandbox"
 
-    def __init__(self, source: str) -> None:
+    def render(self, *args: Any, **values: Any) -> str:
+        self.environment.steps, parts, length = 0, [], 0
+        for part in self.generate(*args, **values):
+            _require(length := length + len(part), LONGEST_TEXT)
+            parts.append(part)
+        return "".join(parts)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """It ignores llama-cpp-python's `options`, which are the same as these."""
+
+    intercepted_binops, template_class = frozenset({"*", "**", "+"}), _Bounded
+
+    def __init__(self, **options: Any) -> None:
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
         )
         self.filters["tojson"] = lambda value, **options: json.dumps(
             value, **({"ensure_ascii": False} | options)
         )
-        self.globals["range"], self._steps = self._range, 0
-        self._template: jinja2.Template = self.from_string(source)
-
-    def render(self, **values: Any) -> str:
-        self._steps, parts, length = 0, [], 0
-        for part in self._template.generate(**values):
-            _require(length := length + len(part), LONGEST_TEXT)
-            parts.append(part)
-        return "".join(parts)
+        self.globals["range"], self.steps = self._range, 0
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         sizes = [len(x) if isinstance(x, Sized) else x for x in (left, right)]
@@ -50,8 +55,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     def _range(self, *bounds: int) -> range:
-        self._steps += len(numbers := safe_range(*bounds))
-        _require(self._steps, MOST_STEPS)
+        self.steps += len(numbers := safe_range(*bounds))
+        _require(self.steps, MOST_STEPS)
         return numbers
 
 

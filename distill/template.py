@@ -36,7 +36,7 @@ class Template:
         self.model = model
         source = model.file.get("tokenizer.chat_template")
         try:
-            self._jinja = Sandbox(source) if source else None
+            self._jinja = Sandbox().from_string(source) if source else None
         except _FAILURES as error:
             raise self._broken(error) from None
 

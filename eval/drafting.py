@@ -73,6 +73,8 @@ def kind_of(draft: Draft | None, target: Model) -> str:
         return MEDUSA
     if not draft or draft.is_head:
         return EAGLE3 if draft else LOOKUP
+    if not (draft.has_tokenizer and target.has_tokenizer):  # stand-ins, which are only timed
+        return MODEL
     return TRANSLATED if is_foreign(target.vocabulary, draft.vocabulary) else MODEL
 
 

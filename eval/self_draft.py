@@ -84,7 +84,7 @@ class _Search:
                 advance(number / (len(groups) + len(_SHARES)), "ranking the layers")
                 losses.append(self._trial(group.tolist())["loss"] / len(group))
             order = np.concatenate([groups[i] for i in np.argsort(losses)]).tolist()
-            tried = []
+            tried: list[tuple[dict[str, float], list[int]]] = []
             for size in sorted({min(max(round(s * depth), 1), len(order)) for s in _SHARES}):
                 advance((len(groups) + len(tried)) / (len(groups) + len(_SHARES)), "choosing")
                 tried.append((self._trial(order[:size]), sorted(order[:size])))

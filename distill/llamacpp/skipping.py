@@ -25,6 +25,8 @@ from distill.machine import require_disk
 # Given a model's tensors one by one, llama.cpp also asks for every optional one. For these
 # architectures, each of those has a neutral value.
 _SHAREABLE = ("llama", "qwen2", "qwen3", "gpt2")
+_OPTIONAL = ("bias", "scale", "rope_freqs.weight")
+_FOR_POOLING = ("cls.", "dense_")  # a draft never reads these
 _BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
 
 
@@ -114,8 +116,8 @@ class _Shared(Model):
         name = raw.name.decode()
         if (own := self._tensors.get(name)) and own.data.nbytes == size:
             raw.data = own.data.ctypes.data
-        elif not own and name.endswith(("bias", "scale", "rope_freqs.weight")):
+        elif not own and name.endswith(_OPTIONAL):
             neutral = np.full(size // 4, not name.endswith("bias"), np.float32)
             ctypes.memmove(raw.data, neutral.ctypes.data, size)
-        else:
+        elif not name.startswith(_FOR_POOLING):
             self._unknown.append(name)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import llama_cpp
 from llama_cpp import Llama as StockLlama
@@ -19,6 +20,7 @@ from distill.llamacpp import amx, kernel
 from distill.llamacpp.chain import Chain
 from distill.llamacpp.context import Context, allow_trees
 from distill.llamacpp.model import Model
+from distill.sandbox import Sandbox
 
 __all__ = ["NO_SEEDS", "LlamaDraftModel", "LlamaGrammar", "SharedLlama", "StockLlama"]
 
@@ -31,6 +33,11 @@ class SharedLlama(StockLlama):
     _lent: Context | None = None
     _drafted = False
     _turn = 0  # changes whenever the cache changes hands
+
+    def __init__(self, model_path: str, **options: Any) -> None:
+        # Its own sandbox has no limits, and works out `'a' * 10**10` while it loads a template.
+        with patch("llama_cpp.llama_chat_format.ImmutableSandboxedEnvironment", Sandbox):
+            super().__init__(model_path, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "context_params":  # the constructor has no arguments for these

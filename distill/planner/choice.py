@@ -95,8 +95,8 @@ def _as_before(brief: Brief, fitting: dict[int, dict[str, Any]], winner: int) ->
     if not fitting:
         return winner
     names = [f"{r['method']} {r['student']['parameters']} {r['quant']}" for r in fitting.values()]
-    question = ["plan", brief.teacher.shape.summary(), brief.tokens, repr(brief.placement)]
-    question.append(target_bytes(brief))
+    teacher = brief.teacher.shape.summary()
+    question = ["plan", teacher, brief.tokens, repr(brief.placement), target_bytes(brief)]
     return [*fitting][remembered(question, names, lambda: [*fitting].index(winner))]
 
 

@@ -122,7 +122,8 @@ class _Scripts:
                 self.too_long += 0 if answers else encoded.count([])
                 # Prompts of like length share a wave, so that they are read many tokens a step.
                 fitting = sorted(filter(None, encoded), key=len)
-                yield from ([tokens, ANSWER] for tokens in fitting)
+                for tokens in fitting:
+                    yield [tokens, ANSWER]
                 if answers:  # a few prompts, answered over and over, would be learnt by heart
                     yield from (prompter.script(rng) for _ in fitting)
         while True:

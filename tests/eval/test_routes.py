@@ -91,14 +91,15 @@ def test_sampling_has_transformers_distribution(folder_of, loaded, route, monkey
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_first_guesses_are_accepted_as_agreement_says(loaded, route):
-    target, drafting, prompt = loaded[0], loaded[1][route], tiny.TOKENS[:9]
-    plain = answer(target, prompt, 150, GREEDY, Proposer()).tokens
-    agreed, at, accepted = agreement(target, [drafting.drafter], prompt, plain, 0)[0], 1, 0
-    while at < len(plain) - 1:
-        accepted, at = accepted + agreed[at], at + 1 + int(agreed[at])
-    fast = answer(target, prompt, 150, GREEDY, drafting.proposer(1))
-    assert abs(fast.counts.accepted - accepted) <= 2
-    assert accepted > 5 or route == "translated"  # a random model knows no other's text
+    target, drafting, expected, accepted = loaded[0], loaded[1][route], 0, 0
+    for prompt in (tiny.TOKENS[:n] for n in range(5, 17)):
+        plain = answer(target, prompt, 150, GREEDY, Proposer()).tokens
+        agreed, at = agreement(target, [drafting.drafter], prompt, plain, 0)[0], 1
+        while at < len(plain) - 1:
+            expected, at = expected + agreed[at], at + 1 + int(agreed[at])
+        accepted += answer(target, prompt, 150, GREEDY, drafting.proposer(1)).counts.accepted
+    assert abs(accepted - expected) <= 2
+    assert expected > 5 or route == "translated"  # a random model knows no other's text
 
 
 def test_eval_and_llama_take_every_route(gguf_of, sources, few_prompts, command):

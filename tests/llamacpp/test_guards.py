@@ -10,7 +10,7 @@ from distill.export.convert import vocabulary_keys
 from distill.export.tokenizer import load_vocabulary
 from distill.gguf_file import GGUFFile
 from distill.llamacpp import Context, Model
-from tests import tiny
+from tests import odd, tiny
 
 
 @pytest.mark.parametrize(
@@ -53,3 +53,11 @@ def test_a_file_cut_anywhere_is_refused(gguf_of, tmp_path):
         (path := tmp_path / f"{length}.gguf").write_bytes(data[:length])
         with pytest.raises(DistillError, match="cut short"):
             GGUFFile(path)
+
+
+def test_a_file_without_a_tokenizer_is_refused(gguf_of, tmp_path):
+    keys = {"tokenizer.ggml.model": "none", "vocab_size": 512}
+    blank = odd.rewritten(gguf_of(), tmp_path / "blank.gguf", keys=keys)
+    for use in (lambda m: m.vocabulary, lambda m: m.tokenize("a")):
+        with pytest.raises(DistillError, match="has no tokenizer"):
+            use(Model(blank))
