@@ -154,7 +154,7 @@ class Trainer:
         curve = self._position.curve
         if not math.isfinite(loss) and curve:
             return
-        if all(agreement > point["agreement"] for point in curve):
+        if all((agreement, -loss) > (point["agreement"], -point["kl"]) for point in curve):
             self._best = {
                 name: p.detach().to("cpu", copy=True) for name, p in student.trained.items()
             }

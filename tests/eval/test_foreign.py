@@ -13,7 +13,7 @@ from distill.eval.sampling import Sampler
 from distill.export.transplant import Transplant
 from distill.llamacpp import Context, Model, Spelling
 from distill.models import as_gguf, tokenizer_of
-from distill.weights import Weights
+from distill.train import stage
 from tests import tiny
 
 
@@ -86,7 +86,7 @@ def test_shared_tokens_are_copied_and_the_rest_built_from_pieces(small):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_a_transplant_is_accepted_and_healed(folder_of, gguf_of, tmp_path, kind):
+def test_a_transplant_is_accepted_and_healed(folder_of, gguf_of, tmp_path, monkeypatch, kind):
     small, fixed = folder_of(kind, foreign=True, **{"num_hidden_layers": 2}), tmp_path / "t.gguf"
     assert not distill.check_draft(gguf_of(), small)["compatible"]
     distill.export_gguf(small, fixed, match=gguf_of(), quant="F32")
@@ -97,10 +97,11 @@ def test_a_transplant_is_accepted_and_healed(folder_of, gguf_of, tmp_path, kind)
     assert tiny.error(tiny.llamacpp_logits(fixed, shared[5:45].tolist())[:, shared], before) < 0.01
 
     student, out = fixed if kind == "gpt2" else small, tmp_path / "run"
+    frozen, make = [], stage.Student
+    monkeypatch.setattr(stage, "Student", lambda *given: frozen.append(given[2]) or make(*given))
     run = distill.run(gguf_of(), student=student, tokens="3k", out=out, until="train")["run"]
     assert (
         tiny.error(tiny.transformers_logits(out / "untrained"), tiny.llamacpp_logits(fixed)) < 0.01
     )
     assert run["stages"]["train"]["curve"][-1]["kl"] < run["stages"]["train"]["curve"][0]["kl"]
-    first = (Weights(out / name).read("0.q.weight") for name in ("untrained", "student"))
-    assert not np.array_equal(*first)  # unlike aligning, healing trains every layer
+    assert frozen == [0]  # unlike aligning, healing trains every layer
