@@ -18,7 +18,7 @@ def agreement(candidate: Candidate, teacher: Shape, tokens: int, quant: str) -> 
     if candidate.method == "eagle3":
         expected = min(0.41 + 0.045 * text, 0.8)
     elif candidate.method == "medusa":
-        expected = min(0.33 + 0.03 * text, 0.6)
+        expected = min(0.4 + 0.04 * text, 0.65)
     elif candidate.heals:
         expected = min(0.48 + 0.02 * text, 0.7)
     else:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from distill.errors import DistillError
-from distill.reading.rows import DEEPEST_ROW, LONGEST_ROW, Row, Skipped, too_deep, too_long
+from distill.reading.rows import LONGEST_ROW, Row, Skipped, is_too_deep, too_deep, too_long
 
 _CHUNK = 1 << 16
 _LONGEST_TOKEN = 8  # such as an escape: a fault nearer than that to the end may be a cut
@@ -53,12 +53,6 @@ def _value(buffer: str, at: int, path: Path, line: int) -> tuple[Any, int] | Non
         raise DistillError(
             f"{path}, line {line} is not valid JSON ({cause}). Mend or remove it."
         ) from None
-    level = [value]
-    for _ in range(DEEPEST_ROW + 1):
-        holders = (x.values() if isinstance(x, dict) else x for x in level if type(x) in _HOLDERS)
-        if not (level := [item for holder in holders for item in holder]):
-            return value, end
-    raise too_deep(f"{path}, line {line}")
-
-
-_HOLDERS = (dict, list)
+    if is_too_deep(value):
+        raise too_deep(f"{path}, line {line}")
+    return value, end

@@ -34,6 +34,16 @@ class Skipped:
         )
 
 
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEEPEST_ROW + 1):
+        holders = (x for x in level if isinstance(x, dict | list))
+        level = [item for x in holders for item in (x.values() if isinstance(x, dict) else x)]
+        if not level:
+            return False
+    return True
+
+
 def too_long(place: str) -> DistillError:
     return DistillError(
         f"{place} has over {LONGEST_ROW:,} characters, the limit for a row. Split or remove it."

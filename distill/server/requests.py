@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, Json, model_validator
 from distill.errors import BadValue
 from distill.eval.drafting import LONGEST_DRAFT
 from distill.llamacpp.stock import LlamaGrammar
+from distill.reading.rows import DEEPEST_ROW, is_too_deep
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -54,6 +55,13 @@ class Request(_Fields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     draft_max: Annotated[int, Field(ge=0, le=LONGEST_DRAFT)] | Literal["auto"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shallow(cls, given: Any) -> Any:
+        if is_too_deep(given):
+            raise BadValue(f"it is nested over {DEEPEST_ROW} deep, the limit. Flatten it.")
+        return given
 
     def arguments(self, vocab_size: int) -> dict[str, Any]:
         if not all(0 <= token < vocab_size for token in self.logit_bias or ()):

@@ -3,10 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import distill
 from distill.compute.block import load_block, load_outer
 from distill.export.convert import convert, tensor_types
+from distill.files import read_json
 from distill.llamacpp import Model
 from distill.models import write_student
 from distill.prune import copying
@@ -114,3 +116,12 @@ def test_prune_alone_from_a_gguf(gguf_of, tmp_path, command):
     assert Weights(out).shape.layers == 2 and np.isfinite(tiny.transformers_logits(out)).all()
     assert distill.check_draft(gguf_of("qwen3"), out)["compatible"]
     assert [path.name for path in tmp_path.iterdir()] == ["student"]
+
+
+def test_a_cut_keeps_no_list_of_the_teachers_layers(folder_of, tmp_path):
+    teacher, out = folder_of("qwen3"), tmp_path / "cut"
+    assert len(read_json(teacher / "config.json")["layer_types"]) == 4
+    distill.prune_model(teacher, layers=2, out=out, tokens="1k")
+    config = transformers.AutoConfig.from_pretrained(out)
+    assert len(config.layer_types) == config.num_hidden_layers == 2
+    assert np.isfinite(tiny.transformers_logits(out)).all()

@@ -153,6 +153,7 @@ def test_a_client_that_leaves_stops_its_work(client, during):
             "context window of 4096",
         ),
         ({"messages": [{"role": "user", "content": "x" * 2**20}]}, 413, "over 1048576 bytes"),
+        ({"tools": json.loads("[" * 99 + "]" * 99)}, 400, "nested over 64"),
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "content"),
         ({"draft_max": 65}, 400, "draft_max"),
