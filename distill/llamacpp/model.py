@@ -84,13 +84,10 @@ class Model:
     def has_tokenizer(self) -> bool:
         return self.file.get("tokenizer.ggml.model") not in ("none", "no_vocab")
 
-    def _require_tokenizer(self) -> None:
-        if not self.has_tokenizer:  # llama.cpp would abort
-            raise DistillError(f"{self.name} has no tokenizer. Convert it again from its source.")
-
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        self._require_tokenizer()
+        if not self.has_tokenizer:  # llama.cpp would abort
+            return Vocabulary("none", self.file.get("tokenizer.ggml.tokens"), None, None)
         texts = (llama_cpp.llama_vocab_get_text(self._vocab, i) for i in range(self.vocab_size))
         return Vocabulary(
             kind=self.file.get("tokenizer.ggml.model"),
@@ -124,7 +121,8 @@ class Model:
 
     def tokenize(self, text: str) -> list[int]:
         """Special tokens in the text are recognised; none is added."""
-        self._require_tokenizer()
+        if not self.has_tokenizer:
+            raise DistillError(f"{self.name} has no tokenizer. Convert it again from its source.")
         if self._lacks_bytes:  # llama.cpp would abort at the first unknown character
             raise DistillError(
                 f"{self.name} has a SentencePiece vocabulary without byte tokens, which "

@@ -58,6 +58,6 @@ def test_a_file_cut_anywhere_is_refused(gguf_of, tmp_path):
 def test_a_file_without_a_tokenizer_is_refused(gguf_of, tmp_path):
     keys = {"tokenizer.ggml.model": "none", "vocab_size": 512}
     blank = odd.rewritten(gguf_of(), tmp_path / "blank.gguf", keys=keys)
-    for use in (lambda m: m.vocabulary, lambda m: m.tokenize("a")):
-        with pytest.raises(DistillError, match="has no tokenizer"):
-            use(Model(blank))
+    assert Model(blank).vocabulary.kind == "none"
+    with pytest.raises(DistillError, match="has no tokenizer"):
+        Model(blank).tokenize("a")
