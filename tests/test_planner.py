@@ -5,15 +5,17 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import distill
 from distill import cost, hub, machine
+from distill.compute import linear
 from distill.eval.timing import Timings
 from distill.families import family_of
 from distill.llamacpp import Context, Model
-from distill.planner import pace, stand_in
+from distill.planner import hardware, pace, stand_in
 from distill.weights import Weights
 from tests import tiny
 
@@ -76,6 +78,19 @@ def test_a_size_alone_means_a_standalone_student(timed, with_sibling):
 def test_a_family_without_hidden_states_gets_another_method(folder_of, command, kind, method):
     code, shown, _ = command("plan", "--teacher", folder_of(kind), "--method", method)
     assert code == 0 and "EAGLE-3 head is ruled out. prune at" in shown
+
+
+def test_a_teacher_in_8_bit_products_is_planned_at_a_byte_a_weight(timed, folder_of, monkeypatch):
+    def generating(products):
+        monkeypatch.setattr(linear, "fastest_linear", lambda _: products)
+        plan = timed(folder_of(), {}, size="50%", tokens=1000, quant="Q8_0", device="cpu")
+        (stage,) = (stage for stage in plan["stages"] if stage["stage"] == "generate")
+        return stage["memory_bytes"]
+
+    monkeypatch.setattr(linear, "compute_dtype", lambda _: torch.float32)
+    monkeypatch.setattr(hardware, "_timed", hardware._timed.__wrapped__)  # it is cached
+    saved = generating(linear.exact_linear) - generating(linear.int8_linear)
+    assert saved == 3 * Weights(folder_of()).shape.parameters
 
 
 def test_a_plan_that_does_not_fit_says_why(folder_of, monkeypatch):

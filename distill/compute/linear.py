@@ -79,6 +79,11 @@ def fastest_linear(device: torch.device) -> MakeLinear:
     return (floats, int8_linear)[remembered("products", ["floats", "int8"], lambda: gain > 1.2)]
 
 
+def weight_bytes(device: torch.device) -> int:
+    """In the form that `fastest_linear` keeps."""
+    return 1 if fastest_linear(device) is int8_linear else compute_dtype(device).itemsize
+
+
 def _mix(x: Tensor) -> Tensor:
     return (x.reshape(-1, _MIX) @ _hadamard()).view(x.shape)
 

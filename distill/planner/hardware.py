@@ -24,6 +24,7 @@ class Processor:
     exact_flops: float  # in float32
     memory: int = 0  # a GPU's own
     bandwidth: float = 0  # bytes a second, where a data sheet gives it
+    weight_bytes: int = 2  # of each weight, while torch runs a teacher
 
 
 # From the makers' data sheets: dense TFLOPS in bfloat16 and float32, GiB, and TB a second.
@@ -97,11 +98,13 @@ def _timed(placement: Placement) -> tuple[Processor, int]:
     """On torch's device. Planning needs no torch, and then numpy stands in."""
     with suppress(ImportError, DistillError):
         from distill.compute.device import gpu_memory, matmul_rate, open_device
+        from distill.compute.linear import weight_bytes
 
         device = open_device(placement)
         memories = gpu_memory(device)
         rates = matmul_rate(device), matmul_rate(device, exact=True)
-        return Processor(*rates, min(memories, default=0)), len(memories)
+        processor = Processor(*rates, min(memories, default=0), weight_bytes=weight_bytes(device))
+        return processor, len(memories)
     matrix = np.ones((1024, 1024), np.float32)
     rate = 2 * len(matrix) ** 3 / min(repeat(lambda: matrix @ matrix, number=1))
-    return Processor(rate, rate), 0
+    return Processor(rate, rate, weight_bytes=4), 0

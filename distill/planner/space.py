@@ -53,8 +53,8 @@ class Footprint:
         at_once = min(at_once, max(self.tokens // plan.TYPICALLY_WRITTEN, 1))
         working = at_once * (plan.CONVERSATION * plan.kv_bytes(teacher) + 12 * teacher.vocab)
         if plan.suits_torch(teacher, room) and not self.brief.teacher.closed:
-            halved = hardware.processor.flops > 1.5 * hardware.processor.exact_flops
-            working += (2 if halved else 4) * teacher.parameters + 4 * teacher.outer_parameters
+            each = hardware.processor.weight_bytes
+            working += each * teacher.parameters + 4 * teacher.outer_parameters
         elif hardware.gpus:
             working //= hardware.gpus
         host, gpu = self._target
