@@ -1,5 +1,6 @@
 """The command line. Each command parses, calls one public function, and prints."""
 
+import io
 import json
 import sys
 from typing import Annotated, Any
@@ -257,6 +258,8 @@ def _print(result: dict[str, Any], show: str, as_json: bool) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may say what the locale can't spell
     try:
         app(prog_name="distill")  # typer turns Ctrl-C into exit 130
     except DistillError as error:

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 import re
@@ -35,3 +36,11 @@ def test_old_turns_make_way_in_a_long_conversation(gguf_of, command, monkeypatch
 def test_a_missing_gpu_is_reported_with_the_install_command(gguf_of, command, flag):
     code, _, error = command("chat", "--target", gguf_of(), "--draft", gguf_of(), flag, "Hello")
     assert code == 2 and 'CMAKE_ARGS="-DGGML_CUDA=on" pip install' in error
+
+
+def test_an_answer_that_the_locale_cannot_spell_is_still_printed(gguf_of, command, monkeypatch):
+    monkeypatch.setattr("distill.commands.chat._answer", lambda *_: [("café ✅", False)])
+    monkeypatch.setattr("distill.commands.chat._speed", lambda _: "")
+    with contextlib.redirect_stdout(io.TextIOWrapper(piped := io.BytesIO(), "cp1252")):
+        code = command("chat", "--target", gguf_of(), "--draft", "lookup", "Hello")[0]
+        assert code == 0 and piped.getvalue() == b"caf\xe9 ?\n"
