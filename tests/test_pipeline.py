@@ -43,7 +43,9 @@ def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, co
     assert max(after) > before
     assert train["copying_gain"] > 1 and train["agreement"] > max(after)
     assert train["curve"][-1]["kl"] < 0.9 * train["curve"][0]["kl"]
-    assert own["name"] == "draft.gguf" and own["agreement"] > 0.15
+    # Two prompts fix agreement only to within 0.13, so the floor is on the held-out text.
+    assert train["agreement"] > 0.2
+    assert own["name"] == "draft.gguf" and own["agreement"] > report["drafts"][-1]["agreement"]
     assert (out / "report.html").read_text().count("<svg") == 4
     distill.export_gguf(out / "student", exact := tmp_path / "exact.gguf", quant="F32")
     tokens = list(range(300, 340))
