@@ -1,14 +1,13 @@
 """Runs a command, and records the memory and the disk that it takes. Linux only."""
 
-import os
+import re
 import shutil
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 from distill.machine import StealMeter
 
@@ -19,12 +18,20 @@ GIB = 2**30
 class Usage:
     seconds: float
     memory: int  # the peak of resident pages, mapped files' included
+    unmapped: int  # the same without mapped files, whose pages the system can take back
     disk: int  # the most by which free space fell, so nothing else may be writing
     steal: float
 
     def figures(self) -> dict[str, float]:
         sizes = {"memory GiB": self.memory / GIB, "disk GiB": self.disk / GIB}
+        sizes["unmapped GiB"] = self.unmapped / GIB
         return {"seconds": self.seconds, **sizes, "steal": self.steal}
+
+
+def _status(pid: int) -> Counter[str]:
+    """In bytes, and none once it has ended. `ru_maxrss` would count the parent's memory too."""
+    sizes = re.findall(r"(\w+):\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return Counter({name: 1024 * int(size) for name, size in sizes})
 
 
 def watched(
@@ -37,15 +44,15 @@ def watched(
     free, disk = shutil.disk_usage(folder).free, 0
     meter, began = StealMeter(), time.monotonic()
     child = subprocess.Popen(list(map(str, command)), stdout=2)
-    process = psutil.Process(child.pid)
-    while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
-        memory, used = process.memory_info().rss, free - shutil.disk_usage(folder).free
-        if cap and memory > cap:
-            process.kill()
-        disk = max(disk, used)
-        seen(memory, used)
+    peaks: Counter[str] = Counter()
+    while child.poll() is None:
+        now, used = _status(child.pid), free - shutil.disk_usage(folder).free
+        if cap and now["VmRSS"] > cap:
+            child.kill()
+        peaks, disk = peaks | now, max(disk, used)
+        seen(now["VmRSS"], used)
         time.sleep(0.1)
-    child.returncode, peak = os.waitstatus_to_exitcode(ended[1]), ended[2].ru_maxrss * 1024
+    peak = peaks["VmHWM"]
     if child.returncode:
         raise SystemExit(f"{command} ended with {child.returncode}, at {peak / GIB:.1f} GiB.")
-    return Usage(time.monotonic() - began, peak, disk, meter.share())
+    return Usage(time.monotonic() - began, peak, peaks["RssAnon"], disk, meter.share())
