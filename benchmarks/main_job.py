@@ -3,17 +3,15 @@
 Usage: python -m benchmarks.main_job RUN_FOLDER
 """
 
-import resource
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 from benchmarks.common import TEACHER, conclude
+from benchmarks.watch import GIB, watched
 from distill.compute.device import matmul_rate, open_device
 from distill.files import read_json
 from distill.locating import locate
-from distill.machine import Placement, StealMeter
+from distill.machine import Placement
 
 BUDGET = 30 * 60
 
@@ -25,10 +23,9 @@ def main(folder: Path) -> None:
     device = open_device(Placement())
     before = matmul_rate(device)
     command = ["run", "--teacher", TEACHER, "--method", "prune", "--size", "25%", "--budget", "30m"]
-    meter, began = StealMeter(), time.monotonic()
-    subprocess.run([sys.executable, "-m", "distill", *command, "--out", folder], check=True)
-    seconds, steal = time.monotonic() - began, meter.share()
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20  # Linux counts KiB
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    usage = watched([sys.executable, "-m", "distill", *command, "--out", folder], folder.parent)
+    seconds, peak = usage.seconds, usage.memory / GIB
     matmul = max(before, matmul_rate(device))
     training = read_json(folder / "run.json")["stages"]["train"]["flops_per_second"]
     conclude(
@@ -37,7 +34,7 @@ def main(folder: Path) -> None:
             "peak GiB": peak,
             "matmul GFLOPS": matmul / 1e9,
             "training GFLOPS": training / 1e9,
-            "steal": steal,
+            "steal": usage.steal,
         },
         {
             "within 10% of the budget": abs(seconds / BUDGET - 1) <= 0.1,
