@@ -14,7 +14,9 @@ _REREADS = 1.5  # llama-server also runs a head over every batch that it verifie
 
 def batch_seconds(model: Model, threads: int, largest: int) -> list[float]:
     """For each number of tokens from 1, on llama.cpp's own kernels."""
-    context = Context(model, largest, threads, own_kernel=False)
+    if model.store or HEAD_TOKENS in model.file.metadata:  # llama-server runs all of a head
+        model = Model(model.file.parts[0], gpu_layers=model.gpu_layers, own_kernel=False)
+    context = Context(model, largest, threads)
 
     def timed(tokens: int) -> float:
         context.rewind(0)
@@ -30,8 +32,6 @@ def draft_seconds(draft: Model, threads: int, head_pass: float) -> float:
     """One guess. A head can't be timed alone, so it goes by `head_pass`, its time beside ours."""
     if draft.is_head:
         return _REREADS * head_pass
-    if HEAD_TOKENS in draft.file.metadata:  # llama-server runs all of the head
-        draft = Model(draft.file.parts[0], gpu_layers=draft.gpu_layers)
     return batch_seconds(draft, threads, 1)[0]
 
 

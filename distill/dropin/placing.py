@@ -5,7 +5,6 @@ from pathlib import Path
 from distill.dropin.llama import Llama
 from distill.errors import DistillError
 from distill.eval.drafting import require_length
-from distill.gguf_file import GGUFFile
 from distill.llamacpp import gpu_layers_for, kernel
 from distill.machine import Placement
 from distill.models import as_gguf
@@ -36,7 +35,7 @@ def open_llama(
             n_ctx=context,
             n_threads=placement.thread_count,
             seed=seed,
-            flash_attn=layers != 0 or kernel.attends(GGUFFile(path)),
+            flash_attn=layers != 0 or bool(kernel.in_use()),
             offload_kqv=layers != 0,
             op_offload=placement.device != "cpu",
             verbose=False,

@@ -63,7 +63,7 @@ def _is_offered() -> bool:
 @cache
 def _restorer() -> Any:
     with suppress(DistillError):  # the kernel fails alike, and says so
-        return build(["tiles.c"]).restore
+        return build([Path(__file__).with_name("tiles.c")]).restore
 
 
 def _is_miscompiled() -> bool:

@@ -46,7 +46,6 @@ class Context:
         threads: int,
         sequences: int = 1,
         borrowed: llama_cpp.llama_context_p | None = None,
-        own_kernel: bool = True,
         other: "Context | None" = None,
     ) -> None:
         if not 1 <= sequences <= llama_cpp.llama_max_parallel_sequences() or size < 1:
@@ -57,8 +56,11 @@ class Context:
         self.tokens: list[list[int]] = [[] for _ in range(sequences)]
         # Asked before a batch, and during a long one.
         self.unwanted: Callable[[], bool] | None = None
+        # A head's store would keep the tables of whichever target it met first.
+        store = model.store and (kernel.Store(model.store.kind) if other else model.store)
+        self.workspace = kernel.Workspace(store, threads) if store else None
         self._handle: llama_cpp.llama_context_p = borrowed or _open(
-            model, self.size, threads, sequences, own_kernel, other._handle if other else None
+            model, self.size, threads, sequences, self.workspace, other._handle if other else None
         )
         self.states = States(self._handle, model, self.size)
         self.vocab_size = model.vocab_size  # of the tokens that it reads
@@ -214,7 +216,8 @@ class Context:
         return as_rows(logits, outputs, self.model.vocab_size, owner=self)
 
     def _restore_tiles(self) -> None:
-        amx.restore_tiles(llama_cpp.llama_n_threads_batch(self._handle))
+        if not self.workspace:
+            amx.restore_tiles(llama_cpp.llama_n_threads_batch(self._handle))
 
     def _submit(self, rows: list[Row]) -> int:
         batch = self._batch
@@ -260,21 +263,21 @@ def _open(
     size: int,
     threads: int,
     sequences: int,
-    own_kernel: bool,
+    workspace: kernel.Workspace | None,
     other: llama_cpp.llama_context_p | None,
 ) -> llama_cpp.llama_context_p:
     params = llama_cpp.llama_context_default_params()
     params.n_ctx, params.n_seq_max = max(size * sequences, BATCH), sequences
     if sequences == 1:
         allow_trees(params)
-        if not (model.gpu_layers or (own_kernel and kernel.attends(model.file))):
+        if not (model.gpu_layers or workspace):
             params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
     params.n_batch = params.n_ubatch = BATCH
     params.n_threads = params.n_threads_batch = threads
     params.swa_full, params.ctx_other = True, other
     params.offload_kqv = params.op_offload = model.gpu_layers != 0
-    if own_kernel:
-        kernel.attach(params)
+    if workspace:
+        workspace.attach(params)
     prepare()
     if not (handle := llama_cpp.llama_init_from_model(model.handle, params)):
         raise DistillError(

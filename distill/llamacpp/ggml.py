@@ -11,6 +11,7 @@ import numpy as np
 
 from distill.errors import DistillError
 from distill.gguf_file import Tensor
+from distill.llamacpp import kernel
 from distill.llamacpp.library import prepare
 
 _GRAPH_BYTES = 1 << 18
@@ -100,6 +101,10 @@ class Product:
             tensor.contents.data = array.ctypes.data
         self._graph = function("ggml_new_graph")(context)
         function("ggml_build_forward_expand")(self._graph, result)
+        if kind := kernel.in_use():
+            weights.contents.name = b"matrix.weight"
+            self._workspace = kernel.Workspace(kernel.Store(kind), threads)
+            self._workspace.take_over(result)
 
     def __call__(self, vector: np.ndarray) -> np.ndarray:
         """Valid until the next call."""

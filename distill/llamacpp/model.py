@@ -11,7 +11,7 @@ import llama_cpp
 
 from distill.errors import DistillError
 from distill.gguf_file import GGUFFile
-from distill.llamacpp import amx
+from distill.llamacpp import amx, kernel
 from distill.llamacpp.library import last_error, prepare
 from distill.vocab import Vocabulary
 
@@ -19,15 +19,23 @@ MEDUSA = "medusa"  # an architecture of ours, which llama.cpp does not know
 
 
 class Model:
+    """Without `own_kernel` it runs as it would in llama-server."""
+
     shares_weights = False  # with the model that it was made from
 
     def __init__(
-        self, path: Path, *, gpu_layers: int = 0, vocab_only: bool = False, name: str | None = None
+        self,
+        path: Path,
+        *,
+        gpu_layers: int = 0,
+        vocab_only: bool = False,
+        name: str | None = None,
+        own_kernel: bool = True,
     ) -> None:
         self.name, self.file, self.gpu_layers = name or str(path), GGUFFile(path), gpu_layers
-        self._load(vocab_only)
+        self._load(vocab_only, own_kernel)
 
-    def _load(self, vocab_only: bool) -> None:
+    def _load(self, vocab_only: bool, own_kernel: bool = True) -> None:
         if self.file.architecture == MEDUSA:
             raise DistillError(f"{self.name} holds Medusa heads. Give it as its target's draft.")
         tokens = self.file.get("tokenizer.ggml.tokens")
@@ -43,7 +51,12 @@ class Model:
         prepare()
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers, params.vocab_only = self.gpu_layers, vocab_only
-        amx.avoid_if_unsafe(params)
+        on_kernel = own_kernel and not (vocab_only or self.gpu_layers)
+        self.store = kernel.store_for(self.file.parts) if on_kernel else None
+        if self.store:
+            kernel.leave_weights_alone(params)
+        else:
+            amx.avoid_if_unsafe(params)
         if not (handle := self._open(params)):
             raise DistillError(
                 f"llama.cpp can't load {self.name}: {last_error()}. Use another file."

@@ -16,8 +16,8 @@ from distill.hub import cache_home
 _PACKAGE = Path(llama_cpp.__file__).parent
 
 
-def build(names: Sequence[str], *flags: str) -> ctypes.CDLL:
-    sources = [Path(__file__).with_name(name) for name in names]
+def build(sources: Sequence[Path], *flags: str) -> ctypes.CDLL:
+    """`sources` include the headers, so that a change to one is noticed."""
     flags = ("-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags)
     texts = [source.read_text() for source in sources]
     library = cache_home() / "kernels" / f"{digest(texts, flags, llama_cpp.__version__)}.so"
@@ -32,7 +32,8 @@ def build(names: Sequence[str], *flags: str) -> ctypes.CDLL:
         if not library.exists():
             compiler = shlex.split(os.environ.get("CC") or "cc")
             with atomic(library) as scratch:
-                command = [*compiler, *flags, *map(str, sources), *ggml, "-o", str(scratch)]
+                units = [str(source) for source in sources if source.suffix == ".c"]
+                command = [*compiler, *flags, *units, *ggml, "-o", str(scratch)]
                 subprocess.run(
                     command, capture_output=True, text=True, errors="replace", check=True
                 )

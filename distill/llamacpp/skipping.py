@@ -89,6 +89,7 @@ class _Shared(Model):
         self.name, self.gpu_layers = str(whole.parts[0]), 0
         self.file = whole.altered(metadata, tensors)
         self._tensors = {"output.weight": tensors["token_embd.weight"]} | tensors
+        self._names = {id(tensor): name.encode() for name, tensor in whole.tensors.items()}
         self._unknown: list[str] = []
         self._load(vocab_only=False)
         if self._unknown:
@@ -116,6 +117,7 @@ class _Shared(Model):
         name = raw.name.decode()
         if (own := self._tensors.get(name)) and own.data.nbytes == size:
             raw.data = own.data.ctypes.data
+            raw.name = self._names[id(own)]  # The kernel finds the target's packed copy by this.
         elif not own and name.endswith(_OPTIONAL):
             neutral = np.full(size // 4, not name.endswith("bias"), np.float32)
             ctypes.memmove(raw.data, neutral.ctypes.data, size)

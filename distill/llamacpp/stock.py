@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -16,6 +17,7 @@ from llama_cpp.llama_speculative import LlamaDraftModel
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from distill.errors import BadValue
+from distill.gguf_file import split_parts
 from distill.llamacpp import amx, kernel
 from distill.llamacpp.chain import Chain
 from distill.llamacpp.context import Context, allow_trees
@@ -31,6 +33,7 @@ class SharedLlama(StockLlama):
     """A stock Llama that lends its KV cache to a `Context`, and takes it back when it needs it."""
 
     _lent: Context | None = None
+    _workspace: kernel.Workspace | None = None
     _drafted = False
     _turn = 0  # changes whenever the cache changes hands
 
@@ -41,16 +44,27 @@ class SharedLlama(StockLlama):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "context_params":  # the constructor has no arguments for these
-            kernel.attach(value)
+            self._use_kernel(value)
             if self._drafted:
                 allow_trees(value)
-        elif name == "model_params":
-            amx.avoid_if_unsafe(value)
         super().__setattr__(name, value)
+
+    def _use_kernel(self, params: llama_cpp.llama_context_params) -> None:
+        """By now the model's parameters are all set, and it is not loaded yet."""
+        loading = self.model_params
+        offloaded = loading.n_gpu_layers and llama_cpp.llama_supports_gpu_offload()
+        parts = split_parts(Path(self.model_path))
+        if not (loading.vocab_only or offloaded) and (store := kernel.store_for(parts)):
+            kernel.leave_weights_alone(loading)
+            self._workspace = kernel.Workspace(store, max(self.n_threads, self.n_threads_batch))
+            self._workspace.attach(params)
+        else:
+            amx.avoid_if_unsafe(loading)
 
     def _lend(self, model: Model) -> Context:
         """`model` is this one's vocabulary."""
         self._lent = Context(model, self.n_ctx(), self.n_threads, borrowed=self.ctx)
+        self._lent.workspace = self._workspace
         if type(self.tokenizer_) is LlamaTokenizer:
             self.tokenizer_ = _PieceTokenizer(self, model)
         return self._lent
@@ -91,7 +105,8 @@ class SharedLlama(StockLlama):
         self._take_turn()
         if self._lent:
             self._lent.states.expect(all_logits=False)
-        amx.restore_tiles(max(self.n_threads, self.n_threads_batch))
+        if not self._workspace:
+            amx.restore_tiles(max(self.n_threads, self.n_threads_batch))
         super().eval(tokens)
 
     def sample(self, *args: Any, **options: Any) -> int:
@@ -118,6 +133,9 @@ class SharedLlama(StockLlama):
         self._turn += 1
         if hasattr(self, "_stack"):
             super().close()
+        self._workspace = None  # Its store holds a copy of the weights.
+        if self._lent:
+            self._lent.workspace = None
 
 
 class _PieceTokenizer(LlamaTokenizer):

@@ -1,24 +1,21 @@
-"""Our attention against transformers', and against itself in other batches."""
+"""Our attention against float64 and transformers, and against itself in other batches."""
 
 import shutil
 from functools import cache
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import softmax
+from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 import distill
-from distill.eval.drafting import Drafting
-from distill.eval.race import answer
-from distill.eval.sampling import Sampler
-from distill.llamacpp import Context, Model, kernel
-from distill.models import as_gguf
-from distill.prompts import built_in_prompts
-from distill.template import Template
+from distill.llamacpp import Context, Model
 from tests import tiny
-from tests.markov import CheapCosts
+from tests.llamacpp.graph import Graph, call
 
 SHAPES = [
     {"kind": "llama"},
@@ -28,7 +25,70 @@ SHAPES = [
     {"kind": "qwen2", "hidden_size": 96, "num_attention_heads": 2},
 ]
 TEXT = np.random.default_rng(1).integers(5, tiny.VOCAB, 300).tolist()
-model_of = cache(Model)
+
+
+class Problem:
+    """Any token may see any of the cells."""
+
+    def __init__(self, rng, tokens, kv_heads, group, widths, sharpness, size, cap, alibi, sinks):
+        self.q = rng.normal(0, sharpness, (kv_heads * group, tokens, widths[0])).astype("f4")
+        self.k = rng.normal(0, 1, (kv_heads, 256, widths[0])).astype("f2")
+        self.v = (rng.uniform(-1, 1, (kv_heads, 256, widths[1])) * size).astype("f2")
+        seen = rng.random((tokens, 256)) < rng.random((tokens, 1)) ** 3
+        seen[np.arange(tokens), rng.integers(256, size=tokens)] = True
+        distances = -rng.integers(30, size=seen.shape) * bool(alibi)
+        self.mask = np.where(seen, distances, -np.inf).astype("f2")
+        self.sinks = rng.normal(0, 2, len(self.q)).astype("f4") if sinks else None
+        self.scale, self.cap, self.alibi, self.group = widths[0] ** -0.5, cap, alibi, group
+
+    def solve(self, kind, threads, tokens=slice(None), cells=slice(None)):
+        graph = Graph()
+        arrays = self.q[:, tokens], self.k[:, cells], self.v[:, cells], self.mask[tokens][:, cells]
+        node = graph.op(
+            "flash_attn_ext", *map(graph.tensor, arrays), self.scale, self.alibi, self.cap
+        )
+        if self.sinks is not None:
+            call("ggml_flash_attn_ext_add_sinks", node, graph.tensor(self.sinks))
+        return graph.compute(node, threads, kind)[0]
+
+    def exact(self):
+        k, v = (x.astype(float).repeat(self.group, 0) for x in (self.k, self.v))
+        scores = self.q @ k.transpose(0, 2, 1) * self.scale
+        if self.cap:
+            scores = self.cap * np.tanh(scores / self.cap)
+        slopes = build_alibi_tensor(torch.ones(1, 2), len(self.q), torch.float64)[:, :, 1:].numpy()
+        scores += self.mask * (slopes if self.alibi else 1)
+        sinks = np.full(len(self.q), -np.inf) if self.sinks is None else self.sinks
+        scores = np.dstack([scores, np.broadcast_to(sinks[:, None], scores.shape[:2])])
+        return (softmax(scores, -1)[..., :-1] @ v).transpose(1, 0, 2)
+
+
+problems = st.builds(
+    Problem,
+    rng=st.integers(0, 1 << 30).map(np.random.default_rng),
+    tokens=st.integers(1, 70),
+    kv_heads=st.integers(1, 3),
+    group=st.integers(1, 7),
+    widths=st.sampled_from([(16, 16), (64, 64), (80, 80), (192, 128), (576, 512)]),
+    sharpness=st.sampled_from([0, 1, 30]),
+    size=st.sampled_from([1e-4, 1, 65000]),
+    cap=st.sampled_from([0.0, 5.0]),
+    alibi=st.sampled_from([0.0, 8.0]),
+    sinks=st.booleans(),
+)
+
+
+@given(problems, st.integers(1, 8))
+def test_it_gives_the_float_result(kind, problem, threads):
+    error = np.abs(problem.solve(kind, threads) - problem.exact()).max()
+    assert error < 1e-4 * float(problem.v.max())
+
+
+@given(problems, st.integers(1, 8), st.permutations(range(256)))
+def test_bits_depend_on_neither_the_batch_nor_the_order_of_cells(kind, problem, threads, order):
+    together = problem.solve(kind, 1)
+    assert np.array_equal(problem.solve(kind, threads, cells=order), together)
+    assert np.array_equal(problem.solve(kind, threads, tokens=slice(-1, None)), together[-1:])
 
 
 @cache
@@ -38,7 +98,7 @@ def expected(folder):
 
 @given(st.sampled_from(SHAPES), st.lists(st.integers(1, 70), min_size=1, max_size=4), st.data())
 def test_logits_are_transformers(kind, folder_of, gguf_of, shape, batches, data):
-    context = Context(model_of(gguf_of(**shape)), 512, data.draw(st.integers(1, 3)))
+    context = Context(Model(gguf_of(**shape)), 512, data.draw(st.integers(1, 3)))
     for size in batches:
         rows = slice(len(context.tokens[0]), len(context.tokens[0]) + size)
         logits = context.feed(TEXT[rows], size)
@@ -47,12 +107,13 @@ def test_logits_are_transformers(kind, folder_of, gguf_of, shape, batches, data)
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_sequences_of_one_batch_see_only_their_own_text(kind, gguf_of, shape):
-    model, texts = model_of(gguf_of(**shape)), [TEXT[:290], TEXT[7:12], TEXT[30:70]]
-    together = Context(model, 300, 2, sequences=3)
+    path, texts = gguf_of(**shape), [TEXT[:290], TEXT[7:12], TEXT[30:70]]
+    together = Context(Model(path), 300, 2, sequences=3)
     together.feed_each({n: text[:-2] for n, text in enumerate(texts)}, 0)
     logits = together.feed_each({n: text[-2:] for n, text in enumerate(texts)})
     for row, text in zip(logits, texts, strict=True):
-        assert tiny.error(row, Context(model, 300, 2, own_kernel=False).feed(text)[0]) < 0.01
+        assert tiny.error(row, Context(Model(path, own_kernel=False), 300, 2).feed(text)[0]) < 0.01
+        assert np.array_equal(row, Context(Model(path), 300, 2).feed(text)[0])
 
 
 def test_scores_in_the_thousands_still_pick_one_token(kind, folder_of, tmp_path):
@@ -63,40 +124,3 @@ def test_scores_in_the_thousands_still_pick_one_token(kind, folder_of, tmp_path)
     distill.export_gguf(folder, path := tmp_path / "sharp.gguf", quant="F32")
     errors = map(tiny.error, tiny.llamacpp_logits(path), tiny.transformers_logits(folder))
     assert np.median(list(errors)) < 0.01  # float16 keys can flip a few near-ties
-
-
-@given(st.sampled_from(SHAPES), st.lists(st.integers(1, 7), min_size=2, max_size=6), st.randoms())
-def test_trees_give_the_logits_of_plain_steps_bit_for_bit(kind, gguf_of, shape, depths, rng):
-    model, start = model_of(gguf_of(quant="Q8_0", **shape)), 0
-    plain, drafted = Context(model, 256, 1), Context(model, 256, 2)
-    for depth in depths:
-        tokens, parents, path = [TEXT[start]], [-1], [0]
-        for token in TEXT[start + 1 : start + depth]:
-            pair = rng.sample([token, 3], 2)  # the wrong guess leaves a hole for later tokens
-            parents += [path[-1]] * 2
-            path.append(len(tokens) + pair.index(token))
-            tokens += pair
-        logits = drafted.feed_tree(tokens, parents)
-        for row in path:
-            assert np.array_equal(logits[row], plain.feed([tokens[row]])[0])
-            if row:
-                drafted.follow(row)
-        start += depth
-
-
-def test_a_real_models_greedy_answer_is_the_same_with_a_draft(kind, pretrained):
-    target = Context(Model(as_gguf(pretrained("smollm2-135m"))), 1024, 2)
-    drafting = Drafting(target, target.model, 1024, 2)
-    drafting.controller.costs = CheapCosts()
-    prompt = Template(target.model).encode(built_in_prompts()[0].messages)
-    target.feed(prompt[:-1], 0)
-    plain, drafted = (
-        answer(target, prompt, 48, Sampler(0, 0), drafting.proposer(n)) for n in (0, None)
-    )
-    assert plain.tokens == drafted.tokens
-    assert drafted.counts.drafted > drafted.counts.drafted_at.total()
-
-
-@pytest.mark.parametrize("size, ours", [(64, True), (40, False), (272, False)])
-def test_flash_attention_is_on_only_where_ours_takes_its_place(kind, gguf_of, size, ours):
-    assert kernel.attends(Model(gguf_of("qwen3", head_dim=size)).file) == ours

@@ -1,110 +1,222 @@
-"""Our products against llama.cpp's own, which it must equal bit for bit."""
+"""Whole models on the kernel: the same logits whatever the batch, and what it costs otherwise."""
 
-import ctypes
 import os
+import shutil
 import subprocess
 import sys
-from functools import cache
-from unittest import mock
 
-import llama_cpp
+import gguf
 import numpy as np
+import psutil
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import log_softmax
 
 import distill
-from distill.llamacpp import Context, Model, amx, kernel
+from distill.eval.drafting import Drafting
+from distill.eval.race import answer
+from distill.eval.sampling import Sampler
+from distill.gguf_file import GGUFFile
+from distill.gguf_writer import Pending, write_gguf
+from distill.llamacpp import Context, Model, amx, kernel, quantise
+from distill.llamacpp.skipping import without_layers
 from distill.models import as_gguf
+from distill.prompts import built_in_prompts
+from distill.template import Template
 from tests import tiny
+from tests.markov import CheapCosts
+from tests.stock import StockLlama
 
 pytestmark = pytest.mark.skipif(not kernel.suitable(), reason="the kernel is not used here")
 
-SHAPES = [
-    {"kind": "llama"},
-    {"kind": "gpt2"},
-    {"kind": "falcon-40b"},
-    {"kind": "qwen2", "hidden_size": 96, "num_attention_heads": 2, "vocab_size": 517},
-    {"kind": "llama", "intermediate_size": 9248, "num_hidden_layers": 1},  # tokens go in groups
+MODELS = [
+    {"kind": "llama", "quant": "Q4_K_M", "hidden_size": 256},
+    {"kind": "gpt2", "quant": "Q8_0"},
+    {"kind": "falcon-40b", "quant": "Q4_0"},
+    {"kind": "qwen3", "quant": "F16", "head_dim": 256},
+    {"kind": "qwen2", "quant": "Q5_K_M", "hidden_size": 96, "num_attention_heads": 2},
+    {"kind": "experts"},
 ]
-model_of = cache(Model)
+TEXT = np.random.default_rng(1).integers(5, tiny.VOCAB, 300).tolist()
 
 
-@pytest.fixture
-def taken(monkeypatch):
-    """Gets an entry for each operation that the kernel takes over."""
-    nodes, take_over = [], kernel._callback(kernel.suitable()[0])
-
-    @llama_cpp.ggml_backend_sched_eval_callback
-    def watch(node, asking, data):
-        before = ctypes.string_at(node, 128)
-        wanted = take_over(node, asking, data)
-        if ctypes.string_at(node, 128) != before:
-            nodes.append(node)
-        return wanted
-
-    monkeypatch.setattr(kernel, "_callback", lambda kind: watch)
-    return nodes
-
-
-def assert_same_logits(model, batches, threads):
-    with mock.patch.object(kernel, "attends", return_value=False):
-        ours, stock = (Context(model, 256, threads, own_kernel=own) for own in (True, False))
-    rng = np.random.default_rng(0)
-    for size in batches:
-        tokens, outputs = rng.integers(5, tiny.VOCAB, size).tolist(), int(rng.integers(size + 1))
-        assert np.array_equal(ours.feed(tokens, outputs), stock.feed(tokens, outputs))
-    assert np.array_equal(ours.feed([7]), stock.feed([7]))
+@pytest.fixture(scope="session")
+def experts(gguf_of, tmp_path_factory):
+    """A tiny llama whose FFNs are each five random experts, at Q4_K_M."""
+    dense, rng = GGUFFile(gguf_of(hidden_size=256)), np.random.default_rng(0)
+    arrays = {}
+    for name, tensor in dense.tensors.items():
+        if name.endswith(("ffn_up.weight", "ffn_gate.weight", "ffn_down.weight")):
+            arrays[name.replace(".weight", "_exps.weight")] = rng.normal(0, 0.08, (5, *tensor.dims))
+            arrays[name.split("ffn")[0] + "ffn_gate_inp.weight"] = rng.normal(0, 0.08, (5, 256))
+        else:
+            arrays[name] = tensor.floats()
+    tensors = {
+        name: Pending(x.shape, gguf.GGMLQuantizationType.F32, lambda x=x: x.astype("f4"))
+        for name, x in arrays.items()
+    }
+    counts = {"llama.expert_count": 5, "llama.expert_used_count": 2}
+    counts = {key: gguf.GGUFValue(n, gguf.GGUFValueType.UINT32) for key, n in counts.items()}
+    folder = tmp_path_factory.mktemp("experts")
+    write_gguf(folder / "F32.gguf", "llama", dense.metadata | counts, tensors)
+    quantise(folder / "F32.gguf", folder / "Q4_K_M.gguf", "Q4_K_M")
+    return folder / "Q4_K_M.gguf"
 
 
-@given(
-    st.sampled_from(SHAPES),
-    st.sampled_from(["Q8_0", "Q4_0"] if amx.in_use() else ["Q8_0"]),
-    st.lists(st.integers(1, 40), min_size=1, max_size=3),
-    st.integers(1, 3),
-)
-def test_logits_are_the_same_for_any_shape(kind, gguf_of, shape, quant, batches, threads):
-    assert_same_logits(model_of(gguf_of(quant=quant, **shape)), batches, threads)
+@pytest.fixture(scope="session")
+def path_of(gguf_of, experts):
+    return lambda model: experts if model["kind"] == "experts" else gguf_of(**model)
 
 
-def test_logits_are_the_same_for_a_real_model(kind, pretrained):
-    assert_same_logits(Model(as_gguf(pretrained("smollm2-135m"))), range(1, 18), 2)
+@pytest.fixture(scope="session")
+def real(pretrained, tmp_path_factory):
+    path = tmp_path_factory.mktemp("real") / "Q4_K_M.gguf"
+    distill.export_gguf(pretrained("smollm2-135m"), path, quant="Q4_K_M")
+    return path
+
+
+def logits_of(kind, path, batches, **options):
+    llama = kind(str(path), logits_all=True, verbose=False, **options)
+    for batch in batches:
+        llama.eval(batch)
+    return llama.scores[: llama.n_tokens].copy()
+
+
+def float32_logits(path, batches, folder):
+    quantise(path, folder / "F32.gguf", "F32")
+    return logits_of(StockLlama, folder / "F32.gguf", batches, type_k=0, type_v=0)
+
+
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: model["kind"])
+@pytest.mark.parametrize("flash_attn", [False, True])
+def test_llama_is_as_exact_as_the_stock_class_with_the_same_bits_in_any_batch(
+    kind, path_of, model, flash_attn, tmp_path
+):
+    path = path_of(model)
+    whole = logits_of(distill.Llama, path, [TEXT], flash_attn=flash_attn)
+    stock = logits_of(StockLlama, path, [TEXT], flash_attn=flash_attn)
+    exact = float32_logits(path, [TEXT], tmp_path)
+    assert tiny.error(whole, exact) < 1.15 * tiny.error(stock, exact)
+    batches = np.split(TEXT, np.cumsum([1, 1, 2, 3, 4, 5, 8, 17, 33, 65, 1]))
+    assert np.array_equal(logits_of(distill.Llama, path, batches, n_threads=3), whole)
+
+
+@settings(max_examples=25)
+@given(st.sampled_from(MODELS), st.lists(st.integers(1, 7), min_size=2, max_size=6), st.randoms())
+def test_trees_give_the_logits_of_plain_steps_bit_for_bit(kind, path_of, model, depths, rng):
+    model, start = Model(path_of(model)), 0
+    plain, drafted = Context(model, 256, 1), Context(model, 256, 2)
+    for depth in depths:
+        tokens, parents, path = [TEXT[start]], [-1], [0]
+        for token in TEXT[start + 1 : start + depth]:
+            pair = rng.sample([token, 3], 2)  # the wrong guess leaves a hole for later tokens
+            parents += [path[-1]] * 2
+            path.append(len(tokens) + pair.index(token))
+            tokens += pair
+        logits = drafted.feed_tree(tokens, parents)
+        for row in path:
+            assert np.array_equal(logits[row], plain.feed([tokens[row]])[0])
+            if row:
+                drafted.follow(row)
+        start += depth
+
+
+def test_a_real_models_greedy_answer_is_the_same_with_a_draft(kind, real, pretrained):
+    target = Context(Model(real), 1024, 2)
+    drafting = Drafting(target, Model(as_gguf(pretrained("smollm2-135m"))), 1024, 2)
+    drafting.controller.costs = CheapCosts()
+    prompt = Template(target.model).encode(built_in_prompts()[0].messages)
+    plain, drafted = (
+        answer(target, prompt, 48, Sampler(0, 0), drafting.proposer(n)) for n in (0, None)
+    )
+    assert plain.tokens == drafted.tokens
+    assert drafted.counts.drafted > drafted.counts.drafted_at.total()
+
+
+def test_a_real_model_is_nearer_to_float32_than_on_llama_cpps_code(kind, real, tmp_path):
+    text = [Model(real).tokenize(tiny.TEXT)[:400]]
+    exact = log_softmax(float32_logits(real, text, tmp_path), -1)
+    ours, theirs = (
+        (np.exp(exact) * (exact - log_softmax(logits_of(llama, real, text), -1))).sum()
+        for llama in (distill.Llama, StockLlama)
+    )
+    assert ours < theirs
+
+
+@pytest.mark.parametrize("options", [{}, {"use_mmap": False}, {"use_mlock": True}], ids=str)
+def test_the_weights_are_in_memory_once_and_leave_with_the_model(real, tmp_path, options):
+    def resident():
+        """Of the file, and in all."""
+        maps = psutil.Process().memory_maps()
+        return np.array([sum(m.rss for m in maps if m.path == str(path)), sum(m.rss for m in maps)])
+
+    size, path = real.stat().st_size, shutil.copy(real, tmp_path)
+    llama = distill.Llama(path, n_ctx=64, verbose=False, **options)
+    llama.eval([5, 6])
+    loaded = resident()
+    llama.close()
+    assert loaded[0] < 0.25 * size and (loaded - resident())[1] > 0.8 * size
+
+
+def test_a_self_draft_shares_the_targets_packed_weights(gguf_of, tmp_path):
+    target = Model(gguf_of(quant="Q4_0"))
+    Context(target, 64, 2).feed(TEXT[:5])
+    shared = without_layers(target.file, [1], 0, tmp_path / "unused.gguf")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("distill.llamacpp.skipping._SHAREABLE", ())
+        copied = without_layers(target.file, [1], 0, tmp_path / "copy.gguf")
+    assert shared.store is target.store is not copied.store
+    assert np.array_equal(*(Context(m, 64, 2).feed(TEXT[:5]) for m in (shared, copied)))
+
+
+def test_a_file_that_was_written_over_is_packed_again(gguf_of, tmp_path):
+    first, second = (gguf_of(quant="Q8_0", seed=seed) for seed in (0, 1))
+    path = tmp_path / "model.gguf"
+    shutil.copy(first, path)
+    (earlier := Context(Model(path), 64, 1)).feed(TEXT[:5])
+    shutil.copy(second, path)
+    assert np.array_equal(tiny.llamacpp_logits(path), tiny.llamacpp_logits(second))
+    assert earlier.model.store
+
+
+def test_a_model_larger_than_memory_runs_from_its_file(gguf_of, tmp_path, monkeypatch, capsys):
+    path = tmp_path / "large.gguf"
+    shutil.copy(gguf_of(quant="Q8_0"), path)
+    monkeypatch.setattr(kernel, "free_memory", lambda: 1000)
+    stock = Context(Model(path, own_kernel=False), 512, 1).feed(tiny.TOKENS, len(tiny.TOKENS))
+    assert np.array_equal(tiny.llamacpp_logits(path), stock)
+    assert "free memory" in " ".join(capsys.readouterr().err.split())
 
 
 @pytest.mark.parametrize(
-    "quant, switch, products, attentions",
-    [("Q8_0", "", 4 * 7 + 1, 4), ("Q8_0", "off", 0, 0), ("F16", "", 0, 4)],
+    "setting, cause",
+    [
+        *(
+            (f"os.environ['CC'] = {name!r}", "Set $CC")
+            for name in ("no-such-compiler", "false", "'")
+        ),
+        ("os.environ['DISTILL_KERNEL'] = 'neon'", "no kind 'neon'"),
+        ("llama_cpp.llama_print_system_info = lambda: b'CPU : NEON = 1'", "x86 CPU"),
+    ],
 )
-def test_it_takes_each_q8_product_and_flash_attention_and_nothing_else(
-    gguf_of, taken, monkeypatch, quant, switch, products, attentions
-):
-    monkeypatch.setenv(kernel.SWITCH, switch)
-    Context(Model(gguf_of(quant=quant)), 64, 1).feed([5, 6])
-    assert len(taken) == products + attentions
-    distill.Llama(gguf_of(quant=quant), verbose=False).eval([5, 6])
-    assert len(taken) == 2 * products + attentions
-
-
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "'"])
-def test_without_a_compiler_it_says_so_once_and_goes_on(gguf_of, tmp_path, compiler):
-    path = gguf_of(quant="Q8_0")
+def test_without_the_kernel_it_says_why_once_and_goes_on(gguf_of, tmp_path, setting, cause):
     script = (
-        "import sys, distill;"
+        f"import os, sys, llama_cpp, distill; {setting};"
         "llama = distill.Llama(sys.argv[1], draft_model=sys.argv[1], verbose=False);"
         "print(llama('a', max_tokens=4, temperature=0)['usage']['completion_tokens'])"
     )
-    environment = os.environ | {"CC": compiler, "DISTILL_CACHE": str(tmp_path), kernel.SWITCH: ""}
-    done = subprocess.run(
-        [sys.executable, "-c", script, path], env=environment, capture_output=True, text=True
-    )
-    assert (done.stdout, done.stderr.count("Set $CC")) == ("4\n", 1)
+    environment = os.environ | {"DISTILL_CACHE": str(tmp_path), kernel.SWITCH: ""}
+    command = [sys.executable, "-c", script, gguf_of(quant="Q8_0")]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    said = " ".join(done.stderr.split())
+    assert (done.stdout, said.count("will run slower"), cause in said) == ("4\n", 1, True)
 
 
 @pytest.mark.skipif(not amx.in_use(), reason="this llama.cpp uses no AMX")
 def test_llama_cpps_amx_code_still_runs_after_torchs(gguf_of):
-    path = gguf_of(quant="Q8_0")
-    context = Context(Model(path), 64, 2, own_kernel=False)
+    context = Context(Model(gguf_of(quant="Q8_0"), own_kernel=False), 64, 2)
     before, square = context.feed([5, 6, 7]).copy(), torch.ones(512, 512, dtype=torch.bfloat16)
     assert (square @ square).max() == 512
     context.rewind(0)

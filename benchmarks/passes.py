@@ -1,0 +1,141 @@
+"""What a pass costs on our kernel and on llama.cpp's code, beside the machine's two limits.
+
+Passes follow 128 tokens of context, with logits for every token. A prompt has 512 tokens, and
+writing is one step of 32 sequences. llama.cpp counts with flash attention on or off, whichever wins.
+
+Usage: python -m benchmarks.passes GGUF [ROUNDS]
+"""
+
+import ctypes
+import mmap
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from math import prod
+from pathlib import Path
+from time import perf_counter
+from unittest.mock import patch
+
+import llama_cpp
+import numpy as np
+
+from benchmarks.common import conclude
+from distill.llamacpp import Context, Model, kernel
+from distill.llamacpp.native import build
+from distill.machine import StealMeter, cores
+
+SIZES, CONTEXT, PROMPT, SEQUENCES, MOST_STEAL = (1, 2, 3, 4, 6, 8, 16), 128, 512, 32, 0.03
+
+
+class Limits:
+    def __init__(self, kind: str) -> None:
+        self._library = build([Path(__file__).with_name("limits.c")], *kernel.flags(kind))
+        self._library.multiply_bytes.restype = ctypes.c_int64
+        memory = mmap.mmap(-1, 1 << 30, mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        self._shares = np.array_split(np.frombuffer(memory, np.uint8), cores())
+        for share in self._shares:
+            share[:] = 1
+
+    def bytes_a_second(self) -> float:
+        def read(share: np.ndarray) -> int:
+            self._library.read_bytes(ctypes.c_void_p(share.ctypes.data), ctypes.c_int64(len(share)))
+            return len(share)
+
+        return self._rate(read)
+
+    def multiply_adds_a_second(self) -> float:
+        return self._rate(lambda _: self._library.multiply_bytes(ctypes.c_int64(10**7)))
+
+    def _rate(self, work: Callable[[np.ndarray], int]) -> float:
+        """The second time, since llama.cpp's threads spin for a while after a pass."""
+        with ThreadPoolExecutor(cores()) as pool:
+            for _ in range(2):
+                began = perf_counter()
+                rate = sum(pool.map(work, self._shares)) / (perf_counter() - began)
+        return rate
+
+
+def passes_of(model: Model, flash: bool) -> dict[int | str, Callable[[], float]]:
+    """Each gives the seconds that it took."""
+    make = llama_cpp.llama_init_from_model
+
+    def with_flash(handle: object, params: llama_cpp.llama_context_params) -> object:
+        params.flash_attn_type = flash
+        return make(handle, params)
+
+    with patch("llama_cpp.llama_init_from_model", with_flash):
+        one, many = Context(model, PROMPT, cores()), Context(model, 256, cores(), SEQUENCES)
+    text = np.random.default_rng(0).integers(model.vocab_size, size=PROMPT).tolist()
+    one.feed(text[:CONTEXT])
+    many.feed(text[:CONTEXT])
+    for sequence in range(1, SEQUENCES):
+        many.copy(0, sequence)
+
+    def timed(context: Context, held: int, feeds: dict[int, list[int]], outputs: int) -> float:
+        for sequence in feeds:
+            context.rewind(held, sequence)
+        began = perf_counter()
+        context.feed_each(feeds, outputs)
+        return perf_counter() - began
+
+    return {
+        **{n: partial(timed, one, CONTEXT, {0: text[-n:]}, n) for n in SIZES},
+        "prompt": partial(timed, one, 0, {0: text}, 1),
+        "writing": partial(timed, many, CONTEXT, {n: [text[n]] for n in range(SEQUENCES)}, 1),
+    }
+
+
+def work_of(model: Model) -> tuple[float, float]:
+    """The bytes and the weights that one token reads."""
+    used = model.setting("expert_used_count", 1) / max(model.setting("expert_count", 1), 1)
+    tensors = model.file.tensors
+    unread = "token_embd.weight" if "output.weight" in tensors else None
+    shares = [(t, used if len(t.dims) == 3 else 1) for name, t in tensors.items() if name != unread]
+    return sum(t.data.nbytes * s for t, s in shares), sum(prod(t.dims) * s for t, s in shares)
+
+
+def main(path: Path, rounds: int) -> None:
+    model, stock, kind = Model(path), Model(path, own_kernel=False), kernel.in_use()
+    assert kind
+    contenders = {"ours": passes_of(model, True)}
+    contenders |= {f"flash {flash}": passes_of(stock, flash) for flash in (True, False)}
+    limits, samples = Limits(kind), defaultdict(list)
+    while len(samples["bytes"]) < rounds:
+        meter = StealMeter()
+        lap = {"bytes": limits.bytes_a_second(), "multiply-adds": limits.multiply_adds_a_second()}
+        for work in contenders["ours"]:
+            lap |= {(name, work): passes[work]() for name, passes in contenders.items()}
+        for key, value in lap.items() if meter.share() <= MOST_STEAL else ():
+            samples[key].append(value)
+    median = {key: float(np.median(values)) for key, values in samples.items()}
+    size, weights = work_of(model)
+    rows = {}
+    for work in contenders["ours"]:
+        ours, theirs = median["ours", work], min(median[f"flash {f}", work] for f in (True, False))
+        tokens = {"prompt": PROMPT, "writing": SEQUENCES}.get(work, work)
+        row = {
+            "ms": 1000 * ours,
+            "llama.cpp's ms": 1000 * theirs,
+            "speed-up": theirs / ours,
+            "share of the bytes' limit": size / median["bytes"] / ours,
+            "share of the multiply-adds' limit": tokens * weights / median["multiply-adds"] / ours,
+        }
+        rows[work] = {name: round(figure, 2) for name, figure in row.items()}
+    lead = 1.5 if kind == "avx2" else 1
+    targets = {"never slower": all(row["speed-up"] >= 1 for row in rows.values())}
+    if path.stem.endswith("Q4_K_M"):
+        targets |= {
+            f"{work}: {lead}x": rows[work]["speed-up"] >= lead for work in ("prompt", "writing")
+        }
+        if not model.setting("expert_count"):  # Four tokens read more experts than one does.
+            targets["4 tokens in 1.6 reads"] = rows[4]["share of the bytes' limit"] >= 1 / 1.6
+    conclude(
+        {f"G {n} a second": median[n] / 1e9 for n in ("bytes", "multiply-adds")} | rows, targets
+    )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 7)

@@ -1,0 +1,159 @@
+"""Our CPU kernel for products and attention. It is built on first use; without it, all still runs."""
+
+import ctypes
+import os
+import sys
+import weakref
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from distill.errors import DistillError
+from distill.llamacpp.library import prepare
+from distill.llamacpp.native import build
+from distill.machine import free_memory
+from distill.progress import note
+from distill.units import show_bytes
+
+SWITCH = "DISTILL_KERNEL"
+
+# Each has llama.cpp's names for what it needs, and the compiler's.
+_AVX2 = {"AVX2": "-mavx2", "FMA": "-mfma", "F16C": "-mf16c"}
+_AVX512 = _AVX2 | {"AVX512": "-mavx512bw"}
+# The best comes first. Each has its header, the floats in a vector, and its needs.
+KINDS = {
+    "vnni": ("avx512.h", 16, _AVX512 | {"AVX512_VNNI": "-mavx512vnni"}),
+    "avx512": ("avx512.h", 16, _AVX512),
+    "avx2-vnni": ("avx2.h", 8, _AVX2 | {"AVX_VNNI": "-mavxvnni"}),
+    "avx2": ("avx2.h", 8, _AVX2),
+}
+
+_note_once = cache(note)
+
+
+class Store:
+    """A model's weights, packed for the kernel as they are first used."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind, self.library = kind, library(kind)
+        self.handle = _require(self.library.open_store())
+        weakref.finalize(self, self.library.close_store, self.handle).atexit = False
+
+
+class Workspace:
+    """What one context needs to run on the kernel. It must outlive that context's last batch."""
+
+    def __init__(self, store: Store, threads: int) -> None:
+        self._store = store
+        self._handle = _require(store.library.open_workspace(store.handle, threads))
+        weakref.finalize(self, store.library.close_workspace, self._handle).atexit = False
+
+    def attach(self, params: llama_cpp.llama_context_params) -> None:
+        callback = llama_cpp.ggml_backend_sched_eval_callback
+        params.cb_eval = ctypes.cast(self._store.library.take_over, callback)
+        params.cb_eval_user_data = self._handle
+
+    def take_over(self, node: Any) -> None:
+        """For a node of a graph that is ours, and not llama.cpp's."""
+        self._store.library.take_over(node, True, self._handle)
+
+
+_stores: "weakref.WeakValueDictionary[object, Store]" = weakref.WeakValueDictionary()
+
+
+def store_for(parts: Sequence[Path]) -> Store | None:
+    """One for all models that are open on these files, or None if they must run on llama.cpp's code."""
+    if not (kind := in_use()):
+        if (reason := _obstacle()) and os.environ.get(SWITCH) != "off":
+            _note_once(f"Models will run slower, as our kernel {reason}.")
+        return None
+    stats = [part.stat() for part in parts]
+    key = kind, *((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)
+    if store := _stores.get(key):
+        return store
+    if (size := sum(stat.st_size for stat in stats)) > free_memory():
+        _note_once(
+            f"{parts[0]} will run slower, straight from its file: our kernel needs "
+            f"{show_bytes(size)} of free memory to hold it."
+        )
+        return None
+    store = _stores[key] = Store(kind)
+    return store
+
+
+def leave_weights_alone(params: llama_cpp.llama_model_params) -> None:
+    """llama.cpp then only maps the file, whose pages the kernel gives back as it packs them."""
+    locked = (llama_cpp.LLAMA_LOAD_MODE_MLOCK, llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK)
+    params.load_mode = locked[1] if params.load_mode in locked else llama_cpp.LLAMA_LOAD_MODE_MMAP
+    params.use_extra_bufts = False
+
+
+def in_use() -> str | None:
+    """The kind of kernel that new models get."""
+    asked = os.environ.get(SWITCH)
+    kind = next((kind for kind in suitable() if not asked or kind == asked), None)
+    return kind if kind and library(kind) else None
+
+
+@cache
+def suitable() -> list[str]:
+    """The kinds that use only instructions which this llama.cpp uses too."""
+    if _wrong_build():
+        return []
+    features = llama_cpp.llama_print_system_info().decode()
+    return [kind for kind, row in KINDS.items() if all(f" {n} = 1" in features for n in row[2])]
+
+
+@cache
+def library(kind: str) -> Any:
+    """None if it can't be built."""
+    sources = sorted(Path(__file__).parent.glob("*.[ch]"))
+    try:
+        built = build(sources, "-fvisibility=hidden", "-pthread", *flags(kind))
+    except DistillError as cause:
+        note(
+            f"Models will run slower, as our kernel can't be built or loaded: {cause}. "
+            f"Set $CC to a C compiler, or {SWITCH}=off to do without."
+        )
+        return None
+    pointer = ctypes.c_void_p
+    built.open_store.restype = built.open_workspace.restype = pointer
+    built.close_store.argtypes = built.close_workspace.argtypes = [pointer]
+    built.open_workspace.argtypes = [pointer, ctypes.c_int]
+    built.take_over.argtypes = [pointer, ctypes.c_bool, pointer]
+    return built
+
+
+def flags(kind: str) -> list[str]:
+    """Only the multiply-adds that the source asks for are fused, so that every tile rounds alike."""
+    header, lanes, needs = KINDS[kind]
+    return [f'-DINSTRUCTIONS="{header}"', f"-DLANES={lanes}", "-ffp-contract=off", *needs.values()]
+
+
+def _wrong_build() -> str | None:
+    if sys.platform != "linux":
+        return "runs only on Linux"
+    if "LLAMA_CPP_LIB_PATH" in os.environ:
+        return "may not match the llama.cpp that LLAMA_CPP_LIB_PATH names"
+    prepare()
+    if llama_cpp.llama_cpp._lib.ggml_backend_dev_count() != 1:  # It would abort at our operations.
+        return "is off where llama.cpp has a GPU or BLAS back end"
+    return None
+
+
+def _obstacle() -> str | None:
+    """Why no kernel is in use, unless building it failed and has said so."""
+    if not suitable():
+        return _wrong_build() or "needs an x86 CPU with AVX2, and a llama-cpp-python built for it"
+    if (asked := os.environ.get(SWITCH)) and asked not in suitable():
+        return f"has no kind {asked!r} here. Set {SWITCH} to {' or '.join(suitable())}"
+    return None
+
+
+def _require(handle: int | None) -> int:
+    if not handle:
+        raise MemoryError
+    return handle
