@@ -18,7 +18,7 @@ _PACKAGE = Path(llama_cpp.__file__).parent
 
 def build(sources: Sequence[Path], *flags: str) -> ctypes.CDLL:
     """`sources` include the headers, so that a change to one is noticed."""
-    flags = ("-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags)
+    flags = ("-O2", "-fno-strict-aliasing", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags)
     texts = [source.read_text() for source in sources]
     library = cache_home() / "kernels" / f"{digest(texts, flags, llama_cpp.__version__)}.so"
     ggml = [

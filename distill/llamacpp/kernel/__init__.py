@@ -112,7 +112,7 @@ def library(kind: str) -> Any:
     """None if it can't be built."""
     sources = sorted(Path(__file__).parent.glob("*.[ch]"))
     try:
-        built = build(sources, "-fvisibility=hidden", "-pthread", *flags(kind))
+        built = build(sources, "-fvisibility=hidden", "-fno-schedule-insns2", "-pthread", *flags(kind))
     except DistillError as cause:
         note(
             f"Models will run slower, as our kernel can't be built or loaded: {cause}. "

@@ -8,8 +8,10 @@
 
 #include "kernel.h"
 
-// Cells are read a chunk at a time, and converted once for all queries of an item.
-enum { VECTORS = 4, CHUNK = VECTORS * LANES, TILE = REGISTERS == 32 ? 6 : 3, QUERIES = 48 };
+// An item of work has up to so many queries and key heads, and reads the cells a chunk at a time.
+enum { QUERIES = 48, KEY_HEADS = 4, CHUNK = 16 };
+// The queries in a tile of scores and in a tile of sums, and the vectors in a tile of sums.
+enum { DOT_TILE = REGISTERS / 8, SUM_TILE = REGISTERS == 32 ? 6 : 3, VECTORS = 4 };
 
 typedef struct {
     float scale, max_bias, cap;
@@ -28,7 +30,8 @@ typedef struct {
 typedef struct {
     int64_t token, head, kv_head;
     const char *mask;
-    float *query, *weights, *peaks, *sums;  // `peaks` has the largest value in each cell.
+    float *query, *weights, *sums;
+    int16_t *peaks;  // The size of each cell's largest value. Queries of one key head share it.
     float origin, total;
 } Query;
 
@@ -38,10 +41,8 @@ typedef struct {
     int64_t slice, first, end;
     int count;
     Query queries[QUERIES];
-    Floats (*block)[VECTORS];
+    const char *keys[2 * CHUNK], *values[2 * CHUNK];  // The cells of this chunk, and of the next.
 } Item;
-
-INLINE int64_t whole_chunks(int64_t floats) { return divide_up(floats, CHUNK) * CHUNK; }
 
 INLINE Floats mask_at(const Job *job, const Query *query, int64_t cell) {
     return job->mask->type == GGML_TYPE_F16 ? load_halves(query->mask + 2 * cell)
@@ -50,138 +51,170 @@ INLINE Floats mask_at(const Job *job, const Query *query, int64_t cell) {
 
 INLINE bool hides_chunk(const Job *job, const Query *query, int64_t cell) {
     Ints seen = {0};
-    UNROLLED for (int v = 0; v < VECTORS; v++) seen |= mask_at(job, query, cell + v * LANES) > -INFINITY;
+    UNROLLED for (int v = 0; v < CHUNK / LANES; v++) seen |= mask_at(job, query, cell + v * LANES) > -INFINITY;
     return !largest_lane(-seen);
 }
 
-INLINE const char *head_of(const Item *item, const struct ggml_tensor *cache, int64_t kv_head) {
-    return at(cache, 0, kv_head, item->slice / (item->job->q->ne[3] / cache->ne[3]));
+INLINE const char *stream_of(const Item *item, const struct ggml_tensor *cache) {
+    return at(cache, 0, 0, item->slice / (item->job->q->ne[3] / cache->ne[3]));
 }
 
-// Where a chunk's cells lie. With `rows`, each sequence has its own list of them.
-INLINE void find_cells(const Item *item, const struct ggml_tensor *cache, int64_t kv_head,
-                       int64_t first, const char **cells) {
+// Where a chunk's cells lie, and the next one's. With `rows`, each sequence has its own list.
+static void find_cells(const Item *item, const struct ggml_tensor *cache, int64_t first,
+                       const char **cells) {
     const int32_t *rows = item->job->rows ? at(item->job->rows, item->slice, 0, 0) : NULL;
-    const char *head = head_of(item, cache, kv_head);
+    const char *stream = stream_of(item, cache);
+    const int64_t stride = cache->nb[1];
     for (int i = 0; i < CHUNK; i++)
-        cells[i] = head + (rows ? greatest(rows[first + i], 0) : first + i) * cache->nb[1];
+        cells[i] = stream + (rows ? greatest(rows[first + i], 0) : first + i) * stride;
 }
 
-// Row i of the block gets number i of each of the CHUNK runs of float16.
-static void load_across(const char *const *runs, int64_t length, Floats (*block)[VECTORS]) {
-    for (int v = 0; v < VECTORS; v++)
-        for (int64_t i = 0; i < length; i += 8) {
-            Words pairs[4];
-            transpose(runs + v * LANES, 2 * i, pairs);
-            UNROLLED for (int k = 0; k < 4; k++)
-                split_halves(pairs[k], &block[i + 2 * k][v], &block[i + 2 * k + 1][v]);
-        }
-}
-
-INLINE void add_tile(int count, float *const *factors, const Floats (*block)[VECTORS],
-                     int64_t length, float *const *out, bool is_first) {
-    Floats sums[TILE][VECTORS];
-    UNROLLED for (int n = 0; n < count; n++)
-        UNROLLED for (int v = 0; v < VECTORS; v++)
-            sums[n][v] = is_first ? splat(0) : load_floats(out[n] + v * LANES);
-    for (int64_t i = 0; i < length; i++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
-            Floats row = block[i][v];
-            UNROLLED for (int n = 0; n < count; n++)
-                sums[n][v] = multiply_add(splat(factors[n][i]), row, sums[n][v]);
-        }
-    UNROLLED for (int n = 0; n < count; n++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) store_floats(out[n] + v * LANES, sums[n][v]);
-}
-
-// Adds `factors[n]` times the block to `out[n]`.
-static void add_products(int count, float *const *factors, const Floats (*block)[VECTORS],
-                         int64_t length, float *const *out, bool is_first) {
-    int n = 0;
-    for (; n + TILE <= count; n += TILE) add_tile(TILE, factors + n, block, length, out + n, is_first);
-    for (; n + 2 <= count; n += 2) add_tile(2, factors + n, block, length, out + n, is_first);
-    if (n < count) add_tile(1, factors + n, block, length, out + n, is_first);
-}
-
-// A float16's size grows with its bits, so these are compared as integers.
-static void find_peaks(const Item *item, int64_t kv_head, int64_t first, float *peaks) {
-    const Job *job = item->job;
-    int16_t largest[CHUNK] = {0};
-    if (job->settings.is_flash) {
-        const char *cells[CHUNK];
-        find_cells(item, job->v, kv_head, first, cells);
-        for (int cell = 0; cell < CHUNK; cell++) largest[cell] = largest_half(cells[cell], job->width);
-    } else {
-        const char *row = head_of(item, job->v, kv_head) + 2 * first;
-        for (int64_t i = 0; i < job->width; i++, row += job->v->nb[1])
-            for (int cell = 0; cell < CHUNK; cell++) {
-                int16_t size = ((const int16_t *)row)[cell] & INT16_MAX;
-                largest[cell] = size > largest[cell] ? size : largest[cell];
+// For each of `count` vectors, its dot products with LANES runs of float16, which start `offset`
+// bytes on. Every lane's sum starts at the vector's origin, if it has one.
+INLINE void dot_tile(int count, const float *const *vectors, const float *origins,
+                     const char *const *runs, int64_t offset, int64_t length, Floats *out) {
+    const int across = least(8, REGISTERS / 2 / count);
+    Floats sums[DOT_TILE][LANES];
+    UNROLLED for (int first = 0; first < LANES; first += across) {
+        Floats some[DOT_TILE][8];
+        UNROLLED for (int n = 0; n < count; n++)
+            UNROLLED for (int r = 0; r < across; r++) some[n][r] = splat(origins ? origins[n] : 0);
+        int64_t i = 0;
+        ROLLED do {
+            UNROLLED for (int r = 0; r < across; r++) {
+                Floats run = load_halves(runs[first + r] + offset + 2 * i);
+                UNROLLED for (int n = 0; n < count; n++)
+                    some[n][r] = multiply_add(load_floats(vectors[n] + i), run, some[n][r]);
             }
+        } while ((i += LANES) < length);
+        UNROLLED for (int n = 0; n < count; n++)
+            UNROLLED for (int r = 0; r < across; r++)
+                sums[n][first + r] = origins ? some[n][r] - origins[n] : some[n][r];
     }
-    for (int i = 0; i < CHUNK; i += LANES) store_floats(peaks + first + i, load_halves(largest + i));
+    UNROLLED for (int n = 0; n < count; n++) out[n] = sum_each(sums[n]);
 }
 
-static void prefetch(const Item *item, const struct ggml_tensor *cache, int64_t kv_head, int64_t first) {
-    const char *cells[CHUNK];
-    find_cells(item, cache, kv_head, first, cells);
-    for (int cell = 0; cell < CHUNK; cell++)
-        for (int64_t byte = 0; byte < 2 * cache->ne[0]; byte += 64) __builtin_prefetch(cells[cell] + byte, 0, 2);
+INLINE void dots(int count, const float *const *vectors, const float *origins,
+                 const char *const *runs, int64_t offset, int64_t length, Floats *out) {
+#define TILES(size) for (; n + size <= count; n += size) \
+    dot_tile(size, vectors + n, origins ? origins + n : NULL, runs, offset, length, out + n);
+    int n = 0;
+    TILES(DOT_TILE) TILES(2) TILES(1)
+#undef TILES
+}
+
+// Each key head's turn fetches a share of the next chunk's cells, for all of the item's heads.
+// Memory gives such long runs faster than one head of each cell.
+INLINE void prefetch(const Item *item, const char *const *cells, int64_t kv_head, int64_t head_bytes) {
+    const int lowest = item->queries->kv_head, turn = kv_head - lowest;
+    const int heads = item->queries[item->count - 1].kv_head + 1 - lowest;
+    for (int cell = CHUNK * turn / heads; cell < CHUNK * (turn + 1) / heads; cell++)
+        for (int64_t byte = lowest * head_bytes; byte < (lowest + heads) * head_bytes; byte += 64)
+            __builtin_prefetch(cells[CHUNK + cell] + byte);
 }
 
 static void score_chunk(const Item *item, const Query *queries, int count, int64_t first) {
-    const Job *job = item->job;
-    const char *cells[CHUNK];
-    float *factors[QUERIES], *out[QUERIES];
-    find_cells(item, job->k, queries->kv_head, first, cells);
-    if (job->settings.is_flash) prefetch(item, job->v, queries->kv_head, first);
-    load_across(cells, job->k->ne[0], item->block);
-    if (queries + count < item->queries + item->count) prefetch(item, job->k, queries[count].kv_head, first);
-    else if (first + CHUNK < item->end) prefetch(item, job->k, item->queries->kv_head, first + CHUNK);
-    for (int n = 0; n < count; n++) {
-        factors[n] = queries[n].query;
-        out[n] = queries[n].weights + first;
+    const struct ggml_tensor *k = item->job->k, *v = item->job->v;
+    const float *vectors[QUERIES];
+    Floats scores[QUERIES];
+    prefetch(item, item->keys, queries->kv_head, k->nb[2]);
+    for (int n = 0; n < count; n++) vectors[n] = queries[n].query;
+    for (int cell = 0; cell < CHUNK; cell += LANES) {
+        dots(count, vectors, NULL, item->keys + cell, queries->kv_head * k->nb[2], k->ne[0], scores);
+        for (int n = 0; n < count; n++) store_floats(queries[n].weights + first + cell, scores[n]);
     }
-    add_products(count, factors, item->block, job->k->ne[0], out, true);
-    find_peaks(item, queries->kv_head, first, queries->peaks);
+    if (!item->job->settings.is_flash) return;
+    prefetch(item, item->values, queries->kv_head, v->nb[2]);
+    for (int cell = 0; cell < CHUNK; cell += 8)
+        largest_halves(item->values + cell, queries->kv_head * v->nb[2], v->ne[0], queries->peaks + first + cell);
 }
 
-// Values past the head's width repeat its last ones, and their sums are never read.
-static void load_values(const Item *item, int64_t kv_head, int64_t first, int64_t column) {
-    const Job *job = item->job;
-    const char *runs[CHUNK];
-    if (job->settings.is_flash) {
-        find_cells(item, job->v, kv_head, first, runs);
-        for (int cell = 0; cell < CHUNK; cell++)
-            UNROLLED for (int v = 0; v < VECTORS; v++)
-                item->block[cell][v] = load_halves(runs[cell] + 2 * least(column + v * LANES, job->width - LANES));
-    } else {
-        const char *head = head_of(item, job->v, kv_head) + 2 * first;
-        for (int i = 0; i < CHUNK; i++) runs[i] = head + least(column + i, job->width - 1) * job->v->nb[1];
-        load_across(runs, CHUNK, item->block);
+static void find_transposed_peaks(const Item *item, const Query *query) {
+    typedef int16_t Sizes __attribute__((vector_size(2 * CHUNK), aligned(2)));
+    const struct ggml_tensor *v = item->job->v;
+    const char *head = stream_of(item, v) + query->kv_head * v->nb[2];
+    Sizes *peaks = (Sizes *)query->peaks;
+    for (int64_t column = 0; column < v->ne[1]; column++) {
+        const Sizes *run = (const Sizes *)(head + column * v->nb[1]);
+        for (int64_t n = item->first / CHUNK; n < item->end / CHUNK; n++) {
+            __builtin_prefetch((const char *)(run + n) + 2 * v->nb[1]);
+            Sizes sizes = run[n] & INT16_MAX, stays = column ? peaks[n] > sizes : (Sizes){0};
+            peaks[n] = (peaks[n] & stays) | (sizes & ~stays);
+        }
     }
+}
+
+// Adds a chunk's values, by their weights, to `vectors` of the sums of `count` queries.
+INLINE void sum_tile(int count, int vectors, const Query *queries, const char *const *cells,
+                     int64_t offset, int64_t first, int64_t column) {
+    Floats sums[SUM_TILE][VECTORS];
+    UNROLLED for (int n = 0; n < count; n++)
+        UNROLLED for (int v = 0; v < vectors; v++) sums[n][v] = load_floats(queries[n].sums + column + v * LANES);
+    for (int cell = 0; cell < CHUNK; cell++)
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            Floats values = load_halves(cells[cell] + offset + 2 * (column + v * LANES));
+            UNROLLED for (int n = 0; n < count; n++)
+                sums[n][v] = multiply_add(splat(queries[n].weights[first + cell]), values, sums[n][v]);
+        }
+    UNROLLED for (int n = 0; n < count; n++)
+        UNROLLED for (int v = 0; v < vectors; v++) store_floats(queries[n].sums + column + v * LANES, sums[n][v]);
+}
+
+INLINE void sum_tiles(int count, int vectors, const Query *queries, const char *const *cells,
+                      int64_t offset, int64_t first, int64_t column) {
+#define TILES(size) for (; n + size <= count; n += size) \
+    sum_tile(size, vectors, queries + n, cells, offset, first, column);
+    int n = 0;
+    TILES(SUM_TILE) TILES(2) TILES(1)
+#undef TILES
 }
 
 static void sum_chunk(const Item *item, const Query *queries, int count, int64_t first) {
-    float *factors[QUERIES], *out[QUERIES];
-    for (int64_t column = 0; column < item->job->width; column += CHUNK) {
-        load_values(item, queries->kv_head, first, column);
-        for (int n = 0; n < count; n++) {
-            factors[n] = queries[n].weights + first;
-            out[n] = queries[n].sums + column;
-        }
-        add_products(count, factors, item->block, CHUNK, out, false);
+    const int64_t offset = queries->kv_head * item->job->v->nb[2], width = item->job->width;
+    int64_t column = 0;
+    for (; column + VECTORS * LANES <= width; column += VECTORS * LANES)
+        sum_tiles(count, VECTORS, queries, item->values, offset, first, column);
+    for (; column < width; column += LANES) sum_tiles(count, 1, queries, item->values, offset, first, column);
+}
+
+// Without flash attention, the cache has one run of cells for each column of the values.
+static void sum_transposed(const Item *item, const Query *queries, int count) {
+    const struct ggml_tensor *v = item->job->v;
+    const float *vectors[QUERIES];
+    float origins[QUERIES];
+    Floats sums[QUERIES];
+    for (int n = 0; n < count; n++) {
+        vectors[n] = queries[n].weights + item->first;
+        origins[n] = queries[n].origin;
+    }
+    for (int64_t column = 0; column < v->ne[1]; column += LANES) {
+        const char *runs[LANES];
+        for (int r = 0; r < LANES; r++) runs[r] = stream_of(item, v) + (column + r) * v->nb[1];
+        dots(count, vectors, origins, runs, queries->kv_head * v->nb[2] + 2 * item->first,
+             item->end - item->first, sums);
+        for (int n = 0; n < count; n++) store_floats(queries[n].sums + column, sums[n] + origins[n]);
     }
 }
 
+// How many queries from the n-th on share its key head.
+INLINE int count_alike(const Item *item, int n) {
+    int end = n + 1;
+    while (end < item->count && item->queries[end].kv_head == item->queries[n].kv_head) end++;
+    return end - n;
+}
+
 // Heads are the inner loop, since a cell holds all of them side by side.
-INLINE void each_chunk(const Item *item, void visit(const Item *, const Query *, int, int64_t)) {
-    for (int64_t first = item->first; first < item->end; first += CHUNK)
-        for (int n = 0, count; n < item->count; n += count) {
-            const Query *queries = item->queries + n;
-            for (count = 1; n + count < item->count && queries[count].kv_head == queries->kv_head;) count++;
-            visit(item, queries, count, first);
+INLINE void each_chunk(Item *item, void visit(const Item *, const Query *, int, int64_t)) {
+    for (int64_t first = item->first - CHUNK; first < item->end; first += CHUNK) {
+        memcpy(item->keys, item->keys + CHUNK, sizeof item->keys / 2);
+        memcpy(item->values, item->values + CHUNK, sizeof item->values / 2);
+        if (first + CHUNK < item->end) {
+            find_cells(item, item->job->k, first + CHUNK, item->keys + CHUNK);
+            find_cells(item, item->job->v, first + CHUNK, item->values + CHUNK);
         }
+        for (int n = 0, count; first >= item->first && n < item->count; n += count)
+            visit(item, item->queries + n, count = count_alike(item, n), first);
+    }
 }
 
 // For x of at most zero. It gives zero where the result would be too small to matter.
@@ -231,7 +264,7 @@ static void weigh(const Item *item, Query *query) {
         if (settings.cap) scores = capped(scores, settings.cap);
         weights[cell / LANES] = scores = multiply_add(mask, splat(slope), scores);
         tops = larger(scores, tops);
-        peaks = larger((Floats)((Ints)load_words(query->peaks + cell) & (mask > -INFINITY)), peaks);
+        peaks = larger((Floats)((Ints)load_halves(query->peaks + cell) & (mask > -INFINITY)), peaks);
     }
     const float top = largest_float(tops);
     Doubles totals = {0};
@@ -246,7 +279,7 @@ static void weigh(const Item *item, Query *query) {
     int exponent;
     frexpf(1.05f * query->total * largest_float(peaks), &exponent);
     query->origin = ldexpf(3, exponent);
-    for (int64_t i = 0; i < whole_chunks(job->width); i += LANES)
+    for (int64_t i = 0; i < job->width; i += LANES)
         store_floats(query->sums + i, splat(query->origin));
 }
 
@@ -256,10 +289,9 @@ static void begin(const Job *job, int64_t number, int thread, Item *item) {
     item->job = job;
     item->slice = number / job->items_per_slice;
     item->count = least(job->queries_per_item, q->ne[1] * q->ne[2] - first);
-    item->block = (void *)(job->scratch + thread * job->thread_bytes);
     item->first = job->cells;
     item->end = 0;
-    float *free = (float *)(item->block + greatest(q->ne[0], CHUNK));
+    float *free = (float *)(job->scratch + thread * job->thread_bytes);
     for (int n = 0; n < item->count; n++) {
         Query *query = item->queries + n;
         query->kv_head = (first + n) / group / q->ne[1];
@@ -268,9 +300,9 @@ static void begin(const Job *job, int64_t number, int thread, Item *item) {
         query->query = at(q, query->token, query->head, item->slice);
         query->mask = at(mask, query->token, query->head % mask->ne[2], item->slice % mask->ne[3]);
         query->sums = free;
-        query->weights = query->sums + whole_chunks(job->width);
-        query->peaks = query->weights + job->cells;
-        free = query->peaks + job->cells + LANES;
+        query->weights = query->sums + job->width;
+        query->peaks = (int16_t *)(query->weights + job->cells);
+        free = query->weights + 2 * job->cells + LANES;
         if (n && query[-1].kv_head == query->kv_head) query->peaks = query[-1].peaks;
         if (n && query[-1].mask == query->mask) continue;
         int64_t start = 0, end = job->cells;
@@ -287,8 +319,13 @@ static void attend_item(const void *data, int64_t number, int thread) {
     Item item;
     begin(job, number, thread, &item);
     each_chunk(&item, score_chunk);
-    for (int n = 0; n < item.count; n++) weigh(&item, item.queries + n);
-    each_chunk(&item, sum_chunk);
+    for (int n = 0, count; n < item.count; n += count) {
+        count = count_alike(&item, n);
+        if (!job->settings.is_flash) find_transposed_peaks(&item, item.queries + n);
+        for (int i = n; i < n + count; i++) weigh(&item, item.queries + i);
+        if (!job->settings.is_flash && item.first < item.end) sum_transposed(&item, item.queries + n, count);
+    }
+    if (job->settings.is_flash) each_chunk(&item, sum_chunk);
     for (const Query *query = item.queries; query < item.queries + item.count; query++) {
         int64_t row = job->settings.is_flash ? query->token * heads + query->head
                                              : query->head * tokens + query->token;
@@ -301,13 +338,13 @@ static void attend_item(const void *data, int64_t number, int thread) {
 // Without flash attention, the result waits in the scratch memory, before each thread's own.
 static Job job_of(struct ggml_tensor *const *sources, Settings settings, int threads) {
     Job job = {sources[0], sources[1], sources[2], sources[3], sources[4], sources[5], settings};
-    const int64_t queries = job.q->ne[1] * job.q->ne[2], group = job.q->ne[2] / job.k->ne[2];
+    const int64_t queries = job.q->ne[1] * job.q->ne[2];
     job.cells = job.mask->ne[0];
     job.width = job.v->ne[settings.is_flash ? 0 : 1];
     job.queries_per_item = least(divide_up(queries * job.q->ne[3], threads), least(queries, QUERIES));
+    job.queries_per_item = least(job.queries_per_item, queries / job.k->ne[2] * KEY_HEADS);
     job.items_per_slice = divide_up(queries, job.queries_per_item);
-    job.thread_bytes = sizeof(float) * (greatest(job.q->ne[0], CHUNK) * CHUNK
-        + job.queries_per_item * (whole_chunks(job.width) + 2 * job.cells + LANES));
+    job.thread_bytes = sizeof(float) * job.queries_per_item * (job.width + 2 * job.cells + LANES);
     return job;
 }
 
@@ -335,7 +372,7 @@ static bool take(struct ggml_tensor *node, struct ggml_tensor *const *sources, S
     if (!mask || ggml_is_empty(q) || q->type != GGML_TYPE_F32 || q->nb[0] != sizeof(float)) return false;
     if (k->type != GGML_TYPE_F16 || v->type != GGML_TYPE_F16 || k->nb[0] != 2 || v->nb[0] != 2) return false;
     Job job = job_of(sources, settings, workspace->threads);
-    if (k->ne[0] % 8 || job.width % 16 || job.cells % CHUNK || k->ne[2] != v->ne[2]) return false;
+    if (k->ne[0] % 16 || job.width % 16 || job.cells % CHUNK || k->ne[2] != v->ne[2]) return false;
     if (!reserve(workspace, result_bytes(&job) + workspace->threads * job.thread_bytes)) return false;
     memmove(node->src, sources, 6 * sizeof *sources);
     replace(node, workspace, attend, &settings, sizeof settings);

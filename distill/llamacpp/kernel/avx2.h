@@ -1,10 +1,9 @@
 // AVX2, with or without AVX-VNNI.
 
-#include <immintrin.h>
+#include "x86.h"
 
 enum { REGISTERS = 16 };
 
-INLINE void relax(void) { _mm_pause(); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
@@ -19,15 +18,14 @@ INLINE int32_t largest_lane(Ints x) {
     return _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32(two, 0xB1)));
 }
 
-// The largest size among float16 numbers, as its bits. `count` is a multiple of 16.
-INLINE int16_t largest_half(const void *halves, int64_t count) {
-    __m256i least = _mm256_set1_epi16(INT16_MAX);
-    for (int64_t i = 0; i < count / 16; i++) {
-        __m256i some = _mm256_loadu_si256((const __m256i *)halves + i);
-        least = _mm256_min_epu16(least, _mm256_andnot_si256(some, _mm256_set1_epi16(INT16_MAX)));
-    }
-    __m128i eight = _mm_min_epu16(_mm256_castsi256_si128(least), _mm256_extracti128_si256(least, 1));
-    return INT16_MAX - (int16_t)_mm_cvtsi128_si32(_mm_minpos_epu16(eight));
+// Lane n is the sum of vector n's lanes.
+INLINE Floats sum_each(const Floats *x) {
+    Floats y[4];
+    UNROLLED for (int n = 0; n < 4; n++)
+        y[n] = _mm256_shuffle_ps(x[2 * n], x[2 * n + 1], 0x44) + _mm256_shuffle_ps(x[2 * n], x[2 * n + 1], 0xEE);
+    UNROLLED for (int n = 0; n < 2; n++)
+        y[n] = _mm256_shuffle_ps(y[2 * n], y[2 * n + 1], 0x88) + _mm256_shuffle_ps(y[2 * n], y[2 * n + 1], 0xDD);
+    return _mm256_permute2f128_ps(y[0], y[1], 0x21) + _mm256_blend_ps(y[0], y[1], 0xF0);
 }
 
 // Converts the two float16 numbers in each word.

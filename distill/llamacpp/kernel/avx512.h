@@ -1,10 +1,9 @@
 // AVX-512, with or without VNNI. `avx2.h` says what each function does.
 
-#include <immintrin.h>
+#include "x86.h"
 
 enum { REGISTERS = 32 };
 
-INLINE void relax(void) { _mm_pause(); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
@@ -13,15 +12,17 @@ INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_load
 INLINE Words load_bytes(const void *from) { return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
 INLINE int32_t largest_lane(Ints x) { return _mm512_reduce_max_epi32((__m512i)x); }
 
-// The largest size among float16 numbers, as its bits. `count` is a multiple of 16.
-INLINE int16_t largest_half(const void *halves, int64_t count) {
-    __m256i least = _mm256_set1_epi16(INT16_MAX);
-    for (int64_t i = 0; i < count / 16; i++) {
-        __m256i some = _mm256_loadu_si256((const __m256i *)halves + i);
-        least = _mm256_min_epu16(least, _mm256_andnot_si256(some, _mm256_set1_epi16(INT16_MAX)));
-    }
-    __m128i eight = _mm_min_epu16(_mm256_castsi256_si128(least), _mm256_extracti128_si256(least, 1));
-    return INT16_MAX - (int16_t)_mm_cvtsi128_si32(_mm_minpos_epu16(eight));
+INLINE Floats sum_each(const Floats *x) {
+    const __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+    const __m512i odd = even | _mm512_set1_epi32(1);
+    Floats y[LANES];
+    UNROLLED for (int n = 0; n < LANES; n++) y[n] = x[n];
+    UNROLLED for (int level = 1; level <= 4; level++)
+        UNROLLED for (int n = 0; n < LANES / 2; n++)
+            if (n < LANES >> level)
+                y[n] = _mm512_permutex2var_ps(y[2 * n], even, y[2 * n + 1])
+                     + _mm512_permutex2var_ps(y[2 * n], odd, y[2 * n + 1]);
+    return y[0];
 }
 
 INLINE void split_halves(Words pairs, Floats *low, Floats *high) {

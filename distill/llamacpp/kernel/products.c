@@ -57,15 +57,17 @@ static void multiply_item(const void *data, int64_t item, int thread) {
     const int32_t *rows = job->groups->rows + group.first;
     const char *matrix = job->settings.panels + group.expert * job->panels * job->panel_bytes;
     int64_t first = item % job->items_per_group * job->panels_per_item;
+    float *outs[GROUP];
+    for (int token = 0; token < group.count; token++) outs[token] = output_of(job->node, rows[token]);
     for (int64_t panel = first; panel < least(first + job->panels_per_item, job->panels); panel++) {
         Floats sums[GROUP];
+        for (int token = 0; token < group.count; token++) __builtin_prefetch(outs[token] + panel * LANES, 1, 2);
         job->settings.code->tile(
             matrix + panel * job->panel_bytes, job->columns, inputs_of(job, group), sums);
         int64_t left = job->node->ne[0] - panel * LANES;
         for (int token = 0; token < group.count; token++) {
-            float *out = output_of(job->node, rows[token]) + panel * LANES;
-            if (left >= LANES) store_floats(out, sums[token]);
-            else memcpy(out, sums + token, left * sizeof(float));
+            if (left >= LANES) store_floats(outs[token] + panel * LANES, sums[token]);
+            else memcpy(outs[token] + panel * LANES, sums + token, left * sizeof(float));
         }
     }
 }
@@ -80,6 +82,11 @@ static void multiply(const struct ggml_tensor *node, Workspace *workspace, Membe
     };
     job.panels_per_item = divide_up(ITEM_BYTES, job.panel_bytes);
     job.items_per_group = divide_up(job.panels, job.panels_per_item);
+    if (!choices_of(node)) {  // This thread's first weights arrive while the inputs are made ready.
+        int64_t first = job.items_per_group * me.thread / me.threads * job.panels_per_item;
+        for (int byte = 0; byte < BYTES_AHEAD; byte += 64)
+            __builtin_prefetch(job.settings.panels + first * job.panel_bytes + byte);
+    }
     if (!job.settings.inputs_are_ready) {
         share(&me, 1, sort_item, &job);
         share(&me, ggml_nrows(node), quantise_item, &job);

@@ -10,7 +10,12 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define OPAQUE(x) __asm__("" : "+r"(x))  // The compiler forgets what it knew about the value.
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define ROLLED _Pragma("GCC unroll 1")
 #define VECTOR __attribute__((vector_size(4 * LANES)))
 

@@ -7,7 +7,7 @@
 
 #include "types.h"
 
-enum { GROUP = 256 / LANES, STRIPE = 8, BYTES_AHEAD = 256 * LANES };  // A stripe has eight parts.
+enum { GROUP = 256 / LANES, STRIPE = 8, BYTES_AHEAD = 2048 };  // A stripe has eight parts.
 
 // What goes with the bytes of one part of a token.
 typedef struct {
@@ -16,7 +16,7 @@ typedef struct {
 } Scales;
 
 // A group's tokens in eight bits. Bytes go by part and token; scales by stripe, token and part.
-typedef struct { uint32_t (*fours)[PART / 4]; Scales *scales; int tokens; } Inputs;
+typedef struct { uint32_t (*fours)[PART / 4]; Scales *scales; int64_t tokens; } Inputs;
 
 typedef void Unpack(Block block, int part, Part *out);
 
@@ -73,16 +73,25 @@ INLINE Ints span_dots(Type type, const Part *part, const uint32_t *fours, int sp
     return type.wide ? wide : (Ints)dots;
 }
 
-// One token's share of a stripe, from its dot products.
+// Half of what `unpack` does is unused by each caller, and so is compiled away.
+INLINE Part part_of(Type type, Unpack unpack, const char *stripe, int index) {
+    const int per_block = type.columns / PART;
+    const char *words = stripe + index / per_block * type.bytes * LANES;
+    Part part = {.factors = {(Ints)repeat(1), (Ints)repeat(1)}};
+    unpack((Block){words, words + type.bytes / 4 * sizeof(Words)}, index % per_block, &part);
+    return part;
+}
+
+// One token's share of a stripe, from its dot products, which lie a group apart.
 INLINE Floats add_stripe(Type type, const Part *parts, int count, const Ints *dots,
                          const Scales *scales, Floats sum) {
     Floats minimums = {0};
     Ints run = {0};
     UNROLLED for (int p = 0; p < count; p++) {
-        UNROLLED for (int span = 0, at = p * type.spans; span < type.spans; span++, at++) {
+        UNROLLED for (int span = 0; span < type.spans; span++, dots += GROUP) {
             Words start = repeat(type.offset ? scales[p].spans[span].start : 0);
-            if (type.wide) run += dots[at] + (Ints)start;
-            else run += scaled((Dots)dots[at] + (Dots)start, as_factor(parts[p].factors[span]));
+            if (type.wide) run += *dots + (Ints)start;
+            else run += scaled((Dots)*dots + (Dots)start, as_factor(parts[p].factors[span]));
             if (!type.has_minimum) continue;
             Floats minimum = as_floats(parts[p].minimums[span]);
             if (type.columns == PART) minimum *= parts[p].minimum_scale;
@@ -100,25 +109,33 @@ INLINE Floats add_stripe(Type type, const Part *parts, int count, const Ints *do
 // Integer sums come first, and scaling after them: two short loops overlap better than a long one.
 INLINE void stripe(Type type, Unpack unpack, const char *weights, int count, Inputs inputs,
                    Floats *restrict sums) {
-    const int per_block = type.columns / PART, size = type.bytes * LANES;
-    Ints dots[GROUP][STRIPE * type.spans];
-    Part parts[STRIPE];
+    const int part_bytes = type.bytes * LANES * PART / type.columns;
+    const char *fours = (const char *)inputs.fours;
+    Ints dots[2 * STRIPE][GROUP];
     UNROLLED for (int p = 0; p < count; p++) {
-        UNROLLED for (int line = 0; line < size / per_block; line += 64)
-            __builtin_prefetch(weights + BYTES_AHEAD + p * size / per_block + line);
-        const char *words = weights + p / per_block * size;
-        parts[p].factors[0] = parts[p].factors[1] = (Ints)repeat(1);
-        unpack((Block){words, words + type.bytes / 4 * sizeof(Words)}, p % per_block, parts + p);
-        int token = 0;
+        UNROLLED for (int n = 0; n < (part_bytes + 63) / 64; n++) {
+            int byte = ((p * part_bytes + 63) / 64 + n) * 64;
+            if (byte < (p + 1) * part_bytes) __builtin_prefetch(weights + BYTES_AHEAD + byte);
+        }
+        Part part = part_of(type, unpack, weights, p);
+        OPAQUE(weights);  // Reading a word again is cheaper than keeping it.
+        // One counter, which runs up to zero, addresses both the inputs and the results.
+        int64_t byte = -PART * inputs.tokens;
+        fours -= byte;
+        OPAQUE(fours);
         ROLLED do {
-            UNROLLED for (int span = 0; span < type.spans; span++)
-                dots[token][p * type.spans + span] = span_dots(type, parts + p, *inputs.fours, span);
-            inputs.fours++;
-        } while (++token < inputs.tokens);
+            OPAQUE(byte);
+            UNROLLED for (int span = 0; span < type.spans; span++) {
+                Ints *out = (Ints *)((char *)dots[p * type.spans + span + 1] + byte * (LANES / 8));
+                *out = span_dots(type, &part, (const uint32_t *)(fours + byte), span);
+            }
+        } while (byte += PART);
     }
-    int token = 0;
-    ROLLED do sums[token] = add_stripe(type, parts, count, dots[token], inputs.scales + token * STRIPE, sums[token]);
-    while (++token < inputs.tokens);
+    Part parts[STRIPE];
+    UNROLLED for (int p = 0; p < count; p++) parts[p] = part_of(type, unpack, weights, p);
+    int64_t token = 0;
+    ROLLED do sums[token] = add_stripe(type, parts, count, dots[1] - inputs.tokens + token, inputs.scales + token * STRIPE, sums[token]);
+    while (++token != inputs.tokens);
 }
 
 INLINE void tile(Type type, Unpack unpack, const char *panel, int64_t columns, Inputs inputs,

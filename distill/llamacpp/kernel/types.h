@@ -157,12 +157,6 @@ INLINE void unpack_mxfp4(Block block, int part, Part *out) {
     out->scale = (Floats)(load_bytes(block.rest) << 23) * 0.5f;
 }
 
-#ifndef R4
-#define R4 4
-#endif
-#ifndef R6
-#define R6 2
-#endif
 #define WIDE .spans = 1, .run = 1, .wide = true, .offset = BYTE_OFFSET
 
 // The name of the unpacking function, and then the fields of a `Type`.
@@ -172,11 +166,11 @@ INLINE void unpack_mxfp4(Block block, int part, Part *out) {
     ROW(q5_0, GGML_TYPE_Q5_0, 32, 22, .spans = 1, .run = 1, .offset = 16) \
     ROW(q5_1, GGML_TYPE_Q5_1, 32, 24, .spans = 2, .run = 1, .has_minimum = true) \
     ROW(q8_0, GGML_TYPE_Q8_0, 32, 34, WIDE) \
-    ROW(q2_k, GGML_TYPE_Q2_K, 256, 84, .spans = 2, .run = R4, .has_minimum = true) \
-    ROW(q3_k, GGML_TYPE_Q3_K, 256, 110, .spans = 2, .run = R4, .offset = 4, .rest_is_last = true) \
-    ROW(q4_k, GGML_TYPE_Q4_K, 256, 144, .spans = 1, .run = R4, .has_minimum = true) \
-    ROW(q5_k, GGML_TYPE_Q5_K, 256, 176, .spans = 2, .run = R4, .has_minimum = true) \
-    ROW(q6_k, GGML_TYPE_Q6_K, 256, 210, .spans = 2, .run = R6, .offset = 32, .rest_is_last = true) \
+    ROW(q2_k, GGML_TYPE_Q2_K, 256, 84, .spans = 2, .run = 4, .has_minimum = true) \
+    ROW(q3_k, GGML_TYPE_Q3_K, 256, 110, .spans = 2, .run = 4, .offset = 4, .rest_is_last = true) \
+    ROW(q4_k, GGML_TYPE_Q4_K, 256, 144, .spans = 1, .run = 4, .has_minimum = true) \
+    ROW(q5_k, GGML_TYPE_Q5_K, 256, 176, .spans = 2, .run = 4, .has_minimum = true) \
+    ROW(q6_k, GGML_TYPE_Q6_K, 256, 210, .spans = 2, .run = 2, .offset = 32, .rest_is_last = true) \
     ROW(iq4_nl, GGML_TYPE_IQ4_NL, 32, 18, WIDE) \
     ROW(iq4_xs, GGML_TYPE_IQ4_XS, 256, 136, WIDE) \
     ROW(mxfp4, GGML_TYPE_MXFP4, 32, 17, .spans = 1, .run = 1, .offset = 12)
