@@ -6,7 +6,10 @@ import numpy as np
 
 LARGEST_BATCH = 16
 
-_DRAFT, _READ = LARGEST_BATCH, LARGEST_BATCH + 1  # after the batch sizes
+_DRAFTS = slice(LARGEST_BATCH, None)  # A pass and a token read come after the batch sizes.
+_READING = 0.15  # what one more token typically adds to a pass of a draft
+_ALWAYS_TRIED = 4  # Batches up to this size look free until timed, as one may be oddly cheap.
+_COLD_PASSES = 2  # A draft's first reading and first guess also load its weights.
 
 # Standard deviations, all of log seconds.
 _NOISE = 0.15  # of one timing
@@ -35,29 +38,34 @@ class Costs:
     def __init__(self, draft_share: float) -> None:
         """`draft_share` is a first guess at `draft`."""
         curve = np.log1p(0.2 * np.arange(LARGEST_BATCH))
-        self._mean = np.append(curve, np.log([draft_share, draft_share / 4]))
+        self._mean = np.append(curve, np.log([draft_share, draft_share * _READING]))
         slope, draft = np.append(0.6 * curve, [0, 0]), np.append(0 * curve, [0.5, 0.5])
         own = np.eye(len(self._mean))
         self._spread = 100 + np.outer(slope, slope) + np.outer(draft, draft) + _STEPS**2 * own
         self._drift = _SHARED_DRIFT**2 + _OWN_DRIFT**2 * own
+        self._draft_passes, self._untried = 0, set(range(LARGEST_BATCH))
         self._publish(0)
 
     def timed_verify(self, drafted: int, seconds: float) -> None:
-        self._observe(drafted, seconds)
+        self._observe(slice(drafted, drafted + 1), (1,), seconds)
+        self._untried.discard(drafted)
         self._publish(drafted)
 
     def timed_draft(self, tokens: int, seconds: float) -> None:
         """A pass in which the draft read this many tokens."""
-        if tokens <= 2:
-            self._observe(_DRAFT, seconds)
-        elif tokens >= 8:
-            self._observe(_READ, seconds / tokens)
+        self._draft_passes += 1
+        # If the draft set the scale, a wrong first guess at its share would bend `verify`.
+        if self._draft_passes > _COLD_PASSES and len(self._untried) < LARGEST_BATCH:
+            self._observe(_DRAFTS, (1, tokens - 1), seconds)
 
-    def _observe(self, index: int, seconds: float) -> None:
+    def _observe(self, costs: slice, counts: tuple[int, ...], seconds: float) -> None:
+        """The time was a sum of these costs. Each learns from it by its share of that sum."""
         self._spread += self._drift
-        shared = self._spread[index].copy()
-        variance = shared[index] + _NOISE**2
-        surprise = math.log(max(seconds, 1e-9)) - self._mean[index]
+        parts = np.exp(self._mean[costs]) * counts
+        shares = parts / (expected := parts.sum())
+        shared = shares @ self._spread[costs]
+        variance = shared[costs] @ shares + _NOISE**2
+        surprise = math.log(max(seconds, 1e-9) / expected)
         surprise = min(surprise, _OUTLIER * math.sqrt(variance))
         gain = shared / variance
         self._mean += surprise * gain
@@ -69,6 +77,8 @@ class Costs:
         *self.verify, self.draft, self.read = np.exp(
             self._mean - self._mean[0] - _OPTIMISM * doubt
         ).tolist()
+        for drafted in self._untried.intersection(range(_ALWAYS_TRIED)):
+            self.verify[drafted] = self.verify[0]
 
 
 class AssumedCosts(Costs):
@@ -77,7 +87,7 @@ class AssumedCosts(Costs):
     def __init__(self, draft_share: float, on_gpu: bool) -> None:
         on_cpu = [1, 1.45, 1.9, 1.8, *np.linspace(2.5, 6, LARGEST_BATCH - 4)]
         self.verify = np.linspace(1, 2, LARGEST_BATCH).tolist() if on_gpu else on_cpu
-        self.draft, self.read = draft_share, draft_share / 4
+        self.draft, self.read = draft_share, draft_share * _READING
 
     def timed_verify(self, drafted: int, seconds: float) -> None:
         pass

@@ -125,7 +125,7 @@ class Controller(Proposer):
             known + [tip.chance * copied * _COPY_GOES_ON**n for n in range(min(depth, 3))]
         )
         right, price = copied + (1 - copied) * skill, self._pace * self.costs.draft
-        spread = right * (1 - right)
+        spread = skill * (1 - right)  # A model without skill can't judge lookup's token either.
         gain = 0.0
         for first in (right + spread, right - spread):  # its confidence will show which
             chances, reach, best = list(known), tip.chance, -math.inf

@@ -10,8 +10,9 @@ from distill.eval.tree import Node
 
 # Where learning starts: fits to SmolLM2-135M drafting for the 1.7B on the built-in prompts.
 _LOOKUP = (-2.7, 1.0, 1.9, 0.35)
-_FAVOURITE = (0.05, 1.2, 0.1, 0.05, 0.3, 0.0)
-_DRAWN = (-1.05, 0.65, 1.65, -0.25, 0.7, -0.1)
+# Each has one row for lookup's token, and one for the model's others.
+_FAVOURITE = (0.35, 1.3, 0.15, 0.1), (0.1, 1.15, 0.15, 0.35)
+_DRAWN = (-0.85, 0.9, 1.15, 0.15), (-1.05, 0.7, 1.75, 0.2)
 
 _TRUST, _MOST_TRUST = 20.0, 300.0  # in a weight, as its precision: at first, and for ever
 _UNRANKED = 0.02  # the confidence of a token that the model did not name
@@ -40,7 +41,8 @@ class Odds:
     """For one way of sampling. Each method also has `node` learn from the token that follows it."""
 
     def __init__(self, drawn: bool) -> None:
-        self._lookup, self._model = Logistic(_LOOKUP), Logistic(_DRAWN if drawn else _FAVOURITE)
+        self._lookup = Logistic(_LOOKUP)
+        self._reviewed, self._model = map(Logistic, _DRAWN if drawn else _FAVOURITE)
 
     def of_match(self, node: Node, match: Match) -> float:
         features = (
@@ -49,29 +51,28 @@ class Odds:
             match.followed / match.seen,
             math.log(match.followed),
         )
-        node.learners.append(lambda token: self._lookup.learn(features, token == match.token))
-        return self._lookup.chance(features)
+        return _chance(self._lookup, features, node, match.token)
 
     def of_guess(self, node: Node, guess: Guess, copied: dict[int, float]) -> dict[int, float]:
-        """Weighs the model's guess together with lookup's token and its chance, if it has one."""
-        evidence, first = sum(copied.values()), guess.token
-        features = {
-            token: (
-                1,
-                min(max(math.log(confidence / (1.001 - confidence)), -5), 5),
-                token == first,
-                token in copied,
-                evidence * (token in copied),
-                evidence * (token not in copied),
-            )
-            for token, confidence in (dict.fromkeys(copied, _UNRANKED) | guess.confidence).items()
-        }
+        """Weighs the model's guess together with lookup's token and its chance, if it has one.
 
-        def learn(chosen: int) -> None:
-            for token, row in features.items():
-                self._model.learn(row, token == chosen)
-
-        node.learners.append(learn)
-        chances = {token: self._model.chance(row) for token, row in features.items()}
+        Lookup's token has a regression of its own, which soon learns to ignore a weak model.
+        """
+        evidence, chances = sum(copied.values()), {}
+        for token, confidence in (dict.fromkeys(copied, _UNRANKED) | guess.confidence).items():
+            view = 1, _log_odds(confidence), token == guess.token
+            if token in copied:
+                chances[token] = _chance(self._reviewed, (*view, _log_odds(evidence)), node, token)
+            else:
+                chances[token] = _chance(self._model, (*view, evidence), node, token)
         total = max(sum(chances.values()), 1)
         return {token: chance / total for token, chance in chances.items()}
+
+
+def _chance(regression: Logistic, features: Sequence[float], node: Node, token: int) -> float:
+    node.learners.append(lambda chosen: regression.learn(features, chosen == token))
+    return regression.chance(features)
+
+
+def _log_odds(chance: float) -> float:
+    return min(math.log(max(chance, 0.007) / (1.001 - chance)), 5)

@@ -31,6 +31,6 @@ class Record:
         cost = reading + _TRIAL_MISSES * guessing
         if self._savings < cost:
             return False
-        self._savings, self._weight = 0.0, 2.0
+        self._savings, self._weight = 0.0, _HOPE_WEIGHT
         self._misses_left, self._guesses_left = _TRIAL_MISSES, _TRIAL_GUESSES
         return True

@@ -35,7 +35,8 @@ def mostly(share):
 class Machine:
     """Time is in plain steps."""
 
-    def __init__(self, monkeypatch, logits, draft_cost, verify=STEPPED):
+    def __init__(self, monkeypatch, logits, draft_cost, verify=STEPPED, loading=()):
+        loading = list(loading)  # what the draft's first passes take besides
         self.now, self.sizes, self.read, self._rng = 0.0, Counter(), 0, np.random.default_rng(0)
         for module in (decoder, controller):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
@@ -46,7 +47,7 @@ class Machine:
 
         def drafting(tokens):
             self.read += tokens
-            self._spend(draft_cost * (0.75 + 0.25 * tokens))
+            self._spend(draft_cost * (0.75 + 0.25 * tokens) + (loading.pop() if loading else 0))
 
         self.target = Markov(mostly(1), verifying)
         self.model = ModelDrafter(Markov(logits, drafting), VOCAB)
@@ -96,6 +97,36 @@ def test_the_draft_reads_a_prompt_only_if_the_answer_will_repay_it(monkeypatch):
 def test_ngrams_are_used_beside_a_useless_model(monkeypatch):
     counts = Machine(monkeypatch, mostly(0), 0.1).run([*range(300), 0], 290)
     assert counts.tokens_per_step > 3 and counts.model_steps < 5
+
+
+def test_a_draft_that_was_slow_to_load_is_not_left_idle(monkeypatch):
+    warm, cold = (
+        Machine(monkeypatch, mostly(0.8), 0.3, loading=loading).run([0, 1, 2, 3], 300)
+        for loading in ([], [20, 20])
+    )
+    assert cold.model_steps > 0.9 * warm.model_steps > 50
+
+
+@pytest.mark.parametrize("share", [0, 0.15, 0.3])
+@pytest.mark.parametrize("draft_cost", [0.001, 0.03, 0.5])
+def test_a_weak_draft_comes_within_three_percent_of_lookup(monkeypatch, share, draft_cost):
+    garbled = np.random.default_rng(1).random(1200) < 0.25
+    prompt = [*np.where(garbled, VOCAB - 1, np.arange(1200)).tolist(), 0]
+    machine = Machine(monkeypatch, mostly(share), draft_cost)
+    alone = controller.Controller(LookupDrafter(VOCAB), None, Costs(0.15))
+    lookup, drafted = (
+        (machine.run(prompt, 1100, proposer) + machine.run(prompt, 1100, proposer))
+        for proposer in (alone, machine.controller)
+    )
+    assert drafted.tokens_per_second > 0.97 * lookup.tokens_per_second > 1.1
+
+
+def test_a_drafts_pass_is_told_apart_from_its_reading():
+    costs, rng = Costs(0.1), np.random.default_rng(0)
+    for tokens in rng.choice([1, 3, 5, 9, 12], 300):
+        costs.timed_verify(0, 1)
+        costs.timed_draft(tokens, 0.4 + 0.02 * (tokens - 1))
+    assert (costs.draft, costs.read) == pytest.approx((0.4, 0.02), rel=0.15)
 
 
 def test_runner_ups_fill_only_slots_that_are_cheap(monkeypatch):
