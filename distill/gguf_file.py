@@ -173,9 +173,21 @@ class _Parser:
         return range(count)
 
     def string(self) -> str:
-        length = len(self.bounded(self.unpack("Q")[0], LARGEST_HEADER - self.offset, "bytes"))
-        self.offset += length
-        return self.data[self.offset - length : self.offset].decode(errors="surrogateescape")
+        return self.strings(1)[0]
+
+    def strings(self, count: int) -> list[str]:
+        """One tight loop, since a vocabulary has hundreds of thousands."""
+        data, end, items = self.data, self.offset, []
+        limit, length_at = min(len(data), LARGEST_HEADER), struct.Struct("<Q").unpack_from
+        for _ in range(count):
+            start = end + 8
+            end = start + length_at(data, end)[0]
+            if end > limit:
+                self.offset = start
+                self.bounded(end - start, LARGEST_HEADER - start, "bytes")
+            items.append(data[start:end].decode(errors="surrogateescape"))
+        self.offset = end
+        return items
 
     def value(self) -> GGUFValue:
         kind = GGUFValueType(*self.unpack("I"))
@@ -186,7 +198,7 @@ class _Parser:
         item, count = self.unpack("IQ")
         self.items += len(self.bounded(count, MOST_ITEMS - self.items, "items in its arrays"))
         if item == GGUFValueType.STRING:
-            items = [self.string() for _ in range(count)]
+            items = self.strings(count)
         else:
             items = list(self.unpack(f"{count}{_SCALARS[item]}"))
         return GGUFValue(items, kind, GGUFValueType(item))

@@ -12,7 +12,7 @@ import numpy as np
 
 from distill import machine
 from distill.errors import DistillError
-from distill.llamacpp import amx, gpu_layers_for
+from distill.llamacpp import amx, gpu_layers_for, kernel
 from distill.machine import Placement
 
 
@@ -89,7 +89,7 @@ def this_machine(placement: Placement, folder: Path) -> Hardware:
         gpu_layers=gpu_layers_for(placement.device, placement.gpu_layers),
         memory=machine.free_memory(),
         disk=machine.free_disk(folder),
-        repacks=amx.in_use(),
+        repacks=not kernel.in_use() and amx.in_use(),
     )
 
 

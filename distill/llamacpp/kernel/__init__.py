@@ -1,4 +1,4 @@
-"""Our CPU kernel for products and attention. It is built on first use; without it, all still runs."""
+"""Our CPU kernel for products and attention. It is built on first use, and is optional."""
 
 import ctypes
 import os
@@ -54,7 +54,7 @@ class Workspace:
     def attach(self, params: llama_cpp.llama_context_params) -> None:
         callback = llama_cpp.ggml_backend_sched_eval_callback
         params.cb_eval = ctypes.cast(self._store.library.take_over, callback)
-        params.cb_eval_user_data = self._handle
+        params.cb_eval_user_data = ctypes.c_void_p(self._handle)
 
     def take_over(self, node: Any) -> None:
         """For a node of a graph that is ours, and not llama.cpp's."""
@@ -65,7 +65,7 @@ _stores: "weakref.WeakValueDictionary[object, Store]" = weakref.WeakValueDiction
 
 
 def store_for(parts: Sequence[Path]) -> Store | None:
-    """One for all models that are open on these files, or None if they must run on llama.cpp's code."""
+    """One for all models that are open on these files. None leaves them to llama.cpp's code."""
     if not (kind := in_use()):
         if (reason := _obstacle()) and os.environ.get(SWITCH) != "off":
             _note_once(f"Models will run slower, as our kernel {reason}.")
@@ -112,7 +112,9 @@ def library(kind: str) -> Any:
     """None if it can't be built."""
     sources = sorted(Path(__file__).parent.glob("*.[ch]"))
     try:
-        built = build(sources, "-fvisibility=hidden", "-fno-schedule-insns2", "-pthread", *flags(kind))
+        built = build(
+            sources, "-fvisibility=hidden", "-fno-schedule-insns2", "-pthread", *flags(kind)
+        )
     except DistillError as cause:
         note(
             f"Models will run slower, as our kernel can't be built or loaded: {cause}. "
@@ -128,7 +130,7 @@ def library(kind: str) -> Any:
 
 
 def flags(kind: str) -> list[str]:
-    """Only the multiply-adds that the source asks for are fused, so that every tile rounds alike."""
+    """Only the multiply-adds that the source asks for are fused, so all tiles round alike."""
     header, lanes, needs = KINDS[kind]
     return [f'-DINSTRUCTIONS="{header}"', f"-DLANES={lanes}", "-ffp-contract=off", *needs.values()]
 

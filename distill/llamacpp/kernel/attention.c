@@ -51,7 +51,8 @@ INLINE Floats mask_at(const Job *job, const Query *query, int64_t cell) {
 
 INLINE bool hides_chunk(const Job *job, const Query *query, int64_t cell) {
     Ints seen = {0};
-    UNROLLED for (int v = 0; v < CHUNK / LANES; v++) seen |= mask_at(job, query, cell + v * LANES) > -INFINITY;
+    UNROLLED for (int v = 0; v < CHUNK / LANES; v++)
+        seen |= mask_at(job, query, cell + v * LANES) > -INFINITY;
     return !largest_lane(-seen);
 }
 
@@ -105,7 +106,8 @@ INLINE void dots(int count, const float *const *vectors, const float *origins,
 
 // Each key head's turn fetches a share of the next chunk's cells, for all of the item's heads.
 // Memory gives such long runs faster than one head of each cell.
-INLINE void prefetch(const Item *item, const char *const *cells, int64_t kv_head, int64_t head_bytes) {
+INLINE void prefetch(const Item *item, const char *const *cells, int64_t kv_head,
+                     int64_t head_bytes) {
     const int lowest = item->queries->kv_head, turn = kv_head - lowest;
     const int heads = item->queries[item->count - 1].kv_head + 1 - lowest;
     for (int cell = CHUNK * turn / heads; cell < CHUNK * (turn + 1) / heads; cell++)
@@ -117,16 +119,18 @@ static void score_chunk(const Item *item, const Query *queries, int count, int64
     const struct ggml_tensor *k = item->job->k, *v = item->job->v;
     const float *vectors[QUERIES];
     Floats scores[QUERIES];
-    prefetch(item, item->keys, queries->kv_head, k->nb[2]);
+    const int64_t head = queries->kv_head;
+    prefetch(item, item->keys, head, k->nb[2]);
     for (int n = 0; n < count; n++) vectors[n] = queries[n].query;
     for (int cell = 0; cell < CHUNK; cell += LANES) {
-        dots(count, vectors, NULL, item->keys + cell, queries->kv_head * k->nb[2], k->ne[0], scores);
+        dots(count, vectors, NULL, item->keys + cell, head * k->nb[2], k->ne[0], scores);
         for (int n = 0; n < count; n++) store_floats(queries[n].weights + first + cell, scores[n]);
     }
     if (!item->job->settings.is_flash) return;
-    prefetch(item, item->values, queries->kv_head, v->nb[2]);
+    prefetch(item, item->values, head, v->nb[2]);
     for (int cell = 0; cell < CHUNK; cell += 8)
-        largest_halves(item->values + cell, queries->kv_head * v->nb[2], v->ne[0], queries->peaks + first + cell);
+        largest_halves(item->values + cell, head * v->nb[2], v->ne[0],
+                       queries->peaks + first + cell);
 }
 
 static void find_transposed_peaks(const Item *item, const Query *query) {
@@ -149,15 +153,19 @@ INLINE void sum_tile(int count, int vectors, const Query *queries, const char *c
                      int64_t offset, int64_t first, int64_t column) {
     Floats sums[SUM_TILE][VECTORS];
     UNROLLED for (int n = 0; n < count; n++)
-        UNROLLED for (int v = 0; v < vectors; v++) sums[n][v] = load_floats(queries[n].sums + column + v * LANES);
+        UNROLLED for (int v = 0; v < vectors; v++)
+            sums[n][v] = load_floats(queries[n].sums + column + v * LANES);
     for (int cell = 0; cell < CHUNK; cell++)
         UNROLLED for (int v = 0; v < vectors; v++) {
             Floats values = load_halves(cells[cell] + offset + 2 * (column + v * LANES));
-            UNROLLED for (int n = 0; n < count; n++)
-                sums[n][v] = multiply_add(splat(queries[n].weights[first + cell]), values, sums[n][v]);
+            UNROLLED for (int n = 0; n < count; n++) {
+                Floats weight = splat(queries[n].weights[first + cell]);
+                sums[n][v] = multiply_add(weight, values, sums[n][v]);
+            }
         }
     UNROLLED for (int n = 0; n < count; n++)
-        UNROLLED for (int v = 0; v < vectors; v++) store_floats(queries[n].sums + column + v * LANES, sums[n][v]);
+        UNROLLED for (int v = 0; v < vectors; v++)
+            store_floats(queries[n].sums + column + v * LANES, sums[n][v]);
 }
 
 INLINE void sum_tiles(int count, int vectors, const Query *queries, const char *const *cells,
@@ -174,7 +182,8 @@ static void sum_chunk(const Item *item, const Query *queries, int count, int64_t
     int64_t column = 0;
     for (; column + VECTORS * LANES <= width; column += VECTORS * LANES)
         sum_tiles(count, VECTORS, queries, item->values, offset, first, column);
-    for (; column < width; column += LANES) sum_tiles(count, 1, queries, item->values, offset, first, column);
+    for (; column < width; column += LANES)
+        sum_tiles(count, 1, queries, item->values, offset, first, column);
 }
 
 // Without flash attention, the cache has one run of cells for each column of the values.
@@ -192,7 +201,8 @@ static void sum_transposed(const Item *item, const Query *queries, int count) {
         for (int r = 0; r < LANES; r++) runs[r] = stream_of(item, v) + (column + r) * v->nb[1];
         dots(count, vectors, origins, runs, queries->kv_head * v->nb[2] + 2 * item->first,
              item->end - item->first, sums);
-        for (int n = 0; n < count; n++) store_floats(queries[n].sums + column, sums[n] + origins[n]);
+        for (int n = 0; n < count; n++)
+            store_floats(queries[n].sums + column, sums[n] + origins[n]);
     }
 }
 
@@ -243,7 +253,8 @@ static float slope_of(const Job *job, int64_t head) {
 
 INLINE float largest_float(Floats x) {
     float largest = x[0];
-    UNROLLED for (int lane = 1; lane < LANES; lane++) largest = x[lane] > largest ? x[lane] : largest;
+    UNROLLED for (int lane = 1; lane < LANES; lane++)
+        largest = x[lane] > largest ? x[lane] : largest;
     return largest;
 }
 
@@ -264,7 +275,8 @@ static void weigh(const Item *item, Query *query) {
         if (settings.cap) scores = capped(scores, settings.cap);
         weights[cell / LANES] = scores = multiply_add(mask, splat(slope), scores);
         tops = larger(scores, tops);
-        peaks = larger((Floats)((Ints)load_halves(query->peaks + cell) & (mask > -INFINITY)), peaks);
+        Ints seen = (Ints)load_halves(query->peaks + cell) & (mask > -INFINITY);
+        peaks = larger((Floats)seen, peaks);
     }
     const float top = largest_float(tops);
     Doubles totals = {0};
@@ -285,7 +297,8 @@ static void weigh(const Item *item, Query *query) {
 
 static void begin(const Job *job, int64_t number, int thread, Item *item) {
     const struct ggml_tensor *q = job->q, *mask = job->mask;
-    const int64_t group = q->ne[2] / job->k->ne[2], first = number % job->items_per_slice * job->queries_per_item;
+    const int64_t group = q->ne[2] / job->k->ne[2];
+    const int64_t first = number % job->items_per_slice * job->queries_per_item;
     item->job = job;
     item->slice = number / job->items_per_slice;
     item->count = least(job->queries_per_item, q->ne[1] * q->ne[2] - first);
@@ -323,15 +336,17 @@ static void attend_item(const void *data, int64_t number, int thread) {
         count = count_alike(&item, n);
         if (!job->settings.is_flash) find_transposed_peaks(&item, item.queries + n);
         for (int i = n; i < n + count; i++) weigh(&item, item.queries + i);
-        if (!job->settings.is_flash && item.first < item.end) sum_transposed(&item, item.queries + n, count);
+        if (!job->settings.is_flash && item.first < item.end)
+            sum_transposed(&item, item.queries + n, count);
     }
     if (job->settings.is_flash) each_chunk(&item, sum_chunk);
     for (const Query *query = item.queries; query < item.queries + item.count; query++) {
         int64_t row = job->settings.is_flash ? query->token * heads + query->head
                                              : query->head * tokens + query->token;
         float *out = (float *)job->out + (item.slice * tokens * heads + row) * job->width;
+        const float share = 1 / query->total;
         for (int64_t i = 0; i < job->width; i += LANES)
-            store_floats(out + i, (load_floats(query->sums + i) - query->origin) * (1 / query->total));
+            store_floats(out + i, (load_floats(query->sums + i) - query->origin) * share);
     }
 }
 
@@ -341,7 +356,8 @@ static Job job_of(struct ggml_tensor *const *sources, Settings settings, int thr
     const int64_t queries = job.q->ne[1] * job.q->ne[2];
     job.cells = job.mask->ne[0];
     job.width = job.v->ne[settings.is_flash ? 0 : 1];
-    job.queries_per_item = least(divide_up(queries * job.q->ne[3], threads), least(queries, QUERIES));
+    job.queries_per_item = least(divide_up(queries * job.q->ne[3], threads), QUERIES);
+    job.queries_per_item = least(job.queries_per_item, queries);
     job.queries_per_item = least(job.queries_per_item, queries / job.k->ne[2] * KEY_HEADS);
     job.items_per_slice = divide_up(queries, job.queries_per_item);
     job.thread_bytes = sizeof(float) * job.queries_per_item * (job.width + 2 * job.cells + LANES);
@@ -369,11 +385,14 @@ static void collect(const struct ggml_tensor *node, Workspace *workspace, Member
 static bool take(struct ggml_tensor *node, struct ggml_tensor *const *sources, Settings settings,
                  Workspace *workspace) {
     const struct ggml_tensor *q = sources[0], *k = sources[1], *v = sources[2], *mask = sources[3];
-    if (!mask || ggml_is_empty(q) || q->type != GGML_TYPE_F32 || q->nb[0] != sizeof(float)) return false;
-    if (k->type != GGML_TYPE_F16 || v->type != GGML_TYPE_F16 || k->nb[0] != 2 || v->nb[0] != 2) return false;
+    if (!mask || ggml_is_empty(q) || q->type != GGML_TYPE_F32 || q->nb[0] != sizeof(float))
+        return false;
+    if (k->type != GGML_TYPE_F16 || v->type != GGML_TYPE_F16 || k->nb[0] != 2 || v->nb[0] != 2)
+        return false;
     Job job = job_of(sources, settings, workspace->threads);
     if (k->ne[0] % 16 || job.width % 16 || job.cells % CHUNK || k->ne[2] != v->ne[2]) return false;
-    if (!reserve(workspace, result_bytes(&job) + workspace->threads * job.thread_bytes)) return false;
+    if (!reserve(workspace, result_bytes(&job) + workspace->threads * job.thread_bytes))
+        return false;
     memmove(node->src, sources, 6 * sizeof *sources);
     replace(node, workspace, attend, &settings, sizeof settings);
     return true;
@@ -387,7 +406,8 @@ static bool take_three(struct ggml_tensor *last, Workspace *workspace) {
     if (!values->view_src || values->view_src->op != GGML_OP_NONE) return false;  // It is no cache.
     Settings settings = {0};
     memcpy(&settings, softmax->op_params, 2 * sizeof(float));
-    struct ggml_tensor *sources[] = {first->src[1], first->src[0], values, softmax->src[1], softmax->src[2], NULL};
+    struct ggml_tensor *sources[] = {
+        first->src[1], first->src[0], values, softmax->src[1], softmax->src[2], NULL};
     if (!take(first, sources, settings, workspace)) return false;
     softmax->op = GGML_OP_NONE;
     replace(last, workspace, collect, "", 0);

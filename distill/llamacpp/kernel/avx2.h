@@ -9,7 +9,7 @@ INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 INLINE Ints rounded(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-INLINE Words load_bytes(const void *from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
+INLINE Words load_bytes(const void *at) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(at)); }
 
 INLINE int32_t largest_lane(Ints x) {
     __m128i four = _mm_max_epi32(
@@ -22,9 +22,11 @@ INLINE int32_t largest_lane(Ints x) {
 INLINE Floats sum_each(const Floats *x) {
     Floats y[4];
     UNROLLED for (int n = 0; n < 4; n++)
-        y[n] = _mm256_shuffle_ps(x[2 * n], x[2 * n + 1], 0x44) + _mm256_shuffle_ps(x[2 * n], x[2 * n + 1], 0xEE);
+        y[n] = _mm256_shuffle_ps(x[2 * n], x[2 * n + 1], 0x44)
+             + _mm256_shuffle_ps(x[2 * n], x[2 * n + 1], 0xEE);
     UNROLLED for (int n = 0; n < 2; n++)
-        y[n] = _mm256_shuffle_ps(y[2 * n], y[2 * n + 1], 0x88) + _mm256_shuffle_ps(y[2 * n], y[2 * n + 1], 0xDD);
+        y[n] = _mm256_shuffle_ps(y[2 * n], y[2 * n + 1], 0x88)
+             + _mm256_shuffle_ps(y[2 * n], y[2 * n + 1], 0xDD);
     return _mm256_permute2f128_ps(y[0], y[1], 0x21) + _mm256_blend_ps(y[0], y[1], 0xF0);
 }
 

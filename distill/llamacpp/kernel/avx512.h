@@ -9,11 +9,12 @@ INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE Ints rounded(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-INLINE Words load_bytes(const void *from) { return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+INLINE Words load_bytes(const void *at) { return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128(at)); }
 INLINE int32_t largest_lane(Ints x) { return _mm512_reduce_max_epi32((__m512i)x); }
 
 INLINE Floats sum_each(const Floats *x) {
-    const __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+    const __m512i even = _mm512_setr_epi32(
+        0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
     const __m512i odd = even | _mm512_set1_epi32(1);
     Floats y[LANES];
     UNROLLED for (int n = 0; n < LANES; n++) y[n] = x[n];

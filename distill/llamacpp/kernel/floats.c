@@ -26,7 +26,8 @@ INLINE void tile(const struct ggml_tensor *node, int expert, int64_t first, cons
     const char *w[ROWS];
     const float *x[TOKENS];
     Floats sums[TOKENS][ROWS] = {0};
-    UNROLLED for (int r = 0; r < ROWS; r++) w[r] = at(weights, least(first + r, node->ne[0] - 1), expert, 0);
+    UNROLLED for (int r = 0; r < ROWS; r++)
+        w[r] = at(weights, least(first + r, node->ne[0] - 1), expert, 0);
     UNROLLED for (int t = 0; t < tokens; t++) x[t] = input_of(node, rows[t]);
     for (int64_t i = 0; i < weights->ne[0]; i += LANES) {
         Floats inputs[TOKENS];
@@ -34,18 +35,21 @@ INLINE void tile(const struct ggml_tensor *node, int expert, int64_t first, cons
         __builtin_prefetch(w[ROWS - 1] + weights->nb[1] + i * ROWS * (halves ? 2 : 4));
         UNROLLED for (int r = 0; r < ROWS; r++) {
             Floats some = halves ? load_halves(w[r] + 2 * i) : load_floats(w[r] + 4 * i);
-            UNROLLED for (int t = 0; t < tokens; t++) sums[t][r] = multiply_add(some, inputs[t], sums[t][r]);
+            UNROLLED for (int t = 0; t < tokens; t++)
+                sums[t][r] = multiply_add(some, inputs[t], sums[t][r]);
         }
     }
     UNROLLED for (int t = 0; t < tokens; t++)
         UNROLLED for (int r = 0; r < ROWS; r++)
-            if (first + r < node->ne[0]) output_of(node, rows[t])[first + r] = sum_lanes(sums[t][r]);
+            if (first + r < node->ne[0])
+                output_of(node, rows[t])[first + r] = sum_lanes(sums[t][r]);
 }
 
 INLINE void tiles(const struct ggml_tensor *node, Group group, int64_t first, const int32_t *rows,
                   bool halves) {
     const int32_t *end = rows + group.count;
-    for (; end - rows >= TOKENS; rows += TOKENS) tile(node, group.expert, first, rows, TOKENS, halves);
+    for (; end - rows >= TOKENS; rows += TOKENS)
+        tile(node, group.expert, first, rows, TOKENS, halves);
     for (; end - rows >= 2; rows += 2) tile(node, group.expert, first, rows, 2, halves);
     if (rows < end) tile(node, group.expert, first, rows, 1, halves);
 }

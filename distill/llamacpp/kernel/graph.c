@@ -19,7 +19,8 @@ static void run(struct ggml_tensor *node, int thread, int threads, void *data) {
 void replace(struct ggml_tensor *node, Workspace *workspace, Operation *operation,
              const void *settings, size_t bytes) {
     _Alignas(64) char memory[1024];
-    struct ggml_context *context = ggml_init((struct ggml_init_params){sizeof memory, memory, true});
+    struct ggml_init_params without_data = {sizeof memory, memory, true};
+    struct ggml_context *context = ggml_init(without_data);
     const struct ggml_tensor *custom = ggml_custom_4d(
         context, GGML_TYPE_F32, 1, 1, 1, 1, NULL, 0, run, GGML_N_TASKS_MAX, workspace);
     Parameters parameters = {.operation = operation};
@@ -45,9 +46,9 @@ bool reserve(Workspace *workspace, size_t bytes) {
 }
 
 EXPORTED Workspace *open_workspace(Store *store, int threads) {
-    Workspace *workspace = aligned_alloc(128, 128 + team_bytes(threads));
+    Workspace *workspace = aligned_alloc(_Alignof(Team), sizeof *workspace + team_bytes(threads));
     if (!workspace) return NULL;
-    *workspace = (Workspace){store, memset((char *)workspace + 128, 0, team_bytes(threads)), threads};
+    *workspace = (Workspace){store, memset(workspace + 1, 0, team_bytes(threads)), threads};
     return workspace;
 }
 
@@ -60,8 +61,8 @@ EXPORTED void close_workspace(Workspace *workspace) {
 EXPORTED bool take_over(struct ggml_tensor *node, bool asking, void *data) {
     Workspace *workspace = data;
     if (!asking || !(node->flags & GGML_TENSOR_FLAG_COMPUTE)) return false;
-    if (node->op != GGML_OP_MUL_MAT && node->op != GGML_OP_MUL_MAT_ID && node->op != GGML_OP_FLASH_ATTN_EXT)
-        return false;
+    bool multiplies = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID;
+    if (!multiplies && node->op != GGML_OP_FLASH_ATTN_EXT) return false;
     if (take_product(node, workspace)) return false;
     if (take_float_product(node, workspace) || take_attention(node, workspace))
         workspace->quantised = (Reading){0};

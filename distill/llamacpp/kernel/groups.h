@@ -34,7 +34,8 @@ INLINE float *output_of(const struct ggml_tensor *node, int64_t row) {
 INLINE int32_t expert_of(const struct ggml_tensor *node, int64_t row) {
     const struct ggml_tensor *choices = choices_of(node);
     if (!choices) return 0;
-    return *(int32_t *)((char *)at(choices, row / node->ne[1], 0, 0) + row % node->ne[1] * choices->nb[0]);
+    const char *chosen = at(choices, row / node->ne[1], 0, 0);
+    return *(const int32_t *)(chosen + row % node->ne[1] * choices->nb[0]);
 }
 
 // Each matrix's rows are split evenly into groups of at most `largest`.

@@ -12,9 +12,9 @@ typedef struct Store Store;  // A model's packed weights.
 // What decides a product's quantised inputs.
 typedef struct { const struct ggml_tensor *tokens, *choices; int64_t type; } Reading;
 
-// One context's state.
+// One context's state. Its team lies right after it.
 typedef struct {
-    Store *store;
+    _Alignas(Team) Store *store;
     Team *team;
     int threads;
     char *scratch;  // Every operation uses it from its start.

@@ -121,11 +121,14 @@ static void pack(Job job) {
 // The file's pages stop counting as ours. They come back by themselves if anything reads them.
 static void release(const struct ggml_tensor *weights, const char *panels) {
     if (!weights->buffer || strcmp(ggml_backend_buffer_name(weights->buffer), "CPU_Mapped")) return;
-    uintptr_t start = (uintptr_t)weights->data / getpagesize() * getpagesize();
-    size_t bytes = (uintptr_t)weights->data + ggml_nbytes(weights) - start;
-    if (madvise((void *)start, bytes, MADV_DONTNEED) == 0) return;
-    munlock((void *)start, bytes);  // The user had them locked, so the copy is locked instead.
-    madvise((void *)start, bytes, MADV_DONTNEED);
+    const int64_t page = getpagesize(), address = (intptr_t)weights->data;
+    char *start = (char *)(divide_up(address, page) * page);
+    int64_t bytes = ((char *)weights->data + ggml_nbytes(weights) - start) / page * page;
+    if (bytes <= 0) return;
+    madvise(start, bytes, MADV_RANDOM);  // Otherwise reading a neighbour would map them again.
+    if (madvise(start, bytes, MADV_DONTNEED) == 0) return;
+    munlock(start, bytes);  // The user had them locked, so the copy is locked instead.
+    madvise(start, bytes, MADV_DONTNEED);
     mlock(panels, ggml_nbytes(weights));
 }
 

@@ -34,7 +34,8 @@ typedef struct {
 } Job;
 
 static Inputs inputs_of(const Job *job, Group group) {
-    return inputs_at(job->inputs + group.first * token_bytes(job->columns), job->columns, group.count);
+    char *memory = job->inputs + group.first * token_bytes(job->columns);
+    return inputs_at(memory, job->columns, group.count);
 }
 
 static void sort_item(const void *data, int64_t item, int thread) {
@@ -58,10 +59,12 @@ static void multiply_item(const void *data, int64_t item, int thread) {
     const char *matrix = job->settings.panels + group.expert * job->panels * job->panel_bytes;
     int64_t first = item % job->items_per_group * job->panels_per_item;
     float *outs[GROUP];
-    for (int token = 0; token < group.count; token++) outs[token] = output_of(job->node, rows[token]);
+    for (int token = 0; token < group.count; token++)
+        outs[token] = output_of(job->node, rows[token]);
     for (int64_t panel = first; panel < least(first + job->panels_per_item, job->panels); panel++) {
         Floats sums[GROUP];
-        for (int token = 0; token < group.count; token++) __builtin_prefetch(outs[token] + panel * LANES, 1, 2);
+        for (int token = 0; token < group.count; token++)
+            __builtin_prefetch(outs[token] + panel * LANES, 1, 2);
         job->settings.code->tile(
             matrix + panel * job->panel_bytes, job->columns, inputs_of(job, group), sums);
         int64_t left = job->node->ne[0] - panel * LANES;

@@ -41,7 +41,8 @@ INLINE float largest_size(const float *x, int count) {
 
 INLINE void quantise(Type type, const float *x, int64_t columns, Inputs into, int token) {
     for (int64_t first = 0; first < columns / PART; first += type.run) {
-        Scales *scales = into.scales + (first / STRIPE * into.tokens + token) * STRIPE + first % STRIPE;
+        int64_t place = first / STRIPE * into.tokens + token;
+        Scales *scales = into.scales + place * STRIPE + first % STRIPE;
         float largest = largest_size(x + first * PART, type.run * PART);
         float scale = scales->scale = largest * (1.f / 127);
         for (int64_t part = first; part < first + type.run; part++, scales++) {
@@ -68,7 +69,8 @@ INLINE Ints span_dots(Type type, const Part *part, const uint32_t *fours, int sp
     Dots dots = {0};
     EACH_FOUR {
         if (type.wide) wide = add_byte_dots(wide, part->values[k], repeat(fours[k]));
-        else if (k * type.spans / 8 == span) dots = add_dots(dots, part->values[k], repeat(fours[k]));
+        else if (k * type.spans / 8 == span)
+            dots = add_dots(dots, part->values[k], repeat(fours[k]));
     }
     return type.wide ? wide : (Ints)dots;
 }
@@ -103,7 +105,8 @@ INLINE Floats add_stripe(Type type, const Part *parts, int count, const Ints *do
         run = (Ints){0};
     }
     if (!type.has_minimum) return sum;
-    return type.columns == PART ? sum + minimums : multiply_add(minimums, parts->minimum_scale, sum);
+    if (type.columns == PART) return sum + minimums;
+    return multiply_add(minimums, parts->minimum_scale, sum);
 }
 
 // Integer sums come first, and scaling after them: two short loops overlap better than a long one.
@@ -134,8 +137,10 @@ INLINE void stripe(Type type, Unpack unpack, const char *weights, int count, Inp
     Part parts[STRIPE];
     UNROLLED for (int p = 0; p < count; p++) parts[p] = part_of(type, unpack, weights, p);
     int64_t token = 0;
-    ROLLED do sums[token] = add_stripe(type, parts, count, dots[1] - inputs.tokens + token, inputs.scales + token * STRIPE, sums[token]);
-    while (++token != inputs.tokens);
+    ROLLED do {
+        sums[token] = add_stripe(type, parts, count, dots[1] - inputs.tokens + token,
+                                 inputs.scales + token * STRIPE, sums[token]);
+    } while (++token != inputs.tokens);
 }
 
 INLINE void tile(Type type, Unpack unpack, const char *panel, int64_t columns, Inputs inputs,

@@ -36,7 +36,7 @@ typedef struct {
 #define EACH_FOUR UNROLLED for (int k = 0; k < PART / 4; k++)
 #define EACH_SPAN UNROLLED for (int span = 0; span < 2; span++)
 
-INLINE Words word(Block block, int index) { return load_words(block.words + index * sizeof(Words)); }
+INLINE Words word(Block block, int n) { return load_words(block.words + n * sizeof(Words)); }
 
 INLINE Ints field(Words words, int from, int count) {
     return (Ints)(words >> from & ((1 << count) - 1));
@@ -123,8 +123,8 @@ INLINE void unpack_q5_k(Block block, int part, Part *out) {
 }
 
 INLINE void unpack_q6_k(Block block, int part, Part *out) {
-    int half = part / 4, quarter = part % 4;
-    EACH_FOUR out->values[k] = bits(word(block, half * 16 + part % 2 * 8 + k), quarter / 2 * 4, 4, 0)
+    int half = part / 4, quarter = part % 4, low = half * 16 + part % 2 * 8;
+    EACH_FOUR out->values[k] = bits(word(block, low + k), quarter / 2 * 4, 4, 0)
                              | bits(word(block, 32 + half * 8 + k), quarter * 2, 2, 4);
     out->scale = load_halves(block.rest);
     Words factors = word(block, 48 + part / 2);  // These are signed bytes.
