@@ -1,4 +1,4 @@
-"""How far a quantised model strays from its own weights in float32: on our kernel, and on llama.cpp's.
+"""How far a quantised model strays from its weights in float32, on our kernel and on llama.cpp's.
 
 The reference is llama.cpp on a dequantised copy, with a float32 cache. The text is the prompts'.
 

@@ -1,7 +1,7 @@
 """What a pass costs on our kernel and on llama.cpp's code, beside the machine's two limits.
 
 Passes follow 128 tokens of context, with logits for every token. A prompt has 512 tokens, and
-writing is one step of 32 sequences. llama.cpp counts with flash attention on or off, whichever wins.
+writing is one step of 32 sequences. llama.cpp counts at its faster mode of attention.
 
 Usage: python -m benchmarks.passes GGUF [ROUNDS]
 """

@@ -1,12 +1,11 @@
-"""Races `distill serve` against stock llama-server at its best, and a useless draft against none.
+"""Races `distill serve` against stock llama-server at its best, or against its own `lookup`.
 
 The peer's settings first run heats on a few of the prompts; the fastest go on to the race.
 
-Usage: python -m benchmarks.race PROMPTS LLAMA_SERVER [--help for the rest]
+Usage: python -m benchmarks.race PROMPTS GGUF LLAMA_SERVER|lookup LEAST_RATIO [--help for the rest]
 """
 
 import argparse
-import json
 import shutil
 import sys
 from collections import defaultdict
@@ -20,29 +19,23 @@ from typing import Any
 import numpy as np
 from gguf import GGUFReader
 
-import distill
-from benchmarks.common import conclude
+from benchmarks.common import SIBLING, conclude
 from benchmarks.servers import Reply, ask, peer_flags, serving
+from distill.eval.drafting import TRANSLATED, kind_of
 from distill.eval.figures import interval
 from distill.hub import cache_home
-from distill.llamacpp import kernel
+from distill.llamacpp import Model, kernel
 from distill.machine import StealMeter, free_memory
 from distill.models import as_gguf
 from distill.progress import note
 from distill.prompts import read_prompts
 from distill.template import Messages
 
-# The model, its type, and how many times the peer's best we must reach.
-TARGETS = {
-    "1.7B-Q8_0": ("smollm2-1.7b", "Q8_0", 1.15),
-    "1.7B-Q4_K_M": ("smollm2-1.7b", "Q4_K_M", 1.0),
-    "360M-Q8_0": ("smollm2-360m", "Q8_0", 1.0),
-}
 TEMPERATURES = (0.0, 0.7)
 CONTEXT, MOST_STEAL, HEAT_TOKENS = 1536, 0.1, 32
-PLAIN = "no draft"
+PLAIN, OURS = "no draft", "ours"
 
-Asker = Callable[[Messages, float, int], Reply]
+Asker = Callable[..., Reply]  # `ask`, for one server
 Results = dict[tuple[str, float], list[Reply]]  # by contender and temperature
 
 
@@ -118,6 +111,10 @@ def ratio(ours: list[Reply], theirs: list[Reply], *, whole: bool) -> dict[str, A
     return {"ratio": of(rows.sum(0)), "ci95": interval(rows, of)}
 
 
+def compare(ours: list[Reply], theirs: list[Reply]) -> dict[str, Any]:
+    return ratio(ours, theirs, whole=False) | {"whole requests": ratio(ours, theirs, whole=True)}
+
+
 @dataclass(frozen=True)
 class Track:
     target: Path
@@ -148,6 +145,9 @@ class Track:
     def best_settings(self, finalists: int) -> dict[str, list[object]]:
         """With more than one finalist, plain decoding is among them."""
         settings = peer_settings(self.draft)
+        draft, target = (Model(path, vocab_only=True) for path in (self.draft, self.target))
+        if kind_of(draft, target) == TRANSLATED:  # The peer refuses such a draft.
+            settings = {name: flags for name, flags in settings.items() if "-md" not in flags}
         entrants = {name: [*flags, "-fa", "off"] for name, flags in settings.items()}
         # With AMX, each server has its own copy of the weights.
         room = max(int(free_memory() / (1.3 * self.target.stat().st_size + (1 << 29))), 3)
@@ -161,46 +161,49 @@ class Track:
         chosen = list(dict.fromkeys([ranked[0], PLAIN, *ranked]))[:finalists]
         return {f"{name}, -fa {mode}": [*settings[name], "-fa", mode] for name in chosen}
 
-    def against_the_peer(self, finalists: int, apart: bool) -> dict[str, Any]:
+    def against_the_peer(self, finalists: int, also: list[str]) -> dict[str, Any]:
         best = self.best_settings(finalists)
-        ours = {"ours": ""} | ({"ours without our kernel": "off"} if apart else {})
+        variants = {
+            OURS: (self.draft, ""),
+            "lookup": ("lookup", ""),
+            "no-kernel": (self.draft, "off"),
+        }
         with ExitStack() as servers:
             askers = {name: self.peer(servers, flags) for name, flags in best.items()}
-            for name, switch in ours.items():
-                askers[name] = partial(ask, servers.enter_context(self.ours(self.draft, switch)))
+            for name in (OURS, *also):
+                askers[name] = partial(ask, servers.enter_context(self.ours(*variants[name])))
             results, figures = self.race(askers, self.prompts)
+            figures["greedy answers that drafting changed"] = sum(
+                askers[OURS](prompt, 0, self.max_tokens, draft_max=0).text != reply.text
+                for prompt, reply in zip(self.prompts, results[OURS, 0], strict=True)
+            )
         for temperature in TEMPERATURES:
             peer = max(best, key=lambda name: speed(*results[name, temperature]))
-            for name in ours:
-                pair = results[name, temperature], results[peer, temperature]
-                figures[f"at {temperature}{name.removeprefix('ours')}"] = {
-                    "peer": peer,
-                    **ratio(*pair, whole=False),
-                    "whole requests": ratio(*pair, whole=True),
-                    "same text": sum(a.text == b.text for a, b in zip(*pair, strict=True)),
-                }
+            figures[f"at {temperature}"] = {"peer": peer} | {
+                f"over {title}": compare(results[OURS, temperature], results[name, temperature])
+                for title, name in {"the peer": peer, **{name: name for name in also}}.items()
+            }
         return figures
 
-    def with_a_useless_draft(self, count: int) -> dict[str, Any]:
+    def against_lookup(self) -> dict[str, Any]:
         """The target's prompt is cached for both, so the draft's reading of it counts in full."""
-        with self.ours(scrambled(self.draft)) as url:
-            askers = {"useless": partial(ask, url), "plain": partial(ask, url, draft_max=0)}
-            results, figures = self.race(askers, self.prompts[:count], askers["plain"])
+        with self.ours(self.draft) as drafted, self.ours("lookup") as lookup:
+            askers = {OURS: partial(ask, drafted), "lookup": partial(ask, lookup)}
+            results, figures = self.race(askers, self.prompts, primed=True)
         return figures | {
-            f"at {t}": ratio(results["useless", t], results["plain", t], whole=True)
-            for t in TEMPERATURES
+            f"at {t}": compare(results[OURS, t], results["lookup", t]) for t in TEMPERATURES
         }
 
     def race(
-        self, askers: dict[str, Asker], prompts: list[Messages], primer: Asker | None = None
+        self, askers: dict[str, Asker], prompts: list[Messages], primed: bool = False
     ) -> tuple[Results, dict[str, Any]]:
         results: Results = defaultdict(list)
         for asker in askers.values():
             asker([{"role": "user", "content": "Name some colours."}], 0, 8)
         steal = 0.0
         for turn, prompt in enumerate(prompts):
-            if primer:
-                primer(prompt, 0, 1)
+            for asker in askers.values() if primed else ():
+                asker(prompt, 0, 1, draft_max=0)
             for temperature in TEMPERATURES:
                 steal = max(steal, lap(askers, prompt, temperature, self.max_tokens, results))
             note(f"{turn + 1}: { ({key: round(speed(*r), 2) for key, r in results.items()}) }")
@@ -216,57 +219,43 @@ class Track:
         command = [self.program, "-m", self.target, *peer_flags(CONTEXT), *flags]
         return partial(ask, servers.enter_context(serving(command)))
 
-    def ours(self, draft: Path, switch: str = "") -> Any:
+    def ours(self, draft: Path | str, switch: str = "") -> Any:
         command = ["env", f"{kernel.SWITCH}={switch}", sys.executable, "-m", "distill", "serve"]
         return serving([*command, "--target", self.target, "--draft", draft, "--context", CONTEXT])
 
 
 def scrambled(draft: Path) -> Path:
     """As costly and as confident as `draft`, with its tokens shuffled."""
-    path = Path(shutil.copy(draft, cache_home() / "benchmarks" / "scrambled.gguf"))
+    path = Path(shutil.copy(draft, cache_home() / "scrambled.gguf"))
     (table,) = (t.data for t in GGUFReader(path, "r+").tensors if t.name == "token_embd.weight")
     table[:] = table[np.random.default_rng(0).permutation(len(table))]
-    return path
-
-
-def target_file(name: str) -> Path:
-    if not (path := cache_home() / "benchmarks" / f"{name}.gguf").exists():
-        distill.export_gguf(TARGETS[name][0], path, quant=TARGETS[name][1])
     return path
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path)
-    parser.add_argument("llama_server")
-    parser.add_argument("--target", action="append", choices=TARGETS, help="by default, all")
+    parser.add_argument("target", type=Path)
+    parser.add_argument("rival", help="the path of llama-server, or lookup")
+    parser.add_argument("least", type=float, help="the ratio that must be reached")
+    parser.add_argument("--draft", default=SIBLING)
+    parser.add_argument("--useless", action="store_true", help="shuffle the draft's tokens")
     parser.add_argument("--limit", type=int, default=26)
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--finalists", type=int, default=3, help="of the peer's settings")
-    parser.add_argument("--useless", type=int, default=26, help="prompts with the useless draft")
-    parser.add_argument("--apart", action="store_true", help="also race without our kernel")
+    parser.add_argument("--also", action="append", default=[], choices=("lookup", "no-kernel"))
     given = parser.parse_args()
     prompts = [prompt.messages for prompt in read_prompts(given.prompts)[: given.limit]]
-    figures, met = {}, {}
-    for name in given.target or TARGETS:
-        draft = as_gguf("smollm2-135m")
-        track = Track(target_file(name), draft, given.llama_server, prompts, given.max_tokens)
-        for title, run, count, least in (
-            (
-                f"{name}, against the peer",
-                partial(track.against_the_peer, apart=given.apart),
-                given.finalists,
-                TARGETS[name][2],
-            ),
-            (f"{name}, useless draft", track.with_a_useless_draft, given.useless, 0.97),
-        ):
-            if count:
-                found = figures[title] = run(count)
-                note(f"{title}: {json.dumps(found)}")
-                met |= {
-                    f"{title}: {least}x at {t}": found[f"at {t}"]["ratio"] >= least
-                    for t in TEMPERATURES
-                }
+    draft = scrambled(as_gguf(given.draft)) if given.useless else as_gguf(given.draft)
+    track = Track(given.target, draft, given.rival, prompts, given.max_tokens)
+    if given.rival == "lookup":
+        figures, met = track.against_lookup(), {}
+        found = {t: figures[f"at {t}"]["whole requests"] for t in TEMPERATURES}
+    else:
+        figures = track.against_the_peer(given.finalists, given.also)
+        found = {t: figures[f"at {t}"]["over the peer"] for t in TEMPERATURES}
+        met = {"the same answers": not figures["greedy answers that drafting changed"]}
+    met |= {f"{given.least}x at {t}": row["ratio"] >= given.least for t, row in found.items()}
     conclude(figures, met)
 
 
