@@ -6,6 +6,11 @@ import numpy as np
 
 LARGEST_BATCH = 16
 
+# What batches typically cost, in plain steps.
+ON_GPU = np.linspace(1, 2, LARGEST_BATCH).tolist()
+ON_KERNEL = [1, 1.05, 1.15, 1.25, *np.linspace(1.45, 3.6, LARGEST_BATCH - 4).tolist()]
+ON_CPU = [1, 1.45, 1.9, 1.8, *np.linspace(2.5, 6, LARGEST_BATCH - 4).tolist()]
+
 _DRAFTS = slice(LARGEST_BATCH, None)  # A pass and a token read come after the batch sizes.
 _READING = 0.15  # what one more token typically adds to a pass of a draft
 _ALWAYS_TRIED = 4  # Batches up to this size look free until timed, as one may be oddly cheap.
@@ -84,9 +89,8 @@ class Costs:
 class AssumedCosts(Costs):
     """Typical costs that no timing changes, for when the same call must take the same steps."""
 
-    def __init__(self, draft_share: float, on_gpu: bool) -> None:
-        on_cpu = [1, 1.45, 1.9, 1.8, *np.linspace(2.5, 6, LARGEST_BATCH - 4)]
-        self.verify = np.linspace(1, 2, LARGEST_BATCH).tolist() if on_gpu else on_cpu
+    def __init__(self, draft_share: float, verify: list[float]) -> None:
+        self.verify = verify
         self.draft, self.read = draft_share, draft_share * _READING
 
     def timed_verify(self, drafted: int, seconds: float) -> None:

@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from distill.cost import AssumedCosts, Costs
+from distill.cost import ON_CPU, ON_GPU, ON_KERNEL, AssumedCosts, Costs
 from distill.errors import BadValue
 from distill.eval.drafters import Drafter, NeuralDrafter
 from distill.eval.drafters.eagle import EagleDrafter
@@ -122,7 +122,8 @@ class Drafting:
             share = _OVERHEAD * draft.step_bytes / target.model.step_bytes
         self.drafter: Drafter = model or lookup
         self.controller = Controller(lookup, model, Costs(share))
-        assumed = AssumedCosts(share, on_gpu)
+        on_cpu = ON_KERNEL if target and target.workspace else ON_CPU
+        assumed = AssumedCosts(share, ON_GPU if on_gpu else on_cpu)
         self._untimed = partial(Controller, lookup, model, assumed, branches=False)
 
     def proposer(

@@ -6,7 +6,7 @@ from pathlib import Path
 from time import perf_counter
 
 from distill import machine, plan
-from distill.cost import AssumedCosts
+from distill.cost import ON_GPU
 from distill.eval.drafting import drafter_for, load
 from distill.eval.timing import ROOM, Timings, time_steps
 from distill.families.eagle3 import HeadShape
@@ -44,9 +44,8 @@ def reckoned(brief: Brief, options: list[Option], gpu: Processor) -> tuple[Timin
     teacher = brief.teacher.shape
     target = step(teacher, target_bytes(brief) / stored_parameters(brief.teacher))
     drafts = [step(o.candidate.shape, Q4_BYTES if o.quant < "Q6" else Q8_BYTES) for o in options]
-    verify = AssumedCosts(0, on_gpu=True).verify
     rate = _OF_FLOPS * gpu.flops / (2 * weights_read(teacher))
-    return Timings(target, verify, [draft / target for draft in drafts]), rate
+    return Timings(target, ON_GPU, [draft / target for draft in drafts]), rate
 
 
 def timed(brief: Brief, options: list[Option]) -> tuple[Timings, float]:
