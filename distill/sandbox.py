@@ -8,7 +8,7 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError, safe_range
 
-LONGEST_TEXT, MOST_STEPS = 1 << 25, 1 << 21
+LONGEST_TEXT, MOST_STEPS, DEEPEST_CALL = 1 << 25, 1 << 21, 100
 
 
 class _Generation(Extension):
@@ -44,7 +44,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters["tojson"] = lambda value, **options: json.dumps(
             value, **({"ensure_ascii": False} | options)
         )
-        self.globals["range"], self.steps = self._range, 0
+        self.globals["range"], self.steps, self._depth = self._range, 0, 0
+
+    def call(self, context: Any, function: Any, /, *args: Any, **options: Any) -> Any:
+        """At Python's own limit, a model that is collected just then could not be freed."""
+        self._depth += 1
+        try:
+            _require(self._depth, DEEPEST_CALL)
+            return super().call(context, function, *args, **options)
+        finally:
+            self._depth -= 1
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         sizes = [len(x) if isinstance(x, Sized) else x for x in (left, right)]

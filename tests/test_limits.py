@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from jinja2.sandbox import SecurityError
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ import distill
 from distill.eval.card import write_card
 from distill.llamacpp import Model
 from distill.models import licence_of
+from distill.sandbox import Sandbox
 from distill.template import Template
 from distill.units import parse_count, parse_duration, parse_size
 from distill.vocab import Vocabulary, mismatches, source_rows
@@ -82,6 +84,14 @@ def test_a_chat_template_is_sandboxed(gguf_of, tmp_path, template):
         Template(Model(target)).render([{"role": "user", "content": "Hello"}])
     with pytest.raises(distill.DistillError, match="chat template"):
         distill.chat(target, prompt="Hello")
+
+
+def test_a_macro_may_call_itself_but_stops_short_of_pythons_limit():
+    macro = "{% macro f(n) %}{{ f(n - 1) if n else 'end' }}{% endmacro %}{{ f(n) }}"
+    template = Sandbox().from_string(macro)
+    with pytest.raises(SecurityError):
+        template.render(n=10_000)
+    assert template.render(n=64) == "end"
 
 
 def test_the_model_card_names_the_target_its_licence_and_the_figures(gguf_of, tmp_path, pretrained):
