@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import pytest
-from jinja2.sandbox import SecurityError
 from hypothesis import given
 from hypothesis import strategies as st
+from jinja2.sandbox import SecurityError
 
 import distill
 from distill.eval.card import write_card

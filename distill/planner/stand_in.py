@@ -18,8 +18,9 @@ from distill.shape import Shape
 
 def stand_in(family: Family, shape: Shape, quant: str, folder: Path) -> Path:
     dims, tensors = shape.tensors(), {}
+    usual = Type.__members__.get(quant) or Type[quant[:4]]  # A mix is named after its main type.
     for stored in family.gguf_tensors(shape):
-        size, kind = stored.dims(dims), Type[quant[:4]]
+        size, kind = stored.dims(dims), usual
         if len(size) == 1 or stored.parts == ("positions.weight",):
             kind = Type.F32
         elif size[-1] % GGML_QUANT_SIZES[kind][0]:

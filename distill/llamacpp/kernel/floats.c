@@ -1,10 +1,11 @@
 // Multiplies F32 and F16 weights, such as the router of a mixture of experts.
 //
-// llama.cpp's code is as fast, but adds one token up in another order than it does several.
+// llama.cpp's code is about as fast, but adds one token up in another order than it does several.
 
 #include "groups.h"
 
 enum { ROWS = 4, TOKENS = REGISTERS == 32 ? 6 : 3, ITEM_ROWS = 16, GROUP_BYTES = 1 << 18 };
+enum { STRIP = 512 };  // So many columns of a tile's tokens stay in the nearest cache.
 
 typedef struct {
     const struct ggml_tensor *node;
@@ -12,46 +13,41 @@ typedef struct {
     int64_t items_per_group;
 } Job;
 
-INLINE float sum_lanes(Floats x) {
-    float lanes[LANES];
-    store_floats(lanes, x);
-    UNROLLED for (int half = LANES / 2; half; half /= 2)
-        UNROLLED for (int lane = 0; lane < half; lane++) lanes[lane] += lanes[lane + half];
-    return lanes[0];
-}
-
-INLINE void tile(const struct ggml_tensor *node, int expert, int64_t first, const int32_t *rows,
-                 int tokens, bool halves) {
-    const struct ggml_tensor *weights = node->src[0];
-    const char *w[ROWS];
-    const float *x[TOKENS];
-    Floats sums[TOKENS][ROWS] = {0};
+// Adds a strip of columns to the sums of ROWS rows and some tokens, and fetches from `ahead` on.
+INLINE void tile(const char *const *w, const float *const *x, int64_t from, int64_t to, int tokens,
+                 bool halves, int64_t ahead, Floats (*kept)[TOKENS]) {
+    Floats sums[ROWS][TOKENS];
     UNROLLED for (int r = 0; r < ROWS; r++)
-        w[r] = at(weights, least(first + r, node->ne[0] - 1), expert, 0);
-    UNROLLED for (int t = 0; t < tokens; t++) x[t] = input_of(node, rows[t]);
-    for (int64_t i = 0; i < weights->ne[0]; i += LANES) {
+        UNROLLED for (int t = 0; t < tokens; t++) sums[r][t] = from ? kept[r][t] : splat(0);
+    for (int64_t i = from; i < to; i += LANES) {
         Floats inputs[TOKENS];
         UNROLLED for (int t = 0; t < tokens; t++) inputs[t] = load_floats(x[t] + i);
-        __builtin_prefetch(w[ROWS - 1] + weights->nb[1] + i * ROWS * (halves ? 2 : 4));
         UNROLLED for (int r = 0; r < ROWS; r++) {
-            Floats some = halves ? load_halves(w[r] + 2 * i) : load_floats(w[r] + 4 * i);
+            const char *place = w[r] + i * (halves ? 2 : 4);
+            if (ahead) __builtin_prefetch(place + ahead, 0, 2);
+            Floats some = halves ? load_halves(place) : load_floats(place);
             UNROLLED for (int t = 0; t < tokens; t++)
-                sums[t][r] = multiply_add(some, inputs[t], sums[t][r]);
+                sums[r][t] = multiply_add(some, inputs[t], sums[r][t]);
         }
     }
-    UNROLLED for (int t = 0; t < tokens; t++)
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            if (first + r < node->ne[0])
-                output_of(node, rows[t])[first + r] = sum_lanes(sums[t][r]);
+    UNROLLED for (int r = 0; r < ROWS; r++)
+        UNROLLED for (int t = 0; t < tokens; t++) kept[r][t] = sums[r][t];
 }
 
-INLINE void tiles(const struct ggml_tensor *node, Group group, int64_t first, const int32_t *rows,
-                  bool halves) {
-    const int32_t *end = rows + group.count;
-    for (; end - rows >= TOKENS; rows += TOKENS)
-        tile(node, group.expert, first, rows, TOKENS, halves);
-    for (; end - rows >= 2; rows += 2) tile(node, group.expert, first, rows, 2, halves);
-    if (rows < end) tile(node, group.expert, first, rows, 1, halves);
+// A group's tokens take turns at an item's rows, and each turn fetches a share of the next item's.
+INLINE void take_turn(const struct ggml_tensor *node, const char *const *w, const float *const *x,
+                      int tokens, int turn, int turns, Floats (*sums)[TOKENS]) {
+    const struct ggml_tensor *weights = node->src[0];
+    const int64_t columns = weights->ne[0], strip = turns > 1 || tokens > 2 ? STRIP : columns;
+    int tiles = 0;
+    for (int64_t from = 0; from < columns; from += strip)
+        for (int r = 0; r < ITEM_ROWS; r += ROWS) {
+            int64_t to = least(from + strip, columns);
+            int64_t ahead = tiles++ % turns == turn ? ITEM_ROWS * weights->nb[1] : 0;
+            if (weights->type == GGML_TYPE_F16)
+                tile(w + r, x, from, to, tokens, true, ahead, sums + r);
+            else tile(w + r, x, from, to, tokens, false, ahead, sums + r);
+        }
 }
 
 static void sort_item(const void *data, int64_t item, int thread) {
@@ -66,9 +62,23 @@ static void multiply_item(const void *data, int64_t item, int thread) {
     Group group = job->groups->groups[item / job->items_per_group];
     const int32_t *rows = job->groups->rows + group.first;
     int64_t first = item % job->items_per_group * ITEM_ROWS;
-    for (int64_t row = first; row < least(first + ITEM_ROWS, node->ne[0]); row += ROWS) {
-        if (node->src[0]->type == GGML_TYPE_F16) tiles(node, group, row, rows, true);
-        else tiles(node, group, row, rows, false);
+    const int count = least(ITEM_ROWS, node->ne[0] - first), turns = divide_up(group.count, TOKENS);
+    const char *w[ITEM_ROWS];
+    for (int r = 0; r < ITEM_ROWS; r++)
+        w[r] = at(node->src[0], first + least(r, count - 1), group.expert, 0);
+    for (int turn = 0; turn < turns; turn++) {
+        int start = group.count * turn / turns, tokens = group.count * (turn + 1) / turns - start;
+        const float *x[TOKENS];
+        Floats sums[ITEM_ROWS][TOKENS];
+        for (int t = 0; t < tokens; t++) x[t] = input_of(node, rows[start + t]);
+        UNROLLED for (int known = 1; known <= TOKENS; known++)
+            if (known == tokens) take_turn(node, w, x, known, turn, turns, sums);
+        for (int t = 0; t < tokens; t++) {
+            Floats each[ITEM_ROWS], totals[ITEM_ROWS / LANES];
+            for (int r = 0; r < ITEM_ROWS; r++) each[r] = sums[r][t];
+            for (int v = 0; v < ITEM_ROWS / LANES; v++) totals[v] = sum_each(each + v * LANES);
+            memcpy(output_of(node, rows[start + t]) + first, totals, count * sizeof(float));
+        }
     }
 }
 
