@@ -68,7 +68,8 @@ def ask(url: str, messages: Messages, temperature: float, max_tokens: int, **fie
             if line.startswith(b"data: {"):
                 chunk = json.loads(line[5:])
                 timings = chunk.get("timings", timings)
-                if piece := chunk["choices"][0]["delta"].get("content"):
+                delta = chunk["choices"][0]["delta"]
+                if piece := delta.get("content") or delta.get("reasoning_content"):
                     text, first = text + piece, first or time.perf_counter()
     ended = time.perf_counter()
     return Reply(text, (first or ended) - began, ended - (first or ended), timings)
