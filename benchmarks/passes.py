@@ -88,6 +88,13 @@ def passes_of(model: Model, flash: bool) -> dict[int | str, Callable[[], float]]
     }
 
 
+def contenders_for(model: Model) -> dict[str, dict[int | str, Callable[[], float]]]:
+    """Ours first, then llama.cpp's code in both modes of attention."""
+    stock = Model(model.file.parts[0], own_kernel=False)
+    theirs = {f"flash {flash}": passes_of(stock, flash) for flash in (True, False)}
+    return {"ours": passes_of(model, True)} | theirs
+
+
 def work_of(model: Model) -> tuple[float, float]:
     """The bytes and the weights that one token reads."""
     used = model.setting("expert_used_count", 1) / max(model.setting("expert_count", 1), 1)
@@ -98,10 +105,9 @@ def work_of(model: Model) -> tuple[float, float]:
 
 
 def main(path: Path, rounds: int) -> None:
-    model, stock, kind = Model(path), Model(path, own_kernel=False), kernel.in_use()
+    model, kind = Model(path), kernel.in_use()
     assert kind
-    contenders = {"ours": passes_of(model, True)}
-    contenders |= {f"flash {flash}": passes_of(stock, flash) for flash in (True, False)}
+    contenders = contenders_for(model)
     limits, samples = Limits(kind), defaultdict(list)
     while len(samples["bytes"]) < rounds:
         meter = StealMeter()

@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGUFReader
 
 from benchmarks.common import conclude
-from benchmarks.passes import passes_of
+from benchmarks.passes import contenders_for
 from distill.families.llama import LLAMA
 from distill.llamacpp import Model
 from distill.planner.stand_in import stand_in
@@ -38,10 +38,9 @@ ROUNDS = 5
 
 
 def speed_ups(path: Path) -> dict[int | str, float]:
-    ours, stock = passes_of(Model(path), True), Model(path, own_kernel=False)
-    contenders = [ours, *(passes_of(stock, flash) for flash in (True, False))]
+    contenders = list(contenders_for(Model(path)).values())
     found = {}
-    for work in ours:
+    for work in contenders[0]:
         seconds = np.median([[passes[work]() for passes in contenders] for _ in range(ROUNDS)], 0)
         found[work] = round(float(seconds[1:].min() / seconds[0]), 2)
     return found
