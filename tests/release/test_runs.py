@@ -1,0 +1,108 @@
+"""Run folders that earlier releases really wrote are resumed and extended, with nothing patched."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+from safetensors import safe_open
+
+import distill
+from tests.release.record import COMMON, OPTIONS, STOPS
+
+STORED = Path(__file__).parents[1] / "stored"
+METHODS = {1: ["prune", "align"], 2: ["prune", "align"], 3: list(STOPS)}
+RUNS = [(release, method) for release, methods in METHODS.items() for method in methods]
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def unpacked(release, method, stop):
+    with tarfile.open(STORED / f"release-{release}/runs.tar.xz") as archive:
+        archive.extractall(filter="data")
+    return Path(f"{method}-{stop}").rename(method)
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def contents(folder, *patterns):
+    return {path: path.read_bytes() for pattern in patterns for path in folder.glob(pattern)}
+
+
+def assert_it_drafts_exactly(report):
+    own = report["drafts"][0]
+    assert (own["name"], own["identical"]) == ("draft.gguf", 1)
+    options = {"temperature": 0, "max_tokens": 12, "quiet": True, "prompt": "Hello"}
+    draft = Path(report["run"]["folder"], "draft.gguf")
+    drafted = distill.chat("teacher.gguf", draft, draft_max=2, **options)
+    assert drafted["messages"] == distill.chat("teacher.gguf", **options)["messages"]
+    assert drafted["timings"][0]["draft_n"] > 0
+
+
+@pytest.mark.parametrize(
+    "release, method, stop", [(*run, stop) for run in RUNS for stop in STOPS[run[1]][:-1]]
+)
+def test_a_stopped_run_keeps_its_work_and_finishes(release, method, stop):
+    out = unpacked(release, method, stop)
+    done = read(out / "run.json")["stages"]
+    kept = contents(out, "cache/*.npy", "untrained/*", "student/*", "draft.gguf")
+    curve = []
+    if stop == "checkpoint":
+        record = safe_open(out / "checkpoint.safetensors", "np").metadata()["draftsmith"]
+        curve = json.loads(record)["curve"]
+        assert "train" not in done and len(curve) > 1
+
+    report = distill.run(**OPTIONS[method], **COMMON, out=out)
+    stages = report["run"]["stages"]
+    assert {name: stages[name] for name in done} == done
+    assert all(path.read_bytes() == data for path, data in kept.items())
+    assert stages["train"]["curve"][: len(curve)] == curve != stages["train"]["curve"]
+    assert report["run"]["method"] == method and read(out / "report.json") == report
+    assert_it_drafts_exactly(report)
+
+
+@pytest.mark.parametrize("release, method", RUNS)
+def test_a_finished_run_is_shown_as_it_was_and_then_goes_further(release, method, command):
+    out = unpacked(release, method, "eval")
+    state, before = read(out / "run.json"), read(out / "report.json")
+    kept = contents(out, "cache/*", "student/*", "draft.gguf")
+    flags = [f"--{name}={value}" for name, value in (OPTIONS[method] | COMMON).items()]
+    code, shown, said = command("run", *flags, "--out", out)
+    assert code == 0 and said.count("done earlier") == 5
+    assert f"{before['drafts'][0]['speedup']:.2f}x" in shown
+    assert_holds(read(out / "report.json"), before)
+    assert_holds(read(out / "run.json"), state | {"format": 2})
+    assert all(path.read_bytes() == data for path, data in kept.items())
+
+    report = distill.run(**OPTIONS[method], **COMMON | {"tokens": "2k"}, out=out)
+    (first,), stages = report["run"]["rounds"], report["run"]["stages"]
+    assert first["teacher_tokens"] == state["stages"]["generate"]["tokens"] < 1200
+    assert first["trained_tokens"] == state["stages"]["train"]["tokens"]
+    assert stages["generate"]["tokens"] > 1600 and stages["prune"] == state["stages"]["prune"]
+    assert (out / "cache/00000.npy").read_bytes() == kept[out / "cache/00000.npy"]
+    assert_it_drafts_exactly(report)
+
+
+def assert_holds(new, old, path=""):
+    """Every old value is still there. Only the run's clock has moved."""
+    if isinstance(old, dict):
+        for key in old.keys() - ({"seconds"} if path in ("", ".run") else set()):
+            assert_holds(new[key], old[key], f"{path}.{key}")
+    elif isinstance(old, list):
+        for items in zip(new, old, strict=True):
+            assert_holds(*items, f"{path}[]")
+    else:
+        assert new == old, path
+
+
+def test_a_later_format_is_refused_and_left_alone():
+    index = unpacked(3, "prune", "generate") / "run.json"
+    index.write_text(text := json.dumps(read(index) | {"format": 3}))
+    with pytest.raises(distill.DistillError, match="Upgrade"):
+        distill.run(**OPTIONS["prune"], **COMMON, out=index.parent)
+    assert index.read_text() == text
