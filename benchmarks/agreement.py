@@ -11,16 +11,15 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import conclude
-from distill.eval.drafting import drafter_for, load
+from distill.data.prompts import Prompt, fitting, read_prompts
 from distill.eval.figures import interval, loops
 from distill.eval.race import agreement
-from distill.files import digest, fingerprint, read_json, write_json
-from distill.hub import cache_home
 from distill.llamacpp import Context, Model
-from distill.machine import cores
-from distill.models import as_gguf
-from distill.prompts import Prompt, fitting, read_prompts
-from distill.template import Template
+from distill.llamacpp.template import Template
+from distill.methods.files import as_gguf
+from distill.methods.loading import drafter_for, load
+from distill.util.files import cache_home, digest, fingerprint, read_json, write_json
+from distill.util.machine import cores
 
 MAX_TOKENS, CONTEXT, TOGETHER = 96, 2048, 16
 

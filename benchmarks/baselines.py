@@ -23,28 +23,28 @@ import torch
 
 from benchmarks.agreement import scores, share
 from benchmarks.common import SIBLING, conclude
-from distill import plan
-from distill.budget import Allowance
-from distill.cache import Cache
 from distill.compute.device import open_device
+from distill.data.prompts import read_prompts
 from distill.export.convert import convert, vocabulary_keys
-from distill.files import read_json, write_json
+from distill.families.shape import Shape
+from distill.formats.cache import Cache
+from distill.generate import plan
 from distill.llamacpp import Model
-from distill.locating import locate
-from distill.machine import Placement
-from distill.models import as_gguf, write_student
-from distill.prompts import read_prompts
-from distill.prune import width
-from distill.prune.calibration import first_tokens
-from distill.prune.cut import cut
-from distill.prune.trace import Trace
-from distill.shape import Shape
-from distill.train import stage
+from distill.methods.files import as_gguf, write_student
+from distill.methods.prune import width
+from distill.methods.prune.calibration import first_tokens
+from distill.methods.prune.cut import cut
+from distill.methods.prune.trace import Trace
+from distill.models.locating import locate
+from distill.models.weights import Read, Weights
+from distill.pipeline import train as stage
 from distill.train.loss import shortfall
 from distill.train.recipe import Recipe
 from distill.train.student import Student
 from distill.train.trainer import Trainer
-from distill.weights import Read, Weights
+from distill.util.budget import Allowance
+from distill.util.files import read_json, write_json
+from distill.util.machine import Placement
 
 _INHERITED = 0.005, 0.015, 0.045
 RATES = {"every-nth": _INHERITED, "dropping": _INHERITED, "random": (0.01, 0.03, 0.09)}

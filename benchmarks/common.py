@@ -4,8 +4,8 @@ import json
 import sys
 from typing import Any, NoReturn
 
-from distill import machine
 from distill.llamacpp import kernel
+from distill.util import machine
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SIBLING = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -15,9 +15,9 @@ from pathlib import Path
 from benchmarks.common import SIBLING, conclude
 from benchmarks.race import TEMPERATURES, Track, ratio, speed
 from benchmarks.servers import ask
-from distill.files import read_json
-from distill.models import as_gguf
-from distill.prompts import read_prompts
+from distill.data.prompts import read_prompts
+from distill.methods.files import as_gguf
+from distill.util.files import read_json
 
 OURS = "our draft, our decoder"
 

@@ -20,18 +20,18 @@ from benchmarks.generated import write_generated
 from benchmarks.planned import against_its_plan
 from benchmarks.servers import ask, peer_flags, serving
 from benchmarks.watch import GIB, watched
-from distill import plan
-from distill.cache import ROW
 from distill.compute.device import open_device
+from distill.data.prompts import built_in_prompts
 from distill.export.convert import tensor_types
-from distill.files import read_json, remove, write_json
+from distill.families.shape import Shape
+from distill.formats.cache import ROW
+from distill.generate import plan
 from distill.llamacpp import Context, Model
-from distill.machine import Placement, cores
-from distill.models import tokenizer_of, write_student
-from distill.prompts import built_in_prompts
-from distill.prune.cut import cut
-from distill.shape import Shape
-from distill.weights import Weights, open_gguf, open_model
+from distill.methods.files import tokenizer_of, write_student
+from distill.methods.prune.cut import cut
+from distill.models.weights import Weights, open_gguf, open_model
+from distill.util.files import read_json, remove, write_json
+from distill.util.machine import Placement, cores
 
 TOKENS = 2048  # to prune on
 

@@ -16,11 +16,11 @@ from scipy.special import log_softmax
 
 import distill
 from benchmarks.common import conclude
+from distill.data.prompts import read_prompts
 from distill.eval.figures import interval
-from distill.hub import cache_home
 from distill.llamacpp import Model, quantise
-from distill.machine import cores
-from distill.prompts import read_prompts
+from distill.util.files import cache_home
+from distill.util.machine import cores
 
 TEXTS, LENGTH = 16, 128
 

@@ -11,12 +11,13 @@ from gguf import GGMLQuantizationType as Type
 
 from benchmarks.common import SIBLING
 from distill.families.family import Family
-from distill.files import write_json
-from distill.gguf_writer import Pending
-from distill.locating import locate
-from distill.machine import require_disk
-from distill.safetensors_file import write_safetensors
-from distill.shape import Dims, Shape
+from distill.families.shape import Shape
+from distill.formats.gguf_file import Dims
+from distill.formats.gguf_writer import Pending
+from distill.formats.safetensors_file import write_safetensors
+from distill.models.locating import locate
+from distill.util.files import write_json
+from distill.util.machine import require_disk
 
 _ONE, _SIGN_AND_FRACTION = 0x3F80, 0x807F
 

@@ -16,14 +16,14 @@ import numpy as np
 
 from benchmarks.common import TEACHER, conclude
 from distill.compute.device import open_device
+from distill.generate.engines import LlamaCppEngine, TorchEngine
+from distill.generate.scripts import SelfPrompter
+from distill.generate.wave import write_wave
 from distill.llamacpp import Model
-from distill.locating import locate
-from distill.machine import Placement, StealMeter, cores
-from distill.teacher.engines import LlamaCppEngine, TorchEngine
-from distill.teacher.scripts import SelfPrompter
-from distill.teacher.wave import write_wave
-from distill.template import Template
-from distill.weights import Weights
+from distill.llamacpp.template import Template
+from distill.models.locating import locate
+from distill.models.weights import Weights
+from distill.util.machine import Placement, StealMeter, cores
 
 SEQUENCES, LENGTH, BURST = 120, 352, 4
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.common import conclude
 from benchmarks.watch import watched
-from distill.files import read_json
+from distill.util.files import read_json
 from tests import tiny
 
 ROWS, TOKENS = 50_000, 40_000

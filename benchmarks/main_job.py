@@ -9,9 +9,9 @@ from pathlib import Path
 from benchmarks.common import TEACHER, conclude
 from benchmarks.watch import GIB, watched
 from distill.compute.device import matmul_rate, open_device
-from distill.files import read_json
-from distill.locating import locate
-from distill.machine import Placement
+from distill.models.locating import locate
+from distill.util.files import read_json
+from distill.util.machine import Placement
 
 BUDGET = 30 * 60
 

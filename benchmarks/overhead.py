@@ -15,9 +15,9 @@ import llama_cpp
 
 import distill
 from benchmarks.common import SIBLING, TEACHER, conclude
-from distill.machine import StealMeter
-from distill.models import as_gguf
-from distill.prompts import read_prompts
+from distill.data.prompts import read_prompts
+from distill.methods.files import as_gguf
+from distill.util.machine import StealMeter
 
 CONTEXTS, TOKENS = (400, 4000), 96
 CALLS = ("decode", "get_logits", "synchronize", "sampler_apply", "memory_seq_rm", "memory_seq_cp")

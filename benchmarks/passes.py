@@ -24,7 +24,7 @@ import numpy as np
 from benchmarks.common import conclude
 from distill.llamacpp import Context, Model, kernel
 from distill.llamacpp.native import build
-from distill.machine import StealMeter, cores
+from distill.util.machine import StealMeter, cores
 
 SIZES, CONTEXT, PROMPT, SEQUENCES, MOST_STEAL = (1, 2, 3, 4, 6, 8, 16), 128, 512, 32, 0.03
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from benchmarks.common import conclude
 from benchmarks.watch import GIB, watched
-from distill.files import read_json
-from distill.rundir import STAGES, stored_run
+from distill.formats.rundir import STAGES, stored_run
+from distill.util.files import read_json
 
 
 def against_its_plan(

@@ -13,9 +13,9 @@ from gguf import GGUFReader
 from benchmarks.common import conclude
 from benchmarks.passes import contenders_for
 from distill.families.llama import LLAMA
+from distill.families.shape import Shape
 from distill.llamacpp import Model
 from distill.planner.stand_in import stand_in
-from distill.shape import Shape
 
 TYPES = (
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),

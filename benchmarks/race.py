@@ -21,15 +21,15 @@ from gguf import GGUFReader
 
 from benchmarks.common import SIBLING, conclude
 from benchmarks.servers import Reply, ask, peer_flags, serving
-from distill.eval.drafting import TRANSLATED, kind_of
+from distill.data.prompts import read_prompts
 from distill.eval.figures import interval
-from distill.hub import cache_home
 from distill.llamacpp import Model, kernel
-from distill.machine import StealMeter, free_memory
-from distill.models import as_gguf
-from distill.progress import note
-from distill.prompts import read_prompts
-from distill.template import Messages
+from distill.llamacpp.template import Messages
+from distill.methods.files import as_gguf
+from distill.methods.loading import TRANSLATED, kind_of
+from distill.util.files import cache_home
+from distill.util.machine import StealMeter, free_memory
+from distill.util.progress import note
 
 TEMPERATURES = (0.0, 0.7)
 CONTEXT, MOST_STEAL, HEAT_TOKENS = 1536, 0.1, 32

@@ -15,21 +15,21 @@ import torch
 
 from benchmarks.agreement import scores, share
 from benchmarks.common import conclude
-from distill.budget import Allowance
-from distill.cache import Cache, Sample, token_uses
-from distill.eval import plots
+from distill.data.prompts import read_prompts
+from distill.eval.report import plots
 from distill.export.convert import common_tokens, convert, vocabulary_keys
-from distill.families.eagle3 import EAGLE3, HeadShape
-from distill.files import read_json, write_text
+from distill.formats.cache import Cache, Sample, token_uses
 from distill.llamacpp import Model
-from distill.models import write_student
-from distill.prompts import read_prompts
+from distill.methods.eagle3.layout import EAGLE3, HeadShape
+from distill.methods.eagle3.learner import HeadStudent
+from distill.methods.eagle3.start import first_head
+from distill.methods.files import write_student
+from distill.models.weights import Weights
 from distill.train import recipe
-from distill.train.head import HeadStudent
-from distill.train.head_start import first_head
 from distill.train.trainer import Trainer
-from distill.units import show_count
-from distill.weights import Weights
+from distill.util.budget import Allowance
+from distill.util.files import read_json, write_text
+from distill.util.units import show_count
 
 PARTS = (16, 4)  # one in so many of the run's conversations
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
-from distill.machine import cores
-from distill.template import Messages
+from distill.llamacpp.template import Messages
+from distill.util.machine import cores
 
 _open = build_opener(ProxyHandler({})).open
 _SAMPLING = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}  # both servers' defaults

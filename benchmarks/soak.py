@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks.common import conclude
 from benchmarks.servers import serving
-from distill.prompts import built_in_prompts
+from distill.data.prompts import built_in_prompts
 
 REQUESTS, CLIENTS, TOKENS = 500, 8, 12
 KINDS = ("chat", "stream", "completion", "json", "sampled", "leaves", "vanishes", "bad")

@@ -10,8 +10,8 @@ from pathlib import Path
 import distill
 from benchmarks.common import conclude
 from benchmarks.servers import ask, peer_flags, serving
-from distill.files import read_json
-from distill.prompts import read_prompts
+from distill.data.prompts import read_prompts
+from distill.util.files import read_json
 
 LENGTH = 3
 

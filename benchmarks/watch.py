@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from distill.machine import StealMeter
+from distill.util.machine import StealMeter
 
 GIB = 2**30
 

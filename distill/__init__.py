@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from distill.errors import DistillError, require_extra
+from distill.util.errors import DistillError, require_extra
 
 if TYPE_CHECKING:
     from distill.commands.chat import chat

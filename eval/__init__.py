@@ -1,1 +1,1 @@
-"""Speculative decoding on llama.cpp, and measurements of it."""
+"""These modules measure drafts against plain decoding."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from distill.decode.speculation import Speculation
 from distill.eval.race import Answer, Lap, Round
-from distill.eval.speculation import Speculation
 
 Figures = dict[str, Any]
 Report = dict[str, Any]

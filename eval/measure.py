@@ -4,11 +4,18 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from distill import machine
-from distill.cost import break_even, ceiling
-from distill.errors import DistillError
+from distill.data.prompts import Prompt, fitting
+from distill.decode.cost import break_even, ceiling
+from distill.decode.sampling import Sampler
+from distill.decode.timing import ROOM, time_steps
 from distill.eval import figures
-from distill.eval.drafting import (
+from distill.eval.figures import Report
+from distill.eval.race import Contender, Race, Round, answer
+from distill.eval.report.verdict import commands
+from distill.eval.stock_estimate import LONGEST, batch_seconds, best_length, draft_seconds
+from distill.llamacpp import Context, Model, gpu_layers_for, kernel
+from distill.llamacpp.template import Template
+from distill.methods.loading import (
     EAGLE3,
     LONGEST_DRAFT,
     MODEL,
@@ -19,17 +26,10 @@ from distill.eval.drafting import (
     kind_of,
     load_for,
 )
-from distill.eval.figures import Report
-from distill.eval.race import Contender, Race, Round, answer
-from distill.eval.sampling import Sampler
-from distill.eval.stock_estimate import LONGEST, batch_seconds, best_length, draft_seconds
-from distill.eval.timing import ROOM, time_steps
-from distill.eval.verdict import commands
-from distill.llamacpp import Context, Model, gpu_layers_for, kernel
-from distill.machine import Placement
-from distill.progress import progress
-from distill.prompts import Prompt, fitting
-from distill.template import Template
+from distill.util import machine
+from distill.util.errors import DistillError
+from distill.util.machine import Placement
+from distill.util.progress import progress
 
 FORMAT = 1
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distill.eval.decoder import decode
-from distill.eval.drafters import Drafter
-from distill.eval.proposers import Proposer
-from distill.eval.sampling import Sampler, one_hot
-from distill.eval.speculation import Speculation
+from distill.decode.decoder import decode
+from distill.decode.drafters import Drafter
+from distill.decode.proposers import Proposer
+from distill.decode.sampling import Sampler, one_hot
+from distill.decode.speculation import Speculation
 from distill.llamacpp import Context
-from distill.machine import StealMeter
-from distill.vocab import shared_prefix
+from distill.util.machine import StealMeter
+from distill.util.tokens import shared_prefix
 
 _MOST_STEAL = 0.1
 _ATTEMPTS = 3

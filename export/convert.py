@@ -12,19 +12,19 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValue, GGUFValueType, LlamaFileType, TokenType
 
-from distill.errors import DistillError
 from distill.export.tokenizer import load_vocabulary, tokenizer_keys
 from distill.export.transplant import Transplant
-from distill.families.eagle3 import DRAFT_IDS, HeadShape
 from distill.families.metadata import ROPE_DIVISORS, write_metadata
 from distill.families.rope import llama3_divisors
-from distill.files import atomic
-from distill.gguf_file import Metadata, Tensor
-from distill.gguf_writer import Pending, write_gguf
+from distill.formats.gguf_file import Metadata, Tensor
+from distill.formats.gguf_writer import Pending, write_gguf
 from distill.llamacpp import HEAD_TOKENS, MEDUSA, QUANTS, TRIMMABLE, quantise
-from distill.machine import require_disk
-from distill.progress import note
-from distill.weights import Weights, open_gguf
+from distill.methods.eagle3.layout import DRAFT_IDS, HeadShape
+from distill.models.weights import Weights, open_gguf
+from distill.util.errors import DistillError
+from distill.util.files import atomic
+from distill.util.machine import require_disk
+from distill.util.progress import note
 
 MADE_BY = "draftsmith.format"
 TRANSPLANTED = "draftsmith.transplanted"  # and not trained since

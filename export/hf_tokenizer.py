@@ -8,9 +8,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers import pre_tokenizers as pre
 
 from distill.export.tokenizer import PROBES
-from distill.files import write_json
 from distill.llamacpp import Model
-from distill.progress import note
+from distill.util.files import write_json
+from distill.util.progress import note
 
 _SPACE = "\u2581"
 

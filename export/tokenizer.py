@@ -9,12 +9,12 @@ import gguf
 from gguf import GGUFValue, GGUFValueType, TokenType
 from tokenizers import Tokenizer
 
-from distill.errors import DistillError
-from distill.files import read_json
-from distill.gguf_file import Metadata
-from distill.gguf_writer import write_gguf
+from distill.formats.gguf_file import Metadata
+from distill.formats.gguf_writer import write_gguf
 from distill.llamacpp import Model
-from distill.progress import note
+from distill.util.errors import DistillError
+from distill.util.files import read_json
+from distill.util.progress import note
 
 # llama.cpp's names for the ways of splitting text before BPE, the commonest first.
 _PRE_TOKENIZERS = (

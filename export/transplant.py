@@ -3,7 +3,7 @@
 import numpy as np
 
 from distill.llamacpp import Model, Spelling
-from distill.vocab import same_language, source_rows
+from distill.llamacpp.vocab import same_language, source_rows
 
 _FADING = 0.5  # from one piece of a token to the next
 

@@ -8,7 +8,7 @@ from hypothesis import settings
 import distill
 from distill import cli
 from distill.llamacpp import amx
-from distill.locating import locate
+from distill.models.locating import locate
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

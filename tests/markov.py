@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.stats import chisquare
 
-from distill.cost import LARGEST_BATCH, AssumedCosts
-from distill.eval.drafters.lookup import LookupDrafter
-from distill.eval.drafters.model import ModelDrafter
-from distill.eval.proposers.controller import Controller
+from distill.decode.cost import LARGEST_BATCH, AssumedCosts
+from distill.decode.drafters.lookup import LookupDrafter
+from distill.decode.drafters.model import ModelDrafter
+from distill.decode.proposers.controller import Controller
 
 
 class Markov:

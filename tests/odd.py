@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 
-from distill.gguf_file import GGUFFile
-from distill.gguf_writer import Pending, write_gguf
+from distill.formats.gguf_file import GGUFFile
+from distill.formats.gguf_writer import Pending, write_gguf
 
 
 def rewritten(source, out, architecture="llama", keys=(), dims=(), without=()):

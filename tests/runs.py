@@ -1,8 +1,8 @@
 """Looking into a run, and breaking one off."""
 
-from distill.cache import Cache
-from distill.files import read_json
+from distill.formats.cache import Cache
 from distill.train.trainer import Trainer
+from distill.util.files import read_json
 
 
 def cache_of(run, features=0):

@@ -10,7 +10,7 @@ import pytest
 import distill
 from benchmarks import agreement
 from benchmarks.watch import watched
-from distill.prompts import read_prompts
+from distill.data.prompts import read_prompts
 
 SCRIPTS = sorted(path.stem for path in Path(agreement.__file__).parent.glob("*.py"))
 

@@ -8,11 +8,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from distill.cache import ROW, Role
+from distill.formats.cache import ROW, Role
 from distill.llamacpp import Context, Model
 
 VOCAB = 512
-TEXT = (files("distill.teacher") / "seeds.toml").read_text()
+TEXT = (files("distill.generate") / "seeds.toml").read_text()
 FOREIGN_TEXT = TEXT[:2500] + TEXT[::-1][:1500] + " 1984 日本語 naïve" * 9
 TOKENS = np.random.default_rng(0).integers(5, VOCAB, 48).tolist()
 CHATML = (

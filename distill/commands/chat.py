@@ -5,9 +5,9 @@ from typing import Any
 
 from distill.dropin.llama import Llama
 from distill.dropin.placing import open_llama
-from distill.errors import DistillError
-from distill.machine import Placement
-from distill.progress import note, printable
+from distill.util.errors import DistillError
+from distill.util.machine import Placement
+from distill.util.progress import note, printable
 
 _ACCEPTED = "\x1b[32m{}\x1b[0m"
 

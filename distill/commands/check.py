@@ -3,10 +3,10 @@ from typing import Any
 
 from distill.llamacpp import MEDUSA
 from distill.llamacpp.head import misfits
-from distill.locating import locate
-from distill.models import reads_states, vocabulary_of
-from distill.vocab import mismatches
-from distill.weights import open_gguf, outline
+from distill.llamacpp.vocab import mismatches
+from distill.methods.files import reads_states, vocabulary_of
+from distill.models.locating import locate
+from distill.models.weights import open_gguf, outline
 
 
 def check_draft(target: str | Path, draft: str | Path) -> dict[str, Any]:

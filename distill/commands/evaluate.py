@@ -2,13 +2,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from distill.errors import DistillError
+from distill.data.prompts import built_in_prompts, read_prompts
 from distill.eval.measure import Trial, measure
-from distill.eval.page import require_replaceable, write_page
+from distill.eval.report.page import require_replaceable, write_page
 from distill.llamacpp import gpu_layers_for
-from distill.machine import Placement
-from distill.models import as_gguf, draft_source, require_compatible, vocabulary_of
-from distill.prompts import built_in_prompts, read_prompts
+from distill.methods.files import as_gguf, draft_source, require_compatible, vocabulary_of
+from distill.util.errors import DistillError
+from distill.util.machine import Placement
 
 
 def evaluate(

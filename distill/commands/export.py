@@ -1,7 +1,6 @@
 from pathlib import Path
 from typing import Any
 
-from distill.errors import DistillError
 from distill.export.convert import (
     MADE_BY,
     check_quant,
@@ -10,10 +9,11 @@ from distill.export.convert import (
     tensor_types,
     vocabulary_keys,
 )
-from distill.gguf_file import GGUFFile, is_gguf
-from distill.locating import locate
-from distill.models import short_name
-from distill.units import parse_count
+from distill.formats.gguf_file import GGUFFile, is_gguf
+from distill.methods.files import short_name
+from distill.models.locating import locate
+from distill.util.errors import DistillError
+from distill.util.units import parse_count
 
 
 def export_gguf(

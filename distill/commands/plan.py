@@ -1,12 +1,12 @@
 from pathlib import Path
 from typing import Any
 
-from distill.machine import Placement
+from distill.data.prompts import read_prompts
 from distill.planner.brief import brief_for
 from distill.planner.candidates import candidates
 from distill.planner.choice import make_plan
 from distill.planner.hardware import described
-from distill.prompts import read_prompts
+from distill.util.machine import Placement
 
 
 def plan_run(

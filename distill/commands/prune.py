@@ -3,17 +3,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from distill import plan
-from distill.budget import Allowance
-from distill.cache import Cache
-from distill.data import Data
-from distill.errors import DistillError, require_extra
-from distill.files import atomic, write_json
+from distill.data.split import Data
+from distill.formats.cache import Cache
+from distill.generate import plan
 from distill.llamacpp import Model, gpu_layers_for
-from distill.machine import Placement, require_disk, require_memory
-from distill.models import as_gguf, write_student
-from distill.units import parse_count
-from distill.weights import Weights, open_model
+from distill.methods.files import as_gguf, write_student
+from distill.models.weights import Weights, open_model
+from distill.util.budget import Allowance
+from distill.util.errors import DistillError, require_extra
+from distill.util.files import atomic, write_json
+from distill.util.machine import Placement, require_disk, require_memory
+from distill.util.units import parse_count
 
 
 def prune_model(
@@ -53,9 +53,9 @@ def prune_model(
     require_extra("train", "pruning")
 
     from distill.compute.device import open_device
-    from distill.prune.cut import cut
-    from distill.prune.perplexity import perplexity
-    from distill.teacher.generate import generate
+    from distill.generate.generate import generate
+    from distill.methods.prune.cut import cut
+    from distill.methods.prune.perplexity import perplexity
 
     where = open_device(placement)
     target = Model(as_gguf(teacher), gpu_layers=offloaded)

@@ -4,17 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from distill.data import Data
-from distill.errors import DistillError, require_extra
+from distill.data.prompts import built_in_prompts, read_prompts
+from distill.data.split import Data
 from distill.eval.measure import Trial
-from distill.job import Job, decide
-from distill.machine import Placement, under_torchrun
-from distill.models import tokenizer_of
+from distill.formats.rundir import RunDir, stored_run
+from distill.methods.files import tokenizer_of
+from distill.pipeline.job import Job, decide
 from distill.planner.brief import brief_for
-from distill.progress import note
-from distill.prompts import built_in_prompts, read_prompts
-from distill.rundir import RunDir, stored_run
-from distill.units import show_count
+from distill.util.errors import DistillError, require_extra
+from distill.util.machine import Placement, under_torchrun
+from distill.util.progress import note
+from distill.util.units import show_count
 
 _MOST_ACCUMULATED = 4096
 
@@ -97,7 +97,7 @@ def run(
     )
     require_extra("train", "making a draft")
     if teacher_url and not stored:
-        from distill.teacher.endpoint import Endpoint
+        from distill.generate.endpoint import Endpoint
 
         Endpoint(teacher_url, tokenizer_of(brief.target or teacher))  # before any download
     job = job.with_vocabularies_checked()
@@ -105,7 +105,7 @@ def run(
     began = time.monotonic() - planning
 
     from distill.compute.device import open_device
-    from distill.pipeline import Pipeline
+    from distill.pipeline.pipeline import Pipeline
 
     open_device(placement)
     decisions = {"plan": plan, "held_out_rows": len(held_out)}

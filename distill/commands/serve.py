@@ -5,10 +5,10 @@ from contextlib import closing
 from pathlib import Path
 
 from distill.dropin.placing import open_llama
-from distill.errors import DistillError, require_extra
-from distill.machine import Placement
-from distill.models import short_name
-from distill.progress import note
+from distill.methods.files import short_name
+from distill.util.errors import DistillError, require_extra
+from distill.util.machine import Placement
+from distill.util.progress import note
 
 
 def serve(

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from distill.families.rope import llama3_divisors
-from distill.shape import Shape
+from distill.families.shape import Shape
 
 
 class Rotation:

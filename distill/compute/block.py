@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from distill.compute.linear import Linear, MakeLinear, exact_linear
-from distill.shape import Shape
-from distill.weights import Weights
+from distill.families.shape import Shape
+from distill.models.weights import Weights
 
 Tensors = dict[str, Tensor]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v [tokens, heads, head size] -> like q

@@ -7,8 +7,8 @@ from functools import cache
 
 import torch
 
-from distill.errors import DistillError
-from distill.machine import Placement, under_torchrun
+from distill.util.errors import DistillError
+from distill.util.machine import Placement, under_torchrun
 
 
 def open_device(placement: Placement) -> torch.device:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distill.choices import remembered
 from distill.compute.device import compute_dtype, seconds_per_call
+from distill.util.timed_choices import remembered
 
 Linear = Callable[[Tensor], Tensor]  # [rows, in] -> [rows, out], float32 both
 MakeLinear = Callable[[Tensor, Tensor | None], Linear]

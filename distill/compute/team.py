@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, distributed
 
 from distill.compute.device import open_device
-from distill.errors import DistillError
-from distill.machine import Placement
-from distill.progress import silenced
+from distill.util.errors import DistillError
+from distill.util.machine import Placement
+from distill.util.progress import silenced
 
 Result = TypeVar("Result")
 

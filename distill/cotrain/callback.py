@@ -7,7 +7,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from distill.cotrain.cotrainer import CoTrainer, require_replaceable
-from distill.progress import note
+from distill.util.progress import note
 
 _FOLDER = "draft"
 

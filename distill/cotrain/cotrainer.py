@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from distill.cache import Sample
 from distill.cotrain.lessons import lessons_of
-from distill.errors import DistillError
 from distill.export.tokenizer import load_vocabulary, tokenizer_keys
-from distill.files import atomic, write_json
-from distill.locating import locate
-from distill.models import in_vocabulary, write_student
+from distill.formats.cache import Sample
+from distill.methods.files import in_vocabulary, write_student
+from distill.models.locating import locate
+from distill.models.weights import open_model
 from distill.train import checkpoint, recipe
 from distill.train.batches import grouped
 from distill.train.student import Student
-from distill.weights import open_model
+from distill.util.errors import DistillError
+from distill.util.files import atomic, write_json
 
 FORMAT = 1
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.cache import ROW, TOP_K, Role, Sample
-from distill.errors import DistillError
+from distill.formats.cache import ROW, TOP_K, Role, Sample
+from distill.util.errors import DistillError
 
 _IGNORED = -100  # transformers' label for no loss
 _ROWS = 256  # of logits, in float32 at once

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from distill.eval.drafting import LONGEST_DRAFT, Drafting, load
-from distill.eval.proposers import Proposer
-from distill.eval.sampling import Sampler
-from distill.eval.speculation import Speculation, count_step, count_token
-from distill.eval.tree import Node, as_batch, chain
+from distill.decode.proposers import Proposer
+from distill.decode.sampling import Sampler
+from distill.decode.speculation import Speculation, count_step, count_token
+from distill.decode.tree import Node, as_batch, chain
 from distill.llamacpp import Context, gpu_layers_for
 from distill.llamacpp.stock import LlamaDraftModel
-from distill.machine import cores
-from distill.models import as_gguf
+from distill.methods.files import as_gguf
+from distill.methods.loading import LONGEST_DRAFT, Drafting, load
+from distill.util.machine import cores
 
 _UNKNOWN = 1 << 20  # how much of the answer is left
 

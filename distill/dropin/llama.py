@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from distill.decode.decoder import decode
+from distill.decode.proposers import Proposer
+from distill.decode.speculation import Speculation
 from distill.dropin.gguf_draft import GGUFDraft, StockDraft
 from distill.dropin.loading import DraftModel, drafting_for, open_target, tuned
 from distill.dropin.logprobs import Logprobs
 from distill.dropin.sampler import ChainSampler
-from distill.errors import BadValue
-from distill.eval.decoder import decode
-from distill.eval.drafting import Drafting, require_length
-from distill.eval.proposers import Proposer
-from distill.eval.speculation import Speculation
-from distill.gguf_file import split_parts
+from distill.formats.gguf_file import split_parts
 from distill.llamacpp import Context
 from distill.llamacpp.stock import NO_SEEDS, LlamaDraftModel, SharedLlama, StockLlama
-from distill.vocab import shared_prefix
+from distill.methods.loading import Drafting, require_length
+from distill.util.errors import BadValue
+from distill.util.tokens import shared_prefix
 
 _GENERATE = inspect.signature(StockLlama.generate)
 _COMPLETE = inspect.signature(StockLlama._create_completion)

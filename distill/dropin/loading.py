@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from distill.dropin.gguf_draft import GGUFDraft
-from distill.errors import BadValue, DistillError
-from distill.eval.drafting import LOOKUP, SELF, Drafting, load_for
 from distill.llamacpp import Context, Model, gpu_layers_for
 from distill.llamacpp.context import MOST_BRANCHES
 from distill.llamacpp.stock import LlamaDraftModel, StockLlama
-from distill.machine import cores
-from distill.models import draft_source, require_compatible
+from distill.methods.files import draft_source, require_compatible
+from distill.methods.loading import LOOKUP, SELF, Drafting, load_for
+from distill.util.errors import BadValue, DistillError
+from distill.util.machine import cores
 
 DraftModel = str | os.PathLike[str] | StockLlama | LlamaDraftModel | None
 

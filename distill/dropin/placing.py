@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from distill.dropin.llama import Llama
-from distill.errors import DistillError
-from distill.eval.drafting import require_length
 from distill.llamacpp import gpu_layers_for, kernel
-from distill.machine import Placement
-from distill.models import as_gguf
-from distill.template import Template
+from distill.llamacpp.template import Template
+from distill.methods.files import as_gguf
+from distill.methods.loading import require_length
+from distill.util.errors import DistillError
+from distill.util.machine import Placement
 
 
 def open_llama(

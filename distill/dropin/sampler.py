@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distill.eval.sampling import Draw, Sampler
+from distill.decode.sampling import Draw, Sampler
 from distill.llamacpp import Chain
 
 

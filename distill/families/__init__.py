@@ -1,12 +1,12 @@
 """The architectures that can be pruned, trained and converted: one record each."""
 
-from distill.errors import Unsupported
 from distill.families.falcon import FALCON
 from distill.families.family import Family
 from distill.families.gpt2 import GPT2
 from distill.families.llama import LLAMA
 from distill.families.qwen2 import QWEN2
 from distill.families.qwen3 import QWEN3
+from distill.util.errors import Unsupported
 
 _BY_TYPE = {
     model_type: family

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from distill.errors import DistillError
 from distill.families.family import GGUF_COMMON, Config, Family, Stored, module
 from distill.families.rope import read_rope, write_rope
-from distill.shape import Shape
+from distill.families.shape import Shape
+from distill.util.errors import DistillError
 
 _TRAITS: dict[str, Any] = {"gated": False, "layer_norm": True, "parallel": True}
 

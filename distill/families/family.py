@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from distill.shape import Dims, Shape
+from distill.families.shape import Shape
+from distill.formats.gguf_file import Dims
 
 Config = dict[str, Any]
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from distill.errors import DistillError
 from distill.families.family import GGUF_COMMON, GGUF_NORMS, Config, Family, module
-from distill.shape import Shape
+from distill.families.shape import Shape
+from distill.util.errors import DistillError
 
 _TRAITS: dict[str, Any] = {"gated": False, "layer_norm": True, "rope": {}}
 

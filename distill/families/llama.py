@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from distill.errors import DistillError
 from distill.families.family import GGUF_COMMON, GGUF_NORMS, Config, Family, Stored, module
 from distill.families.rope import read_rope, write_rope
-from distill.shape import Shape
+from distill.families.shape import Shape
+from distill.util.errors import DistillError
 
 HF_MODULES = [
     module("model.embed_tokens", "embed"),

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
-from distill.errors import Unsupported
-from distill.families.eagle3 import HeadShape
 from distill.families.family import Config, Family
 from distill.families.rope import llama3_settings
-from distill.gguf_file import GGUFFile, Metadata
-from distill.shape import Shape
+from distill.families.shape import Shape
+from distill.formats.gguf_file import GGUFFile, Metadata
+from distill.methods.eagle3.layout import HeadShape
+from distill.util.errors import Unsupported
 
 ROPE_DIVISORS = "rope_freqs.weight"
 

@@ -4,8 +4,8 @@ from itertools import product
 
 import numpy as np
 
-from distill.errors import DistillError
 from distill.families.family import Config
+from distill.util.errors import DistillError
 
 _PLAIN_KEYS = {"rope_type", "rope_theta", "factor", "original_max_position_embeddings"}
 

@@ -4,7 +4,6 @@ from distill.llamacpp.chain import Chain
 from distill.llamacpp.context import Context, Interrupted
 from distill.llamacpp.head import HeadContext
 from distill.llamacpp.library import QUANTS, gpu_layers_for, quantise
-from distill.llamacpp.medusa import MedusaFile, MedusaHeads
 from distill.llamacpp.model import MEDUSA, Model
 from distill.llamacpp.spelling import Spelling
 from distill.llamacpp.states import SHOW_STATES
@@ -20,8 +19,6 @@ __all__ = [
     "Context",
     "HeadContext",
     "Interrupted",
-    "MedusaFile",
-    "MedusaHeads",
     "Model",
     "Spelling",
     "TrimmedContext",

@@ -19,13 +19,12 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValue, GGUFValueType
 
-from distill.errors import DistillError
-from distill.files import fingerprint, write_text
-from distill.gguf_writer import Pending, blank_vocabulary, write_gguf
-from distill.hub import cache_home
+from distill.formats.gguf_writer import Pending, blank_vocabulary, write_gguf
 from distill.llamacpp.library import prepare
 from distill.llamacpp.native import build
-from distill.progress import note
+from distill.util.errors import DistillError
+from distill.util.files import cache_home, fingerprint, write_text
+from distill.util.progress import note
 
 _ASK_FOR_TILES = 158, 0x1023, 18  # arch_prctl; where it is refused, llama.cpp uses no AMX
 _WIDTH = 32

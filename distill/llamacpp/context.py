@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import llama_cpp
 import numpy as np
 
-from distill.errors import DistillError
 from distill.llamacpp import amx, kernel
 from distill.llamacpp.library import last_error, prepare
 from distill.llamacpp.model import Model
 from distill.llamacpp.states import States, as_rows
-from distill.vocab import shared_prefix
+from distill.util.errors import DistillError
+from distill.util.tokens import shared_prefix
 
 BATCH = 512
 MOST_BRANCHES = 16

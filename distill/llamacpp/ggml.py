@@ -9,10 +9,10 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from distill.errors import DistillError
-from distill.gguf_file import Tensor
+from distill.formats.gguf_file import Tensor
 from distill.llamacpp import kernel
 from distill.llamacpp.library import prepare
+from distill.util.errors import DistillError
 
 _GRAPH_BYTES = 1 << 18
 _CPU = 0

@@ -6,13 +6,13 @@ import llama_cpp
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from distill.errors import DistillError
-from distill.gguf_file import GGUFFile
+from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp.context import Context, Row
 from distill.llamacpp.library import last_error
 from distill.llamacpp.model import Model
 from distill.llamacpp.states import SHOW_STATES, as_rows
 from distill.llamacpp.vectors import VectorBatch
+from distill.util.errors import DistillError
 
 
 class HeadContext(Context):

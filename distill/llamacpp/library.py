@@ -10,7 +10,7 @@ import llama_cpp
 from gguf import GGMLQuantizationType
 from llama_cpp import _logger
 
-from distill.errors import DistillError
+from distill.util.errors import DistillError
 
 QUANTS = (
     *("F32", "F16", "Q8_0", "Q5_0", "Q4_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S"),

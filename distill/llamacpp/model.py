@@ -9,11 +9,11 @@ from typing import Any
 
 import llama_cpp
 
-from distill.errors import DistillError
-from distill.gguf_file import GGUFFile
+from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import amx, kernel
 from distill.llamacpp.library import last_error, prepare
-from distill.vocab import Vocabulary
+from distill.llamacpp.vocab import Vocabulary
+from distill.util.errors import DistillError
 
 MEDUSA = "medusa"  # an architecture of ours, which llama.cpp does not know
 

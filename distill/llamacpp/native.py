@@ -9,9 +9,8 @@ from pathlib import Path
 
 import llama_cpp
 
-from distill.errors import DistillError
-from distill.files import atomic, digest
-from distill.hub import cache_home
+from distill.util.errors import DistillError
+from distill.util.files import atomic, cache_home, digest
 
 _PACKAGE = Path(llama_cpp.__file__).parent
 

@@ -13,14 +13,14 @@ import llama_cpp
 import numpy as np
 from gguf import GGUFValue
 
-from distill.errors import DistillError
-from distill.files import atomic
-from distill.gguf_file import GGUFFile, Metadata, Tensor
-from distill.gguf_writer import Pending, write_gguf, write_header
+from distill.formats.gguf_file import GGUFFile, Metadata, Tensor
+from distill.formats.gguf_writer import Pending, write_gguf, write_header
 from distill.llamacpp import ggml
 from distill.llamacpp.library import last_error
 from distill.llamacpp.model import Model
-from distill.machine import require_disk
+from distill.util.errors import DistillError
+from distill.util.files import atomic
+from distill.util.machine import require_disk
 
 # Given a model's tensors one by one, llama.cpp also asks for every optional one. For these
 # architectures, each of those has a neutral value.

@@ -7,8 +7,8 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from distill.errors import DistillError
 from distill.llamacpp.model import Model
+from distill.util.errors import DistillError
 
 # Asking any architecture that does not record its layers' inputs aborts the process.
 SHOW_STATES = ("llama", "qwen3", "qwen3moe", "gpt-oss")

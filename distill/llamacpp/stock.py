@@ -16,13 +16,13 @@ from llama_cpp.llama_chat_format import (
 from llama_cpp.llama_speculative import LlamaDraftModel
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
-from distill.errors import BadValue
-from distill.gguf_file import split_parts
+from distill.formats.gguf_file import split_parts
 from distill.llamacpp import amx, kernel
 from distill.llamacpp.chain import Chain
 from distill.llamacpp.context import Context, allow_trees
 from distill.llamacpp.model import Model
-from distill.sandbox import Sandbox
+from distill.llamacpp.sandbox import Sandbox
+from distill.util.errors import BadValue
 
 __all__ = ["NO_SEEDS", "LlamaDraftModel", "LlamaGrammar", "SharedLlama", "StockLlama"]
 

@@ -11,15 +11,14 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from distill.errors import DistillError
-from distill.files import atomic, digest, fingerprint
-from distill.gguf_file import GGUFFile
-from distill.gguf_writer import Pending, blank_vocabulary, write_gguf
-from distill.hub import cache_home
+from distill.formats.gguf_file import GGUFFile
+from distill.formats.gguf_writer import Pending, blank_vocabulary, write_gguf
 from distill.llamacpp.context import BATCH, Context, Row
 from distill.llamacpp.model import Model
 from distill.llamacpp.states import as_rows
 from distill.llamacpp.vectors import VectorBatch
+from distill.util.errors import DistillError
+from distill.util.files import atomic, cache_home, digest, fingerprint
 
 HEAD_TOKENS = "draftsmith.head_tokens"
 # Those that use the embedding and the head as they are stored, with no scale or bias.

@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from distill.errors import DistillError
+from distill.data.prompts import Prompt, built_in_prompts
 from distill.export.convert import TRANSPLANTED, check_quant
-from distill.hub import sibling_of
+from distill.formats.rundir import STAGES
+from distill.generate.plan import HEAD_SHAPES
 from distill.llamacpp import Model, gpu_layers_for
-from distill.locating import locate
-from distill.machine import Placement
-from distill.models import short_name, vocabulary_of
-from distill.plan import HEAD_SHAPES
-from distill.progress import note
-from distill.prompts import Prompt, built_in_prompts
-from distill.rundir import STAGES
-from distill.units import parse_count, parse_duration
-from distill.vocab import same_language
-from distill.weights import Weights, open_gguf, open_model, open_teacher
+from distill.llamacpp.vocab import same_language
+from distill.methods.files import short_name, vocabulary_of
+from distill.models.hub import sibling_of
+from distill.models.locating import locate
+from distill.models.weights import Weights, open_gguf, open_model, open_teacher
+from distill.util.errors import DistillError
+from distill.util.machine import Placement
+from distill.util.progress import note
+from distill.util.units import parse_count, parse_duration
 
 AUTO = "auto"
 

@@ -3,15 +3,15 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from distill.errors import DistillError
-from distill.families.eagle3 import EAGLE3, HeadShape
 from distill.families.family import Family
-from distill.families.medusa import MEDUSA
+from distill.families.shape import Shape
+from distill.generate.plan import head_shape, medusa_shape, student_shape
 from distill.llamacpp import SHOW_STATES
-from distill.plan import head_shape, medusa_shape, student_shape
+from distill.methods.eagle3.layout import EAGLE3, HeadShape
+from distill.methods.medusa.layout import MEDUSA
+from distill.models.weights import Weights, outline
 from distill.planner.brief import AUTO, Brief
-from distill.shape import Shape
-from distill.weights import Weights, outline
+from distill.util.errors import DistillError
 
 _USUAL_SIZE = "25%"
 _TEACHER_SIZES, _SIBLING_SIZES = (_USUAL_SIZE, "10%"), ("60%",)

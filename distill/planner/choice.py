@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from distill import cost
-from distill.choices import remembered
+from distill.decode import cost
 from distill.eval.stock_estimate import best_length
-from distill.models import TARGET_QUANT
+from distill.methods.files import TARGET_QUANT
 from distill.planner import forecast, pace
 from distill.planner.brief import Brief
 from distill.planner.candidates import Candidate
@@ -14,7 +13,8 @@ from distill.planner.hardware import Hardware, this_machine
 from distill.planner.needs import needs, ways_out
 from distill.planner.pace import Option
 from distill.planner.space import target_bytes
-from distill.units import show_duration
+from distill.util.timed_choices import remembered
+from distill.util.units import show_duration
 
 FORMAT = 1
 QUANTS = ("Q8_0", "Q4_0")

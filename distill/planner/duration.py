@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from distill import plan
-from distill.budget import GENERATE_UNTIL, PASSES, measuring_seconds
-from distill.eval.timing import Timings
-from distill.models import TARGET_QUANT
+from distill.decode.timing import Timings
+from distill.families.shape import Shape
+from distill.generate import plan
+from distill.methods.files import TARGET_QUANT
 from distill.planner.brief import Brief
 from distill.planner.candidates import Candidate
 from distill.planner.hardware import Hardware
 from distill.planner.packing import packings
 from distill.planner.stand_in import weights_read
-from distill.shape import Shape
+from distill.util.budget import GENERATE_UNTIL, PASSES, measuring_seconds
 
 MEASURED, ESTIMATED, BUDGET = "measured", "estimated", "budget"
 

@@ -2,8 +2,8 @@
 
 from math import log
 
+from distill.families.shape import Shape
 from distill.planner.candidates import Candidate
-from distill.shape import Shape
 
 _LOSS_AT_4_BITS = {"eagle3": 0.005, "medusa": 0.005, "align": 0.04, "prune": 0.03}
 

@@ -10,10 +10,10 @@ from timeit import repeat
 
 import numpy as np
 
-from distill import machine
-from distill.errors import DistillError
 from distill.llamacpp import amx, gpu_layers_for, kernel
-from distill.machine import Placement
+from distill.util import machine
+from distill.util.errors import DistillError
+from distill.util.machine import Placement
 
 
 @dataclass(frozen=True)

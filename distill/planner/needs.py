@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from distill import plan
-from distill.machine import lacking
+from distill.formats.rundir import STAGES, stored_run
+from distill.generate import plan
 from distill.planner.duration import Clock, Duration
 from distill.planner.space import Q4_BYTES, Footprint, stored_parameters, target_bytes
-from distill.rundir import STAGES, stored_run
-from distill.units import show_bytes
+from distill.util.machine import lacking
+from distill.util.units import show_bytes
 
 _ENDLESS_DISK = 1 << 50
 

@@ -5,21 +5,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
 
-from distill import machine, plan
-from distill.cost import ON_GPU
-from distill.eval.drafting import drafter_for, load
-from distill.eval.timing import ROOM, Timings, time_steps
-from distill.families.eagle3 import HeadShape
+from distill.decode.cost import ON_GPU
+from distill.decode.timing import ROOM, Timings, time_steps
 from distill.families.llama import LLAMA
-from distill.hub import cache_home
+from distill.families.shape import Shape
+from distill.generate import plan
 from distill.llamacpp import Context, Model, gpu_layers_for
-from distill.models import TARGET_QUANT
+from distill.methods.eagle3.layout import HeadShape
+from distill.methods.files import TARGET_QUANT
+from distill.methods.loading import drafter_for, load
 from distill.planner.brief import Brief
 from distill.planner.candidates import Candidate
 from distill.planner.hardware import Processor
 from distill.planner.space import Q4_BYTES, Q8_BYTES, stored_parameters, target_bytes
 from distill.planner.stand_in import reduced, stand_in, weights_read
-from distill.shape import Shape
+from distill.util import machine
+from distill.util.files import cache_home
 
 _MOST_TARGET, _MOST_DRAFT = 1 << 30, 1 << 28  # parameters; beyond these, time goes by size
 _TEXT = 160  # tokens of context while timing

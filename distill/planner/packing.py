@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from distill import cost
-from distill.cache import Role, Sample, token_uses
-from distill.choices import remembered
-from distill.eval.drafters import Drafter
-from distill.eval.drafting import drafter_for, load
-from distill.eval.sampling import Sampler
-from distill.eval.timing import ROOM, time_steps
+from distill.decode import cost
+from distill.decode.drafters import Drafter
+from distill.decode.sampling import Sampler
+from distill.decode.timing import ROOM, time_steps
 from distill.export.convert import common_tokens, convert, tensor_types, vocabulary_keys
-from distill.families.eagle3 import HeadShape
-from distill.families.medusa import MedusaShape
+from distill.families.shape import Shape
+from distill.formats.cache import Role, Sample, token_uses
 from distill.llamacpp import Context, Model, gpu_layers_for
-from distill.machine import Placement, free_memory
-from distill.progress import progress
-from distill.shape import Shape
-from distill.weights import Weights, model_fingerprint
+from distill.methods.eagle3.layout import HeadShape
+from distill.methods.loading import drafter_for, load
+from distill.methods.medusa.layout import MedusaShape
+from distill.models.weights import Weights, model_fingerprint
+from distill.util.machine import Placement, free_memory
+from distill.util.progress import progress
+from distill.util.timed_choices import remembered
 
 _TYPES = (("Q8_0", "Q8_0"), ("Q8_0", "Q4_0"), ("Q4_0", "Q8_0"), ("Q4_0", "Q4_0"))
 _HEAD_TOKENS = 16384

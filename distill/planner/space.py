@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from distill import plan
-from distill.gguf_file import split_parts
+from distill.families.shape import Shape
+from distill.formats.gguf_file import split_parts
+from distill.generate import plan
+from distill.models.weights import Weights
 from distill.planner.brief import Brief
 from distill.planner.candidates import Candidate
 from distill.planner.hardware import Hardware
 from distill.planner.packing import packings
-from distill.shape import Shape
-from distill.weights import Weights
 
 Q8_BYTES, Q4_BYTES = 1.0625, 0.6  # for a weight
 

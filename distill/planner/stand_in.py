@@ -8,12 +8,12 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from distill.families.eagle3 import DRAFT_IDS, HeadShape
 from distill.families.family import Family
 from distill.families.metadata import write_metadata
-from distill.gguf_writer import Pending, blank_vocabulary, write_gguf
-from distill.machine import require_disk
-from distill.shape import Shape
+from distill.families.shape import Shape
+from distill.formats.gguf_writer import Pending, blank_vocabulary, write_gguf
+from distill.methods.eagle3.layout import DRAFT_IDS, HeadShape
+from distill.util.machine import require_disk
 
 
 def stand_in(family: Family, shape: Shape, quant: str, folder: Path) -> Path:

@@ -13,11 +13,11 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 
-from distill.errors import DistillError
 from distill.llamacpp import Interrupted
 from distill.server.guard import Guard, error_body, refusal
 from distill.server.requests import Chat, Completion, Request
 from distill.server.worker import Part, Worker
+from distill.util.errors import DistillError
 
 _LEAST_BODY, _BODY_PER_TOKEN = 1 << 20, 64  # bytes
 _MOST_WAITING = 256

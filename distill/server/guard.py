@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from distill.progress import printable
+from distill.util.progress import printable
 
 
 def error_body(status: int, message: str) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, Json, model_validator
 
-from distill.errors import BadValue
-from distill.eval.drafting import LONGEST_DRAFT
+from distill.data.reading.rows import DEEPEST_ROW, is_too_deep
 from distill.llamacpp.stock import LlamaGrammar
-from distill.reading.rows import DEEPEST_ROW, is_too_deep
+from distill.methods.loading import LONGEST_DRAFT
+from distill.util.errors import BadValue
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.cache import ROW, Role, Sample, joined, opening_of
+from distill.formats.cache import ROW, Role, Sample, joined, opening_of
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from distill.compute import team
-from distill.errors import Damaged
-from distill.files import atomic, check_format
+from distill.util.errors import Damaged
+from distill.util.files import atomic, check_format
 
 FORMAT = 3
 

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
-from distill.cache import Role, Sample
 from distill.compute import team
 from distill.compute.device import compute_dtype
+from distill.formats.cache import Role, Sample
 from distill.train import sharding
 from distill.train.batches import Batch
 from distill.train.checkpoint import save_student

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.budget import Allowance
-from distill.cache import Sample
 from distill.compute import team
-from distill.progress import note, progress
+from distill.formats.cache import Sample
 from distill.train import checkpoint
 from distill.train.batches import endless, grouped
 from distill.train.checkpoint import Position
 from distill.train.loss import Loss, divergence
 from distill.train.optimiser import Optimiser
 from distill.train.recipe import Recipe
-from distill.units import show_count
+from distill.util.budget import Allowance
+from distill.util.progress import note, progress
+from distill.util.units import show_count
 
 _FEWEST_STEPS, _LEAST_BATCH = 32, 700
 _CHECKS = 5

@@ -9,12 +9,12 @@ import pytest
 from scipy import stats
 
 import distill
+from distill.data.prompts import Prompt
 from distill.eval.figures import best_draft, interval, loops
 from distill.eval.measure import Trial, measure
+from distill.eval.report.verdict import verdict
 from distill.eval.stock_estimate import best_length
-from distill.eval.verdict import verdict
-from distill.machine import Placement
-from distill.prompts import Prompt
+from distill.util.machine import Placement
 
 
 def test_eval_gives_the_figures_and_keeps_text_as_text(gguf_of, tmp_path, command):

@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import distill
-from distill.gguf_file import GGUFFile
+from distill.formats.gguf_file import GGUFFile
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 SOURCE = Path(

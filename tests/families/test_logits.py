@@ -8,11 +8,11 @@ import torch
 
 import distill
 from distill.compute.linear import exact_linear
+from distill.generate.engines import TorchEngine
 from distill.llamacpp import Model
-from distill.models import write_student
-from distill.prune.cut import cut
-from distill.teacher.engines import TorchEngine
-from distill.weights import Weights
+from distill.methods.files import write_student
+from distill.methods.prune.cut import cut
+from distill.models.weights import Weights
 from tests import tiny
 
 CPU = torch.device("cpu")

@@ -8,7 +8,7 @@ from gguf import GGUFValue, GGUFValueType
 from distill import DistillError
 from distill.export.convert import vocabulary_keys
 from distill.export.tokenizer import load_vocabulary
-from distill.gguf_file import GGUFFile
+from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import Context, Model
 from tests import odd, tiny
 

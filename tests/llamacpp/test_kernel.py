@@ -15,16 +15,16 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import distill
-from distill.eval.drafting import Drafting
+from distill.data.prompts import built_in_prompts
+from distill.decode.sampling import Sampler
 from distill.eval.race import answer
-from distill.eval.sampling import Sampler
-from distill.gguf_file import GGUFFile
-from distill.gguf_writer import Pending, write_gguf
+from distill.formats.gguf_file import GGUFFile
+from distill.formats.gguf_writer import Pending, write_gguf
 from distill.llamacpp import Context, Model, amx, kernel, quantise
 from distill.llamacpp.skipping import without_layers
-from distill.models import as_gguf
-from distill.prompts import built_in_prompts
-from distill.template import Template
+from distill.llamacpp.template import Template
+from distill.methods.files import as_gguf
+from distill.methods.loading import Drafting
 from tests import tiny
 from tests.markov import CheapCosts
 from tests.stock import StockLlama

@@ -3,8 +3,8 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from distill.cache import joined
-from distill.prune.calibration import some_joined
+from distill.formats.cache import joined
+from distill.methods.prune.calibration import some_joined
 from distill.train.batches import endless
 from tests import tiny
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import llama_cpp
 
-from distill.errors import DistillError
 from distill.llamacpp.library import prepare
 from distill.llamacpp.native import build
-from distill.machine import free_memory
-from distill.progress import note
-from distill.units import show_bytes
+from distill.util.errors import DistillError
+from distill.util.machine import free_memory
+from distill.util.progress import note
+from distill.util.units import show_bytes
 
 SWITCH = "DISTILL_KERNEL"
 

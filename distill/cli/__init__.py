@@ -1,0 +1,270 @@
+"""The command line. Each command parses, calls one public function, and prints."""
+
+import io
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import distill
+from distill.util.errors import DistillError, DoesNotFit
+from distill.util.progress import note
+
+
+def _examples(*commands: str) -> str:
+    return "\n\n".join(["Examples:", *(f"distill {command}" for command in commands)])
+
+
+app = typer.Typer(
+    help="Make and measure speculative-decoding drafts for llama.cpp.",
+    epilog=_examples(
+        "plan --teacher model.gguf",
+        "run --teacher model.gguf --budget 30m --out runs/mine",
+        "serve --target model.gguf --draft runs/mine/draft.gguf",
+    ),
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_MODEL = "A hub id, a short name, a transformers folder or a GGUF."
+Model = Annotated[str, Option(help=_MODEL, metavar="MODEL")]
+Size = Annotated[str | None, Option(help="The student's parameters: 7b, 135M or 25%.")]
+Data = Annotated[
+    list[str] | None, Option(help="Prompts for the teacher to answer.", metavar="FILE")
+]
+Prompts = Annotated[str | None, Option(help="Measure on these, not the built-in.", metavar="FILE")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
+Threads = Annotated[int | None, Option(help="By default, the physical cores.")]
+GpuLayers = Annotated[int | None, Option(help="Layers to offload; -1 is all.")]
+DraftGpuLayers = Annotated[int | None, Option(help="The same for the draft.")]
+Context = Annotated[int, Option(help="The most tokens in a prompt and its answer.")]
+Draft = Annotated[str | None, Option(help="A model, lookup or self.")]
+DraftMax = Annotated[str, Option(help="Tokens drafted a step.", metavar="N|auto")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Out = Annotated[str | None, Option(help="The run folder; by default runs/TEACHER.")]
+Budget = Annotated[str | None, Option(help="Wall-clock time: 90s, 30m (default), 2h.")]
+Tokens = Annotated[str | None, Option(help="Instead of a budget, text to write: 200k.")]
+Method = Annotated[str, Option(help="prune, align, eagle3, medusa, or auto: the fastest here.")]
+Student = Annotated[str | None, Option(help="A small model to start from.", metavar="MODEL")]
+Target = Annotated[str | None, Option(help="The GGUF you will run.", metavar="GGUF")]
+TeacherUrl = Annotated[str | None, Option(help="A server to write its text.", metavar="URL")]
+Quant = Annotated[str, Option(help="The draft's quantisation, or auto: the fastest here.")]
+Against = Annotated[list[str] | None, Option(help="Measure it too.", metavar="DRAFT")]
+Accumulate = Annotated[int | None, Option(help="Batches in a step; by default, one a worker.")]
+Until = Annotated[str, Option(help="generate, prune, train, export or eval.")]
+
+
+@app.command(epilog=_examples("plan --teacher falcon-180b --size 7b --gpus 8xH100"))
+def plan(
+    teacher: Model,
+    size: Size = None,
+    out: Out = None,
+    data: Data = None,
+    budget: Budget = None,
+    tokens: Tokens = None,
+    method: Method = "auto",
+    student: Student = None,
+    target: Target = None,
+    teacher_url: TeacherUrl = None,
+    quant: Quant = "auto",
+    against: Against = None,
+    accumulate: Accumulate = None,
+    until: Until = "eval",
+    gpus: Annotated[str | None, Option(help="Plan for another machine: 8xH100.")] = None,
+    prompts: Prompts = None,
+    device: Device = "auto",
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    draft_gpu_layers: DraftGpuLayers = None,
+    context: Context = 4096,
+    seed: int = 0,
+    as_json: Json = False,
+) -> None:
+    """Show what run would make with the same options, and why."""
+    options = _options(locals())
+    for name in ("data", "against", "accumulate", "context", "seed"):
+        del options[name]  # none changes the plan
+    _print(distill.plan_run(**options), "show_plan", as_json)
+
+
+@app.command(epilog=_examples("run --teacher model.gguf --budget 60m --data requests.jsonl"))
+def run(
+    teacher: Model,
+    size: Size = None,
+    out: Out = None,
+    data: Data = None,
+    budget: Budget = None,
+    tokens: Tokens = None,
+    method: Method = "auto",
+    student: Student = None,
+    target: Target = None,
+    teacher_url: TeacherUrl = None,
+    quant: Quant = "auto",
+    against: Against = None,
+    accumulate: Accumulate = None,
+    until: Until = "eval",
+    prompts: Prompts = None,
+    device: Device = "auto",
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    draft_gpu_layers: DraftGpuLayers = None,
+    context: Context = 4096,
+    seed: int = 0,
+    as_json: Json = False,
+) -> None:
+    """Make a draft for a model and measure it. The same command resumes."""
+    options = _options(locals(), data=data or (), against=against or ())
+    try:
+        report = distill.run(**options)
+    except DoesNotFit as error:
+        _print(error.plan, "show_refused_plan", as_json)
+        raise
+    if report:  # under torchrun, only the first worker has one
+        _print(report, "show_report", as_json)
+
+
+@app.command(epilog=_examples("prune --teacher smollm2-360m --layers 24 --out pruned"))
+def prune(
+    teacher: Model,
+    out: Annotated[str, Option(help="A new transformers folder.", metavar="DIR")],
+    size: Size = None,
+    layers: Annotated[int | None, Option(help="Instead of a size: cut only the depth.")] = None,
+    data: Data = None,
+    tokens: Annotated[str, Option(help="How much text to measure importance on.")] = "12k",
+    device: Device = "auto",
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    seed: int = 0,
+    as_json: Json = False,
+) -> None:
+    """Cut a model down and repair it, without training."""
+    _print(distill.prune_model(**_options(locals(), data=data or ())), "show_pruning", as_json)
+
+
+@app.command(epilog=_examples("export distilgpt2 --match model.gguf --out draft.gguf"))
+def export(
+    model: Annotated[str, Argument(help=_MODEL)],
+    out: Annotated[str, Option(metavar="FILE.gguf")],
+    match: Annotated[str | None, Option(help="Take its vocabulary.", metavar="TARGET")] = None,
+    quant: Annotated[str | None, Option(help="F16, Q8_0, Q4_0, Q4_K_M and others.")] = None,
+    head_tokens: Annotated[str | None, Option(help="Draft only the commonest: 16k.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model as a GGUF."""
+    _print(distill.export_gguf(**_options(locals())), "show_export", as_json)
+
+
+@app.command(epilog=_examples("check --target model.gguf --draft draft.gguf"))
+def check(target: Model, draft: Model, as_json: Json = False) -> None:
+    """Say whether llama.cpp accepts a draft for a target. Exits 1 if not."""
+    result = distill.check_draft(target, draft)
+    _print(result, "show_check", as_json)
+    raise typer.Exit(0 if result["compatible"] else 1)
+
+
+@app.command("eval", epilog=_examples("eval --target model.gguf --draft draft.gguf --draft self"))
+def evaluate(
+    target: Model,
+    drafts: Annotated[
+        list[str], Option("--draft", help="A model, lookup or self.", metavar="DRAFT")
+    ],
+    prompts: Prompts = None,
+    limit: Annotated[int | None, Option(help="Use only the first N prompts.")] = None,
+    max_tokens: int = 96,
+    temperature: float = 0.0,
+    draft_max: DraftMax = "auto",
+    report: Annotated[str | None, Option(help="Also write a page.", metavar="FILE.html")] = None,
+    device: Device = "auto",
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    draft_gpu_layers: DraftGpuLayers = None,
+    context: Context = 4096,
+    seed: int = 0,
+    as_json: Json = False,
+) -> None:
+    """Race drafts against plain decoding."""
+    options = _options(locals(), draft_max=_length(draft_max))
+    _print(distill.evaluate(**options), "show_report", as_json)
+
+
+@app.command(epilog=_examples("chat --target model.gguf --draft draft.gguf Hello"))
+def chat(
+    target: Model,
+    prompt: Annotated[
+        str | None, Argument(help="Without one, each line of input is a turn.")
+    ] = None,
+    draft: Draft = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    max_tokens: int | None = None,
+    temperature: float = 0.7,
+    draft_max: DraftMax = "auto",
+    colour: Annotated[
+        bool, Option("--colour", "--color", help="Accepted tokens in green.")
+    ] = False,
+    device: Device = "auto",
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    draft_gpu_layers: DraftGpuLayers = None,
+    context: Context = 4096,
+    seed: int | None = None,
+    as_json: Json = False,
+) -> None:
+    """Talk to a model, and see how fast it answers."""
+    result = distill.chat(**_options(locals(), draft_max=_length(draft_max), quiet=as_json))
+    if as_json:
+        print(json.dumps(result, indent=2))
+
+
+@app.command(epilog=_examples("serve --target model.gguf --draft draft.gguf"))
+def serve(
+    target: Model,
+    draft: Draft = None,
+    draft_max: DraftMax = "auto",
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: Annotated[str | None, Option(help="Require it.", envvar="DISTILL_API_KEY")] = None,
+    device: Device = "auto",
+    threads: Threads = None,
+    gpu_layers: GpuLayers = None,
+    draft_gpu_layers: DraftGpuLayers = None,
+    context: Context = 4096,
+    seed: Annotated[int | None, Option(help="For requests that give none.")] = None,
+) -> None:
+    """Serve a model with its draft, in OpenAI's protocol."""
+    distill.serve(**_options(locals(), draft_max=_length(draft_max)))
+
+
+def _length(draft_max: str) -> int | None:
+    if draft_max != "auto" and not draft_max.isdecimal():
+        raise DistillError(f"--draft-max is {draft_max}. Give a number, or auto.")
+    return None if draft_max == "auto" else int(draft_max)
+
+
+def _options(arguments: dict[str, Any], **parsed: Any) -> dict[str, Any]:
+    """A command's flags are its function's keywords."""
+    return {name: value for name, value in arguments.items() if name != "as_json"} | parsed
+
+
+def _print(result: dict[str, Any], show: str, as_json: bool) -> None:
+    from distill.cli import display
+
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        getattr(display, show)(result)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may say what the locale can't spell
+    try:
+        app(prog_name="distill")  # typer turns Ctrl-C into exit 130
+    except DistillError as error:
+        note(f"error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        note(f"error: {error}. Check the path, its permissions and the free disk, then repeat.")
+        sys.exit(2)

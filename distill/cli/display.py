@@ -1,0 +1,110 @@
+"""Results, for a terminal."""
+
+import sys
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from distill.eval.report import plan_tables, tables, verdict
+from distill.util.progress import printable
+from distill.util.units import show_bytes, show_count
+
+
+def show_report(report: dict[str, Any]) -> None:
+    if "drafts" not in report:
+        _say(f"Stopped after {list(report['run']['stages'])[-1]}. Repeat without --until to go on.")
+        return
+    if "run" in report:
+        for label, value in tables.run_card(report):
+            _say(f"{label:<9} {value}")
+    _table(tables.drafts_table(report))
+    if len(report["drafts"][0]["by_category"]) > 1:
+        _say("Speed-up (agreement) by category:")
+        _table(tables.categories_table(report))
+    _say(tables.conditions(report), *verdict.cautions(report), "")
+    _say(f"Verdict: {verdict.verdict(report)}", style="bold")
+    for draft in verdict.worth_running(report):
+        stock = ", or in stock llama-server" * ("llama-server" in draft["commands"])
+        _say("", f"To run {draft['name']} in our decoder{stock}:")
+        _say(*(f"  {command}" for command in draft["commands"].values()))
+    if "run" in report:
+        _say("", f"The draft, its model card and report.html are in {report['run']['folder']}")
+
+
+def show_plan(plan: dict[str, Any], with_ways_out: bool = True) -> None:
+    _table(plan_tables.candidates_table(plan))
+    _say(plan_tables.conditions(plan), "")
+    _say(f"Plan: {' '.join(plan['why'])}", style="bold")
+    _say("", *(f"{name:<9}{tables.shape_line(plan[name])}" for name in ("teacher", "student")))
+    _table(plan_tables.stages_table(plan))
+    _say(plan_tables.stages_conditions(plan))
+    if plan["reasons"]:
+        _say("", *(f"It does not fit: it {reason}." for reason in plan["reasons"]), style="bold")
+        _say(*(f"  - {way}" for way in plan["ways_out"] if with_ways_out))
+
+
+def show_refused_plan(plan: dict[str, Any]) -> None:
+    """The error that follows has the ways out."""
+    show_plan(plan, with_ways_out=False)
+
+
+def show_pruning(report: dict[str, Any]) -> None:
+    importance = report["layer_importance"]
+    student_layer = [
+        number for number, (start, end) in enumerate(report["spans"]) for _ in range(start, end)
+    ]
+    rows = [
+        [
+            str(layer),
+            str(student_layer[layer]),
+            f"{share:.1%}",
+            ("#" * round(30 * share / max(importance))).ljust(30, "."),
+        ]
+        for layer, share in enumerate(importance)
+    ]
+    _table([["teacher layer", "goes into", "importance", ""], *rows])
+    teacher, student = (show_count(report[name]["parameters"]) for name in ("teacher", "student"))
+    _say(
+        f"Parameters: {teacher} before, {student} after",
+        "Perplexity on held-out teacher text: {before:.2f} before, {after:.2f} after".format(
+            **report["perplexity"]
+        ),
+        f"Wrote {report['out']}",
+    )
+
+
+def show_export(report: dict[str, Any]) -> None:
+    types = ", ".join(f"{share:.0%} {kind}" for kind, share in report["types"].items())
+    _say(f"Wrote {report['out']}: {show_bytes(report['bytes'])}, {types}")
+
+
+def show_check(report: dict[str, Any]) -> None:
+    from distill.llamacpp.head import head_refusal
+    from distill.methods.files import refusal
+
+    if report["compatible"]:
+        _say(f"{report['draft']} can draft for {report['target']}.")
+    else:
+        explain = head_refusal if report["head"] else refusal
+        _say(explain(report["target"], report["draft"], report["problems"]))
+
+
+def _console() -> Console:
+    return Console(
+        markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160
+    )
+
+
+def _say(*lines: str, style: str | None = None) -> None:
+    _console().print(printable("\n".join(lines)), style=style, soft_wrap=True)
+
+
+def _table(rows: tables.Rows) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for number, title in enumerate(rows[0]):
+        table.add_column(printable(title), justify="right" if number else "left", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*map(printable, row))
+    _console().print(table)

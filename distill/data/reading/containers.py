@@ -1,0 +1,102 @@
+"""From a file, a folder or a hub data set to its rows."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from distill.data.reading.json_rows import json_rows
+from distill.data.reading.rows import Row, Skipped
+from distill.data.reading.table_rows import table_rows
+from distill.data.reading.text import NotText, lines, opened
+from distill.util.errors import DistillError, require_extra
+
+_JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+_STRUCTURED = (*_JSON, *_TABLES, ".parquet")
+_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]*))?(?::([\w.-]+))?")
+_PASSAGE = 2000  # characters of a document
+
+
+def rows_of(source: str | Path, skipped: Skipped) -> Iterator[Row]:
+    if (path := Path(source).expanduser()).is_dir():
+        return _folder_rows(path, skipped)
+    if path.exists():
+        return _file_rows(path, skipped)
+    named = _HUB.fullmatch(str(source))
+    if not named or _suffix(path) in (*_STRUCTURED, ".txt") or Path(path.parts[0]).exists():
+        raise DistillError(
+            f"there is no file at {source}. Give a file of prompts, a folder of documents, "
+            "or a hub data set as owner/name."
+        )
+    repo, subset, split = named.groups()
+    return _dataset_rows(repo, split, repo, subset or None)
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _file_rows(path: Path, skipped: Skipped) -> Iterator[Row]:
+    if not path.is_file():
+        raise DistillError(f"{path} is not a plain file. Save it as one first.")
+    with path.open("rb") as file:
+        if file.read(4) == b"PAR1":
+            yield from _dataset_rows(str(path), None, "parquet", data_files=_literal(path))
+            return
+    with opened(path) as text:
+        suffix, start = _suffix(path), text.read(4096).lstrip()[:1]
+    with opened(path) as text:
+        if suffix in _TABLES:
+            yield from table_rows(lines(text, path), path, skipped)
+        elif suffix in _JSON or (suffix != ".txt" and start in ("[", "{")):
+            yield from json_rows(text, path, skipped)
+        else:
+            for number, line in enumerate(lines(text, path), 1):
+                if line.strip():
+                    yield Row(f"{path}, line {number}", line.removesuffix("\n"))
+
+
+def _literal(path: Path) -> str:
+    """`datasets` takes a name as a pattern."""
+    return re.sub(r"([\[*?])", r"[\1]", str(path.absolute()))
+
+
+def _folder_rows(folder: Path, skipped: Skipped) -> Iterator[Row]:
+    for path in sorted(folder.rglob("*")):
+        if not path.is_file() or any(p.startswith(".") for p in path.relative_to(folder).parts):
+            continue
+        try:
+            structured = _suffix(path) in _STRUCTURED
+            yield from _file_rows(path, skipped) if structured else _passages(path)
+        except NotText:
+            skipped.add("files that are not text", str(path))
+
+
+def _passages(path: Path) -> Iterator[Row]:
+    """A long document is parted between paragraphs, or failing that between lines."""
+    passage = ""
+    with opened(path) as text:
+        for line in chain(iter(lambda: text.readline(_PASSAGE), ""), [""]):
+            passage += line
+            if not line or len(passage) > _PASSAGE * (2 if line.strip() else 1):
+                if passage.strip():
+                    yield Row(str(path), passage.strip("\n"))
+                passage = ""
+
+
+def _dataset_rows(name: str, split: str | None, *what: Any, **options: Any) -> Iterator[Row]:
+    require_extra("data", f"reading {name}")
+    import datasets
+
+    try:
+        splits = datasets.load_dataset(*what, streaming=True, **options)
+        split = split or ("train" if "train" in splits else next(iter(splits)))
+        for number, row in enumerate(splits[split].decode(False), 1):
+            yield Row(f"{name}, row {number}", row)
+    except Exception as error:  # the library and pyarrow raise many kinds
+        cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+        raise DistillError(
+            f"{name} can't be read ({cause}). Check the file, or the name owner/name:subset:split "
+            "and the connection."
+        ) from None

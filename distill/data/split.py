@@ -1,0 +1,107 @@
+"""The user's `--data`, kept on disk and split into rows to train on and rows to measure on."""
+
+import hashlib
+import json
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from distill.data.prompts import Prompt, stream_prompts
+from distill.util.files import cache_home, digest
+from distill.util.progress import note
+
+_MOST_HELD_OUT, _HELD_OUT_EVERY = 24, 5
+
+
+class Spool:
+    """Prompts in a nameless file. Memory holds 8 bytes for each."""
+
+    def __init__(self, prompts: Iterable[Prompt]) -> None:
+        cache_home().mkdir(parents=True, exist_ok=True)  # the system's own folder may be in memory
+        self._file = tempfile.TemporaryFile(dir=cache_home())  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts = array("Q")
+        for prompt in prompts:
+            self._starts.append(self._file.tell())
+            self._file.write(json.dumps([prompt.messages, prompt.category]).encode() + b"\n")
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, number: int) -> Prompt:
+        self._file.seek(self._starts[number])
+        return Prompt(*json.loads(self._file.readline()))
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return map(self.__getitem__, range(len(self)))
+
+
+class Data:
+    """`held_out_rows` of None is as many as it can spare."""
+
+    def __init__(
+        self,
+        sources: Sequence[str | Path],
+        measured: Sequence[Prompt] = (),
+        held_out_rows: int | None = 0,
+    ) -> None:
+        exact, copies = {repr(prompt.messages) for prompt in measured}, 0
+
+        def others() -> Iterator[Prompt]:
+            nonlocal copies
+            for source in [sources] if isinstance(sources, str | Path) else sources:
+                for prompt in stream_prompts(source):
+                    copies += (is_copy := repr(prompt.messages) in exact)
+                    if not is_copy:
+                        yield prompt
+
+        rows = Spool(others())
+        self.fingerprint, self.held_out = _fingerprint(rows), hold_out(rows, held_out_rows)
+        kept_apart = {_gist(prompt) for prompt in (*measured, *self.held_out)}
+
+        def trainable() -> Iterator[Prompt]:
+            nonlocal copies
+            for prompt in rows:
+                copies += (leaks := _leaks(prompt, kept_apart))
+                if not (leaks or prompt.is_blank):
+                    yield prompt
+
+        self.training = Spool(trainable())
+        if copies:
+            note(f"Left {copies} rows of --data out of training, because they are measured on.")
+
+
+def hold_out(prompts: Iterable[Prompt], count: int | None) -> list[Prompt]:
+    """Distinct rows to measure on, whatever the file's order."""
+    first: dict[str, Prompt] = {}
+    for prompt in prompts:
+        first[digest(prompt.messages)] = prompt
+        if len(first) > _MOST_HELD_OUT * _HELD_OUT_EVERY:
+            del first[max(first)]
+    count = len(first) // _HELD_OUT_EVERY if count is None else count
+    return [first[key] for key in sorted(first)[:count]] if count > 1 else []
+
+
+def _fingerprint(prompts: Iterable[Prompt]) -> str:
+    """The `digest` of a list of their messages, without making the list."""
+    state = hashlib.sha256(b"[[")
+    for number, prompt in enumerate(prompts):
+        state.update(b", " * bool(number) + json.dumps(prompt.messages, sort_keys=True).encode())
+    state.update(b"]]")
+    return state.hexdigest()[:16]
+
+
+def _gist(prompt: Prompt) -> tuple[str, ...]:
+    """The system's words, then each of the user's turns, whatever their case and spacing."""
+    said = [(m["role"], " ".join(m["content"].casefold().split())) for m in prompt.messages]
+    system = "".join(text for role, text in said if role == "system")
+    return system, *(text for role, text in said if role == "user")
+
+
+def _leaks(prompt: Prompt, gists: set[tuple[str, ...]]) -> bool:
+    """Also if it only adds a system turn to one of these, or goes on from one."""
+    system, *turns = _gist(prompt)
+    longest = min(len(turns), max(map(len, gists), default=0))
+    return any((own, *turns[: n + 1]) in gists for own in (system, "") for n in range(longest))

@@ -1,0 +1,1 @@
+"""This is the speculative decoder. Start with `decoder.py`, which holds its loop."""

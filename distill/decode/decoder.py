@@ -1,0 +1,61 @@
+"""The decoding loop: propose a tree, verify it in one batch, and walk down it."""
+
+from collections.abc import Iterator
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from distill.decode.proposers import Proposer
+from distill.decode.sampling import Sampler
+from distill.decode.speculation import Speculation, count_step, count_token
+from distill.decode.tree import Node, as_batch
+from distill.llamacpp import Context
+from distill.util.tokens import shared_prefix
+
+
+class Token(NamedTuple):
+    id: int
+    logits: np.ndarray  # that it was chosen from; valid until the next token
+
+
+def decode(
+    target: Context,
+    prompt: list[int],
+    wanted: int,
+    sampler: Sampler,
+    proposer: Proposer,
+    counts: Speculation,
+) -> Iterator[Token]:
+    """Each token is chosen only when it is asked for, so the caller can stop anywhere.
+
+    It drafts toward `wanted` tokens, and goes on plainly from there until the context is full.
+    Whatever part of the prompt `target` already holds is not read again.
+    """
+    began = perf_counter()
+    context, end = list(prompt), min(len(prompt) + wanted, target.size + 1)
+    target.rewind(held := shared_prefix([target.tokens[0], prompt[:-1]]))
+    logits, node, row = target.feed(prompt[held:]), Node(prompt[-1]), 0
+    proposer.begin(context, end - len(context), sampler)
+    while True:
+        child = node.reveal(sampler.choose(logits[row], node.draw))
+        if len(context) == len(prompt):
+            counts.reused_tokens += held
+            counts.prompt_tokens += len(prompt) - held
+            counts.prompt_seconds += perf_counter() - began
+        else:
+            count_token(counts, child, perf_counter() - began)
+        context.append(child.token)
+        yield Token(child.token, logits[row])
+        if len(context) > target.size:
+            return
+        began = perf_counter()
+        if child.row is not None:
+            node, row = child, child.row
+            target.follow(row)
+        else:
+            nodes = proposer.propose(context, max(end - len(context), 1), target.room - 1, sampler)
+            started = perf_counter()
+            logits, node, row = target.feed_tree(*as_batch(nodes)), nodes[0], 0
+            proposer.verified(nodes, perf_counter() - started)
+            count_step(counts, nodes)

@@ -1,0 +1,80 @@
+"""A model with another vocabulary than the target's."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from distill.decode.drafters.model import ModelDrafter
+from distill.decode.drafters.translation import Translation
+from distill.decode.sampling import Guess, Sampler
+from distill.llamacpp import Spelling
+
+_LIKELIEST = 24  # of the draft's tokens, that are translated for one guess
+
+
+class ForeignDrafter:
+    """Each of its tokens votes for the target's token that would start the same text.
+
+    The text may end inside one of the draft's tokens, as " 19" does in " 1984". So the tokens that
+    could have stood in place of its last one, and go further, vote too.
+    """
+
+    def __init__(self, model: ModelDrafter, target: Spelling, draft: Spelling) -> None:
+        self._model, self._draft, self._vocab = model, draft, len(target.pieces)
+        self._translation, self._settled = Translation(target, draft), 0
+
+    def align(self, context: list[int], settled: int) -> None:
+        self._settled = min(self._settled, settled)
+
+    def backlog(self, context: list[int]) -> int:
+        return self._model.backlog(self._translated(context))
+
+    def skim(self, context: list[int], last: int) -> None:
+        self._model.skim(self._translated(context), last)
+
+    def read(self, context: list[int]) -> None:
+        self._model.read(self._translated(context))
+
+    def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
+        return sampler.guess(self._logits(context))
+
+    def forecast(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
+        probs = np.zeros((rows, self._vocab), np.float32)
+        for row in range(rows):
+            logits = self._logits(context[: len(context) - rows + row + 1])
+            if np.isfinite(logits).any():
+                probs[row] = sampler.probs(logits)
+        return probs
+
+    def _translated(self, context: list[int]) -> list[int]:
+        unchanged = self._translation.follow(context, min(self._settled, len(context)))
+        self._settled = len(context)
+        self._model.align(self._translation.tokens, unchanged)
+        return self._translation.tokens
+
+    def _logits(self, context: list[int]) -> np.ndarray:
+        logits = np.full(self._vocab, -np.inf, np.float32)
+        if votes := self._votes(self._translated(context)):
+            logits[list(votes)] = np.log(np.maximum(list(votes.values()), 1e-30))
+        return logits
+
+    def _votes(self, own: list[int]) -> dict[int, float]:
+        votes: dict[int, float] = defaultdict(float)
+
+        def cast(tokens: np.ndarray, log_odds: np.ndarray, offset: int) -> None:
+            best = np.argpartition(log_odds, -min(_LIKELIEST, len(tokens)))[-_LIKELIEST:]
+            odds = np.exp(log_odds[best].clip(max=50))
+            for token, weight in zip(tokens[best].tolist(), odds.tolist(), strict=True):
+                if (choice := self._translation.in_target(token).get(offset)) is not None:
+                    votes[choice] += weight
+
+        if not own:
+            return votes
+        longer = self._draft.extensions(own[-1])[: None if len(own) > 1 else 0]
+        rows = self._model.logits(own, 1 + bool(len(longer)))
+        if len(longer) and np.isfinite(exact := rows[0, own[-1]]):
+            cast(longer, rows[0, longer] - exact, len(self._draft.pieces[own[-1]]))
+        if np.isfinite(most := rows[-1].max()):
+            after = rows[-1] - most
+            cast(np.arange(len(after)), after - np.log(np.exp(after).sum()), 0)
+        return {token: weight for token, weight in votes.items() if weight > 0}

@@ -1,0 +1,22 @@
+"""Whatever decides which tokens to verify in each step."""
+
+from distill.decode.sampling import Sampler
+from distill.decode.tree import Node
+
+
+class Proposer:
+    """This one proposes nothing, which is plain decoding."""
+
+    def begin(self, prompt: list[int], left: int, sampler: Sampler) -> None:
+        """An answer of up to `left` tokens starts. From here on, each context extends the last."""
+
+    def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
+        """The root, then up to `room` drafted tokens, at depths under `left`. Parents come first.
+
+        A node that has a draw must be among them: leaving it out after seeing the draw would bias
+        the sampling.
+        """
+        return [Node(context[-1])]
+
+    def verified(self, nodes: list[Node], seconds: float) -> None:
+        """How long the target took over them."""

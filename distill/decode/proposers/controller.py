@@ -1,0 +1,178 @@
+"""Decides, step by step, what is worth drafting and what is worth verifying.
+
+A choice is worth the tokens that it is expected to give, less the tokens that its time would have
+given at the current pace. Maximising that in every step maximises tokens a second in the long run.
+"""
+
+import math
+from functools import cache
+from itertools import accumulate
+from operator import sub
+from time import perf_counter
+
+from distill.decode.cost import LARGEST_BATCH, Costs
+from distill.decode.drafters import NeuralDrafter
+from distill.decode.drafters.lookup import LookupDrafter
+from distill.decode.proposers import Proposer
+from distill.decode.proposers.odds import Odds
+from distill.decode.proposers.record import Record
+from distill.decode.sampling import Sampler
+from distill.decode.tree import Node
+
+_HOPELESS = 0.06  # a path's chance, below which it is not extended
+_SURE = 0.8  # lookup's chance, above which the model is not asked
+_FORESIGHT = 3  # passes of the draft that are planned ahead
+_RUNNER_UP = 0.4  # how often the second guess is right, where the first is not
+_COPY_GOES_ON = 0.7
+_PACE_RATE = 0.015
+_TYPICAL_ANSWER, _SKIMMED = 200, 24  # tokens
+
+
+class Controller(Proposer):
+    """Merges lookup's guesses with the model's, if there is a model. `branches` allows a tree."""
+
+    def __init__(
+        self,
+        lookup: LookupDrafter,
+        model: NeuralDrafter | None,
+        costs: Costs,
+        branches: bool = True,
+    ) -> None:
+        self.costs, self.record = costs, Record()
+        self._lookup, self._model, self.branches = lookup, model, branches
+        self._odds = cache(lambda greedy, drawn: Odds(drawn))
+        self._tokens_per_step, self._cost_per_step, self._passes = 1.0, 1.0, 0
+        self._prices: list[float] = []  # of verifying, in tokens, by how many are drafted
+        self._start = self._settled = 0
+
+    def begin(self, prompt: list[int], left: int, sampler: Sampler) -> None:
+        self._start = self._settled = 0
+        self._align(prompt)
+        self._start = len(prompt)
+        self._lookup.read(prompt)
+        self._set_prices(LARGEST_BATCH)
+        if self._model and self._pays_to_read(self._model, prompt, left - 1):
+            began, backlog = perf_counter(), self._model.backlog(prompt)
+            self._model.read(prompt)
+            if backlog > 2:
+                self.costs.timed_draft(backlog, perf_counter() - began)
+
+    def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
+        self._align(context)
+        self._set_prices(room)
+        odds, model = self._odds(sampler.greedy, sampler.draws), self._ready_model(context, left)
+        root = tip = Node(context[-1])
+        drafted: list[Node] = []
+        line, drawn, self._passes = [root], 0, 0
+        while tip.depth < (deepest := min(left, len(self._prices)) - 1) and tip.chance > _HOPELESS:
+            match = self._lookup.match(context)
+            chances = {match.token: odds.of_match(tip, match)} if match else {}
+            if model and (copied := sum(chances.values())) < _SURE:
+                forced = self.record.on_trial and tip is root
+                if forced or self._gain(drafted, tip, copied, deepest - tip.depth) > 0:
+                    chances = self._ask(model, context, sampler, odds, tip, chances)
+                    drawn = tip.depth if tip.draw else drawn
+                else:
+                    model = None
+            if not chances:
+                break
+            ranked = sorted(chances, key=chances.__getitem__, reverse=True)
+            children = [tip.grow(t, chances[t]) for t in ranked[: None if self.branches else 1]]
+            drafted += children
+            line.append(tip := children[0])
+            context.append(tip.token)
+        del context[self._settled :]
+        return self._best_batch(line[: drawn + 1], drafted)
+
+    def verified(self, nodes: list[Node], seconds: float) -> None:
+        self.costs.timed_verify(len(nodes) - 1, seconds)
+        cost = self.costs.verify[len(nodes) - 1] + self._passes * self.costs.draft
+        tokens = sum(node.chance for node in nodes)
+        self._tokens_per_step += _PACE_RATE * (tokens - self._tokens_per_step)
+        self._cost_per_step += _PACE_RATE * (cost - self._cost_per_step)
+        if not self._passes:
+            self.record.idled(cost)
+
+    @property
+    def _pace(self) -> float:
+        """Tokens in the time of a plain step."""
+        return max(self._tokens_per_step / self._cost_per_step, 1.0)
+
+    def _align(self, context: list[int]) -> None:
+        self._lookup.align(context, self._settled)
+        if self._model:
+            self._model.align(context, self._settled)
+        self._settled = len(context)
+
+    def _set_prices(self, room: int) -> None:
+        pace = self._pace
+        self._prices = [pace * cost for cost in self.costs.verify[: room + 1]]
+
+    def _best_batch(self, required: list[Node], drafted: list[Node]) -> list[Node]:
+        """The likeliest nodes, as many as pay. No child is likelier than its parent."""
+        rest = sorted((n for n in drafted if n not in required), key=lambda n: -n.chance)
+        nodes = required + rest
+        worths = list(map(sub, accumulate(node.chance for node in nodes), self._prices))
+        return nodes[: max(range(len(required) - 1, len(worths)), key=worths.__getitem__) + 1]
+
+    def _worth(self, chances: list[float]) -> float:
+        return max(map(sub, accumulate(sorted(chances, reverse=True), initial=1), self._prices))
+
+    def _gain(self, drafted: list[Node], tip: Node, copied: float, depth: int) -> float:
+        """What asking the model at `tip` should add to taking lookup's word, with its chance."""
+        known, skill = [node.chance for node in drafted], self.record.skill
+        without = self._worth(
+            known + [tip.chance * copied * _COPY_GOES_ON**n for n in range(min(depth, 3))]
+        )
+        right, price = copied + (1 - copied) * skill, self._pace * self.costs.draft
+        spread = skill * (1 - right)  # A model without skill can't judge lookup's token either.
+        gain = 0.0
+        for first in (right + spread, right - spread):  # its confidence will show which
+            chances, reach, best = list(known), tip.chance, -math.inf
+            for passes, chance in enumerate([first, *[skill] * (min(depth, _FORESIGHT) - 1)], 1):
+                second = (1 - chance) * skill * _RUNNER_UP * self.branches
+                chances += (reach * chance, reach * second)
+                best = max(best, self._worth(chances) - passes * price)
+                reach *= chance
+            gain += (best - without) / 2
+        return gain
+
+    def _pays_to_read(self, model: NeuralDrafter, context: list[int], left: int) -> bool:
+        """Whether the rest of the answer should repay the model's catching up."""
+        expected = min(left, max(_TYPICAL_ANSWER, len(context) - self._start))
+        steps = expected / max(self._tokens_per_step, 1 + self.record.skill)
+        price = self._pace * self.costs.read * (model.backlog(context) - 1)
+        return steps * self._gain([], Node(0), 0, left - 1) > price
+
+    def _ready_model(self, context: list[int], left: int) -> NeuralDrafter | None:
+        model = self._model
+        if not model:
+            return None
+        if not self.record.on_trial:
+            if model.backlog(context) <= 2 or self._pays_to_read(model, context, left):
+                return model
+            reading = self.costs.read * min(model.backlog(context), 2 * _SKIMMED)
+            if not self.record.start_trial(reading, self.costs.draft):
+                return None
+        model.skim(context, _SKIMMED)
+        return model
+
+    def _ask(
+        self,
+        model: NeuralDrafter,
+        context: list[int],
+        sampler: Sampler,
+        odds: Odds,
+        node: Node,
+        copied: dict[int, float],
+    ) -> dict[int, float]:
+        began, backlog = perf_counter(), model.backlog(context)
+        guess = model.guess(context, sampler)
+        self.costs.timed_draft(backlog, perf_counter() - began)
+        self._passes += 1
+        first = guess.token if guess else None
+        node.learners.append(lambda token: self.record.judge(token == first))
+        if not guess:
+            return copied
+        node.asked, node.draw = True, guess.draw
+        return odds.of_guess(node, guess, copied)

@@ -1,0 +1,29 @@
+"""A chain of one length from one drafter, as llama-server drafts."""
+
+from distill.decode.drafters import Drafter, NeuralDrafter
+from distill.decode.proposers import Proposer
+from distill.decode.sampling import Sampler
+from distill.decode.tree import Node
+
+
+class FixedLength(Proposer):
+    def __init__(self, drafter: Drafter, length: int) -> None:
+        self._drafter, self._length, self._settled = drafter, length, 0
+        self._neural = isinstance(drafter, NeuralDrafter)
+
+    def begin(self, prompt: list[int], left: int, sampler: Sampler) -> None:
+        self._drafter.align(prompt, 0)
+        self._drafter.read(prompt)
+        self._settled = len(prompt)
+
+    def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
+        self._drafter.align(context, self._settled)
+        self._settled, nodes = len(context), [Node(context[-1])]
+        for _ in range(min(self._length, left - 1, room)):
+            if not (guess := self._drafter.guess(context, sampler)):
+                break
+            nodes[-1].draw, nodes[-1].asked = guess.draw, self._neural
+            nodes.append(nodes[-1].grow(guess.token))
+            context.append(guess.token)
+        del context[self._settled :]
+        return nodes

@@ -1,0 +1,65 @@
+"""Short timings of a target's batches and of drafters' passes, for predicting speed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from distill.decode.cost import LARGEST_BATCH
+from distill.decode.drafters import Drafter
+from distill.decode.sampling import Guess, Sampler
+from distill.llamacpp import Context
+
+ROOM = 2 * LARGEST_BATCH  # that the target needs beyond its text
+
+_SIZES = (1, 2, 3, 4, 1, 6, 8, LARGEST_BATCH)
+_ROUNDS = 3
+_PASSES = 2  # of a drafter, between two of the target
+
+
+@dataclass(frozen=True)
+class Timings:
+    step: float  # seconds for one plain token
+    verify: list[float]  # in plain steps, by how many tokens are drafted
+    drafts: list[float]  # one pass of each drafter, in plain steps
+
+
+class _Blind(Sampler):
+    """Stand-in models give equal logits, which take far longer to rank than real ones."""
+
+    def guess(self, logits: np.ndarray) -> Guess | None:
+        return None
+
+
+def time_steps(target: Context, drafters: Sequence[Drafter] = ()) -> Timings:
+    """After the text that `target` holds. They take turns, so caches are as cold as in decoding."""
+    text = list(target.tokens[0])
+    batches: dict[int, list[float]] = {size: [] for size in _SIZES}
+    passes: list[list[float]] = [[] for _ in drafters]
+    for drafter in drafters:
+        drafter.align(text, 0)
+        drafter.read(text)
+    for turn in range(max(_ROUNDS * len(_SIZES), 5 * len(drafters))):
+        tokens = text[:1] * min(size := _SIZES[turn % len(_SIZES)], target.room)
+        began = perf_counter()
+        target.feed(tokens, len(tokens))
+        batches[size].append(perf_counter() - began)
+        if drafters:
+            target.rewind(len(text) + 1)
+            passes[turn % len(drafters)].append(_drafting(drafters[turn % len(drafters)], text))
+        target.rewind(len(text))
+    sizes = sorted(batches)
+    seconds = np.interp(np.arange(LARGEST_BATCH) + 1, sizes, [np.median(batches[n]) for n in sizes])
+    step = float(seconds[0])
+    verify = np.maximum(seconds / step, 1).tolist()
+    return Timings(step, verify, [float(np.median(times)) / step for times in passes])
+
+
+def _drafting(drafter: Drafter, text: list[int]) -> float:
+    contexts = [text + text[:1] * (2 + n) for n in range(_PASSES)]
+    began = perf_counter()
+    drafter.align(text, len(text))
+    for context in contexts:
+        drafter.guess(context, _Blind(0, 0))
+    return (perf_counter() - began) / _PASSES

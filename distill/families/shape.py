@@ -1,0 +1,88 @@
+"""A decoder-only transformer, described without reference to any file format."""
+
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from distill.formats.gguf_file import Dims
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    ffn: int
+    vocab: int
+    context: int
+    norm_eps: float
+    tied: bool
+    # transformers' `rope_parameters`; empty where positions are a learned table.
+    rope: dict[str, Any] = field(default_factory=dict, hash=False)
+    gated: bool = True  # SwiGLU, else GELU
+    layer_norm: bool = False  # LayerNorm with a bias, else RMSNorm
+    parallel: bool = False  # attention and FFN both read the block's input
+    shared_norm: bool = False  # ... through one norm
+    qk_norm: bool = False
+    biased: tuple[str, ...] = ()  # the linear maps that have a bias
+
+    @property
+    def group(self) -> int:
+        """Query heads per KV head."""
+        return self.heads // self.kv_heads
+
+    def block_tensors(self) -> dict[str, Dims]:
+        """One block's tensors. Matrices are [out, in]."""
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        linears = {
+            "q": (queries, self.hidden),
+            "k": (keys, self.hidden),
+            "v": (keys, self.hidden),
+            "o": (self.hidden, queries),
+            **({"gate": (self.ffn, self.hidden)} if self.gated else {}),
+            "up": (self.ffn, self.hidden),
+            "down": (self.hidden, self.ffn),
+        }
+        tensors = self._norm("attn_norm") | ({} if self.shared_norm else self._norm("ffn_norm"))
+        tensors |= {f"{name}.weight": dims for name, dims in linears.items()}
+        tensors |= {f"{name}.bias": linears[name][:1] for name in self.biased}
+        if self.qk_norm:
+            tensors |= dict.fromkeys(("q_norm.weight", "k_norm.weight"), (self.head_size,))
+        return tensors
+
+    def outer_tensors(self) -> dict[str, Dims]:
+        """The tensors before and after the blocks."""
+        tensors = {"embed.weight": (self.vocab, self.hidden), **self._norm("norm")}
+        if not self.rope:
+            tensors["positions.weight"] = (self.context, self.hidden)
+        if not self.tied:
+            tensors["head.weight"] = (self.vocab, self.hidden)
+        return tensors
+
+    def tensors(self) -> dict[str, Dims]:
+        block = self.block_tensors()
+        return self.outer_tensors() | {
+            f"{layer}.{name}": dims for layer in range(self.layers) for name, dims in block.items()
+        }
+
+    @property
+    def block_parameters(self) -> int:
+        return sum(map(prod, self.block_tensors().values()))
+
+    @property
+    def outer_parameters(self) -> int:
+        return sum(map(prod, self.outer_tensors().values()))
+
+    @property
+    def parameters(self) -> int:
+        return self.outer_parameters + self.layers * self.block_parameters
+
+    def summary(self) -> dict[str, int]:
+        names = ("parameters", "layers", "hidden", "heads", "kv_heads", "ffn")
+        return {name: getattr(self, name) for name in names}
+
+    def _norm(self, name: str) -> dict[str, Dims]:
+        kinds = ("weight", "bias") if self.layer_norm else ("weight",)
+        return {f"{name}.{kind}": (self.hidden,) for kind in kinds}

@@ -1,0 +1,79 @@
+"""JSON over HTTP to a teacher's server, with retries."""
+
+import os
+from typing import Any
+
+import urllib3
+
+from distill.util.errors import DistillError
+
+KEY = "DISTILL_TEACHER_KEY"
+MOST_REQUESTS = 128  # at once
+
+_RETRY = urllib3.Retry(
+    total=8,
+    read=2,
+    retry_after_max=60,
+    backoff_factor=0.5,
+    backoff_max=60,
+    backoff_jitter=0.5,
+    status_forcelist=(408, 429, 500, 502, 503, 504),
+    allowed_methods=None,
+    raise_on_status=False,
+)
+_FIRST_TIMEOUT, _TIMEOUT = 20, urllib3.Timeout(connect=10, read=600)
+
+
+class Refused(DistillError):
+    """The server understood the request, and will not answer it."""
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urllib3.util.parse_url(url)
+        except ValueError:
+            parts = urllib3.util.Url()
+        if parts.scheme not in ("http", "https") or not parts.host or parts.auth or parts.query:
+            raise DistillError(
+                "--teacher-url is not a plain HTTP address. Give one like "
+                f"http://127.0.0.1:8000/v1, and put any key in ${KEY}."
+            )
+        self.url = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        key = os.environ.get(KEY, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise DistillError(f"${KEY} is not one line of ASCII. Set it to the key alone.")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._pool = urllib3.PoolManager(maxsize=MOST_REQUESTS)
+        self._reached = False
+
+    def ask(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        """A server that has never answered is not waited for: its address is probably wrong."""
+        try:
+            reply = self._pool.request(
+                "POST" if body else "GET",
+                self.url + route,
+                json=body,
+                headers=self._headers,
+                retries=_RETRY if self._reached else _RETRY.new(connect=1),
+                timeout=_TIMEOUT if self._reached else _FIRST_TIMEOUT,
+                redirect=False,
+            )
+        except urllib3.exceptions.HTTPError as error:
+            raise DistillError(
+                f"{self.url} did not answer ({getattr(error, 'reason', error)}). "
+                "Check the server, then repeat the command to go on."
+            ) from None
+        self._reached = True
+        if reply.status in (401, 403):
+            raise DistillError(f"{self.url} wants a valid key. Put it in ${KEY}.")
+        text = reply.data[:300].decode(errors="replace")
+        said = f"{self.url}{route} answered {reply.status}: {text}"
+        if reply.status in _RETRY.status_forcelist:
+            raise DistillError(f"{said}. Check the server, then repeat the command to go on.")
+        if reply.status != 200:
+            raise Refused(f"{said}. Check the address, and the server's limits.")
+        try:
+            return reply.json()
+        except ValueError:
+            raise Refused(f"{said}. Give the address of an OpenAI-compatible server.") from None

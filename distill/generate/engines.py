@@ -1,0 +1,129 @@
+"""Batched decoding on torch and on llama.cpp. All sequences advance together."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from distill.compute.attention import Rotation
+from distill.compute.block import Block, embed, head_of, load_block, load_outer, normalise
+from distill.compute.linear import MakeLinear, fastest_linear
+from distill.generate.kv import DenseKV, RowSumKV
+from distill.llamacpp import Context, Model
+from distill.models.weights import Weights
+
+
+class Engine(Protocol):
+    name: str
+    # [sequences, tokens, layers x width]: what entered the chosen layers in the last step.
+    # One past the last layer is what the head read.
+    states: Tensor
+
+    def start(self, prefix: list[int], count: int, length: int) -> None:
+        """Begins `count` sequences of at most `length` tokens; `prefix` is computed once."""
+
+    def step(self, tokens: Sequence[Sequence[int]]) -> Tensor:
+        """Feeds each sequence the same number of tokens; returns [sequences, vocabulary] logits."""
+
+    def drop(self, row: int) -> None:
+        """Ends a sequence. The last one takes its row."""
+
+
+class LlamaCppEngine:
+    name = "llama.cpp"
+    states: Tensor
+
+    def __init__(self, model: Model, threads: int, layers: Sequence[int] = ()) -> None:
+        self._model, self._threads, self._layers = model, threads, layers
+
+    def start(self, prefix: list[int], count: int, length: int) -> None:
+        self.__dict__.pop("_context", None)  # one KV cache at a time
+        self._context = Context(self._model, length, self._threads, count)
+        self._context.states.watch(self._layers)
+        if prefix:
+            self.step([prefix])
+        self._count = count
+        for sequence in range(1, count):
+            self._context.copy(0, sequence)
+
+    def step(self, tokens: Sequence[Sequence[int]]) -> Tensor:
+        context, fed = self._context, len(tokens[0])
+        if context.states.needs_logits and fed > 1:  # only the last token's state is of use
+            context.feed_each({row: own[:-1] for row, own in enumerate(tokens)}, 0)
+            tokens = [own[-1:] for own in tokens]
+        logits = torch.from_numpy(context.feed_each(dict(enumerate(tokens))).copy())
+        if self._layers:
+            rows = context.states.of_batch(sum(map(len, tokens)))
+            states = torch.from_numpy(rows).unflatten(0, (len(tokens), -1))
+            self.states = functional.pad(states, (0, 0, fed - states.shape[1], 0))
+        return logits
+
+    def drop(self, row: int) -> None:
+        # llama.cpp splits a batch at every gap in the sequence ids, so none is left.
+        self._count -= 1
+        if row != self._count:
+            self._context.copy(self._count, row)
+
+
+class TorchEngine:
+    states: Tensor
+
+    def __init__(
+        self,
+        weights: Weights,
+        device: torch.device,
+        make: MakeLinear | None = None,
+        layers: Sequence[int] = (),
+    ) -> None:
+        make, self._layers = make or fastest_linear(device), layers
+        self.name = f"torch {make.__name__.removesuffix('_linear').replace('exact', 'float32')}"
+        self._shape, self._device = weights.shape, device
+        self._outer = load_outer(weights, device)
+        self._head = make(head_of(self._outer), None)
+        self._outer.pop("head.weight", None)
+        self._blocks = [
+            Block(self._shape, load_block(weights, layer, device), make)
+            for layer in range(self._shape.layers)
+        ]
+
+    def start(self, prefix: list[int], count: int, length: int) -> None:
+        self.__dict__.pop("_kv", None)  # one KV cache at a time
+        kind = RowSumKV if self._device.type == "cpu" else DenseKV
+        self._kv = kind(self._shape, count, length, self._device)
+        self._count, self._length = 1, 0
+        if prefix:
+            self.step([prefix])
+            self._kv.copy(0, slice(1, count))
+        self._count = count
+
+    @torch.no_grad()
+    def step(self, tokens: Sequence[Sequence[int]]) -> Tensor:
+        count, fed, start = self._count, len(tokens[0]), self._length
+        self._length += fed
+        self._kv.advance(count, start, self._length)
+        positions = torch.arange(start, self._length, device=self._device).repeat(count)
+        rotate = Rotation(self._shape, positions)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            q, k, v = (
+                x.unflatten(0, (count, fed)).transpose(1, 2) for x in (rotate(q), rotate(k), v)
+            )
+            return self._kv.attend(layer, q, k, v).transpose(1, 2).flatten(0, 1)
+
+        x = embed(self._outer, torch.tensor(tokens, device=self._device).flatten(), positions)
+        entering = []
+        for layer, block in enumerate(self._blocks):
+            entering += [x] * self._layers.count(layer)
+            x = block(x, partial(attend, layer))
+        if len(self._blocks) in self._layers:
+            entering.append(normalise(x, self._shape, self._outer, "norm"))
+        if entering:
+            self.states = torch.cat(entering, 1).unflatten(0, (count, fed))
+        return self._head(normalise(x[fed - 1 :: fed], self._shape, self._outer, "norm"))
+
+    def drop(self, row: int) -> None:
+        self._count -= 1
+        self._kv.copy(self._count, slice(row, row + 1))

@@ -1,0 +1,134 @@
+"""Fills the cache, wave by wave, until the allowance is spent."""
+
+import time
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from distill.data.prompts import Prompt
+from distill.data.split import Spool
+from distill.formats.cache import Cache
+from distill.generate.conversation import Script
+from distill.generate.plan import CONVERSATION, TYPICALLY_WRITTEN
+from distill.generate.scripts import ANSWER, SelfPrompter
+from distill.generate.writers import Wave, Writer, writer_for
+from distill.llamacpp import Model
+from distill.llamacpp.template import Template
+from distill.models.weights import Weights
+from distill.util.budget import Allowance
+from distill.util.errors import DistillError
+from distill.util.machine import Placement
+from distill.util.progress import note, progress
+from distill.util.units import show_count
+
+_MOST_ANSWERS = 8  # to each of the user's prompts
+_LONGEST = 4096
+_FEWEST = 6
+
+Prompts = Spool | list[Prompt]
+
+
+def generate(
+    teacher: Weights,
+    target: Model,
+    prompts: Prompts,
+    cache: Cache,
+    allowance: Allowance,
+    *,
+    placement: Placement,
+    seed: int,
+    layers: Sequence[int] = (),
+    url: str | None = None,
+) -> dict[str, Any]:
+    """The user's prompts come first. The cache's features are the inputs of `layers`."""
+    writer = writer_for(teacher, target, placement, layers, url, repeatable=bool(allowance.tokens))
+    rate = writer.rate
+    room = min(target.trained_context, _LONGEST) - ANSWER.most // 4
+    source, taken = _Scripts(Template(target), prompts, room), cache.scripts
+    scripts = islice(source.in_order(seed), taken, None)
+    began, before = time.monotonic(), cache.written
+
+    def tokens_left() -> float:
+        by_time = (allowance.seconds - allowance.elapsed) * rate
+        return by_time if allowance.tokens is None else allowance.tokens - cache.written
+
+    with progress("generate") as advance:
+
+        def go_on(written: int) -> bool:
+            total = cache.written + written
+            used = allowance.used(total)
+            advance(used, f"{show_count(total)} tokens")
+            # However small the allowance, the first wave runs on until there are answers in it.
+            return used < 1 or (not cache.shards and total < _FEWEST * TYPICALLY_WRITTEN // 2)
+
+        while go_on(0) and (not cache.shards or tokens_left() > _FEWEST * TYPICALLY_WRITTEN / 4):
+            wanted = max(round(tokens_left() / TYPICALLY_WRITTEN), _FEWEST)
+            wave, length = _next_wave(scripts, wanted, writer, teacher.shape.context)
+            taken += len(wave)
+            if not (wave := wave[: cache.room // length]):
+                note("The cache has reached its planned limit, so the teacher stops here.")
+                break
+            rng = np.random.default_rng([seed, len(cache.shards)])
+            if samples := writer.write(Wave(wave, length, rng, cache.row), go_on):
+                cache.append(samples, taken)
+                allowance.saved()
+                rate = (cache.written - before) / (time.monotonic() - began)
+            elif go_on(0):
+                raise DistillError(
+                    f"the teacher's context of {length} tokens leaves no room for an answer. "
+                    "Use a teacher with a longer one."
+                )
+        advance(1, f"{show_count(cache.written)} tokens, {rate:.0f} a second on {writer.name}")
+    writer.close()
+    if source.too_long:
+        note(f"Skipped {source.too_long} rows of --data, of over {room} tokens.")
+    return {"engine": writer.name, "tokens": cache.written, "tokens_per_second": rate}
+
+
+def _next_wave(
+    scripts: Iterator[Script], wanted: int, writer: Writer, context: int
+) -> tuple[list[Script], int]:
+    wave: list[Script] = []
+    length = CONVERSATION
+    while len(wave) < min(wanted, writer.capacity(length)):
+        wave.append(next(scripts))
+        prompt = wave[-1][0]
+        assert isinstance(prompt, list)
+        length = max(length, len(prompt) + ANSWER.most)
+    return wave, min(length, context)
+
+
+class _Scripts:
+    """Endless. The user's prompts are tokenised only as their turn comes."""
+
+    def __init__(self, template: Template, prompts: Prompts, room: int) -> None:
+        self._template, self._prompts, self._room, self.too_long = template, prompts, room, 0
+        numbers = range(len(prompts))
+        if numbers and not any(self._encoded(number) for number in numbers):
+            raise DistillError(
+                f"no prompt of --data fits in the teacher's {max(room, 0)} tokens. Shorten them."
+            )
+
+    def in_order(self, seed: int) -> Iterator[Script]:
+        rng, prompter = Random(seed), SelfPrompter(self._template)
+        for answers in range(_MOST_ANSWERS):
+            order = array("I", rng.sample(range(len(self._prompts)), len(self._prompts)))
+            for start in range(0, len(order), 256):
+                encoded = list(map(self._encoded, order[start : start + 256]))
+                self.too_long += 0 if answers else encoded.count([])
+                # Prompts of like length share a wave, so that they are read many tokens a step.
+                fitting = sorted(filter(None, encoded), key=len)
+                for tokens in fitting:
+                    yield [tokens, ANSWER]
+                if answers:  # a few prompts, answered over and over, would be learnt by heart
+                    yield from (prompter.script(rng) for _ in fitting)
+        while True:
+            yield prompter.script(rng)
+
+    def _encoded(self, number: int) -> list[int]:
+        tokens = self._template.encode(self._prompts[number].messages)
+        return tokens if len(tokens) <= self._room else []

@@ -1,0 +1,85 @@
+"""KV caches for sequences that advance together."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from distill.compute.device import compute_dtype
+from distill.families.shape import Shape
+
+_PAGE = 32
+
+
+class DenseKV:
+    """For accelerators. After `advance`, `attend` takes [sequences, heads, fed, head size]."""
+
+    def __init__(self, shape: Shape, count: int, length: int, device: torch.device) -> None:
+        dims = (shape.layers, 2, count, shape.kv_heads, length, shape.head_size)
+        self._kv = torch.empty(dims, dtype=compute_dtype(device), device=device)
+
+    def advance(self, count: int, start: int, end: int) -> None:
+        self._count, self._start, self._end = count, start, end
+        positions = torch.arange(end, device=self._kv.device)
+        self._visible = positions <= positions[start:, None] if end - start > 1 else None
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys, values = self._kv[layer, :, : self._count, :, : self._end]
+        keys[:, :, self._start :], values[:, :, self._start :] = k, v
+        return functional.scaled_dot_product_attention(
+            q.to(keys.dtype), keys, values, self._visible, enable_gqa=True
+        ).float()
+
+    def copy(self, source: int, rows: slice) -> None:
+        used = self._kv[..., : self._end, :]
+        used[:, :, rows] = used[:, :, source, None]
+
+
+class RowSumKV:
+    """For CPUs, where attention over a few queries is bound by memory.
+
+    Both of its products are weighted sums of rows, and `embedding_bag` does those on float16 tables
+    three times as fast as torch's attention does on float32. Keys are stored transposed, in pages.
+    """
+
+    def __init__(self, shape: Shape, count: int, length: int, device: torch.device) -> None:
+        pages, size = -(-length // _PAGE), shape.head_size
+        outer = (shape.layers, count, shape.kv_heads)
+        self._keys = torch.empty(*outer, pages, size, _PAGE, dtype=torch.half)
+        self._values = torch.empty(*outer, length, size, dtype=torch.half)
+        # Softmax ignores a shift common to all keys; without one, large biases would swamp float16.
+        self._shifts: dict[int, Tensor] = {}
+        self._group = shape.group
+
+    def advance(self, count: int, start: int, end: int) -> None:
+        _, _, kv_heads, pages, size, _ = self._keys.shape
+        self._count, self._start, self._end, self._pages = count, start, end, -(-end // _PAGE)
+        self._new = torch.arange(start, end)
+        owner = torch.arange(count * kv_heads, dtype=torch.int32)[:, None]  # of each query
+        owner = owner.repeat_interleave(self._group * (end - start), 0)
+        key_rows = torch.arange(self._pages * size, dtype=torch.int32)
+        self._key_rows = (owner * pages * size + key_rows).view(-1, size)
+        self._value_rows = owner * self._values.shape[3] + torch.arange(end, dtype=torch.int32)
+        self._hidden = torch.arange(end) > self._new[:, None]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys, values, size = self._keys[layer], self._values[layer], q.shape[-1]
+        k = k - self._shifts.setdefault(layer, k[:1, :, :1].clone())
+        keys[: self._count, :, self._new // _PAGE, :, self._new % _PAGE] = k.half().permute(
+            2, 0, 1, 3
+        )
+        values[: self._count, :, self._start : self._end] = v
+        queries = (q * size**-0.5).half()[..., None, :].expand(-1, -1, -1, self._pages, -1)
+        scores = _row_sums(keys, self._key_rows, queries).view(*q.shape[:3], -1)[..., : self._end]
+        attention = scores.float().masked_fill_(self._hidden, -torch.inf).softmax(-1)
+        return _row_sums(values, self._value_rows, attention.half()).view(q.shape).float()
+
+    def copy(self, source: int, rows: slice) -> None:
+        for used in (self._keys[:, :, :, : self._pages], self._values[:, :, :, : self._end]):
+            used[:, rows] = used[:, source, None].clone()
+
+
+def _row_sums(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    weights = weights.reshape(rows.shape)
+    return functional.embedding_bag(
+        rows, table.flatten(0, -2), mode="sum", per_sample_weights=weights
+    )

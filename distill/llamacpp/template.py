@@ -1,0 +1,112 @@
+"""Prompts as the target is served them: its own chat template, and one BOS."""
+
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+
+from distill.llamacpp import Model
+from distill.llamacpp.sandbox import Sandbox
+from distill.util.errors import DistillError
+
+Messages = list[dict[str, str]]
+
+_SLOT = "DRAFTSMITHSLOT"
+_SYSTEM = ("system", "developer")
+_FAILURES = (
+    jinja2.TemplateError,
+    TypeError,
+    ValueError,
+    LookupError,
+    ArithmeticError,
+    RecursionError,
+)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class Template:
+    """A base model has no template: its prompts are plain text to continue."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        source = model.file.get("tokenizer.chat_template")
+        try:
+            self._jinja = Sandbox().from_string(source) if source else None
+        except _FAILURES as error:
+            raise self._broken(error) from None
+
+    @cached_property
+    def takes_system_turn(self) -> bool:
+        turns = [{"role": "system", "content": _SLOT}, {"role": "user", "content": "Hello"}]
+        with suppress(DistillError):
+            return _SLOT in self._rendered(turns)
+        return False
+
+    def adapted(self, messages: Messages) -> Messages:
+        """Where the template refuses or drops a system turn, the user's first turn carries it."""
+        system = [message for message in messages if message["role"] in _SYSTEM]
+        if not system or self.takes_system_turn:
+            return [m | {"role": "system"} if m["role"] in _SYSTEM else m for m in messages]
+        rest = [message for message in messages if message["role"] not in _SYSTEM]
+        first = [rest.pop(0)] if rest and rest[0]["role"] == "user" else []
+        text = "\n\n".join(message["content"] for message in system + first)
+        return [{"role": "user", "content": text}, *rest]
+
+    def render(self, messages: Messages, **values: Any) -> str:
+        return self._rendered(self.adapted(messages), **values)
+
+    def _rendered(self, messages: Messages, **values: Any) -> str:
+        if self._jinja is None:
+            return "\n\n".join(message["content"] for message in messages)
+        try:
+            return self._jinja.render(
+                messages=messages,
+                add_generation_prompt=True,
+                bos_token=self.model.text([self.model.bos]),
+                eos_token=self.model.text([self.model.eos]),
+                raise_exception=_refuse,
+                strftime_now=datetime.now().strftime,
+                **values,
+            )
+        except _FAILURES as error:
+            raise self._broken(error) from None
+
+    def around_user_turn(self) -> tuple[str, str]:
+        """The text before and after a lone user message."""
+        before, _, after = self.render([{"role": "user", "content": _SLOT}]).partition(_SLOT)
+        return before, after
+
+    def between_turns(self) -> str | None:
+        """The text from the end of an answer to the next user message, if the template has any."""
+        roles = {"user": "first", "assistant": _SLOT}
+        messages = [{"role": role, "content": content} for role, content in roles.items()]
+        try:
+            parts = self.render([*messages, {"role": "user", "content": _SLOT}]).split(_SLOT)
+        except DistillError:
+            return None
+        return parts[1] if len(parts) == 3 else None
+
+    def encode(self, messages: Messages) -> list[int]:
+        return self.encode_start(self.render(messages))
+
+    def encode_start(self, text: str) -> list[int]:
+        tokens, bos = self.model.tokenize(text), self.model.vocabulary.added_bos
+        return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts at the start of a text."""
+        anchor, joined = self.model.tokenize("a"), self.model.tokenize("a" + text)
+        return (
+            joined[len(anchor) :] if joined[: len(anchor)] == anchor else self.model.tokenize(text)
+        )
+
+    def _broken(self, error: Exception) -> DistillError:
+        return DistillError(
+            f"the chat template of {self.model.name} failed: {error}. "
+            "Change the prompts to suit it, or use a file with a working template."
+        )

@@ -1,0 +1,1 @@
+"""Each way to make a draft has a folder here."""

@@ -1,0 +1,1 @@
+"""Aligning trains a small pretrained model toward the teacher, as it is."""

@@ -1,0 +1,1 @@
+"""Medusa heads draft from the target's last hidden state."""

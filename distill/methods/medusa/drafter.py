@@ -1,0 +1,44 @@
+"""Medusa heads: each guesses further on from the target's last state. They keep no context."""
+
+import numpy as np
+
+from distill.decode.sampling import Guess, Sampler
+from distill.llamacpp import Context
+from distill.methods.medusa.heads import MedusaHeads
+
+
+class MedusaDrafter:
+    """`target` must hold a prefix of every context given."""
+
+    def __init__(self, heads: MedusaHeads, target: Context) -> None:
+        self._heads, self._target, self._layers = heads, target, [target.states.final]
+        target.states.watch(self._layers)
+
+    def align(self, context: list[int], settled: int) -> None:
+        pass
+
+    def backlog(self, context: list[int]) -> int:
+        return 1
+
+    def skim(self, context: list[int], last: int) -> None:
+        pass
+
+    def read(self, context: list[int]) -> None:
+        pass
+
+    def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
+        logits = self._logits(context, len(context))
+        return None if logits is None else sampler.guess(logits)
+
+    def forecast(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
+        probs = np.zeros((rows, self._target.vocab_size), np.float32)
+        for row in range(rows):
+            if (logits := self._logits(context, len(context) - rows + row + 1)) is not None:
+                probs[row] = sampler.probs(logits)
+        return probs
+
+    def _logits(self, context: list[int], end: int) -> np.ndarray | None:
+        """None straight after a prompt, whose states are not kept."""
+        known = min(len(self._target.tokens[0]), end - 1)
+        state = self._target.states.at(self._layers, max(known - 1, 0), known)
+        return self._heads.logits(state[0], context[end - 1], end - known) if state.any() else None

@@ -1,0 +1,90 @@
+"""Medusa heads, which llama.cpp can't load, run on its matrix products."""
+
+from math import prod
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from distill.formats.gguf_file import GGUFFile
+from distill.llamacpp.ggml import Product
+from distill.llamacpp.model import MEDUSA, Model
+from distill.util.errors import DistillError
+
+_MATRICES = ("linear", "ffn_up", "ffn_down")
+_TYPES = ("F32", "F16", "Q8_0", "Q5_0", "Q4_0")
+
+
+class MedusaFile:
+    def __init__(self, path: Path) -> None:
+        self.name, self.file = str(path), GGUFFile(path)
+        try:
+            self.count: int = self.file.get(f"{MEDUSA}.block_count")
+            self.width = self.file.tensors["token_embd.weight"].dims[1]
+            valid = self.count > 0 and self._is_whole()
+        except (KeyError, TypeError, IndexError, ValueError):
+            valid = False
+        if not valid:
+            raise DistillError(f"{self.name} does not hold valid Medusa heads. Export it again.")
+
+    @property
+    def step_bytes(self) -> int:
+        read = ("output.weight", "blk.0.")
+        return sum(t.data.nbytes for name, t in self.file.tensors.items() if name.startswith(read))
+
+    def misfits(self, width: int) -> list[str]:
+        own = self.width
+        return [] if own == width else [f"it reads states of width {own}; the target's is {width}"]
+
+    def _is_whole(self) -> bool:
+        """ggml checks nothing before it reads memory."""
+        tensors, width = self.file.tensors, self.width
+        ids, ffn = tensors["d2t"], tensors["blk.0.ffn_up.weight"].dims[0]
+        rows = prod(ids.dims)
+        dims = {"output.weight": (rows, width), "output.bias": (rows,)}
+        dims |= {f"state_norm.{kind}": (width,) for kind in ("weight", "bias")}
+        sizes = (width, 2 * width), (ffn, 2 * width), (width, ffn)
+        for head in range(self.count):
+            dims |= {f"blk.{head}.{x}.weight": d for x, d in zip(_MATRICES, sizes, strict=True)}
+        return (
+            all(tensors[n].dims == d and tensors[n].type.name in _TYPES for n, d in dims.items())
+            and ids.type == GGMLQuantizationType.I64
+            and ids.data.view("<u8").max() < tensors["token_embd.weight"].dims[0]
+        )
+
+
+class MedusaHeads:
+    """Head k reads the target's last state and the k-th token since, and guesses the next."""
+
+    def __init__(self, heads: MedusaFile, target: Model, threads: int) -> None:
+        tensors = heads.file.tensors
+        self._table, self._ids = tensors["token_embd.weight"], tensors["d2t"].data.view("<i8")
+        problems = heads.misfits(target.setting("embedding_length"))
+        if self._table.dims[0] != target.vocab_size:
+            problems.append("it has another vocabulary")
+        if problems:
+            raise DistillError(
+                f"{heads.name} can't draft for {target.name}: {problems[0]}.\nMedusa heads serve "
+                "only their own target. Make some for this one with: distill run --method medusa"
+            )
+        self._gain, self._shift, self._bias = (
+            tensors[name].floats()
+            for name in ("state_norm.weight", "state_norm.bias", "output.bias")
+        )
+        self._output = Product(tensors["output.weight"], threads)
+        self._heads = [
+            [Product(tensors[f"blk.{head}.{name}.weight"], threads) for name in _MATRICES]
+            for head in range(heads.count)
+        ]
+
+    def logits(self, state: np.ndarray, token: int, ahead: int) -> np.ndarray:
+        """`ahead` counts from 1. The last head stands in for any further one."""
+        linear, up, down = self._heads[min(ahead, len(self._heads)) - 1]
+        state = state / np.sqrt(np.square(state).mean()) * self._gain + self._shift
+        row = self._table.rows([token if 0 <= token < self._table.dims[0] else 0]).floats()[0]
+        inputs = np.concatenate([state, row])
+        inner = up(inputs)
+        hidden = linear(inputs) + down(inner * (1 + np.tanh(inner / 2)) / 2)  # SiLU
+        logits = np.full(self._table.dims[0], -np.inf, np.float32)
+        logits[self._ids] = self._output(hidden) + self._bias
+        return logits

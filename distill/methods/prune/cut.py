@@ -1,0 +1,83 @@
+"""Pruning from end to end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distill.families.shape import Shape
+from distill.formats.cache import Sample
+from distill.methods.prune import copying
+from distill.methods.prune.calibration import some_joined
+from distill.methods.prune.choice import choose
+from distill.methods.prune.importance import measure
+from distill.methods.prune.repair import Repair
+from distill.methods.prune.shelf import Shelf
+from distill.methods.prune.trace import Trace
+from distill.methods.prune.width import principal_directions
+from distill.models.weights import Weights
+from distill.util.progress import progress
+from distill.util.units import show_count
+
+
+@dataclass(frozen=True)
+class Cut:
+    shape: Shape
+    tensor: Callable[[str], Tensor]  # most wait on disk
+    layer_importance: list[float]
+    spans: list[range]  # of teacher layers, for each student layer
+    copying_channels: list[int] | None  # the first and the end, if it has the circuit
+
+    def read(self, name: str) -> np.ndarray:
+        return self.tensor(name).numpy()
+
+    def summary(self) -> dict[str, Any]:
+        spans = [[span.start, span.stop] for span in self.spans]
+        return {
+            "layer_importance": self.layer_importance,
+            "spans": spans,
+            "copying_channels": self.copying_channels,
+        }
+
+
+def cut(
+    teacher: Weights,
+    student: Shape,
+    samples: list[Sample],
+    device: torch.device,
+    scratch: Path,
+    seed: int,
+    directions: Callable[[Trace, int], Tensor] = principal_directions,
+) -> Cut:
+    needs_circuit = _is_deep_cut(teacher.shape, student) and copying.has_room(student)
+    anchor = copying.anchor_token(samples) if needs_circuit else None
+    with progress("prune") as advance:
+        trace = Trace(teacher, some_joined(samples, teacher.shape.context), device, scratch)
+        trace.record(lambda done: advance(done / 3, "running the teacher"))
+        importance = measure(trace, lambda done: advance((1 + done) / 3, "measuring importance"))
+        reserved = 0 if anchor is None else copying.reserved_kv_heads(student)
+        choices, host = choose(importance, teacher.shape, student, reserved), student
+        if anchor is not None:
+            states = (trace.entering(choices[0].span.stop, chunk) for chunk in trace.chunks)
+            host = copying.host_shape(student, states)
+        shelf = Shelf(scratch)
+        repair = Repair(trace, host, directions(trace, host.hidden), shelf)
+        repair.build(choices, lambda done: advance((2 + done) / 3, "repairing"))
+        tensor: Callable[[str], Tensor] = shelf.__getitem__
+        if anchor is not None:
+            tensor, student = copying.graft(
+                shelf, host.norm_eps, student, anchor, repair.divisors, seed
+            )
+        advance(1, f"{show_count(student.parameters)} parameters")
+    channels = None if anchor is None else copying.output_channels(student)
+    spans = [choice.span for choice in choices]
+    return Cut(student, tensor, importance.layers.tolist(), spans, channels)
+
+
+def _is_deep_cut(teacher: Shape, student: Shape) -> bool:
+    """Under a third of the blocks' weights are kept, and little of the teacher's skill."""
+    return 3 * student.layers * student.block_parameters < teacher.layers * teacher.block_parameters

@@ -1,0 +1,74 @@
+"""How much the teacher's predictions depend on each layer, head, neuron and direction."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from distill.compute.block import Block, load_block, load_head, normalise
+from distill.compute.linear import differentiable_linear
+from distill.methods.prune.trace import Chunk, Trace
+
+_GRADIENT_SHARE = 0.2  # of the text: a backward pass costs several times a forward one
+
+
+@dataclass(frozen=True)
+class Importance:
+    """Fisher information: the expected rise in loss if a unit's output were fixed at its mean."""
+
+    layers: Tensor  # [layers]
+    heads: Tensor  # [layers, heads]
+    neurons: Tensor  # [layers, ffn]
+
+
+def measure(trace: Trace, done: Callable[[float], None]) -> Importance:
+    """Runs backwards from the loss, recomputing one block at a time."""
+    shape, chunks = trace.teacher.shape, trace.chunks
+    chunks = chunks[: math.ceil(_GRADIENT_SHARE * len(chunks))]
+    gradients = _loss_gradients(trace, chunks)
+    layers = torch.zeros(shape.layers)
+    heads, neurons = torch.zeros(shape.layers, shape.heads), torch.zeros(shape.layers, shape.ffn)
+    for layer in reversed(range(shape.layers)):
+        block = Block(shape, load_block(trace.teacher, layer, trace.device), differentiable_linear)
+        for index, chunk in enumerate(chunks):
+            x = trace.entering(layer, chunk)
+            gradients[index], *effects = _backwards(block, x, chunk, gradients[index])
+            for total, effect in zip((layers, heads, neurons), effects, strict=True):
+                total[layer] += effect.square().sum(0).cpu()
+        del block  # before the next is read
+        done(1 - layer / shape.layers)
+    return Importance(layers / layers.sum(), heads, neurons)
+
+
+def _backwards(block: Block, x: Tensor, chunk: Chunk, gradient: Tensor) -> tuple[Tensor, ...]:
+    """The gradient at `x`; then, by token, the effects of the block, its heads and its neurons."""
+    head_out = block.heads(x.requires_grad_(), chunk.attend)
+    attended = x + block.o(head_out)
+    neuron_out = block.neurons(x if block.shape.parallel else attended)
+    y = attended + block.down(neuron_out)
+    by_input, by_head, by_neuron = torch.autograd.grad(y, (x, head_out, neuron_out), gradient)
+    per_head = _effect(head_out, by_head).unflatten(1, (block.shape.heads, -1)).sum(2)
+    return by_input, _effect(y - x, gradient).sum(1), per_head, _effect(neuron_out, by_neuron)
+
+
+def _effect(output: Tensor, gradient: Tensor) -> Tensor:
+    return (output - output.mean(0)).detach() * gradient
+
+
+def _loss_gradients(trace: Trace, chunks: list[Chunk]) -> list[Tensor]:
+    """At the final state, for tokens drawn from the teacher's own distribution."""
+    shape, tensors = trace.teacher.shape, load_head(trace.teacher, trace.device)
+    generator = torch.Generator(trace.device).manual_seed(0)
+
+    def gradient(state: Tensor) -> Tensor:
+        state = state.clone().requires_grad_()
+        logits = normalise(state, shape, tensors, "norm") @ tensors["head.weight"].T
+        drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
+        loss = functional.cross_entropy(logits, drawn, reduction="sum")
+        return torch.autograd.grad(loss, state)[0]
+
+    finals = (trace.entering(shape.layers, chunk) for chunk in chunks)
+    return [torch.cat([gradient(part) for part in final.split(256)]) for final in finals]

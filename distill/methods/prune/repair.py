@@ -1,0 +1,188 @@
+"""Builds the student from the first layer on, refitting each matrix to what it now receives.
+
+The student's stream is steered toward the teacher's at the same depth, so every layer also makes
+up for the errors of those before it. Memory holds that stream, and the rows that a layer inherits.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from distill.compute.block import (
+    Tensors,
+    Unread,
+    activate,
+    embed,
+    head_outputs,
+    load_block,
+    normalise,
+    standardise,
+)
+from distill.families.shape import Shape
+from distill.methods.prune.choice import Choice
+from distill.methods.prune.ridge import ridge
+from distill.methods.prune.shelf import Shelf
+from distill.methods.prune.trace import Chunk, Trace
+
+_LAYER_NORM_BIAS = 0.25
+
+Picks = dict[int, dict[str, Tensor]]  # by teacher layer, the rows that are kept of each matrix
+ByChunk = Callable[[Chunk], Tensor]
+
+
+class Repair:
+    """Puts the student's tensors on `shelf`."""
+
+    def __init__(self, trace: Trace, student: Shape, basis: Tensor, shelf: Shelf) -> None:
+        self._trace, self._basis, self._shelf = trace, basis, shelf
+        self._teacher, self._student = trace.teacher.shape, student
+        self._outer = Unread(trace.teacher, self._teacher.outer_tensors(), trace.device)
+        tables = {name: self._outer[name] @ basis for name in self._outer if "norm" not in name}
+        for name, table in tables.items():
+            shelf[name] = table
+        self._x = [embed(tables, chunk.tokens, chunk.attend.positions) for chunk in trace.chunks]
+
+        # What each layer's first norm, then the final norm, typically divides by.
+        self.divisors: list[float] = []
+
+    @torch.no_grad()
+    def build(self, choices: list[Choice], done: Callable[[float], None]) -> None:
+        for number, choice in enumerate(choices):
+            for name, tensor in self._layer(choice).items():
+                self._shelf[f"{number}.{name}"] = tensor
+            done((number + 1) / len(choices))
+        self.divisors.append(self._divisor())
+        self._final_norm()
+
+    def _layer(self, choice: Choice) -> Tensors:
+        made: Tensors = {}
+        entering = self._x
+        self.divisors.append(self._divisor())
+        normed = self._norm("attn_norm", entering, made)
+        self._attention(choice, normed, made)
+        if not self._student.shared_norm:
+            normed = self._norm("ffn_norm", entering if self._student.parallel else self._x, made)
+        self._ffn(choice, normed, made)
+        return made
+
+    def _divisor(self) -> float:
+        energies = torch.cat([x.square().mean(1) for x in self._x])
+        return float(energies.median() + self._student.norm_eps) ** 0.5
+
+    def _attention(self, choice: Choice, normed: ByChunk, made: Tensors) -> None:
+        teacher, size = self._teacher, self._teacher.head_size
+
+        def rows(heads: Tensor) -> Tensor:
+            return (heads.flatten()[:, None] * size + torch.arange(size)).flatten()
+
+        picks = {
+            layer: {"q": rows(heads), **dict.fromkeys("kv", rows(heads[:, 0] // teacher.group))}
+            for layer, heads in choice.heads.items()
+        }
+        qkv, last = self._read(picks, normed, "attn_norm", self._trace.entering, made), max(picks)
+        block = load_block(self._trace.teacher, last, self._trace.device)
+        made |= {name: block[name] for name in ("q_norm.weight", "k_norm.weight") if name in block}
+        kv_heads = sum(map(len, choice.heads.values()))
+        shape = replace(self._student, heads=kv_heads * self._student.group, kv_heads=kv_heads)
+
+        def heads(chunk: Chunk) -> Tensor:
+            return head_outputs(qkv(chunk), shape, made, chunk.attend)
+
+        self._write("o", picks, heads, partial(self._trace.attended, last), made)
+
+    def _ffn(self, choice: Choice, normed: ByChunk, made: Tensors) -> None:
+        names = ("gate", "up") if self._teacher.gated else ("up",)
+        picks = {layer: dict.fromkeys(names, kept) for layer, kept in choice.neurons.items()}
+        norm = "attn_norm" if self._teacher.shared_norm else "ffn_norm"
+        up = self._read(picks, normed, norm, self._trace.ffn_input, made)
+        goal = partial(self._trace.entering, choice.span.stop)
+        self._write("down", picks, lambda chunk: activate(up(chunk), self._student), goal, made)
+
+    def _norm(self, name: str, stream: list[Tensor], made: Tensors) -> ByChunk:
+        """Makes a plain norm: the teacher's gains go into the matrices that follow it."""
+        energies = torch.cat([standardise(x, self._student).square().mean(1) for x in stream])
+        gain = made[f"{name}.weight"] = energies.mean().rsqrt().repeat(self._student.hidden)
+        if self._student.layer_norm:  # its output sums to zero, so this gives fits an intercept
+            made[f"{name}.bias"] = torch.full_like(gain, _LAYER_NORM_BIAS)
+        return lambda chunk: normalise(stream[chunk.number], self._student, made, name)
+
+    def _read(
+        self,
+        picks: Picks,
+        normed: ByChunk,
+        norm: str,
+        stream: Callable[[int, Chunk], Tensor],
+        made: Tensors,
+    ) -> ByChunk:
+        """Fits the picked rows to give what they gave in the teacher. Returns their outputs."""
+        names, blocks = list(picks[min(picks)]), {}
+        for layer, rows_of in picks.items():
+            block = load_block(self._trace.teacher, layer, self._trace.device)
+            blocks[layer] = {
+                key: block.rows(key, rows_of.get(name))
+                for key in block
+                if (name := key.partition(".")[0]) in (norm, *names)
+            }
+
+        def wanted(chunk: Chunk) -> Tensor:
+            inputs = [normalise(stream(n, chunk), self._teacher, blocks[n], norm) for n in blocks]
+            pairs = list(zip(inputs, blocks.values(), strict=True))
+            return torch.cat([x @ b[f"{name}.weight"].T for name in names for x, b in pairs], 1)
+
+        prior = torch.cat([
+            block[f"{name}.weight"] * block[f"{norm}.weight"] @ self._basis
+            for name in names
+            for block in blocks.values()
+        ])  # fmt: skip
+        weight = ridge(((normed(c), wanted(c), c.weights) for c in self._trace.chunks), prior)
+        sizes = [sum(len(rows_of[name]) for rows_of in picks.values()) for name in names]
+        for name, part in zip(names, weight.split(sizes), strict=True):
+            made[f"{name}.weight"] = part
+            if name in self._student.biased:
+                made[f"{name}.bias"] = torch.cat([b[f"{name}.bias"] for b in blocks.values()])
+        biases = [made[f"{name}.bias"] for name in names if name in self._student.biased]
+        bias = torch.cat(biases) if biases else None
+        return lambda chunk: functional.linear(normed(chunk), weight, bias)
+
+    def _write(self, name: str, picks: Picks, units: ByChunk, goal: ByChunk, made: Tensors) -> None:
+        """Fits a matrix that takes the stream to `goal`, whose direction is all that norms read."""
+        chunks, ones = self._trace.chunks, int(name in self._student.biased)
+
+        def inherited(layer: int) -> Tensor:
+            whole = load_block(self._trace.teacher, layer, self._trace.device)[f"{name}.weight"]
+            return self._basis.T @ whole[:, next(iter(picks[layer].values()))]
+
+        def inputs(chunk: Chunk) -> Tensor:
+            return functional.pad(units(chunk), (0, ones), value=1)
+
+        def batches() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+            for chunk, x in zip(chunks, self._x, strict=True):
+                wanted = goal(chunk)
+                weights = chunk.weights / wanted.square().sum(1).clamp_min(1e-12)
+                yield inputs(chunk), wanted @ self._basis - x, weights
+
+        fitted = ridge(batches(), functional.pad(torch.cat([*map(inherited, picks)], 1), (0, ones)))
+        made[f"{name}.weight"] = fitted[:, : fitted.shape[1] - ones]
+        if ones:
+            made[f"{name}.bias"] = fitted[:, -1]
+        self._x = [x + inputs(chunk) @ fitted.T for chunk, x in zip(chunks, self._x, strict=True)]
+
+    def _final_norm(self) -> None:
+        """Each channel's gain, and bias, by regression on the teacher's normed state."""
+        sums, total = self._basis.new_zeros(4, self._student.hidden), 0.0
+        for chunk, x in zip(self._trace.chunks, self._x, strict=True):
+            final = self._trace.entering(self._teacher.layers, chunk)
+            wanted = normalise(final, self._teacher, self._outer, "norm") @ self._basis
+            z = standardise(x, self._student)
+            sums += chunk.weights @ torch.stack([z, wanted, z * z, z * wanted])
+            total += float(chunk.weights.sum())
+        z, wanted, square, product = sums / total
+        centre = z * self._student.layer_norm
+        gain = (product - centre * wanted) / (square - centre * z).clamp_min(1e-12)
+        self._shelf["norm.weight"] = gain
+        if self._student.layer_norm:
+            self._shelf["norm.bias"] = wanted - gain * z

@@ -1,0 +1,92 @@
+"""The teacher's residual stream on some text, kept on disk so that memory holds one block."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distill.compute.attention import PackedAttention
+from distill.compute.block import Block, embed, load_block, load_embedding
+from distill.compute.linear import fastest_linear
+from distill.families.shape import Shape
+from distill.formats.cache import Sample
+from distill.methods.prune.shelf import Shelf
+from distill.models.weights import Weights
+from distill.util.tokens import shared_prefix
+
+_CHUNK = 1024  # tokens at a time: small enough for the CPU's caches
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Whole samples, laid end to end."""
+
+    number: int
+    samples: list[Sample]
+    tokens: Tensor
+    weights: Tensor  # how much each token counts
+    attend: PackedAttention
+
+
+def chunks_of(samples: list[Sample], shape: Shape, device: torch.device) -> Iterator[Chunk]:
+    # The template's opening is the same in every sample, and would count too much.
+    shared = shared_prefix([s["token"].tolist() for s in samples]) if len(samples) > 1 else 0
+    groups: list[list[Sample]] = [[]]
+    for sample in samples:
+        if sum(map(len, groups[-1])) >= _CHUNK:
+            groups.append([])
+        groups[-1].append(sample)
+    for number, group in enumerate(groups):
+        tokens = torch.from_numpy(np.concatenate([s["token"] for s in group])).long().to(device)
+        attend = PackedAttention(shape, list(map(len, group)), device)
+        weights = torch.where((attend.positions > 0) & (attend.positions < shared), 0.1, 1.0)
+        yield Chunk(number, group, tokens, weights, attend)
+
+
+class Trace:
+    def __init__(
+        self, teacher: Weights, samples: list[Sample], device: torch.device, folder: Path
+    ) -> None:
+        self.teacher, self.device, self._states = teacher, device, Shelf(folder)
+        self.chunks = list(chunks_of(samples, teacher.shape, device))
+
+    @torch.no_grad()
+    def record(self, done: Callable[[float], None]) -> None:
+        self._record_embedding()
+        for layer in range(self.teacher.shape.layers):
+            self._record_block(layer)
+            done((layer + 1) / self.teacher.shape.layers)
+
+    def entering(self, layer: int, chunk: Chunk) -> Tensor:
+        """[tokens, width] before a layer; one past the last is the final state."""
+        return self._load(f"{layer}", chunk)
+
+    def attended(self, layer: int, chunk: Chunk) -> Tensor:
+        return self._load(f"{layer}-attended", chunk)
+
+    def ffn_input(self, layer: int, chunk: Chunk) -> Tensor:
+        return (self.entering if self.teacher.shape.parallel else self.attended)(layer, chunk)
+
+    def _record_embedding(self) -> None:
+        tables = load_embedding(self.teacher, self.device)
+        for chunk in self.chunks:
+            self._save("0", chunk, embed(tables, chunk.tokens, chunk.attend.positions))
+
+    def _record_block(self, layer: int) -> None:
+        shape, tensors = self.teacher.shape, load_block(self.teacher, layer, self.device)
+        block = Block(shape, tensors, fastest_linear(self.device))
+        for chunk in self.chunks:
+            x = self.entering(layer, chunk)
+            attended = x + block.attention(x, chunk.attend)
+            self._save(f"{layer}-attended", chunk, attended)
+            written = block.down(block.neurons(x if shape.parallel else attended))
+            self._save(f"{layer + 1}", chunk, attended + written)
+
+    def _save(self, name: str, chunk: Chunk, x: Tensor) -> None:
+        self._states[f"{name}/{chunk.number}"] = x.bfloat16()
+
+    def _load(self, name: str, chunk: Chunk) -> Tensor:
+        return self._states[f"{name}/{chunk.number}"].to(self.device).float()

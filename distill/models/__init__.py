@@ -1,0 +1,1 @@
+"""These modules find a user's model, and read its weights."""

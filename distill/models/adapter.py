@@ -1,0 +1,123 @@
+"""A LoRA adapter and its base, merged once into a transformers folder in the cache."""
+
+import re
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distill.formats.gguf_file import Tensor
+from distill.formats.gguf_writer import Pending
+from distill.formats.safetensors_file import map_shard, map_shards, write_safetensors
+from distill.models import hub
+from distill.util.errors import DistillError
+from distill.util.files import atomic, cache_home, digest, fingerprint, read_json, write_json
+from distill.util.machine import require_disk
+from distill.util.progress import note
+
+FORMAT = 1
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_KEY = re.compile(r"base_model\.model\.(.+?)\.(?:lora_((?:embedding_)?[AB])(?:\.weight)?|(\w+))")
+_BESIDE = ("tokenizer*", "*.jinja", "*tokens*.json", "vocab.json", "merges.txt")
+_WAY_OUT = "Merge it with peft's merge_and_unload, and give the folder that you save."
+
+Changes = dict[str, dict[str, Tensor]]  # by the base's tensor: A and B, or a whole new one
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / _CONFIG).is_file() and not any(folder.glob("model*.safetensors"))
+
+
+def merged(adapter: Path, *, weights: bool) -> Path:
+    settings = read_json(adapter / _CONFIG)
+    changes, name = _changes(adapter, settings), str(settings.get("base_model_name_or_path") or "")
+    try:
+        base = hub.fetch(name, weights=weights)
+    except DistillError as error:
+        raise DistillError(f"{adapter / _CONFIG} names a base that is missing: {error}") from None
+    if not (base / "config.json").is_file():
+        raise DistillError(f"the base of {adapter}, {name}, is no transformers folder. {_WAY_OUT}")
+    # A hub snapshot's path names its revision, and its weights may not be here yet.
+    own = [] if hub.hub_id(name) else sorted(base.glob("*.safetensors"))
+    inputs = [*(f for f in sorted(adapter.iterdir()) if _is_input(f)), base / "config.json", *own]
+    folder = cache_home() / f"merged-{FORMAT}" / digest(base.name, fingerprint(inputs))
+    if not folder.exists():
+        _write_settings(folder, adapter, base, changes)
+    if weights and not (folder / "model.safetensors").exists():
+        note(f"Merging {adapter} with {name}, once, into {folder}")
+        tensors = _tensors(adapter, map_shards(base), changes, settings)
+        require_disk(sum(tensor.size for tensor in tensors.values()), folder)
+        with atomic(folder / "model.safetensors") as scratch:
+            write_safetensors(scratch, tensors)
+    return folder
+
+
+def _is_input(file: Path) -> bool:
+    return any(file.match(pattern) for pattern in (_CONFIG, _WEIGHTS, *_BESIDE))
+
+
+def _changes(adapter: Path, settings: dict[str, Any]) -> Changes:
+    if not (adapter / _WEIGHTS).is_file():
+        raise DistillError(f"{adapter} has no {_WEIGHTS}, and no pickle is loaded. {_WAY_OUT}")
+    unusual = [key for key, value in settings.items() if value and key.startswith("use_")]
+    changes: Changes = {}
+    for key, tensor in map_shard(adapter / _WEIGHTS).items():
+        match = _KEY.fullmatch(key.replace(".base_layer.", "."))
+        if not match or (match[3] and ("lora" in key or match[3] not in ("weight", "bias"))):
+            unusual.append(key)
+        else:
+            changes.setdefault(f"{match[1]}.{match[3] or 'weight'}", {})[match[2] or "all"] = tensor
+    if settings.get("peft_type") != "LORA" or set(unusual) - {"use_rslora"}:
+        raise DistillError(f"{adapter} is not a plain LoRA adapter. {_WAY_OUT}")
+    return changes
+
+
+def _write_settings(folder: Path, adapter: Path, base: Path, changes: Changes) -> None:
+    config = read_json(base / "config.json")
+    for name, change in changes.items():
+        if "all" in change and re.search(r"(embed_tokens|word_embeddings|wte)\.weight", name):
+            config["vocab_size"] = change["all"].dims[0]
+    if "all" in changes.get("lm_head.weight", {}):
+        config["tie_word_embeddings"] = False
+    words = adapter if (adapter / "tokenizer.json").is_file() else base
+    with atomic(folder) as scratch:
+        scratch.mkdir()
+        beside = [file for pattern in _BESIDE for file in words.glob(pattern)]
+        for file in (*beside, *base.glob("README.md")):
+            shutil.copyfile(file, scratch / file.name)
+        write_json(scratch / "config.json", config)
+
+
+def _tensors(
+    adapter: Path, base: dict[str, Tensor], changes: Changes, settings: dict[str, Any]
+) -> dict[str, Pending]:
+    tensors = {name: Pending(old.dims, old.type, old.copy) for name, old in base.items()}
+    for name, change in changes.items():
+        # Checkpoints of a bare base model lack the outermost prefix.
+        stored = short if (short := name.partition(".")[2]) in base else name
+        if not (old := change.get("all") or base.get(stored)):
+            raise DistillError(f"{adapter} changes {name}, which its base lacks. {_WAY_OUT}")
+        make = partial(_changed, adapter, name, old, change, settings)
+        tensors[stored] = Pending.of_floats(old.dims, old.type, make)
+    return tensors
+
+
+def _changed(
+    adapter: Path, name: str, old: Tensor, change: dict[str, Tensor], settings: dict[str, Any]
+) -> np.ndarray:
+    if change.keys() == {"all"}:
+        return old.floats()
+    table = "embedding_" * ("embedding_A" in change)
+    a, b = (change[table + side].floats() for side in "AB")
+    module, patterns = name.removesuffix(".weight"), settings.get("alpha_pattern") or {}
+    alphas = (value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+    alpha = next(alphas, settings.get("lora_alpha", 8))
+    delta = b @ a * (alpha / len(a) ** (0.5 if settings.get("use_rslora") else 1))
+    if table or (settings.get("fan_in_fan_out") and module != "lm_head"):
+        delta = delta.T
+    if delta.shape != old.dims:
+        raise DistillError(f"{adapter} does not fit its base at {name}. Check its {_CONFIG}.")
+    return old.floats() + delta

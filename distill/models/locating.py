@@ -1,0 +1,27 @@
+"""From what a user calls a model to a GGUF or a transformers folder on this machine."""
+
+from pathlib import Path
+
+from distill.formats.gguf_file import split_parts
+from distill.models import adapter, hub
+from distill.util.errors import DistillError
+
+
+def locate(model: str | Path, *, weights: bool = True) -> Path:
+    """A folder's weights are fetched, or merged with an adapter, only if asked for."""
+    path = hub.fetch(model, weights=weights)
+    if path.is_file():
+        return split_parts(path)[0]
+    if adapter.is_adapter(path):
+        return adapter.merged(path, weights=weights)
+    return path
+
+
+def locate_config(model: str | Path) -> Path:
+    """Where the hub fails or refuses, a well-known model still has its shape."""
+    try:
+        return locate(model, weights=False)
+    except DistillError:
+        if not (folder := hub.known_config(model)):
+            raise
+        return folder

@@ -1,0 +1,170 @@
+"""A model's tensors by name, one at a time, from safetensors shards or a GGUF."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from distill.families import family_of
+from distill.families.llama import LLAMA
+from distill.families.metadata import active_shape, read_metadata
+from distill.formats.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, split_parts
+from distill.formats.safetensors_file import map_shards
+from distill.methods.eagle3.layout import DRAFT_IDS, EAGLE3, HeadShape, is_head
+from distill.methods.medusa.layout import MEDUSA
+from distill.models.locating import locate_config
+from distill.util.errors import DistillError, Unsupported
+from distill.util.files import fingerprint, read_json, require_fetched
+
+MOST_LAYERS = 4096
+
+Read = Callable[[str], np.ndarray]
+
+
+class Weights:
+    """Opening needs only the config; tensors are checked and mapped when first asked for."""
+
+    closed = ""  # why it can't be taken apart, if so
+
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.path, self.name = path, name or str(path)
+        self.gguf = open_gguf(path) if path.is_file() else None
+        try:
+            if self.gguf:
+                self.family = family_of(self.gguf.architecture)
+                self.shape = read_metadata(self.family, self.gguf)
+            else:
+                config = _read_config(path)
+                kind = str(config.get("model_type"))
+                head = MEDUSA if kind == MEDUSA.name else EAGLE3
+                self.family = head if is_head(config) else family_of(kind)
+                self.shape = self.family.read_config(config)
+            if not 0 < self.shape.layers <= MOST_LAYERS:
+                raise DistillError(
+                    f"it has {self.shape.layers} layers; the limit is {MOST_LAYERS}."
+                )
+            self._dims = self.shape.tensors()
+        except DistillError as error:
+            raise type(error)(f"{self.name} can't be used: {error}") from None
+        except (KeyError, TypeError, ZeroDivisionError) as error:
+            raise DistillError(
+                f"{self.name} has a missing or invalid setting ({error}). Download it again."
+            ) from None
+        layout = self.family.gguf_tensors if self.gguf else self.family.hf_tensors
+        self._stored = {part: stored for stored in layout(self.shape) for part in stored.parts}
+
+    def read(self, name: str, rows: np.ndarray | None = None) -> np.ndarray:
+        """One of `shape.tensors()`, or those `rows` of it, as float32."""
+        stored = self._stored[name]
+        tensor, places = self._tensors[stored.name], stored.rows_of(name, self._dims)
+        places = places if rows is None else places[rows]
+        if stored.transposed:
+            return np.ascontiguousarray(tensor.floats().T[places])
+        return tensor.floats(places)
+
+    def draft_ids(self) -> np.ndarray:
+        """Of a head: the token that each of its output rows stands for."""
+        assert isinstance(self.shape, HeadShape)
+        found, rows = map_shards(self.path).get(DRAFT_IDS), self.shape.draft_vocab
+        if not found or (found.type, found.dims) != (GGMLQuantizationType.I64, (rows,)):
+            raise DistillError(f"{self.name} has no valid {DRAFT_IDS}. Download it again.")
+        return found.data.view("<i8") + np.arange(rows)
+
+    def verify(self) -> None:
+        """Raises unless every tensor is there, whole and of the right shape."""
+        _ = self._tensors
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        found = self.gguf.tensors if self.gguf else map_shards(self.path)
+        tensors = {}
+        for stored in self._stored.values():
+            # Checkpoints of a bare base model lack the outermost prefix.
+            tensor = found.get(stored.name) or found.get(stored.name.partition(".")[2])
+            if (
+                not tensor
+                or tensor.type == GGMLQuantizationType.I64
+                or tensor.dims != stored.dims(self._dims)
+            ):
+                raise DistillError(
+                    f"{self.name} has no float tensor {stored.name} of shape "
+                    f"{stored.dims(self._dims)}, which its config calls for. Download it again."
+                )
+            tensors[stored.name] = tensor
+        return tensors
+
+
+def open_model(model: str | Path) -> Weights:
+    """A model that writes text on its own. No weights are fetched."""
+    weights = Weights(locate_config(model), str(model))
+    if isinstance(weights.shape, HeadShape):
+        raise DistillError(f"{model} is only a head. Give a whole language model.")
+    return weights
+
+
+class Closed(Weights):
+    """A GGUF that we can only run. Its shape is a plain model's that does as much for a token."""
+
+    def __init__(self, path: Path, name: str, reason: str) -> None:
+        self.path, self.name, self.closed = path, name, reason
+        self.gguf = file = open_gguf(path)
+        self.family = replace(LLAMA, name=file.architecture)
+        self.shape = active_shape(file)
+
+    def verify(self) -> None:
+        pass
+
+
+def open_teacher(model: str | Path) -> Weights:
+    try:
+        return open_model(model)
+    except Unsupported as error:
+        if (path := locate_config(model)).is_dir():
+            raise
+        with suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
+            return Closed(path, str(model), str(error))
+        raise
+
+
+def open_gguf(path: Path) -> GGUFFile:
+    if not (is_gguf(path) or is_piece(path)):
+        require_fetched(path)
+        raise DistillError(
+            f"{path} is not a GGUF. Give a GGUF file, a transformers folder or a hub id."
+        )
+    return GGUFFile(path)
+
+
+def outline(model: Path) -> tuple[str, int, int]:
+    """Its architecture, width and depth."""
+    if model.is_dir():
+        weights = Weights(model)
+        return weights.family.name, weights.shape.hidden, weights.shape.layers
+    file = open_gguf(model)
+    name = file.architecture
+    return name, file.get(f"{name}.embedding_length"), file.get(f"{name}.block_count")
+
+
+def model_fingerprint(path: Path) -> str:
+    if path.is_file():
+        return fingerprint(split_parts(path))
+    patterns = ("config.json", "tokenizer*", "*.jinja", "*.safetensors")
+    return fingerprint([file for pattern in patterns for file in sorted(path.glob(pattern))])
+
+
+def _read_config(folder: Path) -> dict[str, object]:
+    if not (folder / "config.json").is_file():
+        raise DistillError("it has no config.json. Give a transformers folder or a GGUF file.")
+    config = read_json(folder / "config.json")
+    if how := config.get("quantization_config") or config.get("quantization"):
+        method = isinstance(how, dict) and how.get("quant_method")
+        raise DistillError(
+            f"its weights are quantised for another runtime{f', {method}' if method else ''}. "
+            "GPTQ, AWQ, bitsandbytes and MLX can't be read. "
+            "Use the original model, or a GGUF of it."
+        )
+    return config

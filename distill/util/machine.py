@@ -1,0 +1,104 @@
+"""What this machine has."""
+
+import ctypes
+import os
+import platform
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from distill.util.errors import DistillError
+from distill.util.units import show_bytes
+
+DEVICES = ("auto", "cpu", "cuda", "mps")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where models run. Unset layer counts follow `device`: all of them, unless it is the CPU."""
+
+    device: str = "auto"
+    threads: int | None = None
+    gpu_layers: int | None = None
+    draft_gpu_layers: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.device not in DEVICES:
+            raise DistillError(f"--device {self.device} is unknown. Use {', '.join(DEVICES)}.")
+        if self.threads is not None and not 1 <= self.threads <= 512:
+            raise DistillError(f"--threads is {self.threads}. Give a number from 1 to 512.")
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or cores()
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def cores() -> int:
+    """Physical cores that this process may use: hyperthreads slow matrix kernels down."""
+    physical = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        return min(physical, len(os.sched_getaffinity(0)))
+    return physical
+
+
+def describe() -> str:
+    name = platform.processor() or platform.machine()
+    if (info := Path("/proc/cpuinfo")).exists():
+        lines = [line for line in info.read_text().splitlines() if line.startswith("model name")]
+        name = lines[0].partition(":")[2].strip() if lines else name
+    return f"{name}, {cores()} cores"
+
+
+def free_memory() -> int:
+    free = int(psutil.virtual_memory().available)
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroups, versions 2 and 1
+        limit = Path("/sys/fs/cgroup", name)
+        if limit.exists() and (text := limit.read_text().strip()).isdigit():
+            free = min(free, int(text))
+    return free
+
+
+def free_disk(path: Path) -> int:
+    folder = next(
+        parent for parent in (path.absolute(), *path.absolute().parents) if parent.exists()
+    )
+    return shutil.disk_usage(folder).free
+
+
+def lacking(needed: int, free: int, what: str) -> str | None:
+    words = f"needs about {show_bytes(needed)} of {what}; {show_bytes(free)} is free"
+    return words if needed > free else None
+
+
+def require_memory(needed: int, job: str, way_out: str) -> None:
+    if reason := lacking(needed, free_memory(), "memory"):
+        raise DistillError(f"{job} {reason}. {way_out}")
+
+
+def require_disk(needed: int, path: Path) -> None:
+    if reason := lacking(needed, free_disk(path), "disk"):
+        raise DistillError(f"{path} {reason}. Free some space, or write to another disk.")
+
+
+def release_memory() -> None:
+    """Hands freed memory back, which glibc otherwise keeps from one stage to the next."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class StealMeter:
+    """The share of CPU time that a virtual machine's host took since this was made."""
+
+    def __init__(self) -> None:
+        self._start = psutil.cpu_times()
+
+    def share(self) -> float:
+        now = psutil.cpu_times()
+        stolen = getattr(now, "steal", 0.0) - getattr(self._start, "steal", 0.0)
+        return float(stolen / max(sum(now) - sum(self._start), 0.5))

@@ -1,0 +1,22 @@
+"""Choices that go by timings, kept so that a run sized by tokens repeats on this machine."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from distill.util import machine
+from distill.util.errors import DistillError
+from distill.util.files import cache_home, digest, read_json, write_json
+
+FORMAT = 1
+
+
+def remembered(question: Any, options: Sequence[str], choose: Callable[[], int]) -> int:
+    """Which of the `options` was chosen the first time that this `question` came up."""
+    path = cache_home() / "choices" / f"{digest(machine.describe(), question, options)}.json"
+    with suppress(OSError, DistillError, KeyError, ValueError):
+        if (stored := read_json(path))["format"] == FORMAT:
+            return options.index(stored["choice"])
+    chosen = choose()
+    write_json(path, {"format": FORMAT, "question": question, "choice": options[chosen]})
+    return chosen

@@ -1,0 +1,9 @@
+"""This module compares sequences of tokens."""
+
+from collections.abc import Sequence
+
+
+def shared_prefix(sequences: Sequence[Sequence[int]]) -> int:
+    """How many tokens at the start are the same in all."""
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((i for i, column in columns if len(set(column)) > 1), min(map(len, sequences)))

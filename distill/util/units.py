@@ -1,0 +1,48 @@
+"""Sizes, counts and durations as people write them."""
+
+import re
+
+from distill.util.errors import DistillError
+
+_COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
+_SECONDS: dict[str, float] = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def _parse(text: str | float, units: dict[str, float], what: str, examples: str) -> float:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*([a-z%]*)", str(text).strip().lower())
+    if not match or match[2] not in units or float(match[1]) == 0:
+        raise DistillError(f"{text!r} is not a {what}. Write one above zero, like {examples}.")
+    return float(match[1]) * units[match[2]]
+
+
+def parse_size(text: str | int, whole: int) -> int:
+    """A parameter count; a percentage is taken of `whole`."""
+    return round(_parse(text, {**_COUNTS, "%": whole / 100}, "size", "7b, 135M or 25%"))
+
+
+def parse_count(text: str | int) -> int:
+    if (count := round(_parse(text, _COUNTS, "count", "200k or 2M"))) < 1:
+        raise DistillError(f"{text!r} is less than one. Write a count like 200k or 2M.")
+    return count
+
+
+def parse_duration(text: str | float) -> float:
+    return _parse(text, _SECONDS, "duration", "90s, 30m or 2h")
+
+
+def show_count(count: float) -> str:
+    for suffix, unit in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= unit:
+            return f"{count / unit:.1f}".removesuffix(".0") + suffix
+    return f"{count:.0f}"
+
+
+def show_bytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def show_duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"

@@ -1,0 +1,55 @@
+"""A run's model card, in the hub's form."""
+
+import json
+import re
+from pathlib import Path
+
+from distill.eval.figures import Report
+from distill.eval.report import tables, verdict
+from distill.models.hub import hub_id
+from distill.util.files import write_text
+from distill.util.progress import note, printable
+
+_MARK = "<!-- Written by draftsmith. Remove this line to keep your own changes. -->"
+
+
+def write_card(path: Path, report: Report, licence: str | None) -> None:
+    if path.exists() and _MARK.encode() not in path.read_bytes():
+        note(f"{path} is not as we wrote it, so it is left alone.")
+        return
+    name, own = report["run"]["name"], report["drafts"][0]
+    header = {
+        "base_model": hub_id(name),
+        "license": licence,
+        "tags": ["gguf", "speculative-decoding", "draft-model"],
+    }
+    terms = f"is under the licence {_text(licence)}" if licence else "states no licence"
+    runs = "and in stock" if "llama-server" in own["commands"] else "but not in stock"
+    commands = printable("\n".join(own["commands"].values())).split("\n")
+    blocks = [
+        "\n".join(["---", *(f"{k}: {json.dumps(v)}" for k, v in header.items() if v), "---"]),
+        _MARK,
+        f"# A draft for {_text(name)}",
+        f"`draft.gguf` proposes tokens for {_text(name)} to check, in draftsmith's decoder "
+        f"{runs} llama.cpp. It is not meant to write text on its own.",
+        f"The target {terms}. This draft derives from it, and from any model named under "
+        "Method, so check their terms before you share it.",
+        "## Measured",
+        _text(verdict.verdict(report)),
+        _table(tables.drafts_table(report)),
+        _text(" ".join([tables.conditions(report), *verdict.cautions(report)])),
+        "## Method",
+        _table([["", ""], *tables.run_card(report)]),
+        "## Use",
+        "\n".join(f"    {line}" for line in commands),
+    ]
+    write_text(path, "\n\n".join(blocks) + "\n")
+
+
+def _text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|#&~$])", r"\\\1", " ".join(printable(text).split()))
+
+
+def _table(rows: tables.Rows) -> str:
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])

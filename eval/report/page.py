@@ -1,0 +1,53 @@
+"""The report as one HTML file that needs nothing else."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+
+from distill.eval.figures import Report
+from distill.eval.report import plan_tables, plots, tables, verdict
+from distill.eval.report.plots import Axis, Plot
+from distill.util.errors import DistillError
+from distill.util.files import write_text
+from distill.util.units import show_count
+
+_MARK = '<meta name="generator" content="draftsmith">'
+
+
+def require_replaceable(path: Path) -> None:
+    if path.exists() and (path.is_dir() or _MARK.encode() not in path.read_bytes()):
+        raise DistillError(f"{path} exists and is not a report of ours. Choose another --report.")
+
+
+def write_page(report: Report, path: Path) -> None:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.filters["tick"] = lambda value: show_count(value) if value >= 1000 else f"{value:g}"
+    template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
+    drafts, stages = report["drafts"], report.get("run", {}).get("stages", {})
+    by_position = {d["name"]: list(enumerate(d["acceptance_by_position"], 1)) for d in drafts}
+    curve = [
+        (point["tokens"], point["agreement"]) for point in stages.get("train", {}).get("curve", [])
+    ]
+    layers = list(enumerate(stages.get("prune", {}).get("layer_importance", [])))
+    run = report.get("run", {})
+    by_text = [(done["teacher_tokens"], done["agreement"]) for done in run.get("rounds", [])]
+    if by_text:
+        by_text.append((stages["generate"]["tokens"], stages["train"]["agreement"]))
+    fastest = max(min(d["speedup_ci95"][1], 1.5 * d["speedup"]) for d in drafts)
+    page = template.render(
+        report=report,
+        verdict=verdict,
+        tables=tables,
+        plan_tables=plan_tables,
+        frame=plots,
+        speed=Axis.covering(0, max(fastest, 1.05), 12, plots.RIGHT),
+        acceptance=Plot.of(by_position, 10) if any(by_position.values()) else None,
+        curve=Plot.of({"": curve}) if curve else None,
+        by_text=Plot.of({"": by_text}) if by_text else None,
+        plan=run.get("plan"),
+        layers=Plot.of({"": layers}, 10) if layers else None,
+    )
+    write_text(path, page)

@@ -1,0 +1,208 @@
+"""Every shape, in every container and however it was saved, gives the same prompts."""
+
+import csv
+import gzip
+import io
+import json
+import re
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import datasets
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distill import DistillError
+from distill.data.prompts import Prompt, built_in_prompts, read_prompts
+from distill.data.reading import json_rows
+from distill.data.split import Data
+from distill.util.files import digest
+
+TEXTS = ["Où est la gare; “là”, ou ici?", 'Say "yes", twice']
+ANSWER = {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}
+SHAPES = {
+    "messages": lambda t: {"messages": [{"role": "user", "content": t}, ANSWER]},
+    "parts": lambda t: {"messages": [{"role": "user", "content": [{"type": "text", "text": t}]}]},
+    "log": lambda t: {"url": "/v1", "body": {"messages": [{"role": "user", "content": t}]}},
+    "sharegpt": lambda t: {
+        "conversations": [{"from": "human", "value": t}, {"from": "gpt", "value": "Là"}]
+    },
+    "alpaca": lambda t: {"instruction": t, "input": "", "output": "Là"},
+    "spec-bench": lambda t: {"turns": [t, "And then?"], "category": "all"},
+    "completion": lambda t: {"prompt": t, "completion": "Là"},
+    "question": lambda t: {"Question": t, "id": 7},
+    "text": lambda t: {"TEXT": t},
+}
+
+
+def asked(*texts):
+    return [Prompt([{"role": "user", "content": text}]) for text in texts]
+
+
+def as_table(rows, delimiter=",", cell=json.dumps):
+    writer = csv.writer(out := io.StringIO(), delimiter=delimiter, lineterminator="\n")
+    writer.writerow(rows[0])
+    writer.writerows([v if isinstance(v, str) else cell(v) for v in row.values()] for row in rows)
+    return out.getvalue()
+
+
+def as_lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+CONTAINERS = {
+    "a.jsonl": as_lines,
+    "no-suffix": as_lines,
+    "a.json": lambda rows: json.dumps(rows, ensure_ascii=False, indent=1),
+    "a.csv": as_table,
+    "a.TSV": lambda rows: as_table(rows, "\t"),
+    "semicolons.csv": lambda rows: as_table(rows, ";"),
+    "pandas.csv": lambda rows: as_table(rows, cell=repr),
+    "titled.csv": lambda rows: "Prompts, for March\n\n" + as_table(rows),
+    "a.txt": lambda rows: "\n".join(TEXTS),
+}
+SAVINGS = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "windows": lambda text: text.encode("cp1252"),
+    "blank rows": lambda text: text.replace("\n", "\n\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_form_gives_the_same_prompts(tmp_path, shape):
+    rows = list(map(SHAPES[shape], TEXTS))
+    for name, write in CONTAINERS.items():
+        for saving, save in SAVINGS.items():
+            (path := tmp_path / (name + ".gz" * (saving == "gzip"))).write_bytes(save(write(rows)))
+            assert read_prompts(path) == asked(*TEXTS), (name, saving)
+    datasets.Dataset.from_list(rows).to_parquet(path := tmp_path / "a[1].parquet")
+    assert read_prompts(path) == asked(*TEXTS)
+
+
+def test_a_folder_of_documents(tmp_path, capsys):
+    (tmp_path / "deeper").mkdir()
+    (tmp_path / "a.md").write_text("# One\n\nTwo\n")
+    (tmp_path / "deeper/b.jsonl").write_text('{"prompt": "Three"}')
+    (tmp_path / ".hidden").write_text("No")
+    (tmp_path / "photo.png").write_bytes(b"\x89PNG\0\0")
+    assert read_prompts(tmp_path) == asked("# One\n\nTwo", "Three")
+    assert "Skipped 1 files that are not text" in capsys.readouterr().err
+    (tmp_path / "a.md").write_text(long := "\n\n".join(f"{n} " * 99 for n in range(100)))
+    passages = [p.messages[0]["content"] for p in read_prompts(tmp_path)[:-1]]
+    assert "\n\n".join(passages) == long and max(map(len, passages)) < 2500
+
+
+def test_a_hub_data_set(tmp_path, monkeypatch):
+    """The library reads a folder as it does a repository."""
+    for split, text in zip(("train", "test"), TEXTS, strict=True):
+        (tmp_path / f"{split}.jsonl").write_text(as_lines([{"prompt": text}]))
+    load, folders = datasets.load_dataset, {"owner/name": str(tmp_path), "a/b": str(tmp_path / "x")}
+    (tmp_path / "x").mkdir()
+    monkeypatch.setattr(datasets, "load_dataset", lambda n, *a, **o: load(folders[n], *a, **o))
+    assert read_prompts("owner/name") + read_prompts("owner/name::test") == asked(*TEXTS)
+    with pytest.raises(DistillError, match="a/b can't be read"):
+        read_prompts("a/b")
+    with pytest.raises(DistillError, match="no file at"):
+        read_prompts("data/typo.jsonl")
+
+
+@given(
+    texts=st.lists(st.text(min_size=1).filter(str.strip), min_size=2, max_size=5),
+    chunk=st.integers(1, 40),
+    array=st.booleans(),
+    data=st.data(),
+)
+def test_json_cut_anywhere_gives_its_whole_rows(texts, chunk, array, data):
+    rows = [json.dumps({"prompt": text, "ok": False, "n": -1.5e3}) for text in texts]
+    whole = f"[{', '.join(rows)}]" if array else "\n".join(rows)
+    end = data.draw(st.integers(len(rows[0]) + 1, len(whole)))
+    count = sum(array + len((", " if array else "\n").join(rows[: n + 1])) <= end for n in range(5))
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "_CHUNK", chunk)
+        (path := Path(folder, "a.json")).write_text(whole[:end])
+        assert read_prompts(path) == asked(*texts[:count])
+
+
+@given(
+    texts=st.lists(st.text(' ab,;"\t\n|é\u2028').filter(str.strip), min_size=1, max_size=5),
+    delimiter=st.sampled_from(",;\t"),
+)
+def test_a_table_keeps_any_text(texts, delimiter):
+    rows = [{"id": "1", "prompt": text} for text in texts]
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "a.csv")).write_bytes(as_table(rows, delimiter).encode())
+        assert read_prompts(path) == asked(*texts)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("a.jsonl", '"a"\n{"id": 1}\n{"id": 2}', "2 with no prompt, first at .*, line 2"),
+        ("a.jsonl", '"a"\n{"prompt": " "}', "1 blank, first at .*, line 2"),
+        ("a.jsonl", '"a"\n\n{"pro', "1 cut short, first at .*, line 3"),
+        ("a.csv", 'prompt,id\na,1\n"b, and', "1 cut short, first at .*, line 3"),
+        ("a.csv", "prompt,id\na,1\nb an", "1 cut short, first at .*, line 3"),
+    ],
+)
+def test_nothing_is_dropped_silently(tmp_path, capsys, name, text, said):
+    (tmp_path / name).write_text(text)
+    assert read_prompts(tmp_path / name) == asked("a")
+    assert re.search(f"Read 1 prompts .* Skipped {said}", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", b'{"id": 1, "q": "a"}', "line 1 has no prompt.*id, q"),
+        ("a.jsonl", b'"a"\n{"pro\n{"prompt": "b"}', "line 2 is not valid"),
+        ("a.jsonl", b"\n", "no prompts"),
+        ("a.csv", b"id;query\n1;a", "line 1 has the columns: id, query"),
+        ("a.csv", b"text,Text\na,b", "line 1 has the columns: text, text"),
+        ("a.csv", b"id,text\n1,a, b\n", "line 2 has 3 cells, and the columns are: id, text"),
+        ("a.xlsx", b"PK\3\4\0\0", "is not text"),
+        ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "cut short or damaged"),
+        ("a.parquet", b"PAR1 cut", "can't be read"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(DistillError, match=f"{name}.*{message}"):
+        read_prompts(tmp_path / name)
+
+
+def test_measured_prompts_stay_out_of_training_in_any_guise(tmp_path):
+    def chat(*turns):
+        return {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+    rows = [
+        chat(("user", "Name a river.")),
+        chat(("user", " name a  RIVER.\n")),
+        chat(("system", "Be brief."), ("user", "Name a river.")),
+        chat(("user", "Name a river."), ("assistant", "The Po."), ("user", "Another.")),
+        chat(("user", "Name a lake.")),
+    ]
+    (path := tmp_path / "a.jsonl").write_text(as_lines(rows))
+    data = Data([path], asked("Name a river."))
+    assert list(data.training) == asked("Name a lake.")
+    assert data.fingerprint == digest([row["messages"] for row in rows[1:]])  # as runs store it
+
+
+def test_data_stays_on_disk(tmp_path):
+    (path := tmp_path / "a.json").write_text(json.dumps([f"{n} {'x' * 4000}" for n in range(2000)]))
+    tracemalloc.start()
+    data = Data([path], held_out_rows=None)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (len(data.training), len(data.held_out)) == (1976, 24)
+    assert peak < path.stat().st_size / 4
+
+
+def test_the_first_built_in_prompts_cover_every_category():
+    prompts = built_in_prompts()
+    assert {p.category for p in prompts[:6]} == {p.category for p in prompts}

@@ -1,0 +1,205 @@
+"""A teacher behind a server: stock llama-server where it is built, and mocks of the others."""
+
+import json
+import os
+import threading
+from contextlib import contextmanager
+from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from scipy.special import log_softmax
+
+from benchmarks.servers import serving
+from distill import DistillError
+from distill.data.prompts import Prompt
+from distill.formats.cache import Cache, Role
+from distill.generate import client
+from distill.generate.endpoint import Endpoint
+from distill.generate.generate import generate
+from distill.llamacpp import Context, Model
+from distill.methods.files import tokenizer_of
+from distill.models.weights import Weights
+from distill.util.budget import Allowance
+from distill.util.machine import Placement
+from tests import tiny
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+LLAMA_SERVER = Path(
+    os.environ.get("LLAMA_SERVER") or CACHE / "llama-server-0.3.38/build/bin/llama-server"
+)
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(client, "_RETRY", client._RETRY.new(backoff_factor=0, backoff_jitter=0))
+
+
+@cache
+def loaded(folder):
+    kinds = transformers.AutoModelForCausalLM, transformers.AutoTokenizer
+    return [kind.from_pretrained(folder) for kind in kinds]
+
+
+@torch.no_grad()
+def completion(folder, body, dialect, shift=0):
+    """vLLM names tokens by id if asked. SGLang names them by text, after the temperature."""
+    (model, tokenizer), prompt, heat = loaded(folder), body["prompt"], body["temperature"]
+    prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else [t + shift for t in prompt]
+    rng, made, ranks = np.random.default_rng(body.get("seed", 0)), [], []
+
+    def name(token):
+        return f"token_id:{token - shift}" if dialect == "vLLM" else tokenizer.decode([token])
+
+    while len(made) < min(body["max_tokens"], 12) and tokenizer.eos_token_id not in made:
+        logits = model(torch.tensor([prompt + made]) % tiny.VOCAB).logits[0, -1].numpy()
+        logprob = log_softmax(logits / ((heat or 1) if dialect == "SGLang" else 1))
+        top = np.argsort(-logits)[: body["logprobs"]].tolist()
+        whole = [t for t in top if "\ufffd" not in tokenizer.decode([t])] if len(made) < 9 else top
+        made.append(whole[np.argmax(logits[whole] + heat * rng.gumbel(size=len(whole)))])
+        ranks.append({name(token): float(logprob[token]) for token in top})
+    logprobs = {"tokens": list(map(name, made)), "top_logprobs": ranks}
+    return {
+        "choices": [{"text": tokenizer.decode(made), "logprobs": logprobs}],
+        "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(made)},
+    }
+
+
+@contextmanager
+def mock(complete, key=None):
+    """`complete` turns a request into a reply, or into a status."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            known = {"/v1/models": {"data": [{"id": "m"}]}, "/props": {"total_slots": 3}}
+            self.reply(known.get(self.path, 404))
+
+        def do_POST(self):
+            self.reply(complete(json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+
+        def reply(self, answer):
+            answer = answer if self.headers["Authorization"] == (key and f"Bearer {key}") else 401
+            if answer:  # else it hangs up
+                self.send_response(answer if isinstance(answer, int) else 200)
+                self.end_headers()
+                self.wfile.write(json.dumps(answer).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1"
+        finally:
+            server.shutdown()
+
+
+def written(teacher, url, folder, tokens, prompts=()):
+    cache, arguments = Cache(folder, ""), (Weights(teacher), tokenizer_of(teacher), list(prompts))
+    generate(*arguments, cache, Allowance(tokens=tokens), placement=Placement(), seed=0, url=url)
+    assert cache.written >= 0.6 * tokens
+    return cache.samples()
+
+
+def assert_the_teachers(sample, logits, tolerance):
+    expected, taught = log_softmax(logits, 1), sample["role"] > 0
+    given = taught[:, None] & (sample["logprob"] > -6)
+    kept = np.take_along_axis(expected, sample["top"], 1)
+    assert np.abs(kept - sample["logprob"])[given].max() < tolerance
+    assert all(len(set(top)) == len(top) for top in sample["top"][taught].tolist())
+
+
+@pytest.mark.parametrize("dialect", ["vLLM", "SGLang"])
+def test_the_cache_has_the_teachers_distribution_despite_faults(folder_of, tmp_path, dialect):
+    folder, calls = folder_of(), iter(range(10**6))
+
+    def complete(body):
+        fault = {3: 429, 5: 503, 8: None}.get(next(calls) % 11, False)
+        if body["logprobs"] > 20 or len(body["prompt"]) > 250:
+            return 400
+        return completion(folder, body, dialect) if fault is False else fault
+
+    with mock(complete) as url:
+        samples = written(folder, url, tmp_path, 900)
+    assert any((sample["role"] == Role.ANSWER).any() for sample in samples)
+    for sample in samples:
+        assert_the_teachers(
+            sample, tiny.transformers_logits(folder, sample["token"].tolist()), 0.02
+        )
+
+
+def test_a_run_trains_on_a_servers_text(folder_of, tmp_path, command, monkeypatch, few_prompts):
+    folder = folder_of()
+    with mock(lambda body: completion(folder, body, "vLLM"), key="secret") as url:
+        arguments = ["run", "--teacher", folder, "--teacher-url", url, "--tokens", "1k"]
+        arguments += ["--until", "train", "--out", tmp_path / "run"]
+        code, _, said = command(*arguments)
+        assert code == 2 and client.KEY in said and not (tmp_path / "run").exists()
+        monkeypatch.setenv(client.KEY, "secret")
+        code, _, said = command(*arguments)
+    assert code == 0 and "EAGLE-3 head is ruled out" in said
+    stages = json.loads((tmp_path / "run/run.json").read_text())["stages"]
+    first, *_, last = stages["train"]["curve"]
+    assert stages["generate"]["engine"] == "a server" and last["kl"] < first["kl"]
+    assert command(*arguments, "--until", "export")[0] == 0  # the server is no longer needed
+    assert not (tmp_path / "run/target.gguf").exists()  # nor has the teacher been loaded
+    assert command("check", "--target", folder, "--draft", tmp_path / "run/draft.gguf")[0] == 0
+    code, shown, _ = command(*arguments, "--until", "eval", "--prompts", few_prompts)
+    assert code == 0 and "Verdict" in shown
+
+
+@pytest.mark.parametrize(
+    "fault, words",
+    [
+        ("other ids", "another tokenizer"),
+        ("other counts", "another tokenizer"),
+        ("no logprobs", "no top log-probabilities"),
+        ("broken", "answered 500"),
+    ],
+)
+def test_a_server_that_will_not_do_is_refused(folder_of, fault, words):
+    def complete(body):
+        reply = completion(folder_of(), body, "vLLM", shift=fault == "other ids")
+        reply["usage"]["prompt_tokens"] += 5 * (fault == "other counts")
+        if fault == "no logprobs":
+            reply["choices"][0]["logprobs"] = None
+        return 500 if fault == "broken" else reply
+
+    with mock(complete) as url, pytest.raises(DistillError, match=words):
+        Endpoint(url, tokenizer_of(folder_of()))
+    with pytest.raises(DistillError, match="did not answer"):
+        Endpoint(url, tokenizer_of(folder_of()))
+
+
+@pytest.mark.parametrize(
+    "url", ["127.0.0.1:1", "file:///x", "http://", "http://a:hush@127.0.0.1:1"]
+)
+def test_only_a_plain_http_address_is_taken(url):
+    with pytest.raises(DistillError, match="plain HTTP address") as refusal:
+        client.Client(url)
+    assert "hush" not in str(refusal.value)
+
+
+def test_a_malformed_key_is_refused_and_not_shown(monkeypatch):
+    monkeypatch.setenv(client.KEY, "hush\nhush")
+    with pytest.raises(DistillError, match="one line") as refusal:
+        client.Client("http://127.0.0.1:1")
+    assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.skipif(not LLAMA_SERVER.exists(), reason="$LLAMA_SERVER is not built")
+def test_stock_llama_server_as_the_teacher(steady_target, pretrained, tmp_path):
+    split = Prompt([{"role": "user", "content": "Repeat this: fox 🦊 fox 🦊 fox 🦊 fox 🦊"}])
+    with serving([LLAMA_SERVER, "-m", steady_target, "-c", 2048, "-np", 4]) as url:
+        samples = written(steady_target, url, tmp_path, 900, [split])
+        with pytest.raises(DistillError, match="another tokenizer"):
+            Endpoint(url, tokenizer_of(pretrained("distilgpt2")))
+    context = Context(Model(steady_target), 512, 2)
+    for sample in samples:
+        context.rewind(0)
+        assert_the_teachers(sample, context.feed(sample["token"].tolist(), len(sample)), 0.25)

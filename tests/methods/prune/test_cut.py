@@ -1,0 +1,127 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import distill
+from distill.compute.block import load_block, load_outer
+from distill.export.convert import convert, tensor_types
+from distill.llamacpp import Model
+from distill.methods.files import write_student
+from distill.methods.prune import copying
+from distill.methods.prune.choice import choose
+from distill.methods.prune.cut import cut
+from distill.methods.prune.importance import Importance
+from distill.methods.prune.perplexity import perplexity
+from distill.models.weights import Weights
+from distill.util.files import read_json
+from tests import tiny
+
+CPU = torch.device("cpu")
+
+
+def logits_of(weights, shape, read, gguf, folder):
+    write_student(folder, weights.family, shape, read, Model(gguf), weights.path)
+    return tiny.transformers_logits(folder)
+
+
+@pytest.mark.parametrize("kind", tiny.CONFIGS)
+def test_a_cut_of_idle_parts_loses_almost_nothing(folder_of, gguf_of, tmp_path, kind):
+    """Layer 1 and every other neuron are silenced, and must be what goes."""
+    whole = Weights(folder_of(kind))
+
+    def silenced(name):
+        tensor = whole.read(name)
+        if name.startswith(("1.o.", "1.down.")):
+            tensor[:] = 0
+        elif name.endswith("down.weight"):
+            tensor[:, ::2] = 0
+        return tensor
+
+    expected = logits_of(whole, whole.shape, silenced, gguf_of(kind), tmp_path / "teacher")
+    teacher = Weights(tmp_path / "teacher")
+    shape = replace(teacher.shape, layers=3, ffn=teacher.shape.ffn // 2)
+    made = cut(teacher, shape, tiny.samples(32), CPU, tmp_path, 0)
+    assert np.argmin(made.layer_importance) == 1
+    assert (
+        tiny.error(logits_of(teacher, shape, made.read, gguf_of(kind), tmp_path / "s"), expected)
+        < 0.2
+    )
+
+
+def test_a_layer_takes_the_best_units_from_its_whole_span(folder_of):
+    teacher = Weights(folder_of()).shape
+    heads, neurons = torch.zeros(4, 4), torch.zeros(4, 256)
+    heads[0, 3] = heads[1, 0] = heads[2, 1] = heads[3, 2] = 1
+    neurons[0, 7] = neurons[1, 9] = neurons[3, 1] = neurons[3, 2] = 1
+    student = replace(teacher, layers=2, heads=2, ffn=2)
+    first, second = choose(Importance(torch.zeros(4), heads, neurons), teacher, student)
+    assert (first.span, second.span) == (range(2), range(2, 4))
+    assert {layer: kept.tolist() for layer, kept in first.heads.items()} == {0: [[3]], 1: [[0]]}
+    assert {layer: kept.tolist() for layer, kept in second.neurons.items()} == {3: [1, 2]}
+
+
+@pytest.mark.parametrize(("kind", "kv_heads", "theta"), [("llama", 2, 1e5), ("qwen2", 6, 1e4)])
+@pytest.mark.parametrize("quant", ["Q8_0", "Q4_0"])
+def test_the_copying_circuit_repeats_unseen_text_in_llamacpp(
+    folder_of, gguf_of, tmp_path, kind, kv_heads, theta, quant
+):
+    weights = Weights(folder_of(kind, hidden_size=256))
+    rope = {"rope_type": "default", "rope_theta": theta}
+    shape = replace(weights.shape, hidden=384, heads=6, kv_heads=kv_heads, head_size=64, rope=rope)
+    assert copying.has_room(shape)
+    host = load_outer(weights, CPU) | {"0.up.weight": load_block(weights, 0, CPU)["up.weight"]}
+    tensor, shape = copying.graft(host, 9.0, shape, anchor=1, divisors=[3.0] * 5, seed=0)
+    write_student(
+        tmp_path / "s",
+        weights.family,
+        shape,
+        lambda n: tensor(n).numpy(),
+        Model(gguf_of()),
+        weights.path,
+    )
+    convert(tmp_path / "s", tmp_path / "s.gguf", quant, head=quant, f16_layers=2)
+    assert tensor_types(tmp_path / "s.gguf").keys() == {quant, "F16"}
+    text = np.random.default_rng(0).permutation(np.arange(5, 512))[:100].tolist()
+    guesses = tiny.llamacpp_logits(tmp_path / "s.gguf", [0, 1, *text, *text]).argmax(1)
+    assert np.mean(guesses[103:-1] == text[2:]) == 1
+
+
+def test_perplexity_is_transformers(folder_of):
+    (sample,) = tiny.samples(1)
+    tokens = sample["token"].tolist()
+    logits = torch.tensor(tiny.transformers_logits(folder_of("gpt2"), tokens))
+    expected = torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:])).exp()
+    assert perplexity(Weights(folder_of("gpt2")), [sample], CPU) == pytest.approx(
+        expected.item(), rel=1e-3
+    )
+
+
+def test_prune_alone_from_a_gguf(gguf_of, tmp_path, command):
+    out = tmp_path / "student"
+    code, shown, _ = command(
+        "prune",
+        "--teacher",
+        gguf_of("qwen3", quant="Q8_0"),
+        "--layers",
+        2,
+        "--out",
+        out,
+        "--tokens",
+        "3k",
+    )
+    assert code == 0 and "importance" in shown and "Perplexity" in shown
+    assert Weights(out).shape.layers == 2 and np.isfinite(tiny.transformers_logits(out)).all()
+    assert distill.check_draft(gguf_of("qwen3"), out)["compatible"]
+    assert [path.name for path in tmp_path.iterdir()] == ["student"]
+
+
+def test_a_cut_keeps_no_list_of_the_teachers_layers(folder_of, tmp_path):
+    teacher, out = folder_of("qwen3"), tmp_path / "cut"
+    assert len(read_json(teacher / "config.json")["layer_types"]) == 4
+    distill.prune_model(teacher, layers=2, out=out, tokens="1k")
+    config = transformers.AutoConfig.from_pretrained(out)
+    assert len(config.layer_types) == config.num_hidden_layers == 2
+    assert np.isfinite(tiny.transformers_logits(out)).all()

@@ -1,0 +1,124 @@
+"""Planning for teachers that are not here, on machines that may not be."""
+
+import json
+from fnmatch import fnmatch
+from itertools import pairwise
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub import errors
+
+import distill
+from distill.decode.timing import Timings
+from distill.models import hub
+from distill.planner import pace
+from distill.util import machine
+
+# As their makers publish them.
+PARAMETERS = {
+    "falcon-180b": 178_557_088_768,
+    "falcon-40b": 41_303_293_952,
+    "falcon-7b": 6_921_720_704,
+    "llama-3.1-70b": 70_553_706_496,
+    "qwen2.5-72b": 72_706_203_648,
+    "qwen3-32b": 32_762_123_264,
+    "mistral-7b": 7_248_023_552,
+}
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def asked_for(monkeypatch):
+    """The hub has every model gated. Gives the patterns of the files that were asked for."""
+    patterns = []
+
+    def refuse(repo, allow_patterns=(), **options):
+        patterns.extend(allow_patterns)
+        raise errors.GatedRepoError("gated", response=SimpleNamespace(headers={}, request=None))
+
+    monkeypatch.setattr(huggingface_hub, "model_info", refuse)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    return patterns
+
+
+@pytest.fixture
+def machine_with(monkeypatch):
+    def set_room(memory, disk):
+        monkeypatch.setattr(machine, "free_memory", lambda: memory * GIB)
+        monkeypatch.setattr(machine, "free_disk", lambda path: disk * GIB)
+
+    def timed(brief, options):
+        return Timings(1, [1.0] * 16, [0.05] * len(options)), 10
+
+    monkeypatch.setattr(pace, "timed", timed)
+    return set_room
+
+
+def falcon(**options):
+    return distill.plan_run("falcon-180b", **{"size": "7b"} | options)
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_well_known_models_plan_without_the_hub(name):
+    plan = distill.plan_run(name, size="8%", gpus="8xH100", tokens="10M")
+    assert plan["teacher"]["parameters"] == PARAMETERS[name] and plan["fits"]
+    student = plan["student"]
+    assert student["parameters"] == pytest.approx(0.08 * PARAMETERS[name], rel=0.05)
+    assert student["hidden"] % 256 == student["ffn"] % 256 == 0
+    assert distill.plan_run(hub.SHORT_NAMES[name], size="8%", gpus="H200")["student"] == student
+
+
+def test_falcon_on_a_node_stage_by_stage(command):
+    plan = falcon(gpus="8xH100", tokens="50M")
+    stages = {stage["stage"]: stage for stage in plan["stages"]}
+    assert [*stages] == ["download", "convert", "generate", "prune", "train", "export", "eval"]
+    assert stages["download"]["disk_bytes"] > 332 * GIB and stages["generate"]["tokens"] == 50e6
+    assert plan["cache_bytes"] > 8 * GIB and plan["student"]["layers"] >= 20
+    assert plan["seconds"] == pytest.approx(sum(stage["seconds"] for stage in stages.values()))
+    assert plan["disk_bytes"] == max(stage["disk_bytes"] for stage in stages.values())
+    assert not plan["machine"]["measured"] and {s["basis"] for s in plan["stages"]} == {"estimated"}
+    shown = command("plan", "--teacher", "falcon-180b", "--size", "7b", "--gpus", "8 x h100")[1]
+    assert "data sheet of 8xH100" in shown and "Give a --budget several times that" in shown
+
+
+def test_more_gpus_train_sooner_in_less_memory_each():
+    plans = [falcon(gpus=f"{count}xH100", tokens="10M") for count in (1, 4, 16)]
+    assert [plan["fits"] for plan in plans] == [False, True, True]
+    assert "memory on each GPU" in plans[0]["reasons"][0]
+    for few, many in pairwise(plan["stages"][4] for plan in plans):
+        assert many["seconds"] < few["seconds"] and many["gpu_bytes"] < few["gpu_bytes"]
+
+
+def test_a_slow_teacher_gets_more_of_the_budget_than_a_quick_student():
+    stages = {stage["stage"]: stage for stage in falcon(gpus="8xH100", budget="2d")["stages"]}
+    assert stages["generate"]["seconds"] > 3 * stages["train"]["seconds"] > 0
+
+
+@pytest.mark.parametrize("gpus", ["", "8x", "0xH100", "8xH1000", "eightxH100", "-1xA100"])
+def test_unknown_gpus(gpus):
+    with pytest.raises(distill.DistillError, match="like 8xH100"):
+        falcon(gpus=gpus)
+
+
+def test_a_small_machine_gets_the_plan_and_no_download(machine_with, asked_for, command, tmp_path):
+    machine_with(memory=64, disk=80)
+    arguments = "run", "--teacher", "falcon-180b", "--size", "7b", "--out", tmp_path / "run"
+    code, shown, said = command(*arguments)
+    assert code == 2 and "time is from" in shown and "80.0 GiB is free" in said
+    assert all(way in said for way in ("quantised GGUF", "--teacher-url", "smaller --size"))
+    assert not json.loads(command(*arguments, "--json")[1])["fits"]
+    assert not any(fnmatch("model-00001-of-00081.safetensors", wanted) for wanted in asked_for)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_a_server_is_a_way_out(machine_with):
+    machine_with(memory=64, disk=2000)
+    assert "of memory" in falcon(size="1b")["reasons"][0]
+    assert falcon(size="1b", teacher_url="http://teacher.invalid", until="export")["fits"]
+
+
+def test_a_machine_that_is_large_enough_learns_how_to_gain_access(machine_with, command, tmp_path):
+    machine_with(memory=2000, disk=4000)
+    code, _, said = command("run", "--teacher", "falcon-180b", "--size", "7b", "--out", tmp_path)
+    assert code == 2 and "huggingface.co/tiiuae/falcon-180B" in said and "hf auth login" in said

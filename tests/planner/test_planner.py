@@ -1,0 +1,124 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import distill
+from distill.compute import linear
+from distill.decode import cost
+from distill.decode.timing import Timings
+from distill.families import family_of
+from distill.llamacpp import Context, Model
+from distill.models import hub
+from distill.models.weights import Weights
+from distill.planner import hardware, pace, stand_in
+from distill.util import machine
+from tests import tiny
+
+FLAT, STEEP = [1.0] * 16, list(np.arange(1.0, 17))
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """Plans on a machine where each method's guesses cost what is given."""
+
+    def plan(teacher, costs, verify=FLAT, **options):
+        def time(brief, options):
+            names = ("stock" if o.ready else o.candidate.method for o in options)
+            return Timings(0.1, verify, [costs.get(name, 5) for name in names]), 100
+
+        monkeypatch.setattr(pace, "timed", time)
+        return distill.plan_run(teacher, **options)
+
+    return plan
+
+
+@pytest.fixture
+def with_sibling(folder_of, monkeypatch):
+    monkeypatch.setitem(hub._SIBLINGS, r"/model\d+$", str(folder_of(num_hidden_layers=2)))
+    return folder_of()
+
+
+def test_a_config_alone_is_enough_and_torch_is_not_needed(folder_of, tmp_path):
+    shutil.copy(folder_of() / "config.json", tmp_path)
+    script = "import sys; sys.modules['torch'] = None; from distill.cli import main; main()"
+    command = [sys.executable, "-c", script, "plan", "--teacher", tmp_path, "--json"]
+    plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert (plan["format"], plan["fits"], plan["reasons"], plan["seconds"]) == (1, True, [], 1800)
+    assert (plan["teacher"]["family"], plan["teacher"]["layers"]) == ("llama", 4)
+    assert {row["method"] for row in plan["candidates"]} == {"eagle3", "prune"}
+    assert plan["speedup"] == max(row["speedup"] for row in plan["candidates"])
+    assert 0 < plan["cache_bytes"] < plan["disk_bytes"]
+    assert list(tmp_path.iterdir()) == [tmp_path / "config.json"]
+
+
+@pytest.mark.parametrize("method", ["eagle3", "align", "prune"])
+def test_the_method_that_is_cheap_here_wins(timed, with_sibling, method):
+    plan = timed(with_sibling, {method: 0.02})
+    assert plan["method"] == method and plan["why"][0].startswith(method)
+
+
+def test_it_says_when_no_run_is_needed(timed, with_sibling):
+    assert "may not need a run" in timed(with_sibling, {"stock": 0.02})["why"][1]
+    assert "No draft model" in timed(with_sibling, {"eagle3": 0.02}, STEEP)["why"][-1]
+
+
+def test_a_size_alone_means_a_standalone_student(timed, with_sibling):
+    plan = timed(with_sibling, {"eagle3": 0.02}, size="40%")
+    assert (plan["method"], plan["source"]) == ("prune", str(with_sibling))
+    assert plan["student"]["parameters"] == pytest.approx(0.4 * plan["teacher"]["parameters"], 0.1)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "falcon-7b", "gpt2"])
+@pytest.mark.parametrize("method", ["auto", "eagle3"])
+def test_a_family_without_hidden_states_gets_another_method(folder_of, command, kind, method):
+    code, shown, _ = command("plan", "--teacher", folder_of(kind), "--method", method)
+    assert code == 0 and "EAGLE-3 head is ruled out. prune at" in shown
+
+
+def test_a_teacher_in_8_bit_products_is_planned_at_a_byte_a_weight(timed, folder_of, monkeypatch):
+    def generating(products):
+        monkeypatch.setattr(linear, "fastest_linear", lambda _: products)
+        plan = timed(folder_of(), {}, size="50%", tokens=1000, quant="Q8_0", device="cpu")
+        (stage,) = (stage for stage in plan["stages"] if stage["stage"] == "generate")
+        return stage["memory_bytes"]
+
+    monkeypatch.setattr(linear, "compute_dtype", lambda _: torch.float32)
+    monkeypatch.setattr(hardware, "_timed", hardware._timed.__wrapped__)  # it is cached
+    saved = generating(linear.exact_linear) - generating(linear.int8_linear)
+    assert saved == 3 * Weights(folder_of()).shape.parameters
+
+
+def test_a_plan_that_does_not_fit_says_why(folder_of, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    plan = distill.plan_run(folder_of())
+    assert not plan["fits"] and "of memory" in plan["reasons"][0]
+
+
+@pytest.mark.parametrize("kind", tiny.CONFIGS)
+def test_a_reduced_stand_in_of_every_family_runs(folder_of, tmp_path, kind):
+    weights = Weights(folder_of(kind))
+    shape = stand_in.reduced(weights.shape, 150_000)
+    assert shape.parameters < weights.shape.parameters / 2
+    model = Model(stand_in.stand_in(family_of(weights.family.name), shape, "Q4_K_M", tmp_path))
+    assert Context(model, 8, 1).feed([1, 2]).shape == (1, tiny.VOCAB)
+
+
+@given(st.floats(0, 0.5), st.floats(0, 1), st.floats(0.05, 0.9))
+def test_predictions_lie_between_plain_decoding_and_the_ceiling(slope, draft, agreement):
+    verify = (1 + slope * np.arange(16)).tolist()
+    speedup = cost.expected_speedup(verify, draft, agreement)
+    assert 1 <= speedup <= cost.ceiling(verify) == pytest.approx(16 / verify[-1])
+    assert cost.expected_speedup(verify, draft + 0.1, agreement) <= speedup + 1e-9
+    assert cost.expected_speedup(verify, draft, agreement + 0.1) >= speedup - 1e-9
+
+
+def test_a_target_of_another_shape_gets_no_head(folder_of, gguf_of):
+    plan = distill.plan_run(folder_of(), target=gguf_of(hidden_size=64))
+    assert plan["method"] == "prune" and "another shape" in plan["why"][0]
