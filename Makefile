@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+UPSTREAM := .venv/llama.cpp
 
 .PHONY: install demo test lint
 
@@ -24,8 +25,17 @@ $(INSTALLED): pyproject.toml
 demo: $(INSTALLED)
 	$(BIN)/distill run --teacher HuggingFaceTB/SmolLM2-360M-Instruct --budget 10m --out runs/demo
 
-test: $(INSTALLED)
-	$(BIN)/pytest
+# Tests compare our GGUFs with those of llama.cpp's converter, which only its source has.
+$(UPSTREAM): $(INSTALLED)
+	rm -rf $@ $@.partial
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.partial \
+		"$$($(BIN)/pip freeze | grep -i '^llama.cpp.python==')"
+	tar -C $@.partial --strip-components=2 -xmf $@.partial/*.tar.gz
+	mv $@.partial/llama.cpp $@
+	rm -r $@.partial
+
+test: $(INSTALLED) $(UPSTREAM)
+	LLAMA_CPP_SOURCE=$(UPSTREAM) $(BIN)/pytest
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

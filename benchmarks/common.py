@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 from distill.llamacpp import kernel
 from distill.util import machine
 
-TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SIBLING = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

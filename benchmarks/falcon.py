@@ -1,133 +1,142 @@
-"""Each part of Falcon-180B's path to a 7B draft, at its true width, student or depth.
+"""Runs two parts of Falcon-180B's path to a 7B draft at their true size, on generated weights.
 
-The weights are generated, in SCRATCH, and removed afterwards. It needs 35 GiB free.
+They show memory and time, never quality. SCRATCH needs 35 GiB free, and is emptied afterwards.
 
-Usage: python -m benchmarks.falcon width SCRATCH
-       python -m benchmarks.falcon student SCRATCH
-       python -m benchmarks.falcon depth SCRATCH LLAMA_SERVER
+Usage: python -m benchmarks.falcon prune|export SCRATCH
 """
 
-import shlex
+import shutil
 import sys
-import tempfile
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from math import log2
 from pathlib import Path
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
-from benchmarks.common import conclude
-from benchmarks.generated import write_generated
-from benchmarks.planned import against_its_plan
-from benchmarks.servers import ask, peer_flags, serving
+from benchmarks.common import SIBLING, conclude
 from benchmarks.watch import GIB, watched
 from distill.compute.device import open_device
-from distill.data.prompts import built_in_prompts
 from distill.export.convert import tensor_types
+from distill.export.student import write_student
+from distill.export.tokenizer import tokenizer_of
+from distill.families.falcon import FALCON
 from distill.families.shape import Shape
 from distill.formats.cache import ROW
-from distill.generate import plan
-from distill.llamacpp import Context, Model
-from distill.methods.files import tokenizer_of, write_student
+from distill.formats.gguf_file import Dims
+from distill.formats.gguf_writer import LazyTensor
+from distill.formats.safetensors_file import write_safetensors
+from distill.llamacpp import Context, Model, place
 from distill.methods.prune.cut import cut
+from distill.methods.prune.needs import pruning_work
+from distill.methods.prune.shapes import student_shape
+from distill.models.locating import locate
 from distill.models.weights import Weights, open_gguf, open_model
-from distill.util.files import read_json, remove, write_json
-from distill.util.machine import Placement, cores
+from distill.util.files import read_json, remove, scratch_folder, write_json
+from distill.util.machine import cores, require_disk
 
-TOKENS = 2048  # to prune on
+TOKENS = 2048  # The cut is calibrated on this many.
 
-
-def shapes() -> tuple[Weights, Shape]:
-    falcon = open_model("falcon-180b")
-    return falcon, plan.student_shape(falcon.family, falcon.shape, "7b")
+_ONE = 0x3F80
+_SIGN_AND_FRACTION = 0x807F
 
 
-def width(scratch: Path) -> None:
-    """Four blocks become two, and two become one: the plan's own ratio."""
-    falcon, student = shapes()
-    teacher = write_generated(scratch / "teacher", falcon.family, replace(falcon.shape, layers=4))
-    figures, usages = {}, {}
+def write_generated(folder: Path, shape: Shape) -> Path:
+    """Writes random weights as a bfloat16 shard for each block, with SmolLM2's tokenizer."""
+    require_disk(2 * shape.parameters, folder)
+    folder.mkdir()
+    dims, rng = shape.tensors(), np.random.default_rng(0)
+    by_block = groupby(FALCON.hf_tensors(shape), lambda stored: stored.parts[0].partition(".")[0])
+    for number, (_, group) in enumerate(by_block):
+        tensors = {
+            s.name: LazyTensor(s.dims(dims), Type.BF16, partial(_bits, s.name, s.dims(dims), rng))
+            for s in group
+        }
+        write_safetensors(folder / f"model-{number:05}.safetensors", tensors)
+    write_json(folder / "config.json", FALCON.write_config(shape))
+    for file in locate(SIBLING, weights=False).glob("tokenizer*"):
+        shutil.copyfile(file, folder / file.name)
+    return folder
+
+
+def _bits(name: str, dims: Dims, rng: np.random.Generator) -> np.ndarray:
+    if len(dims) == 1:
+        return np.full(dims, _ONE * name.endswith("weight"), np.uint16)
+    bits = rng.integers(0, 1 << 16, dims, np.uint16)
+    bits &= _SIGN_AND_FRACTION
+    bits |= _ONE - (round(log2(dims[1]) / 2) + 1 << 7)  # about one over the root of the width
+    return bits
+
+
+def prune(scratch: Path, whole: Shape, student: Shape) -> None:
+    """Four blocks become two, and two become one, which is the plan's own ratio."""
+    teacher = write_generated(scratch / "teacher", replace(whole, layers=4))
+    figures = {}
+    usages = {}
     for layers in (4, 2):
-        shape, small = replace(falcon.shape, layers=layers), replace(student, layers=layers // 2)
-        write_json(teacher / "config.json", falcon.family.write_config(shape))
-        command = [sys.executable, "-m", __spec__.name, "cut", scratch]
+        shape = replace(whole, layers=layers)
+        small = replace(student, layers=layers // 2)
+        write_json(teacher / "config.json", FALCON.write_config(shape))
+        write_json(scratch / "student.json", FALCON.write_config(small))
+        command = [sys.executable, "-m", "benchmarks.falcon", "cut", scratch]
         usages[layers] = watched(command, scratch, cap=16 * GIB)
         made = Weights(scratch / "student")
         assert made.shape == small and np.isfinite(made.read("0.down.weight")).all()
         remove(scratch / "student")
+        planned = pruning_work(shape, small, TOKENS)
         figures[f"{layers} layers"] = usages[layers].figures() | {
             "teacher GB": 2 * shape.parameters / 1e9,
-            "planned memory GiB": plan.pruning_memory(shape, small, TOKENS) / GIB,
-            "planned disk GiB": plan.pruning_disk(shape, small, TOKENS) / GIB,
+            "planned memory GiB": planned.memory / GIB,
+            "planned disk GiB": planned.disk / GIB,
         }
     conclude(
         figures | {"seconds a layer": (usages[4].seconds - usages[2].seconds) / 2},
         {
             "under 16 GiB": usages[4].memory < 16 * GIB,
             "the same memory at both depths": abs(usages[4].memory / usages[2].memory - 1) < 0.05,
-            "twice the depth takes at most twice the time": usages[4].seconds
-            < 2 * usages[2].seconds,
+            "time grows no faster than depth": usages[4].seconds < 2 * usages[2].seconds,
         },
     )
 
 
 def cut_teacher(scratch: Path) -> None:
-    teacher, rng = Weights(scratch / "teacher"), np.random.default_rng(0)
+    teacher = Weights(scratch / "teacher")
     text = np.zeros(TOKENS, ROW)
-    text["token"] = rng.integers(teacher.shape.vocab, size=TOKENS)
-    student = replace(shapes()[1], layers=teacher.shape.layers // 2)
-    made = cut(teacher, student, np.split(text, 16), open_device(Placement()), scratch, 0)
+    text["token"] = np.random.default_rng(0).integers(teacher.shape.vocab, size=TOKENS)
+    student = FALCON.read_config(read_json(scratch / "student.json"))
+    made = cut(teacher, student, np.split(text, 16), open_device(place()), scratch, 0)
     tokenizer = tokenizer_of(teacher.path)
-    write_student(scratch / "student", teacher.family, student, made.read, tokenizer, teacher.path)
+    write_student(scratch / "student", FALCON, student, made.read, tokenizer, teacher.path)
 
 
-def student(scratch: Path) -> None:
-    falcon, shape = shapes()
-    folder, out = write_generated(scratch / "student", falcon.family, shape), scratch / "7b.gguf"
-    export = ["distill", "export", folder, "--out", out, "--quant", "Q4_K_M"]
-    usage = watched([sys.executable, "-m", *export], scratch, cap=8 * GIB)
-    context, tokens, finite = Context(Model(out), 64, cores()), [100], True
-    for _ in range(16):
-        logits = context.feed(tokens[-1:])[0]
-        tokens.append(int(logits.argmax()))
-        finite &= bool(np.isfinite(logits).all() and logits.std() > 0)
-    types, tensors = tensor_types(out), open_gguf(out).tensors
+def export(scratch: Path, student: Shape) -> None:
+    folder = write_generated(scratch / "student", student)
+    out = scratch / "student.gguf"
+    command = [sys.executable, "-m", "distill", "export", folder, "--out", out, "--quant", "Q4_K_M"]
+    usage = watched(command, scratch, cap=8 * GIB)
+    logits = Context(Model(out), 64, cores()).feed(list(range(100, 116)), 16)
     # llama.cpp keeps a Falcon's head at Q8_0, whatever its width.
-    in_blocks = {t.type.name for name, t in tensors.items() if "blk" in name and len(t.dims) > 1}
+    matrices = (t for name, t in open_gguf(out).tensors.items() if "blk" in name and t.dims[1:])
     conclude(
-        {**shape.summary(), **usage.figures(), "file GiB": out.stat().st_size / GIB, **types},
+        {**usage.figures(), "file GiB": out.stat().st_size / GIB, **tensor_types(out)},
         {
             "under 8 GiB": usage.memory < 8 * GIB,
-            "every block is K-quantised": all(kind.endswith("_K") for kind in in_blocks),
-            "llama.cpp decodes with it": finite,
+            "every block is K-quantised": all(t.type.name.endswith("_K") for t in matrices),
+            "llama.cpp decodes with it": bool(np.isfinite(logits).all() and logits.std() > 0),
         },
     )
 
 
-def depth(scratch: Path, program: str) -> None:
-    """All 80 layers, cut in depth, width, heads and FFN together."""
-    falcon, run = shapes()[0], scratch / "run"
-    narrow = replace(falcon.shape, hidden=512, heads=8, kv_heads=2, ffn=2048, vocab=49152)
-    teacher = write_generated(scratch / "teacher", falcon.family, narrow)
-    asked = built_in_prompts()[:4]
-    write_json(prompts := scratch / "prompts.json", [{"messages": p.messages} for p in asked])
-    options = ["--teacher", teacher, "--size", "10%", "--tokens", "10k", "--prompts", prompts]
-    figures, targets = against_its_plan(run, options)
-    report, drafted = read_json(run / "report.json"), 0
-    pasted = shlex.split(report["drafts"][0]["commands"]["llama-server"])[1:]
-    with serving([program, *pasted, *peer_flags(2048)]) as url:
-        for prompt in asked:
-            drafted += ask(url, prompt.messages, 0, 32, ignore_eos=True).timings.get("draft_n", 0)
-    sizes = {name: report["run"][name] for name in ("teacher", "student")}
-    conclude(
-        {**sizes, **figures, "drafted by llama-server": drafted},
-        {"llama-server speculates": drafted > 0, **targets},
-    )
+def main(part: str, where: Path) -> None:
+    if part == "cut":
+        return cut_teacher(where)
+    whole = open_model("falcon-180b").shape
+    student = student_shape(FALCON, whole, "7b")
+    with scratch_folder(where) as scratch:
+        {"prune": partial(prune, whole=whole), "export": export}[part](scratch, student=student)
 
 
 if __name__ == "__main__":
-    part, where, *rest = sys.argv[1:]
-    if part == "cut":
-        cut_teacher(Path(where))
-    else:
-        with tempfile.TemporaryDirectory(dir=where) as made:
-            {"width": width, "student": student, "depth": depth}[part](Path(made), *rest)
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -6,7 +6,6 @@ Usage: python -m benchmarks.fidelity PROMPTS GGUF...
 """
 
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,10 @@ import distill
 from benchmarks.common import conclude
 from distill.data.prompts import read_prompts
 from distill.eval.figures import interval
-from distill.llamacpp import Model, quantise
-from distill.util.files import cache_home
+from distill.formats.quant import QUANTS
+from distill.llamacpp import Model
+from distill.llamacpp.library import quantise
+from distill.util.files import cache_home, scratch_folder
 from distill.util.machine import cores
 
 TEXTS, LENGTH = 16, 128
@@ -36,12 +37,12 @@ def log_probabilities(kind: type, path: Path, texts: list[list[int]], **options:
     return np.array(rows)
 
 
-def divergences(path: Path, text: str) -> dict[str, Any]:
+def kl_figures(path: Path, text: str) -> dict[str, Any]:
     tokens = Model(path, vocab_only=True).tokenize(text)
     starts = np.linspace(0, len(tokens) - LENGTH, TEXTS).astype(int)
     texts = [tokens[start : start + LENGTH] for start in starts]
-    with tempfile.TemporaryDirectory(dir=cache_home()) as scratch:
-        quantise(path, copy := Path(scratch, "float32.gguf"), "F32")
+    with scratch_folder(cache_home()) as scratch:
+        quantise(path, copy := Path(scratch, "float32.gguf"), QUANTS["F32"])
         exact = log_probabilities(llama_cpp.Llama, copy, texts, type_k=0, type_v=0)
 
     def by_text(kind: type, flash_attn: bool) -> np.ndarray:
@@ -63,7 +64,7 @@ def divergences(path: Path, text: str) -> dict[str, Any]:
 
 def main(prompts: Path, *models: Path) -> None:
     text = "\n\n".join(prompt.messages[-1]["content"] for prompt in read_prompts(prompts))
-    figures = {path.name: divergences(path, text) for path in models}
+    figures = {path.name: kl_figures(path, text) for path in models}
     # Types with blocks of 32 round their inputs as llama.cpp does, so they can only tie with it.
     conclude(figures, {f"{name}: no worse": row["ci95"][0] <= 1 for name, row in figures.items()})
 

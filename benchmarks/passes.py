@@ -4,29 +4,52 @@ Passes follow 128 tokens of context, with logits for every token. A prompt has 5
 writing is one step of 32 sequences. llama.cpp counts at its faster mode of attention.
 
 Usage: python -m benchmarks.passes GGUF [ROUNDS]
+       python -m benchmarks.passes types [TYPE...]   (each on a dummy model of one layer)
 """
 
 import ctypes
 import mmap
 import sys
-from collections import defaultdict
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from math import prod
 from pathlib import Path
 from time import perf_counter
-from unittest.mock import patch
 
 import llama_cpp
 import numpy as np
+import pytest
+from gguf import GGMLQuantizationType, GGUFReader
 
 from benchmarks.common import conclude
+from distill.families.llama import LLAMA
+from distill.families.shape import Shape
 from distill.llamacpp import Context, Model, kernel
 from distill.llamacpp.native import build
+from distill.planner.dummy_model import dummy_model
 from distill.util.machine import StealMeter, cores
 
 SIZES, CONTEXT, PROMPT, SEQUENCES, MOST_STEAL = (1, 2, 3, 4, 6, 8, 16), 128, 512, 32, 0.03
+WORKS = (*SIZES, "prompt", "writing")
+TYPES = (
+    *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("IQ4_NL", "IQ4_XS", "MXFP4", "F16", "F32"),
+)
+SHAPE = Shape(
+    layers=1,
+    hidden=2048,
+    heads=16,
+    kv_heads=4,
+    head_size=128,
+    ffn=6144,
+    vocab=4096,
+    context=1024,
+    norm_eps=1e-5,
+    tied=True,
+    rope={"rope_type": "default", "rope_theta": 10000.0},
+)
 
 
 class Limits:
@@ -66,7 +89,8 @@ def passes_of(model: Model, flash: bool) -> dict[int | str, Callable[[], float]]
         params.flash_attn_type = flash
         return make(handle, params)
 
-    with patch("llama_cpp.llama_init_from_model", with_flash):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(llama_cpp, "llama_init_from_model", with_flash)
         one, many = Context(model, PROMPT, cores()), Context(model, 256, cores(), SEQUENCES)
     text = np.random.default_rng(0).integers(model.vocab_size, size=PROMPT).tolist()
     one.feed(text[:CONTEXT])
@@ -88,11 +112,12 @@ def passes_of(model: Model, flash: bool) -> dict[int | str, Callable[[], float]]
     }
 
 
-def contenders_for(model: Model) -> dict[str, dict[int | str, Callable[[], float]]]:
-    """Ours first, then llama.cpp's code in both modes of attention."""
+def timers_for(model: Model) -> dict[object, Callable[[], float]]:
+    """Gives each pass on our kernel, and on llama.cpp's code in both modes of attention."""
     stock = Model(model.file.parts[0], own_kernel=False)
-    theirs = {f"flash {flash}": passes_of(stock, flash) for flash in (True, False)}
-    return {"ours": passes_of(model, True)} | theirs
+    contenders = {"ours": passes_of(model, True)}
+    contenders |= {f"flash {flash}": passes_of(stock, flash) for flash in (True, False)}
+    return {(name, work): passes[work] for work in WORKS for name, passes in contenders.items()}
 
 
 def work_of(model: Model) -> tuple[float, float]:
@@ -104,23 +129,44 @@ def work_of(model: Model) -> tuple[float, float]:
     return sum(t.data.nbytes * s for t, s in shares), sum(prod(t.dims) * s for t, s in shares)
 
 
-def main(path: Path, rounds: int) -> None:
-    model, kind = Model(path), kernel.in_use()
-    assert kind
-    contenders = contenders_for(model)
-    limits, samples = Limits(kind), defaultdict(list)
-    while len(samples["bytes"]) < rounds:
+def medians(timers: dict[object, Callable[[], float]], rounds: int) -> dict[object, float]:
+    """The timers take turns, and a round in which the host took the CPU is done again."""
+    kept = []
+    while len(kept) < rounds:
         meter = StealMeter()
-        lap = {"bytes": limits.bytes_a_second(), "multiply-adds": limits.multiply_adds_a_second()}
-        for work in contenders["ours"]:
-            lap |= {(name, work): passes[work]() for name, passes in contenders.items()}
-        for key, value in lap.items() if meter.share() <= MOST_STEAL else ():
-            samples[key].append(value)
-    median = {key: float(np.median(values)) for key, values in samples.items()}
+        figures = [timer() for timer in timers.values()]
+        if meter.share() <= MOST_STEAL:
+            kept.append(figures)
+    return dict(zip(timers, np.median(kept, 0).tolist(), strict=True))
+
+
+def fastest_stock(median: dict[object, float], work: int | str) -> float:
+    return min(median[f"flash {flash}", work] for flash in (True, False))
+
+
+def by_type(*types: str) -> None:
+    figures = {}
+    for name in types or TYPES:
+        with tempfile.TemporaryDirectory() as scratch:
+            path = dummy_model(LLAMA, SHAPE, GGMLQuantizationType[name], Path(scratch))
+            for tensor in GGUFReader(path, "r+").tensors:
+                tensor.data.view(np.uint8)[:] = 0x21  # In MXFP4, zeros would be slow denormals.
+            median = medians(timers_for(Model(path)), 5)
+        figures[name] = {w: round(fastest_stock(median, w) / median["ours", w], 2) for w in WORKS}
+    conclude(figures, {f"{n}: never slower": min(row.values()) >= 1 for n, row in figures.items()})
+
+
+def by_size(path: Path, rounds: int) -> None:
+    model = Model(path)
+    kind = kernel.in_use()
+    assert kind
+    limits = Limits(kind)
+    timers = {"bytes": limits.bytes_a_second, "multiply-adds": limits.multiply_adds_a_second}
+    median = medians(timers | timers_for(model), rounds)
     size, weights = work_of(model)
     rows = {}
-    for work in contenders["ours"]:
-        ours, theirs = median["ours", work], min(median[f"flash {f}", work] for f in (True, False))
+    for work in WORKS:
+        ours, theirs = median["ours", work], fastest_stock(median, work)
         tokens = {"prompt": PROMPT, "writing": SEQUENCES}.get(work, work)
         row = {
             "ms": 1000 * ours,
@@ -144,4 +190,7 @@ def main(path: Path, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 7)
+    if sys.argv[1] == "types":
+        by_type(*sys.argv[2:])
+    else:
+        by_size(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 7)

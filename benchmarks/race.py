@@ -23,10 +23,10 @@ from benchmarks.common import SIBLING, conclude
 from benchmarks.servers import Reply, ask, peer_flags, serving
 from distill.data.prompts import read_prompts
 from distill.eval.figures import interval
+from distill.export.cached import as_gguf
 from distill.llamacpp import Model, kernel
 from distill.llamacpp.template import Messages
-from distill.methods.files import as_gguf
-from distill.methods.loading import TRANSLATED, kind_of
+from distill.methods.drafting import TRANSLATED, kind_of
 from distill.util.files import cache_home
 from distill.util.machine import StealMeter, free_memory
 from distill.util.progress import note

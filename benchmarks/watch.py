@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,13 +34,8 @@ def _status(pid: int) -> Counter[str]:
     return Counter({name: 1024 * int(size) for name, size in sizes})
 
 
-def watched(
-    command: Sequence[object],
-    folder: Path,
-    cap: int | None = None,
-    seen: Callable[[int, int], None] = lambda memory, disk: None,
-) -> Usage:
-    """Kills it if it passes `cap` bytes of memory. `seen` gets each sample."""
+def watched(command: Sequence[object], folder: Path, cap: int | None = None) -> Usage:
+    """Kills it if it passes `cap` bytes of memory."""
     free, disk = shutil.disk_usage(folder).free, 0
     meter, began = StealMeter(), time.monotonic()
     child = subprocess.Popen(list(map(str, command)), stdout=2)
@@ -50,7 +45,6 @@ def watched(
         if cap and now["VmRSS"] > cap:
             child.kill()
         peaks, disk = peaks | now, max(disk, used)
-        seen(now["VmRSS"], used)
         time.sleep(0.1)
     peak = peaks["VmHWM"]
     if child.returncode:

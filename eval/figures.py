@@ -1,56 +1,53 @@
 """From rounds to the report's figures."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from distill.decode.speculation import Speculation
 from distill.eval.race import Answer, Lap, Round
-
-Figures = dict[str, Any]
-Report = dict[str, Any]
+from distill.formats.report import DraftReport, Figures, Flip, PlainFigures, RaceFigures
 
 _SHORTEST_LOOP = 32
 
 
-def plain_figures(rounds: list[Round]) -> Figures:
+def plain_figures(rounds: list[Round]) -> PlainFigures:
     tokens, seconds = _tally([r.plain for r in rounds]).sum(0)
-    return {
-        "tokens_per_second": _share(tokens, seconds),
-        "tokens": int(tokens),
-        "prompt_tokens": sum(r.prompt_tokens for r in rounds),
-        "prompt_seconds": sum(r.prompt_seconds + r.plain.counts.prompt_seconds for r in rounds),
-        "looping_answers": sum(loops(r.plain.tokens) for r in rounds),
-    }
+    return PlainFigures(
+        tokens_per_second=_share(tokens, seconds),
+        tokens=int(tokens),
+        prompt_tokens=sum(r.prompt_tokens for r in rounds),
+        prompt_seconds=sum(r.prompt_seconds + r.plain.counts.prompt_seconds for r in rounds),
+        looping_answers=sum(loops(r.plain.tokens) for r in rounds),
+    )
 
 
-def draft_figures(rounds: list[Round], index: int, greedy: bool) -> Figures:
+def draft_figures(rounds: list[Round], index: int, greedy: bool) -> RaceFigures:
     laps = [r.laps[index] for r in rounds]
-    counts, categories = _counts(laps), dict.fromkeys(r.category for r in rounds)
-    return {
-        **_core(rounds, index, greedy),
-        "model_share": _share(counts.model_steps, counts.steps),
-        "prompt_seconds": counts.prompt_seconds + sum(r.prompt_seconds for r in rounds),
-        "acceptance_by_position": [
+    counts = _counts(laps)
+    return RaceFigures(
+        **dict(_core(rounds, index, greedy)),
+        model_share=_share(counts.model_steps, counts.steps),
+        prompt_seconds=counts.prompt_seconds + sum(r.prompt_seconds for r in rounds),
+        acceptance_by_position=[
             counts.accepted_at[depth] / steps for depth, steps in sorted(counts.drafted_at.items())
         ],
-        "flips": [
-            {"prompt": number, "position": lap.flip[0], "logit_gap": lap.flip[1]}
+        flips=[
+            Flip(prompt=number, position=lap.flip[0], logit_gap=lap.flip[1])
             for number, lap in enumerate(laps)
             if lap.flip
         ],
-        "by_category": {
+        by_category={
             name: _core([r for r in rounds if r.category == name], index, greedy)
-            for name in categories
+            for name in dict.fromkeys(r.category for r in rounds)
         },
-    }
+    )
 
 
-def best_draft(drafts: list[Figures]) -> str | None:
-    """The fastest that beats plain decoding beyond the noise, which one prompt can't show."""
-    winners = [d for d in drafts if d["prompts"] > 1 and d["speedup_ci95"][0] > 1]
-    return max(winners, key=lambda draft: draft["speedup"])["name"] if winners else None
+def best_draft(drafts: list[DraftReport]) -> str | None:
+    """Names the fastest that beats plain decoding beyond the noise, which one prompt can't show."""
+    winners = [d for d in drafts if d.prompts > 1 and d.speedup_ci95[0] > 1]
+    return max(winners, key=lambda draft: draft.speedup).name if winners else None
 
 
 def loops(tokens: list[int]) -> bool:
@@ -83,17 +80,17 @@ def _core(rounds: list[Round], index: int, greedy: bool) -> Figures:
     def speedup(sums: np.ndarray) -> float:
         return _share(_share(*sums[:2]), _share(*sums[2:]))
 
-    return {
-        "prompts": len(rounds),
-        "agreement": _share(*agreed.sum(0)),
-        "agreement_ci95": [min(x, 1.0) for x in interval(agreed, lambda sums: _share(*sums))],
-        "acceptance": counts.acceptance,
-        "tokens_per_step": counts.tokens_per_step,
-        "tokens_per_second": counts.tokens_per_second,
-        "speedup": speedup(timing.sum(0)),
-        "speedup_ci95": interval(timing, speedup),
-        "identical": float(np.mean([lap.flip is None for lap in laps])) if greedy else None,
-    }
+    return Figures(
+        prompts=len(rounds),
+        agreement=_share(*agreed.sum(0)),
+        agreement_ci95=[min(x, 1.0) for x in interval(agreed, lambda sums: _share(*sums))],
+        acceptance=counts.acceptance,
+        tokens_per_step=counts.tokens_per_step,
+        tokens_per_second=counts.tokens_per_second,
+        speedup=speedup(timing.sum(0)),
+        speedup_ci95=interval(timing, speedup),
+        identical=float(np.mean([lap.flip is None for lap in laps])) if greedy else None,
+    )
 
 
 def _counts(laps: list[Lap]) -> Speculation:

@@ -5,33 +5,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distill.data.prompts import Prompt, fitting
-from distill.decode.cost import break_even, ceiling
+from distill.decode.cost import best_length, break_even, ceiling
+from distill.decode.proposers import LONGEST_DRAFT
 from distill.decode.sampling import Sampler
 from distill.decode.timing import ROOM, time_steps
 from distill.eval import figures
-from distill.eval.figures import Report
 from distill.eval.race import Contender, Race, Round, answer
 from distill.eval.report.verdict import commands
-from distill.eval.stock_estimate import LONGEST, batch_seconds, best_length, draft_seconds
-from distill.llamacpp import Context, Model, gpu_layers_for, kernel
+from distill.eval.stock_estimate import LONGEST, batch_seconds, draft_seconds
+from distill.formats.report import FORMAT, DraftReport, MeasuredMachine, Report
+from distill.llamacpp import Context, Model, Placement, kernel
 from distill.llamacpp.template import Template
-from distill.methods.loading import (
-    EAGLE3,
-    LONGEST_DRAFT,
-    MODEL,
-    SELF,
-    Draft,
-    Drafting,
-    Source,
-    kind_of,
-    load_for,
-)
+from distill.methods.drafting import SELF, Drafting, Source, kind_of, load_for, spec_type
+from distill.methods.head import Draft
 from distill.util import machine
 from distill.util.errors import DistillError
-from distill.util.machine import Placement
 from distill.util.progress import progress
-
-FORMAT = 1
 
 _FEWEST_ROUNDS, _WANTED_ROUNDS, _SHORTEST_ANSWER = 4, 8, 24
 _WARM_UP = (
@@ -42,7 +31,7 @@ _WARM_UP_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Trial:
+class EvalConfig:
     """How to measure. Without `draft_max`, the controller chooses what to draft."""
 
     max_tokens: int = 96
@@ -67,38 +56,38 @@ def measure(
     target: tuple[str, Path],
     drafts: dict[str, Source],
     prompts: list[Prompt],
-    trial: Trial,
+    config: EvalConfig,
     placement: Placement,
     seconds: float | None = None,
 ) -> Report:
     """`drafts` are by name. To fit `seconds`, it measures less."""
     began = time.monotonic()
-    model = Model(target[1], gpu_layers=gpu_layers_for(placement.device, placement.gpu_layers))
+    model = Model(target[1], gpu_layers=placement.gpu_layers)
     model.require_rollback()
-    template, limit = Template(model), min(trial.context, model.trained_context)
-    prompts = fitting(prompts, template, limit - trial.max_tokens)
+    template, limit = Template(model), min(config.context, model.trained_context)
+    prompts = fitting(prompts, template, limit - config.max_tokens)
     encoded = [template.encode(prompt.messages) for prompt in prompts]
-    size = min(max(max(map(len, encoded)) + trial.max_tokens, 256), limit)
-    threads = placement.thread_count
+    size = min(max(max(map(len, encoded)) + config.max_tokens, 256), limit)
+    threads = placement.threads
     stock_verify = batch_seconds(model, threads, LONGEST + 1)
     context = Context(model, size, threads)
-    layers = gpu_layers_for(placement.device, placement.draft_gpu_layers)
+    layers = placement.draft_gpu_layers
     models = {name: load_for(model, source, layers, threads) for name, source in drafts.items()}
     kinds = {n: SELF if drafts[n] == SELF else kind_of(m, model) for n, m in models.items()}
     loaded = [Drafting(context, draft, size, threads) for draft in models.values()]
-    contenders = [Contender(d.drafter, d.proposer(trial.draft_max)) for d in loaded]
-    _warm_up(context, template, contenders, trial)
+    contenders = [Contender(d.drafter, d.proposer(config.draft_max)) for d in loaded]
+    _warm_up(context, template, contenders, config)
     context.rewind(max(min(len(context.tokens[0]), context.size - ROOM), 1))
     timings = time_steps(context, [draft.drafter for draft in loaded])
     stock_steps = {
         name: draft_seconds(draft, threads, share * stock_verify[0])
         for (name, draft), share in zip(models.items(), timings.drafts, strict=True)
-        if isinstance(draft, Model) and kinds[name] in (MODEL, EAGLE3)
+        if isinstance(draft, Model) and spec_type(kinds[name])
     }
     if seconds is not None:
         steps = (seconds - (time.monotonic() - began)) / timings.step
-        trial = _shortened(trial, steps, min(len(prompts), _WANTED_ROUNDS), len(drafts))
-    race = Race(context, contenders, trial.max_tokens, trial.temperature, trial.seed)
+        config = _shortened(config, steps, min(len(prompts), _WANTED_ROUNDS), len(drafts))
+    race = Race(context, contenders, config.max_tokens, config.temperature, config.seed)
     rounds: list[Round] = []
     with progress("eval") as advance:
         started = time.monotonic()
@@ -112,34 +101,39 @@ def measure(
         advance(1, f"{len(rounds)} prompts")
     results = []
     for index, (name, source) in enumerate(drafts.items()):
-        found = figures.draft_figures(rounds, index, trial.temperature == 0)
-        length, estimate = best_length(stock_verify, stock_steps.get(name, 0), found["agreement"])
-        found["llama_server_estimate"] = estimate if name in stock_steps else None
-        found["cost"], found["weight_bytes"] = timings.drafts[index], _own_bytes(models[name])
-        found["break_even"] = break_even(timings.verify, found["cost"], trial.draft_max)
-        found["commands"] = commands(
-            target[1], source, kinds[name], trial.draft_max, trial.draft_max or length
+        found = figures.draft_figures(rounds, index, config.temperature == 0)
+        length, estimate = best_length(stock_verify, stock_steps.get(name, 0), found.agreement)
+        result = DraftReport(
+            **dict(found),
+            name=name,
+            kind=kinds[name],
+            draft_max=config.draft_max,
+            llama_server_estimate=estimate if name in stock_steps else None,
+            cost=timings.drafts[index],
+            weight_bytes=_own_bytes(models[name]),
+            break_even=break_even(timings.verify, timings.drafts[index], config.draft_max),
+            commands=commands(target[1], source, kinds[name], config.draft_max, length),
         )
-        results.append({"name": name, "kind": kinds[name], "draft_max": trial.draft_max, **found})
-    return {
-        "format": FORMAT,
-        "target": target[0],
-        "prompts": len(rounds),
-        "max_tokens": trial.max_tokens,
-        "temperature": trial.temperature,
-        "machine": {
-            "cpu": machine.describe(),
-            "threads": threads,
-            "kernel": kernel.in_use(),
-            "gpu_layers": model.gpu_layers,
-            "verify": timings.verify,
-            "ceiling": ceiling(timings.verify),
-            "steal": max(r.steal for r in rounds),
-        },
-        "plain": figures.plain_figures(rounds),
-        "drafts": results,
-        "best": figures.best_draft(results),
-    }
+        results.append(result)
+    return Report(
+        format=FORMAT,
+        target=target[0],
+        prompts=len(rounds),
+        max_tokens=config.max_tokens,
+        temperature=config.temperature,
+        machine=MeasuredMachine(
+            cpu=machine.describe(),
+            threads=threads,
+            kernel=kernel.in_use(),
+            gpu_layers=model.gpu_layers,
+            verify=timings.verify,
+            ceiling=ceiling(timings.verify),
+            steal=max(r.steal for r in rounds),
+        ),
+        plain=figures.plain_figures(rounds),
+        drafts=results,
+        best=figures.best_draft(results),
+    )
 
 
 def _own_bytes(draft: Draft | None) -> int:
@@ -148,18 +142,18 @@ def _own_bytes(draft: Draft | None) -> int:
     return sum(tensor.data.nbytes for tensor in draft.file.tensors.values())
 
 
-def _shortened(trial: Trial, steps: float, prompts: int, drafts: int) -> Trial:
+def _shortened(config: EvalConfig, steps: float, prompts: int, drafts: int) -> EvalConfig:
     """In the time of so many plain steps, more prompts say more than longer answers do."""
     tokens = int(steps / prompts / (2 + drafts))  # plain decoding, and about as much for scoring
-    return replace(trial, max_tokens=min(max(tokens, _SHORTEST_ANSWER), trial.max_tokens))
+    return replace(config, max_tokens=min(max(tokens, _SHORTEST_ANSWER), config.max_tokens))
 
 
 def _warm_up(
-    target: Context, template: Template, contenders: list[Contender], trial: Trial
+    target: Context, template: Template, contenders: list[Contender], config: EvalConfig
 ) -> None:
     """Touches every model's weights before anything is timed, on a prompt that is not measured."""
     prompt = template.encode([{"role": "user", "content": _WARM_UP}])[-target.size // 2 :]
     for contender in contenders:
         contender.drafter.read(prompt)
-        sampler = Sampler(trial.temperature, trial.seed)
+        sampler = Sampler(config.temperature, config.seed)
         answer(target, prompt, _WARM_UP_TOKENS, sampler, contender.proposer)

@@ -133,6 +133,6 @@ def agreement(
         else:
             p = sampler.probs(target.feed(context[len(target.tokens[0]) :], len(chosen)))
         chances.append(
-            [np.minimum(p, d.forecast(context, len(chosen), sampler)).sum(1) for d in drafters]
+            [np.minimum(p, d.distributions(context, len(chosen), sampler)).sum(1) for d in drafters]
         )
     return np.concatenate(chances, 1)

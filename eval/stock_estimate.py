@@ -4,7 +4,8 @@ from time import perf_counter
 
 import numpy as np
 
-from distill.llamacpp import HEAD_TOKENS, Context, Model
+from distill.llamacpp import Context, Model
+from distill.llamacpp.trimmed import HEAD_TOKENS
 
 LONGEST = 7
 
@@ -33,11 +34,3 @@ def draft_seconds(draft: Model, threads: int, head_pass: float) -> float:
     if draft.is_head:
         return _REREADS * head_pass
     return batch_seconds(draft, threads, 1)[0]
-
-
-def best_length(verify: list[float], draft: float, agreement: float) -> tuple[int, float]:
-    """The best fixed length, and its speed-up. `verify[k]` is a batch with k drafted tokens."""
-    lengths = np.arange(len(verify))
-    speedups = verify[0] * np.cumsum(agreement**lengths) / (verify + lengths * draft)
-    best = int(speedups[1:].argmax()) + 1
-    return best, float(speedups[best])

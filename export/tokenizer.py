@@ -12,9 +12,14 @@ from tokenizers import Tokenizer
 from distill.formats.gguf_file import Metadata
 from distill.formats.gguf_writer import write_gguf
 from distill.llamacpp import Model
+from distill.llamacpp.vocab import Vocabulary
+from distill.models.locating import locate
+from distill.models.weights import Weights, head_config, open_gguf
 from distill.util.errors import DistillError
 from distill.util.files import read_json
 from distill.util.progress import note
+
+TOKENS = "tokenizer.ggml.tokens"
 
 # llama.cpp's names for the ways of splitting text before BPE, the commonest first.
 _PRE_TOKENIZERS = (
@@ -27,6 +32,26 @@ PROBES = (
     "Größe café naïve — 你好，世界 Привет 🙂🚀 a_b-c/d.e @user #tag <b>camelCaseHTML</b> ``x''",
     '1. One:\n\n- two.\n(three) "four" [5]\n 6  7\n\n8 3333333 0.5 -1 x.y,z!\n',
 )
+
+
+def tokenizer_of(model: str | Path) -> Model:
+    """Loads a model's tokenizer without fetching or converting its weights."""
+    return load_vocabulary(vocabulary_keys(locate(model, weights=False)), str(model))
+
+
+def vocabulary_of(model: str | Path) -> Vocabulary:
+    return tokenizer_of(model).vocabulary
+
+
+def vocabulary_keys(model: Path) -> Metadata:
+    """Gives the `tokenizer.*` keys of a GGUF, or those that a folder converts to."""
+    if model.is_file():
+        keys = open_gguf(model).tokenizer_keys()
+        if TOKENS not in keys:
+            raise DistillError(f"{model} has no vocabulary. Give a language model's GGUF.")
+        return keys
+    head_size = (head_config(model) or {}).get("vocab_size")
+    return tokenizer_keys(model, head_size or Weights(model).shape.vocab)
 
 
 def tokenizer_keys(folder: Path, vocab_size: int) -> Metadata:

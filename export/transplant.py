@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from distill.llamacpp import Model, Spelling
+from distill.llamacpp import Model
+from distill.llamacpp.token_bytes import TokenBytes
 from distill.llamacpp.vocab import same_language, source_rows
 
 _FADING = 0.5  # from one piece of a token to the next
@@ -20,7 +21,7 @@ class Transplant:
         self._read: dict[int, list[int]] = {}  # pieces, by token
         self._written: dict[int, list[int]] = {}
         if self.builds:
-            self._spell_out(Spelling(target), Spelling(draft))
+            self._spell_out(TokenBytes(target), TokenBytes(draft))
 
     def embedding(self, table: np.ndarray) -> np.ndarray:
         """What follows a token depends most on its last piece."""
@@ -30,7 +31,7 @@ class Transplant:
         """A token is about as likely as its first piece, and the others pull that down."""
         return self._built(table, self._written)
 
-    def _spell_out(self, target: Spelling, draft: Spelling) -> None:
+    def _spell_out(self, target: TokenBytes, draft: TokenBytes) -> None:
         """By bytes, since tokenizers write the same text in different ways."""
         for token, piece in enumerate(target.pieces):
             if token in target.control:

@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 
 from distill.formats.gguf_file import GGUFFile
-from distill.formats.gguf_writer import Pending, write_gguf
+from distill.formats.gguf_writer import LazyTensor, write_gguf
 
 
 def rewritten(source, out, architecture="llama", keys=(), dims=(), without=()):
@@ -23,7 +23,7 @@ def rewritten(source, out, architecture="llama", keys=(), dims=(), without=()):
         for name, size in dict(dims).items():
             arrays[f"blk.{layer}.{name}"] = rng.normal(len(size) == 1, 0.08, size).astype("f4")
     tensors = {
-        name: Pending(array.shape, GGMLQuantizationType.F32, partial(np.asarray, array))
+        name: LazyTensor(array.shape, GGMLQuantizationType.F32, partial(np.asarray, array))
         for name, array in arrays.items()
     }
     write_gguf(out, architecture, metadata, tensors)

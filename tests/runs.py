@@ -14,7 +14,7 @@ def interrupt_training(monkeypatch, at):
     step, steps = Trainer._step, []
 
     def interrupted_once(trainer, *rest):
-        steps.append(trainer._position.step)
+        steps.append(trainer._state.step)
         if len(steps) == at:
             raise KeyboardInterrupt
         return step(trainer, *rest)

@@ -1,35 +1,76 @@
-"""The benchmarks take too long to run here, but must keep up with the code that they measure."""
+"""Each benchmark runs here on a tiny model. Its figures must be sound, but may miss its targets."""
 
-import importlib
+import json
 import sys
-from pathlib import Path
+from dataclasses import replace
 
-import numpy as np
 import pytest
 
-import distill
-from benchmarks import agreement
+from benchmarks import falcon, fidelity, loading, passes, race
 from benchmarks.watch import watched
-from distill.data.prompts import read_prompts
+from distill.llamacpp import kernel
+from distill.models.weights import Weights
+from tests import tiny
 
-SCRIPTS = sorted(path.stem for path in Path(agreement.__file__).parent.glob("*.py"))
-
-
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_it_has_the_names_that_it_imports(name):
-    assert importlib.import_module(f"benchmarks.{name}").__doc__
+needs_the_kernel = pytest.mark.skipif(not kernel.suitable(), reason="the kernel is not used here")
+reads_proc = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
-def test_agreement_from_batched_answers_is_evals(gguf_of, few_prompts):
-    target, other = gguf_of(), gguf_of(quant="Q4_0")
-    table = agreement.scores(target, [target, other], read_prompts(few_prompts))
-    report = distill.evaluate(target, [other], prompts=few_prompts, max_tokens=agreement.MAX_TOKENS)
-    assert np.array_equal(table[:, 0], table[:, -1])
-    found = agreement.share(table[:, 1], table)["share"]
-    assert found == pytest.approx(report["drafts"][0]["agreement"], abs=0.002) and found < 1
+@pytest.fixture
+def figures(capsys):
+    def run(main, *arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main(*arguments)
+        found = json.loads(capsys.readouterr().out)
+        assert ended.value.code == (not all(found["targets"].values()))
+        return found
+
+    return run
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_race_fails_when_its_ratio_is_out_of_reach(figures, gguf_of, few_prompts, monkeypatch):
+    words = ["race", few_prompts, gguf_of(), "lookup", 1000, "--draft", gguf_of(), "--useless"]
+    monkeypatch.setattr(sys, "argv", [*map(str, words), "--max-tokens", "16"])
+    found = figures(race.main)
+    ours, lookup = (found[name]["tokens a second"][0] for name in ("ours", "lookup"))
+    assert found["prompts"] == 2 and found["at 0.0"]["ratio"] == pytest.approx(ours / lookup)
+    assert found["targets"] == {"1000.0x at 0.0": False, "1000.0x at 0.7": False}
+
+
+@needs_the_kernel
+def test_passes_are_timed_by_size_and_by_type(figures, gguf_of, monkeypatch):
+    monkeypatch.setattr(passes, "MOST_STEAL", 1)
+    monkeypatch.setattr(passes, "SHAPE", Weights(gguf_of()).shape)
+    found = figures(passes.by_size, gguf_of(quant="Q8_0"), 1)
+    prompt = found["prompt"]
+    assert prompt["speed-up"] == pytest.approx(prompt["llama.cpp's ms"] / prompt["ms"], abs=0.02)
+    assert list(figures(passes.by_type, "Q4_0")["Q4_0"]) == list(map(str, passes.WORKS))
+
+
+def test_fidelity_tells_rounded_inputs_from_exact_ones(figures, gguf_of, tmp_path):
+    (text := tmp_path / "text.txt").write_text(tiny.TEXT)
+    exact, rounded = gguf_of(), gguf_of(quant="Q4_0")
+    found = figures(fidelity.main, text, exact, rounded)
+    assert found[exact.name]["KL"]["ours"] < 0.1 * found[rounded.name]["KL"]["ours"] < 0.01
+
+
+def test_loading_counts_a_whole_process(figures, gguf_of, monkeypatch):
+    monkeypatch.setattr(loading, "ROUNDS", 1)
+    row = figures(loading.main, gguf_of())[gguf_of().name]
+    assert 20 < row["MiB"]["stock"] < 500 and 20 < row["MiB"]["ours"] < 500
+
+
+@reads_proc
+def test_a_narrow_falcon_is_cut_and_exported(figures, folder_of, pretrained, tmp_path_factory):
+    pretrained("smollm2-135m")
+    whole = replace(Weights(folder_of("falcon-40b", hidden_size=256)).shape, vocab=49152)
+    found = figures(falcon.prune, tmp_path_factory.mktemp("cut"), whole, replace(whole, ffn=256))
+    assert found["4 layers"]["teacher GB"] > found["2 layers"]["teacher GB"]
+    assert all(figures(falcon.export, tmp_path_factory.mktemp("export"), whole)["targets"].values())
+
+
+@reads_proc
 def test_a_watched_command_is_not_charged_its_parents_memory(tmp_path):
     script = "import time; held = b'x' * (50 << 20); time.sleep(1)"
     usage = watched([sys.executable, "-c", script], tmp_path)

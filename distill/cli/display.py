@@ -8,41 +8,47 @@ from rich.console import Console
 from rich.table import Table
 
 from distill.eval.report import plan_tables, tables, verdict
+from distill.formats.plan import Plan
+from distill.formats.report import Report
+from distill.methods.compatibility import refusal
 from distill.util.progress import printable
-from distill.util.units import show_bytes, show_count
+from distill.util.units import show_bytes, show_count, show_shares
 
 
-def show_report(report: dict[str, Any]) -> None:
-    if "drafts" not in report:
-        _say(f"Stopped after {list(report['run']['stages'])[-1]}. Repeat without --until to go on.")
+def show_report(result: dict[str, Any]) -> None:
+    if "drafts" not in result:
+        _say(f"Stopped after {list(result['run']['stages'])[-1]}. Repeat without --until to go on.")
         return
-    if "run" in report:
+    report = Report.model_validate(result)
+    if report.run:
         for label, value in tables.run_card(report):
             _say(f"{label:<9} {value}")
     _table(tables.drafts_table(report))
-    if len(report["drafts"][0]["by_category"]) > 1:
+    if len(report.drafts[0].by_category) > 1:
         _say("Speed-up (agreement) by category:")
         _table(tables.categories_table(report))
     _say(tables.conditions(report), *verdict.cautions(report), "")
     _say(f"Verdict: {verdict.verdict(report)}", style="bold")
     for draft in verdict.worth_running(report):
-        stock = ", or in stock llama-server" * ("llama-server" in draft["commands"])
-        _say("", f"To run {draft['name']} in our decoder{stock}:")
-        _say(*(f"  {command}" for command in draft["commands"].values()))
-    if "run" in report:
-        _say("", f"The draft, its model card and report.html are in {report['run']['folder']}")
+        stock = ", or in stock llama-server" if "llama-server" in draft.commands else ""
+        _say("", f"To run {draft.name} in our decoder{stock}:")
+        _say(*(f"  {command}" for command in draft.commands.values()))
+    if report.run:
+        _say("", f"The draft, its model card and report.html are in {report.run.folder}")
 
 
-def show_plan(plan: dict[str, Any], with_ways_out: bool = True) -> None:
+def show_plan(result: dict[str, Any], with_ways_out: bool = True) -> None:
+    plan = Plan.model_validate(result)
     _table(plan_tables.candidates_table(plan))
     _say(plan_tables.conditions(plan), "")
-    _say(f"Plan: {' '.join(plan['why'])}", style="bold")
-    _say("", *(f"{name:<9}{tables.shape_line(plan[name])}" for name in ("teacher", "student")))
+    _say(f"Plan: {' '.join(plan.why)}", style="bold")
+    _say("", f"teacher  {tables.shape_line(plan.teacher)}")
+    _say(f"student  {tables.shape_line(plan.student)}")
     _table(plan_tables.stages_table(plan))
     _say(plan_tables.stages_conditions(plan))
-    if plan["reasons"]:
-        _say("", *(f"It does not fit: it {reason}." for reason in plan["reasons"]), style="bold")
-        _say(*(f"  - {way}" for way in plan["ways_out"] if with_ways_out))
+    if plan.reasons:
+        _say("", *(f"It does not fit: it {reason}." for reason in plan.reasons), style="bold")
+        _say(*(f"  - {way}" for way in plan.ways_out if with_ways_out))
 
 
 def show_refused_plan(plan: dict[str, Any]) -> None:
@@ -76,19 +82,15 @@ def show_pruning(report: dict[str, Any]) -> None:
 
 
 def show_export(report: dict[str, Any]) -> None:
-    types = ", ".join(f"{share:.0%} {kind}" for kind, share in report["types"].items())
+    types = show_shares(report["types"])
     _say(f"Wrote {report['out']}: {show_bytes(report['bytes'])}, {types}")
 
 
 def show_check(report: dict[str, Any]) -> None:
-    from distill.llamacpp.head import head_refusal
-    from distill.methods.files import refusal
-
     if report["compatible"]:
         _say(f"{report['draft']} can draft for {report['target']}.")
     else:
-        explain = head_refusal if report["head"] else refusal
-        _say(explain(report["target"], report["draft"], report["problems"]))
+        _say(str(refusal(report["target"], report["draft"], report["problems"], report["head"])))
 
 
 def _console() -> Console:

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from distill.dropin.llama import Llama
-from distill.dropin.placing import open_llama
+from distill.dropin.opening import open_llama
+from distill.llamacpp import place
 from distill.util.errors import DistillError
-from distill.util.machine import Placement
 from distill.util.progress import note, printable
 
 _ACCEPTED = "\x1b[32m{}\x1b[0m"
@@ -39,7 +39,7 @@ def chat(
         raise DistillError(f"--temperature is {temperature}. Give a number from 0 to 100.")
     if max_tokens is not None and max_tokens < 1:
         raise DistillError(f"--max-tokens is {max_tokens}. Give 1 or more.")
-    placement = Placement(device, threads, gpu_layers, draft_gpu_layers)
+    placement = place(device, threads, gpu_layers, draft_gpu_layers)
     llama = open_llama(target, draft, draft_max, placement, context, seed)
     messages, timings = [{"role": "system", "content": system}] if system else [], []
     for turn in _typed() if prompt is None else [prompt]:

@@ -1,10 +1,9 @@
 from pathlib import Path
 from typing import Any
 
-from distill.llamacpp import MEDUSA
-from distill.llamacpp.head import misfits
+from distill.export.tokenizer import vocabulary_of
 from distill.llamacpp.vocab import mismatches
-from distill.methods.files import reads_states, vocabulary_of
+from distill.methods import head_of
 from distill.models.locating import locate
 from distill.models.weights import open_gguf, outline
 
@@ -16,16 +15,16 @@ def check_draft(target: str | Path, draft: str | Path) -> dict[str, Any]:
     """
     problems = mismatches(vocabulary_of(target), vocabulary_of(draft))
     path = locate(draft, weights=False)
-    kind = outline(path)[0]
-    if kind == "eagle3" and path.is_file():
-        problems += misfits(open_gguf(path), *outline(locate(target, weights=False)))
-    elif kind == MEDUSA:
-        problems.append("stock llama.cpp can't load Medusa heads, which run only in our decoder")
+    head = head_of(path)
+    if head and not head.spec_type:
+        problems.append(f"stock llama.cpp can't load {head.title}, which only our decoder runs")
+    elif head and path.is_file():
+        problems += head.mismatches(open_gguf(path), *outline(locate(target, weights=False)))
     return {
         "format": 1,
         "target": str(target),
         "draft": str(draft),
         "compatible": not problems,
         "problems": problems,
-        "head": reads_states(path),
+        "head": bool(head),
     }

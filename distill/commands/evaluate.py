@@ -3,12 +3,14 @@ from pathlib import Path
 from typing import Any
 
 from distill.data.prompts import built_in_prompts, read_prompts
-from distill.eval.measure import Trial, measure
+from distill.eval.measure import EvalConfig, measure
 from distill.eval.report.page import require_replaceable, write_page
-from distill.llamacpp import gpu_layers_for
-from distill.methods.files import as_gguf, draft_source, require_compatible, vocabulary_of
+from distill.export.cached import as_gguf
+from distill.export.tokenizer import vocabulary_of
+from distill.llamacpp import place
+from distill.methods.compatibility import require_compatible
+from distill.methods.drafting import draft_source
 from distill.util.errors import DistillError
-from distill.util.machine import Placement
 
 
 def evaluate(
@@ -33,8 +35,8 @@ def evaluate(
     Without `draft_max`, the controller decides in each step what to draft. `report` is a path
     for the HTML page.
     """
-    trial = Trial(max_tokens, temperature, draft_max, context, seed)
-    placement = Placement(device, threads, gpu_layers, draft_gpu_layers)
+    config = EvalConfig(max_tokens, temperature, draft_max, context, seed)
+    placement = place(device, threads, gpu_layers, draft_gpu_layers)
     names = [str(drafts)] if isinstance(drafts, str | Path) else list(map(str, drafts))
     if not names:
         raise DistillError("there is no draft to measure. Give --draft MODEL or --draft lookup.")
@@ -42,14 +44,12 @@ def evaluate(
         raise DistillError(f"--limit is {limit}. Give 1 or more.")
     if report:
         require_replaceable(Path(report))
-    for layers in (gpu_layers, draft_gpu_layers):
-        gpu_layers_for(device, layers)
     chosen = read_prompts(prompts, limit) if prompts else built_in_prompts()[:limit]
     vocabulary = vocabulary_of(target)
     for name in names:
         require_compatible(target, vocabulary, name)
     files = {name: draft_source(name) for name in names}
-    results = measure((str(target), as_gguf(target)), files, chosen, trial, placement)
+    results = measure((str(target), as_gguf(target)), files, chosen, config, placement)
     if report:
         write_page(results, Path(report))
-    return results
+    return results.to_json()

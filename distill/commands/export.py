@@ -1,17 +1,13 @@
 from pathlib import Path
 from typing import Any
 
-from distill.export.convert import (
-    MADE_BY,
-    check_quant,
-    common_tokens,
-    convert,
-    tensor_types,
-    vocabulary_keys,
-)
+from distill.export.convert import MADE_BY, convert, tensor_types
+from distill.export.tokenizer import vocabulary_keys
+from distill.export.trimming import common_tokens
 from distill.formats.gguf_file import GGUFFile, is_gguf
-from distill.methods.files import short_name
-from distill.models.locating import locate
+from distill.formats.quant import Q8_0, quant_named
+from distill.methods import head_family
+from distill.models.locating import locate, short_name
 from distill.util.errors import DistillError
 from distill.util.units import parse_count
 
@@ -30,7 +26,8 @@ def export_gguf(
     our decoder drafts only that many common tokens, and those in the context. Returns the file's
     `bytes`, and `types`: the share of its weights in each type.
     """
-    out, quant = Path(out), check_quant(quant) if quant else None
+    out = Path(out)
+    asked = quant_named(quant) if quant else None
     if out.exists() and not (out.is_file() and is_gguf(out) and MADE_BY in GGUFFile(out).metadata):
         raise DistillError(f"{out} exists and is not a GGUF of ours. Choose another --out.")
     if out.exists() and any(
@@ -42,10 +39,11 @@ def export_gguf(
     convert(
         path,
         out,
-        quant or (None if path.is_file() else "Q8_0"),
+        asked or (None if path.is_file() else Q8_0),
+        family=head_family(path),
         match=keys,
         name=short_name(model),
-        head=quant if count else None,
+        head=asked if count else None,
         head_tokens=common_tokens(keys or vocabulary_keys(path), count) if count else (),
     )
     return {"format": 1, "out": str(out), "bytes": out.stat().st_size, "types": tensor_types(out)}

@@ -2,11 +2,11 @@ from pathlib import Path
 from typing import Any
 
 from distill.data.prompts import read_prompts
-from distill.planner.brief import brief_for
+from distill.llamacpp import place
 from distill.planner.candidates import candidates
-from distill.planner.choice import make_plan
+from distill.planner.config import run_config
 from distill.planner.hardware import described
-from distill.util.machine import Placement
+from distill.planner.plan import make_plan
 
 
 def plan_run(
@@ -35,22 +35,13 @@ def plan_run(
     this machine, its `stages`, and all of the `candidates`. With `gpus`, such as "8xH100", the plan
     is for that machine.
     """
-    placement = Placement(device, threads, gpu_layers, draft_gpu_layers)
-    elsewhere = None if gpus is None else described(gpus, placement)
-    placement = Placement() if elsewhere else placement  # this machine's GPUs are beside the point
-    brief = brief_for(
-        teacher,
-        size,
-        out,
-        budget,
-        tokens,
-        method,
-        student,
-        target,
-        quant,
-        placement,
-        teacher_url,
-        until,
-        read_prompts(prompts) if prompts else None,
-    )
-    return make_plan(brief, *candidates(brief), elsewhere)[1]
+    arguments = dict(locals())
+    if gpus is None:
+        elsewhere = None
+        placement = place(device, threads, gpu_layers, draft_gpu_layers)
+    else:  # This machine's own GPUs are beside the point.
+        elsewhere = described(gpus, threads, gpu_layers)
+        placement = place(device, threads, 0, 0)
+    given = read_prompts(prompts) if prompts else None
+    config = run_config(**arguments, measured=given, placement=placement)
+    return make_plan(config, *candidates(config), elsewhere)[1].to_json()

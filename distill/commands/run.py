@@ -6,13 +6,14 @@ from typing import Any
 
 from distill.data.prompts import built_in_prompts, read_prompts
 from distill.data.split import Data
-from distill.eval.measure import Trial
+from distill.eval.measure import EvalConfig
+from distill.export.tokenizer import tokenizer_of
 from distill.formats.rundir import RunDir, stored_run
-from distill.methods.files import tokenizer_of
+from distill.llamacpp import place
 from distill.pipeline.job import Job, decide
-from distill.planner.brief import brief_for
+from distill.planner.config import run_config
 from distill.util.errors import DistillError, require_extra
-from distill.util.machine import Placement, under_torchrun
+from distill.util.machine import under_torchrun
 from distill.util.progress import note
 from distill.util.units import show_count
 
@@ -52,54 +53,41 @@ def run(
 
     Under torchrun the workers share generating and training. All but the first return `{}`.
     """
-    options, placement = dict(locals()), Placement(device, threads, gpu_layers, draft_gpu_layers)
+    options, placement = dict(locals()), place(device, threads, gpu_layers, draft_gpu_layers)
     if under_torchrun():
         require_extra("train", "making a draft")
-        from distill.compute import team
+        from distill.compute import distributed
 
-        if team.size() == 1:  # not yet joined
-            return team.lead_or_follow(lambda: run(**options), placement) or {}
+        if distributed.world_size() == 1:  # not yet joined
+            return distributed.lead_or_follow(lambda: run(**options), placement) or {}
     if accumulate is not None and not 1 <= accumulate <= _MOST_ACCUMULATED:
         raise DistillError(f"--accumulate is {accumulate}. Give 1 to {_MOST_ACCUMULATED} batches.")
     given = read_prompts(prompts) if prompts else None
-    brief = brief_for(
-        teacher,
-        size,
-        out,
-        budget,
-        tokens,
-        method,
-        student,
-        target,
-        quant,
-        placement,
-        teacher_url,
-        until,
-        given,
-    )
-    stored, trial = stored_run(brief.folder), Trial(context=context, seed=seed)
-    spare = stored["held_out_rows"] if stored else 0 if given else None
+    config = run_config(**options, measured=given, placement=placement)
+    stored = stored_run(config.folder)
+    eval_config = EvalConfig(context=context, seed=seed)
+    spare = stored.held_out_rows if stored else 0 if given else None
     rows = Data(data, given or built_in_prompts(), spare)
     held_out = rows.held_out
     began = time.monotonic()
-    brief, candidate, plan = decide(brief, stored)
+    config, candidate, plan = decide(config, stored)
     planning = time.monotonic() - began
-    longest = min(trial.max_tokens, context // 3, brief.teacher.shape.context // 3)
+    longest = min(eval_config.max_tokens, context // 3, config.teacher.shape.context // 3)
     job = Job(
-        brief=brief,
+        config=config,
         candidate=candidate,
         plan=plan,
         data=rows,
         prompts=given or held_out or built_in_prompts(),
         rivals=list(map(str, against)),
-        trial=replace(trial, max_tokens=longest),
+        eval_config=replace(eval_config, max_tokens=longest),
         accumulate=accumulate,
     )
     require_extra("train", "making a draft")
     if teacher_url and not stored:
         from distill.generate.endpoint import Endpoint
 
-        Endpoint(teacher_url, tokenizer_of(brief.target or teacher))  # before any download
+        Endpoint(teacher_url, tokenizer_of(config.target or teacher))  # before any download
     job = job.with_vocabularies_checked()
     job.fetch_weights()
     began = time.monotonic() - planning
@@ -108,15 +96,12 @@ def run(
     from distill.pipeline.pipeline import Pipeline
 
     open_device(placement)
-    decisions = {"plan": plan, "held_out_rows": len(held_out)}
-    with RunDir.open(
-        brief.folder, job.settings(), job.fingerprints(), time.monotonic() - began, decisions
-    ) as state:
+    with RunDir.open(config.folder, job.new_state(), time.monotonic() - began) as folder:
         note(
             f"Making a draft of {show_count(candidate.shape.parameters)} parameters for {teacher} "
-            f"({show_count(brief.teacher.shape.parameters)}) in {brief.folder}"
+            f"({show_count(config.teacher.shape.parameters)}) in {config.folder}"
         )
-        note(f"Plan: {' '.join(plan['why'])}")
+        note(f"Plan: {' '.join(plan.why)}")
         if held_out:
             note(f"{len(held_out)} rows of --data are held out of training, to measure on.")
-        return Pipeline(job, state).run()
+        return Pipeline(job, folder).run().to_json()

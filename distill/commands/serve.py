@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from distill.dropin.placing import open_llama
-from distill.methods.files import short_name
+from distill.dropin.opening import open_llama
+from distill.llamacpp import place
+from distill.models.locating import short_name
 from distill.util.errors import DistillError, require_extra
-from distill.util.machine import Placement
 from distill.util.progress import note
 
 
@@ -35,7 +35,7 @@ def serve(
     from distill.server import app
     from distill.server.worker import Worker
 
-    placement = Placement(device, threads, gpu_layers, draft_gpu_layers)
+    placement = place(device, threads, gpu_layers, draft_gpu_layers)
     if api_key is not None and not api_key.strip():
         raise DistillError("the API key is empty. Give one, or leave --api-key out.")
     with _listen(host, port) as listener:

@@ -1,6 +1,7 @@
 """One transformer block, for every family. Tokens are rows, whatever sequence they belong to."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,11 +11,12 @@ from distill.compute.linear import Linear, MakeLinear, exact_linear
 from distill.families.shape import Shape
 from distill.models.weights import Weights
 
+Stream = TypeVar("Stream")
 Tensors = dict[str, Tensor]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v [tokens, heads, head size] -> like q
 
 
-class Unread(Mapping[str, Tensor]):
+class LazyTensors(Mapping[str, Tensor]):
     """Reads a tensor each time that it is asked for, so that only those in use take memory."""
 
     def __init__(
@@ -39,24 +41,24 @@ class Unread(Mapping[str, Tensor]):
         return len(self._names)
 
 
-def load_block(weights: Weights, layer: int, device: torch.device) -> Unread:
-    return Unread(weights, weights.shape.block_tensors(), device, f"{layer}.")
+def load_block(weights: Weights, layer: int, device: torch.device) -> LazyTensors:
+    return LazyTensors(weights, weights.shape.block_tensors(), device, f"{layer}.")
 
 
 def load_embedding(weights: Weights, device: torch.device) -> Tensors:
     names = {"embed.weight", "positions.weight"} & weights.shape.outer_tensors().keys()
-    return dict(Unread(weights, names, device))
+    return dict(LazyTensors(weights, names, device))
 
 
 def load_head(weights: Weights, device: torch.device) -> Tensors:
     """With the norm before it."""
-    outer = Unread(weights, weights.shape.outer_tensors(), device)
+    outer = LazyTensors(weights, weights.shape.outer_tensors(), device)
     head = outer["embed.weight" if weights.shape.tied else "head.weight"]
     return {name: outer[name] for name in outer if "norm" in name} | {"head.weight": head}
 
 
 def load_outer(weights: Weights, device: torch.device) -> Tensors:
-    return dict(Unread(weights, weights.shape.outer_tensors(), device))
+    return dict(LazyTensors(weights, weights.shape.outer_tensors(), device))
 
 
 def head_of(outer: Tensors) -> Tensor:
@@ -80,6 +82,13 @@ def normalise(x: Tensor, shape: Shape, tensors: Mapping[str, Tensor], name: str)
     return x + tensors[f"{name}.bias"] if f"{name}.bias" in tensors else x
 
 
+class Activations(NamedTuple):
+    heads: Tensor
+    attended: Tensor
+    neurons: Tensor
+    output: Tensor
+
+
 class Block:
     """`make` decides the precision of the matrix products."""
 
@@ -99,20 +108,19 @@ class Block:
         self.qkv, self.o, self.down = fused("q", "k", "v"), fused("o"), fused("down")
         self.up = fused("gate", "up") if shape.gated else fused("up")
 
-    def __call__(self, x: Tensor, attend: Attend) -> Tensor:
-        attended = x + self.attention(x, attend)
-        return attended + self.down(self.neurons(x if self.shape.parallel else attended))
+    def __call__(self, x: Tensor, attend: Attend) -> Activations:
+        shape = self.shape
+        qkv = self.qkv(normalise(x, shape, self.norms, "attn_norm"))
+        heads = head_outputs(qkv, shape, self.norms, attend)
+        attended = x + self.o(heads)
+        normed = normalise(ffn_input(shape, x, attended), shape, self.norms, shape.ffn_norm)
+        neurons = activate(self.up(normed), shape)
+        return Activations(heads, attended, neurons, attended + self.down(neurons))
 
-    def attention(self, x: Tensor, attend: Attend) -> Tensor:
-        return self.o(self.heads(x, attend))
 
-    def heads(self, x: Tensor, attend: Attend) -> Tensor:
-        qkv = self.qkv(normalise(x, self.shape, self.norms, "attn_norm"))
-        return head_outputs(qkv, self.shape, self.norms, attend)
-
-    def neurons(self, x: Tensor) -> Tensor:
-        name = "attn_norm" if self.shape.shared_norm else "ffn_norm"
-        return activate(self.up(normalise(x, self.shape, self.norms, name)), self.shape)
+def ffn_input(shape: Shape, entering: Stream, attended: Stream) -> Stream:
+    """Picks what the FFN reads: the block's input, or the stream after attention."""
+    return entering if shape.parallel else attended
 
 
 def head_outputs(qkv: Tensor, shape: Shape, norms: Tensors, attend: Attend) -> Tensor:

@@ -7,12 +7,13 @@ from functools import cache
 
 import torch
 
+from distill.llamacpp import Placement
 from distill.util.errors import DistillError
-from distill.util.machine import Placement, under_torchrun
+from distill.util.machine import under_torchrun
 
 
 def open_device(placement: Placement) -> torch.device:
-    torch.set_num_threads(placement.thread_count)
+    torch.set_num_threads(placement.threads)
     available = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     name = (
         next(filter(available.get, available)) if placement.device == "auto" else placement.device
@@ -44,6 +45,19 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def is_cpu(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+
+def own_memory(device: torch.device) -> tuple[int, int] | None:
+    """Gives a GPU's free and total bytes, unless the device shares the main memory."""
+    return torch.cuda.mem_get_info(device) if device.type == "cuda" else None
 
 
 def seconds_per_call(call: Callable[[], torch.Tensor], repeats: int = 5) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distill.compute.device import compute_dtype, seconds_per_call
+from distill.compute.device import compute_dtype, is_cpu, seconds_per_call
 from distill.util.timed_choices import remembered
 
 Linear = Callable[[Tensor], Tensor]  # [rows, in] -> [rows, out], float32 both
@@ -31,7 +31,7 @@ def differentiable_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
 def bfloat16_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     weight, bias = weight.bfloat16(), None if bias is None else bias.bfloat16()
-    if weight.device.type == "cpu" and compute_dtype(weight.device) == torch.bfloat16:
+    if is_cpu(weight.device) and compute_dtype(weight.device) == torch.bfloat16:
         # Otherwise oneDNN lays the weights out again in every call, which takes a third of it.
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS)
         multiply = torch.ops.mkldnn._linear_pointwise
@@ -65,10 +65,18 @@ def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     return apply
 
 
+# Stored choices hash these names, so they must never change.
+PRECISIONS: dict[MakeLinear, str] = {
+    exact_linear: "float32",
+    bfloat16_linear: "bfloat16",
+    int8_linear: "int8",
+}
+
+
 @cache
 def fastest_linear(device: torch.device) -> MakeLinear:
     floats = bfloat16_linear if compute_dtype(device) == torch.bfloat16 else exact_linear
-    if device.type != "cpu":
+    if not is_cpu(device):
         return floats
     weight, x = torch.ones(2048, 1024), torch.ones(64, 1024)
     try:

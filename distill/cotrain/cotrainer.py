@@ -12,15 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from distill.cotrain.lessons import lessons_of
+from distill.cotrain.samples import samples_of
+from distill.export.student import in_vocabulary, write_student
 from distill.export.tokenizer import load_vocabulary, tokenizer_keys
 from distill.formats.cache import Sample
-from distill.methods.files import in_vocabulary, write_student
+from distill.methods.align import Align
 from distill.models.locating import locate
 from distill.models.weights import open_model
-from distill.train import checkpoint, recipe
+from distill.train import checkpoint
 from distill.train.batches import grouped
-from distill.train.student import Student
+from distill.train.loss import kl_loss
+from distill.train.model import ModelLearner
 from distill.util.errors import DistillError
 from distill.util.files import atomic, write_json
 
@@ -53,46 +55,46 @@ class CoTrainer:
         where = torch.device(device or next(target.parameters()).device)
         start, frozen = _start(target, Path(draft), tokenizer, Path(self._scratch.name))
         with torch.random.fork_rng([]):
-            self._student = Student(start, where, frozen)
-        self._optimiser, self._position = self._student.optimiser(), checkpoint.Position()
-        self._lessons: list[Sample] = []
+            self._student = ModelLearner(start, where, frozen)
+        self._optimiser, self._state = self._student.optimiser(), checkpoint.TrainState()
+        self._samples: list[Sample] = []
         self._hook = target.register_forward_hook(self._watch, with_kwargs=True)
-        self._position.stepping_seconds = time.monotonic() - began
+        self._state.stepping_seconds = time.monotonic() - began
 
     @property
     def seconds(self) -> float:
         """The time that it has added to training."""
-        return self._position.stepping_seconds
+        return self._state.stepping_seconds
 
     def step(self) -> float | None:
         """Learns from the target's passes since the last step. Returns the KL, if it had any."""
-        lessons, self._lessons = self._lessons, []
-        student, position = self._student, self._position
-        lessons = [s[: student.context] for s in lessons if s["role"][: student.context].any()]
-        position.step += 1
-        if not lessons:
+        samples, self._samples = self._samples, []
+        student, state = self._student, self._state
+        samples = [s[: student.context] for s in samples if s["role"][: student.context].any()]
+        state.step += 1
+        if not samples:
             return None
         with self._timed(), torch.enable_grad():
-            rng, chosen = np.random.default_rng(position.step), recipe.for_pretrained(0)
-            batches = grouped(lessons, student.batch_tokens)
-            loss = float(np.mean([student.learn(b, chosen.loss, rng)[0] for b in batches]))
+            rng = np.random.default_rng(state.step)
+            batches = grouped(samples, student.batch_tokens)
+            loss = float(np.mean([student.learn(b, kl_loss, rng)[0] for b in batches]))
             if math.isfinite(loss):
-                done = (position.step - 1) / self._steps if self._steps else 0
-                self._optimiser.step(chosen.rate_at(position.step - 1, min(done, 1)))
+                done = (state.step - 1) / self._steps if self._steps else 0
+                self._optimiser.step(Align.recipe.rate_at(state.step - 1, min(done, 1)))
             for weight in student.trained.values():
                 weight.grad = None
-            position.tokens += sum(map(len, lessons))
+            state.tokens += sum(map(len, samples))
         return loss
 
     def save_state(self, folder: str | os.PathLike[str]) -> None:
         """Into a folder of your checkpoint."""
         groups = {"weights": self._student.trained, "adam": self._optimiser.state()}
-        checkpoint.save(Path(folder, _STATE), self._position, groups, set())
+        checkpoint.save(Path(folder, _STATE), self._state, groups, set())
 
     def load_state(self, folder: str | os.PathLike[str]) -> None:
         """Make this object with the same `draft` as the one that saved."""
         checkpoint.verify(Path(folder, _STATE))
-        position, groups = checkpoint.load(Path(folder, _STATE), set())
+        state, groups = checkpoint.load(Path(folder, _STATE), set())
         weights = self._student.trained
         if _sizes(groups["weights"]) != _sizes(weights):
             raise DistillError(f"{folder} holds another draft's state. Give the same draft.")
@@ -100,14 +102,14 @@ class CoTrainer:
             for name, weight in weights.items():
                 weight.copy_(groups["weights"][name])
         self._optimiser.restore(groups.get("adam", {}))
-        self._position, self._lessons = position, []
+        self._state, self._samples = state, []
 
     def save_draft(self, folder: str | os.PathLike[str]) -> None:
         """Writes a transformers folder, which `distill export` takes."""
         require_replaceable(out := Path(folder))
         with atomic(out) as scratch:
             self._student.save(scratch)
-            counts = {"steps": self._position.step, "tokens": self._position.tokens}
+            counts = {"steps": self._state.step, "tokens": self._state.tokens}
             write_json(scratch / _MARK, {"format": FORMAT, **counts, "seconds": self.seconds})
 
     def close(self) -> None:
@@ -124,13 +126,13 @@ class CoTrainer:
         else:
             logits = output.get("logits")
         with self._timed():
-            self._lessons += lessons_of(inputs, logits, len(self._student.head))
+            self._samples += samples_of(inputs, logits, len(self._student.head))
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
         began = time.monotonic()
         yield
-        self._position.stepping_seconds += time.monotonic() - began
+        self._state.stepping_seconds += time.monotonic() - began
 
 
 def require_replaceable(folder: Path) -> None:

@@ -15,7 +15,7 @@ from distill.util.progress import note
 _MOST_HELD_OUT, _HELD_OUT_EVERY = 24, 5
 
 
-class Spool:
+class DiskPrompts:
     """Prompts in a nameless file. Memory holds 8 bytes for each."""
 
     def __init__(self, prompts: Iterable[Prompt]) -> None:
@@ -57,9 +57,9 @@ class Data:
                     if not is_copy:
                         yield prompt
 
-        rows = Spool(others())
+        rows = DiskPrompts(others())
         self.fingerprint, self.held_out = _fingerprint(rows), hold_out(rows, held_out_rows)
-        kept_apart = {_gist(prompt) for prompt in (*measured, *self.held_out)}
+        kept_apart = {_normalised(prompt) for prompt in (*measured, *self.held_out)}
 
         def trainable() -> Iterator[Prompt]:
             nonlocal copies
@@ -68,7 +68,7 @@ class Data:
                 if not (leaks or prompt.is_blank):
                     yield prompt
 
-        self.training = Spool(trainable())
+        self.training = DiskPrompts(trainable())
         if copies:
             note(f"Left {copies} rows of --data out of training, because they are measured on.")
 
@@ -93,15 +93,15 @@ def _fingerprint(prompts: Iterable[Prompt]) -> str:
     return state.hexdigest()[:16]
 
 
-def _gist(prompt: Prompt) -> tuple[str, ...]:
+def _normalised(prompt: Prompt) -> tuple[str, ...]:
     """The system's words, then each of the user's turns, whatever their case and spacing."""
     said = [(m["role"], " ".join(m["content"].casefold().split())) for m in prompt.messages]
     system = "".join(text for role, text in said if role == "system")
     return system, *(text for role, text in said if role == "user")
 
 
-def _leaks(prompt: Prompt, gists: set[tuple[str, ...]]) -> bool:
+def _leaks(prompt: Prompt, measured: set[tuple[str, ...]]) -> bool:
     """Also if it only adds a system turn to one of these, or goes on from one."""
-    system, *turns = _gist(prompt)
-    longest = min(len(turns), max(map(len, gists), default=0))
-    return any((own, *turns[: n + 1]) in gists for own in (system, "") for n in range(longest))
+    system, *turns = _normalised(prompt)
+    longest = min(len(turns), max(map(len, measured), default=0))
+    return any((own, *turns[: n + 1]) in measured for own in (system, "") for n in range(longest))

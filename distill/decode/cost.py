@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from distill.formats.report import BreakEven
+
 LARGEST_BATCH = 16
 
 # What batches typically cost, in plain steps.
@@ -105,27 +107,35 @@ def ceiling(verify: list[float]) -> float:
     return max((drafted + 1) / cost for drafted, cost in enumerate(verify))
 
 
-def break_even(verify: list[float], draft: float, length: int | None) -> dict[str, float]:
+def break_even(verify: list[float], draft: float, length: int | None) -> BreakEven:
     """What a chain of this `length` must reach to be as fast as plain decoding.
 
     Without one, the length that asks least. Above 1, even a perfect draft would lose.
     """
 
-    def at(k: int) -> dict[str, float]:
+    def at(k: int) -> BreakEven:
         spare = verify[min(k, len(verify) - 1)] * max((k + 1) / len(verify), 1) + k * draft - 1
         chances = np.linspace(0, 1, 1001)
         accepted = np.sum(chances[:, None] ** np.arange(1, k + 1), 1)
         agreement = float(np.interp(spare, accepted, chances, right=spare / k))
-        return {"length": k, "acceptance": spare / k, "agreement": agreement}
+        return BreakEven(length=k, acceptance=spare / k, agreement=agreement)
 
     lengths = [length] if length else range(1, len(verify))
-    return min(map(at, lengths), key=lambda row: row["agreement"])
+    return min(map(at, lengths), key=lambda row: row.agreement)
+
+
+def best_length(verify: list[float], draft: float, agreement: float) -> tuple[int, float]:
+    """The best fixed length, and its speed-up. `verify[k]` is a batch with k drafted tokens."""
+    lengths = np.arange(len(verify))
+    speedups = verify[0] * np.cumsum(agreement**lengths) / (verify + lengths * draft)
+    best = int(speedups[1:].argmax()) + 1
+    return best, float(speedups[best])
 
 
 def expected_speedup(verify: list[float], draft: float, agreement: float) -> float:
     """Of the controller with n-grams and a model of this cost and top-1 agreement.
 
-    Each step falls in one kind of text and takes the best batch for it. At the fastest pace, the
+    Each step falls in one kind of text and takes the best batch for it. At the fastest speedup, the
     steps' tokens just pay for their time, so iterating finds it (Dinkelbach's method).
     """
     doubt = min(agreement, 1 - agreement) * _DOUBT
@@ -133,12 +143,12 @@ def expected_speedup(verify: list[float], draft: float, agreement: float) -> flo
     for first in (agreement + doubt, agreement - doubt):
         choices = _choices(verify, draft, first, agreement * _DEEPER, agreement * _RUNNER_UP)
         kinds.append(((1 - _COPYING) / 2, choices))
-    pace = 1.0
+    speedup = 1.0
     for _ in range(8):
-        best = [share * max(rows, key=lambda r: r[0] - pace * r[1]) for share, rows in kinds]
+        best = [share * max(rows, key=lambda r: r[0] - speedup * r[1]) for share, rows in kinds]
         tokens, time = np.sum(best, 0)
-        pace = float(tokens / time)
-    return pace
+        speedup = float(tokens / time)
+    return speedup
 
 
 def _choices(

@@ -1,20 +1,26 @@
 """The target as its own draft: a short search for the layers that it can best do without."""
 
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 
+from distill.decode.cost import best_length
 from distill.decode.timing import ROOM, time_steps
-from distill.eval.stock_estimate import best_length
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import Context, Model
 from distill.llamacpp.skipping import require_skippable, without_layers
 from distill.llamacpp.template import Template
 from distill.util.errors import DistillError
-from distill.util.files import cache_home, digest, fingerprint, read_json, write_json
+from distill.util.files import (
+    cache_home,
+    digest,
+    fingerprint,
+    read_json,
+    scratch_folder,
+    write_json,
+)
 from distill.util.progress import note, progress
 
 FORMAT = 1
@@ -35,9 +41,8 @@ def self_draft(target: Model, gpu_layers: int, threads: int) -> Model:
     file, depth = target.file, require_skippable(target.file, target.name)
     kept = cache_home() / "self" / f"{fingerprint(file.parts)}.json"
     if not (skipped := _stored(kept, depth)):
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
-            choice = _Search(file, threads, Path(scratch, "trial.gguf")).run(depth)
+        with scratch_folder(kept.parent) as scratch:
+            choice = _Search(file, threads, scratch / "trial.gguf").run(depth)
         write_json(kept, {"format": FORMAT, **choice})
         skipped = _stored(kept, depth)
     copy = kept.with_name(f"{digest(kept.stem, skipped)}.gguf")

@@ -25,7 +25,7 @@ class Timings:
     drafts: list[float]  # one pass of each drafter, in plain steps
 
 
-class _Blind(Sampler):
+class _NoRanking(Sampler):
     """Stand-in models give equal logits, which take far longer to rank than real ones."""
 
     def guess(self, logits: np.ndarray) -> Guess | None:
@@ -61,5 +61,5 @@ def _drafting(drafter: Drafter, text: list[int]) -> float:
     began = perf_counter()
     drafter.align(text, len(text))
     for context in contexts:
-        drafter.guess(context, _Blind(0, 0))
+        drafter.guess(context, _NoRanking(0, 0))
     return (perf_counter() - began) / _PASSES

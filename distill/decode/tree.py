@@ -15,7 +15,7 @@ class Node:
     children: dict[int, "Node"] = field(default_factory=dict)
     draw: Draw | None = None  # of the next token
     asked: bool = False  # whether a draft model guessed the next token
-    learners: list[Callable[[int], None]] = field(default_factory=list)  # told the next token
+    observers: list[Callable[[int], None]] = field(default_factory=list)  # told the next token
 
     def grow(self, token: int, chance: float = 1.0) -> "Node":
         child = self.children[token] = Node(token, self.depth + 1, self.chance * chance)
@@ -23,7 +23,7 @@ class Node:
 
     def reveal(self, token: int) -> "Node":
         """The target chose this token next. Its node has a row if it was verified too."""
-        for learn in self.learners:
+        for learn in self.observers:
             learn(token)
         return self.children.get(token) or Node(token)
 

@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from distill.decode.proposers import Proposer
+from distill.decode.proposers import LONGEST_DRAFT, Proposer
 from distill.decode.sampling import Sampler
 from distill.decode.speculation import Speculation, count_step, count_token
 from distill.decode.tree import Node, as_batch, chain
-from distill.llamacpp import Context, gpu_layers_for
+from distill.llamacpp import Context
+from distill.llamacpp.placement import gpu_layers_for
 from distill.llamacpp.stock import LlamaDraftModel
-from distill.methods.files import as_gguf
-from distill.methods.loading import LONGEST_DRAFT, Drafting, load
+from distill.methods.drafting import Drafting, draft_gguf, load
 from distill.util.machine import cores
 
 _UNKNOWN = 1 << 20  # how much of the answer is left
@@ -36,9 +37,10 @@ class GGUFDraft(LlamaDraftModel):
         n_threads: int | None = None,
         n_gpu_layers: int = 0,
     ) -> None:
-        self.model_path, self.speculation = str(as_gguf(os.fspath(model_path))), Speculation()
+        self.model_path = str(draft_gguf(os.fspath(model_path)))
+        self.speculation = Speculation()
         self.draft_max, self.n_gpu_layers = draft_max, n_gpu_layers
-        draft = load(as_gguf(self.model_path), gpu_layers_for("auto", n_gpu_layers))
+        draft = load(Path(self.model_path), gpu_layers_for("auto", n_gpu_layers))
         drafting = Drafting(None, draft, n_ctx, n_threads or cores())
         self._proposer = drafting.proposer(draft_max, branches=False)
         self._sampler, self._returned = Sampler(0, 0), 0.0

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distill.decode.decoder import decode
-from distill.decode.proposers import Proposer
+from distill.decode.proposers import Proposer, require_length
 from distill.decode.speculation import Speculation
 from distill.dropin.gguf_draft import GGUFDraft, StockDraft
 from distill.dropin.loading import DraftModel, drafting_for, open_target, tuned
@@ -19,7 +19,7 @@ from distill.dropin.sampler import ChainSampler
 from distill.formats.gguf_file import split_parts
 from distill.llamacpp import Context
 from distill.llamacpp.stock import NO_SEEDS, LlamaDraftModel, SharedLlama, StockLlama
-from distill.methods.loading import Drafting, require_length
+from distill.methods.drafting import Drafting
 from distill.util.errors import BadValue
 from distill.util.tokens import shared_prefix
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from distill.dropin.gguf_draft import GGUFDraft
-from distill.llamacpp import Context, Model, gpu_layers_for
+from distill.llamacpp import Context, Model
 from distill.llamacpp.context import MOST_BRANCHES
+from distill.llamacpp.placement import gpu_layers_for, has_gpu
 from distill.llamacpp.stock import LlamaDraftModel, StockLlama
-from distill.methods.files import draft_source, require_compatible
-from distill.methods.loading import LOOKUP, SELF, Drafting, load_for
+from distill.methods.compatibility import require_compatible
+from distill.methods.drafting import LOOKUP, SELF, Drafting, draft_source, load_for
 from distill.util.errors import BadValue, DistillError
 from distill.util.machine import cores
 
@@ -55,7 +56,7 @@ def drafting_for(
     """None where there is no draft, or it is someone else's `LlamaDraftModel`."""
     offloaded = llama.model_params.n_gpu_layers
     if isinstance(draft, StockLlama | GGUFDraft):
-        if gpu_layers is None and gpu_layers_for("auto", None):
+        if gpu_layers is None and has_gpu():
             own = draft if isinstance(draft, GGUFDraft) else draft.model_params
             gpu_layers = own.n_gpu_layers
         draft = draft.model_path  # loaded again, so that its owner can go on using or close it
@@ -68,8 +69,9 @@ def drafting_for(
         require_compatible(llama.model_path, target.model.vocabulary, name)
         layers = gpu_layers_for("auto" if offloaded else "cpu", gpu_layers if name != LOOKUP else 0)
         model = load_for(target.model, draft_source(name), layers, llama.n_threads_batch)
-        on_gpu = offloaded and gpu_layers_for("auto", None)
-        return Drafting(target, model, target.size, llama.n_threads_batch, bool(on_gpu))
+        return Drafting(
+            target, model, target.size, llama.n_threads_batch, bool(offloaded) and has_gpu()
+        )
 
 
 @contextmanager

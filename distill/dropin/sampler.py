@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distill.decode.sampling import Draw, Sampler
-from distill.llamacpp import Chain
+from distill.llamacpp.chain import Chain
 
 
 class ChainSampler(Sampler):

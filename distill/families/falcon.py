@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from distill.families.family import GGUF_COMMON, Config, Family, Stored, module
+from distill.families.family import GGUF_COMMON, Capabilities, Config, Family, Stored, module
 from distill.families.rope import read_rope, write_rope
 from distill.families.shape import Shape
 from distill.util.errors import DistillError
@@ -98,5 +98,6 @@ FALCON = Family(
     write_config=_write_config,
     hf_modules=_hf_modules,
     gguf_modules=_gguf_modules,
+    capabilities=Capabilities(trimmable=True),
     traits=_TRAITS,
 )

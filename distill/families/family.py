@@ -46,6 +46,16 @@ def module(
 
 
 @dataclass(frozen=True)
+class Capabilities:
+    """These say what can be done with an architecture's GGUF. A wrong one aborts llama.cpp."""
+
+    loads: bool = True  # llama.cpp can load and quantise it.
+    layer_inputs: bool = False  # llama.cpp records what enters each layer.
+    trimmable: bool = False  # Its embedding and its head have no scale or bias.
+    shareable: bool = False  # Every optional tensor has a neutral value, so `self` needs no copy.
+
+
+@dataclass(frozen=True)
 class Family:
     name: str  # also llama.cpp's name for the architecture
     model_types: tuple[str, ...]  # transformers' names
@@ -53,6 +63,7 @@ class Family:
     write_config: Callable[[Shape], Config]
     hf_modules: Callable[[Shape], list[Stored]]
     gguf_modules: Callable[[Shape], list[Stored]]
+    capabilities: Capabilities
     traits: Config = field(default_factory=dict)  # Shape fields that the architecture fixes
     free_heads: bool = False  # whether heads x head size may differ from the width
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from distill.families.family import GGUF_COMMON, GGUF_NORMS, Config, Family, module
+from distill.families.family import GGUF_COMMON, GGUF_NORMS, Capabilities, Config, Family, module
 from distill.families.shape import Shape
 from distill.util.errors import DistillError
 
@@ -67,5 +67,6 @@ GPT2 = Family(
     write_config=_write_config,
     hf_modules=lambda shape: _HF_MODULES,
     gguf_modules=lambda shape: _GGUF_MODULES,
+    capabilities=Capabilities(trimmable=True, shareable=True),
     traits=_TRAITS,
 )

@@ -2,7 +2,15 @@
 
 import numpy as np
 
-from distill.families.family import GGUF_COMMON, GGUF_NORMS, Config, Family, Stored, module
+from distill.families.family import (
+    GGUF_COMMON,
+    GGUF_NORMS,
+    Capabilities,
+    Config,
+    Family,
+    Stored,
+    module,
+)
 from distill.families.rope import read_rope, write_rope
 from distill.families.shape import Shape
 from distill.util.errors import DistillError
@@ -81,5 +89,6 @@ LLAMA = Family(
     write_config=lambda shape: write_config(shape, "llama"),
     hf_modules=lambda shape: HF_MODULES,
     gguf_modules=_gguf_modules,
+    capabilities=Capabilities(layer_inputs=True, trimmable=True, shareable=True),
     free_heads=True,
 )

@@ -11,7 +11,6 @@ from distill.families.family import Config, Family
 from distill.families.rope import llama3_settings
 from distill.families.shape import Shape
 from distill.formats.gguf_file import GGUFFile, Metadata
-from distill.methods.eagle3.layout import HeadShape
 from distill.util.errors import Unsupported
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -49,7 +48,7 @@ def write_metadata(family: Family, shape: Shape) -> Metadata:
         rope = shape.rope | {"factor": float(shape.rope["factor"])}
         values |= {key: rope[name] for name, key in _ROPE_SCALING.items() if name in rope}
     keys = {f"{family.name}.{key}": GGUFValue(v, _TYPES[type(v)]) for key, v in values.items()}
-    return keys | shape.metadata() if isinstance(shape, HeadShape) else keys
+    return keys | shape.metadata()
 
 
 def read_metadata(family: Family, file: GGUFFile) -> Shape:

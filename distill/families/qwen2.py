@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from distill.families import llama
-from distill.families.family import GGUF_COMMON, GGUF_NORMS, Family, module
+from distill.families.family import GGUF_COMMON, GGUF_NORMS, Capabilities, Family, module
 
 GGUF_MODULES = [*GGUF_COMMON, *GGUF_NORMS, *(module(f"blk.{{}}.attn_{x}", x) for x in "qkv")]
 
@@ -14,4 +14,5 @@ QWEN2 = Family(
     write_config=lambda shape: llama.write_config(shape, "qwen2"),
     hf_modules=lambda shape: llama.HF_MODULES,
     gguf_modules=lambda shape: GGUF_MODULES,
+    capabilities=Capabilities(trimmable=True, shareable=True),
 )

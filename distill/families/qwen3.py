@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from distill.families import llama, qwen2
-from distill.families.family import Family, module
+from distill.families.family import Capabilities, Family, module
 
 _NORMS = ("q_norm", "k_norm")
 
@@ -20,6 +20,7 @@ QWEN3 = Family(
         *qwen2.GGUF_MODULES,
         *(module(f"blk.{{}}.attn_{name}", name) for name in _NORMS),
     ],
+    capabilities=Capabilities(layer_inputs=True, trimmable=True, shareable=True),
     traits={"qk_norm": True},
     free_heads=True,
 )

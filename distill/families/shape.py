@@ -4,7 +4,11 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-from distill.formats.gguf_file import Dims
+from distill.formats.gguf_file import Dims, Metadata
+from distill.formats.record import ShapeSummary
+
+# A head has this tensor. It gives each output row's token: in a folder, less the row's number.
+DRAFT_IDS = "d2t"
 
 
 @dataclass(frozen=True)
@@ -79,10 +83,35 @@ class Shape:
     def parameters(self) -> int:
         return self.outer_parameters + self.layers * self.block_parameters
 
-    def summary(self) -> dict[str, int]:
+    @property
+    def largest_tensor(self) -> int:
+        return max(map(prod, (self.outer_tensors() | self.block_tensors()).values()))
+
+    @property
+    def ffn_norm(self) -> str:
+        return "attn_norm" if self.shared_norm else "ffn_norm"
+
+    def summary(self) -> ShapeSummary:
         names = ("parameters", "layers", "hidden", "heads", "kv_heads", "ffn")
-        return {name: getattr(self, name) for name in names}
+        return ShapeSummary(**{name: getattr(self, name) for name in names})
+
+    def metadata(self) -> Metadata:
+        """Gives its GGUF keys beyond those that every family has."""
+        return {}
 
     def _norm(self, name: str) -> dict[str, Dims]:
         kinds = ("weight", "bias") if self.layer_norm else ("weight",)
         return {f"{name}.{kind}": (self.hidden,) for kind in kinds}
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadShape(Shape):
+    """A head reads the inputs of `target_layers`, and scores only `draft_vocab` of the tokens."""
+
+    target_hidden: int
+    target_layers: tuple[int, ...]
+    draft_vocab: int
+
+    @property
+    def features(self) -> int:
+        return len(self.target_layers) * self.target_hidden

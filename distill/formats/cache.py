@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from distill.formats.migrations import migrate_cache
 from distill.util.errors import Damaged, DistillError
 from distill.util.files import atomic, check_format, checksum, read_json, write_json
 from distill.util.tokens import shared_prefix
@@ -26,6 +27,13 @@ _LONGEST_JOINED = 2048
 def row_type(features: int) -> np.dtype:
     """For a head, a row also has the teacher's hidden states at its token."""
     return np.dtype([*ROW.descr, ("features", "<f2", (features,))]) if features else ROW
+
+
+def cache_bytes(tokens: int, features: int, free: int) -> tuple[int, int]:
+    """The size that the cache should reach, and where it stops. Given tokens take rows too."""
+    expected = round(1.5 * tokens * row_type(features).itemsize)
+    bound = min(max(MOST_BYTES, 2 * expected), max(free // 2, 1 << 28 if features else MOST_BYTES))
+    return min(expected, bound), bound
 
 
 class Role(IntEnum):
@@ -57,12 +65,21 @@ def joined(samples: list[Sample], opening: int, context: int) -> list[Sample]:
     return sequences
 
 
+def first_tokens(samples: list[Sample], tokens: int) -> list[Sample]:
+    taken: list[Sample] = []
+    for sample in samples:
+        if (tokens := tokens - len(sample)) < 0 and taken:
+            break
+        taken.append(sample)
+    return taken
+
+
 def token_uses(samples: list[Sample], vocab_size: int) -> np.ndarray:
     """How often the teacher would write each token."""
     uses = np.zeros(vocab_size)
     for sample in samples:
-        taught = np.flatnonzero(sample["role"])
-        np.add.at(uses, sample["top"][taught], np.exp(sample["logprob"][taught], dtype=float))
+        written = np.flatnonzero(sample["role"])
+        np.add.at(uses, sample["top"][written], np.exp(sample["logprob"][written], dtype=float))
     return uses
 
 
@@ -86,15 +103,15 @@ class Cache:
         self.shards: list[list[int]] = []  # the lengths of each shard's samples
         self.written = 0  # tokens that have a distribution
         self._stride = _HELD_OUT_EVERY
-        self._seals: list[dict[str, int] | None] = []  # of each shard; none before format 3
+        self._checks: list[dict[str, int] | None] = []  # of each shard; none before format 3
         if index := self._stored_index():
             if index["fingerprint"] != fingerprint:
                 raise DistillError(f"{folder} holds another teacher's text. Use another --out.")
             self.shards, self.written = index["shards"], index["written"]
-            self._seals = index.get("seals") or [None] * len(self.shards)
+            self._checks = index["seals"]
             # Format 1 derived it from the amount of text, which could not grow.
             with suppress(Damaged):
-                self._stride = index.get("stride") or max(
+                self._stride = index["stride"] or max(
                     _HELD_OUT_EVERY, len(_answered(self.samples())) // _MOST_HELD_OUT
                 )
 
@@ -106,14 +123,14 @@ class Cache:
     @property
     def scripts(self) -> int:
         """How many the teacher has been given. One may leave no sample."""
-        last = self._seals[-1] if self._seals else None
+        last = self._checks[-1] if self._checks else None
         return last["scripts"] if last else sum(map(len, self.shards))
 
     def append(self, samples: list[Sample], scripts: int | None = None) -> None:
         with atomic(path := self._shard(len(self.shards))) as scratch, scratch.open("wb") as file:
             np.save(file, np.concatenate(samples))
         given = self.scripts + len(samples) if scripts is None else scripts
-        self._seals.append({"crc32": checksum(path), "scripts": given})
+        self._checks.append({"crc32": checksum(path), "scripts": given})
         self.shards.append([len(sample) for sample in samples])
         self.written += sum(int(np.count_nonzero(sample["role"])) for sample in samples)
         self._save()
@@ -123,7 +140,7 @@ class Cache:
         damaged = next((n for n in range(len(self.shards)) if not self._is_sound(n)), None)
         if damaged is None:
             return None
-        del self.shards[damaged:], self._seals[damaged:]
+        del self.shards[damaged:], self._checks[damaged:]
         self.written = sum(int(np.count_nonzero(sample["role"])) for sample in self.samples())
         self._save()
         return self._shard(damaged)
@@ -162,10 +179,10 @@ class Cache:
 
     def _is_sound(self, number: int) -> bool:
         with suppress(Damaged, OSError):
-            seal = self._seals[number]
+            check = self._checks[number]
             return (
-                checksum(self._shard(number)) == seal["crc32"]
-                if seal
+                checksum(self._shard(number)) == check["crc32"]
+                if check
                 else bool(self._rows(number).size)
             )
         return False
@@ -173,9 +190,9 @@ class Cache:
     def _stored_index(self) -> dict[str, Any] | None:
         """Without a sound one, the cache is empty."""
         with suppress(FileNotFoundError, Damaged):
-            return check_format(read_json(self._index), FORMAT, self._index)
+            return migrate_cache(check_format(read_json(self._index), FORMAT, self._index))
         return None
 
     def _save(self) -> None:
         contents = {"written": self.written, "stride": self._stride, "shards": self.shards}
-        write_json(self._index, self._state | contents | {"seals": self._seals})
+        write_json(self._index, self._state | contents | {"seals": self._checks})

@@ -11,11 +11,11 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 
-from distill.formats.gguf_file import Dims, Metadata
+from distill.formats.gguf_file import Dims, Metadata, Tensor
 
 
 @dataclass(frozen=True)
-class Pending:
+class LazyTensor:
     """A tensor whose bytes are made only when their turn comes."""
 
     dims: Dims
@@ -25,8 +25,11 @@ class Pending:
     @classmethod
     def of_floats(
         cls, dims: Dims, kind: GGMLQuantizationType, make: Callable[[], np.ndarray]
-    ) -> "Pending":
+    ) -> "LazyTensor":
         return cls(dims, kind, lambda: gguf.quantize(make(), kind))
+
+    def floats(self) -> np.ndarray:
+        return Tensor(self.dims, self.type, self.data().view(np.uint8)).floats()
 
     @property
     def size(self) -> int:
@@ -34,7 +37,7 @@ class Pending:
 
 
 def write_gguf(
-    path: Path, architecture: str, metadata: Metadata, tensors: dict[str, Pending]
+    path: Path, architecture: str, metadata: Metadata, tensors: dict[str, LazyTensor]
 ) -> None:
     with _begun(path, architecture, metadata, tensors) as writer:
         for tensor in tensors.values():
@@ -42,7 +45,7 @@ def write_gguf(
 
 
 def write_header(
-    path: Path, architecture: str, metadata: Metadata, tensors: dict[str, Pending]
+    path: Path, architecture: str, metadata: Metadata, tensors: dict[str, LazyTensor]
 ) -> None:
     with _begun(path, architecture, metadata, tensors) as writer:
         writer.write_padding(writer.fout[0], writer.fout[0].tell())
@@ -50,7 +53,7 @@ def write_header(
 
 @contextmanager
 def _begun(
-    path: Path, architecture: str, metadata: Metadata, tensors: dict[str, Pending]
+    path: Path, architecture: str, metadata: Metadata, tensors: dict[str, LazyTensor]
 ) -> Iterator[Any]:
     writer = gguf.GGUFWriter(path, architecture)
     try:

@@ -1,35 +1,34 @@
-"""A run's folder: its settings, its clock, and which stages are done."""
+"""A run's folder keeps its settings, its clock, and which of its stages are done."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
+from distill.formats.migrations import migrate_run
+from distill.formats.run import FORMAT, EarlierRound, RunState, StageResult, Stages
 from distill.util.errors import DistillError
 from distill.util.files import check_format, read_json, remove, write_json
-
-FORMAT = 2
-STAGES = ("generate", "prune", "train", "export", "eval")
 
 CHECKPOINT = "checkpoint.safetensors"
 
 _LOCK = ".lock"
-_GROWS = ("budget", "tokens")
+_MAY_GROW = ("budget", "tokens")
+_RESUME = "Repeat the first command to resume it, or choose another --out."
 
 
-def stored_run(folder: Path) -> dict[str, Any] | None:
+def stored_run(folder: Path) -> RunState | None:
     """Refuses a folder that holds anything but a run."""
     if not (index := folder / "run.json").exists():
         if folder.exists() and (folder.is_file() or not all(map(_is_scratch, folder.iterdir()))):
             raise DistillError(f"{folder} exists and is not a run folder. Choose another --out.")
         return None
-    state = read_json(index)
-    if "fingerprints" not in state:
+    stored = read_json(index)
+    if "fingerprints" not in stored:
         raise DistillError(f"{index} is not ours. Choose another --out.")
-    return _added_in_format_2() | check_format(state, FORMAT, index) | {"format": FORMAT}
+    return RunState.from_json(check_format(stored, FORMAT, index), migrate_run, index)
 
 
 def remove_checkpoint(folder: Path) -> None:
@@ -37,77 +36,52 @@ def remove_checkpoint(folder: Path) -> None:
         remove(file)
 
 
-def _added_in_format_2() -> dict[str, Any]:
-    return {"plan": None, "held_out_rows": 0, "rounds": []}
-
-
 def _is_scratch(path: Path) -> bool:
     return path.name == _LOCK or path.match(".run.json.*.partial")
 
 
-def _state(folder: Path, settings: dict[str, Any], fingerprints: dict[str, Any]) -> dict[str, Any]:
-    """Where to go on from. Stages made with other settings are never reused."""
-    if not (state := stored_run(folder)):
-        identity = {"settings": settings, "fingerprints": fingerprints}
-        return {"format": FORMAT, **identity, "seconds": 0, "stages": {}, **_added_in_format_2()}
-    for name, value in settings.items():
-        was = state["settings"].get(name)
-        grown = name in _GROWS and was and value and value > was
-        if was != value and not (grown and "train" in state["stages"]):
-            raise DistillError(
-                f"{folder} was started with {name} {was}, not {value}. Repeat the first command "
-                + (
-                    "to finish it, then give it more."
-                    if grown
-                    else "to resume it, or choose another --out."
-                )
-            )
-    for name, value in fingerprints.items():
-        if state["fingerprints"].get(name) != value:
-            raise DistillError(
-                f"{folder} was started with another {name}. "
-                "Repeat the first command to resume it, or choose another --out."
-            )
-    if any(state["settings"].get(name) != settings[name] for name in _GROWS):
+def _resumed(folder: Path, stored: RunState, new: RunState) -> RunState:
+    """Gives `new` the stored run's progress, unless that was made from other inputs."""
+    for name, value in new.settings:
+        was = getattr(stored.settings, name)
+        grown = name in _MAY_GROW and was and value and value > was
+        if was != value and not (grown and stored.stages.train):
+            fix = "Repeat the first command to finish it, then give it more." if grown else _RESUME
+            raise DistillError(f"{folder} was started with {name} {was}, not {value}. {fix}")
+    for name, value in new.fingerprints:
+        if getattr(stored.fingerprints, name) != value:
+            raise DistillError(f"{folder} was started with another {name}. {_RESUME}")
+    if stored.settings != new.settings:
         remove_checkpoint(folder)
-        return _next_round(state) | {"settings": settings}
-    return state
+        _start_next_round(stored)
+    progress = {"seconds": stored.seconds, "stages": stored.stages, "rounds": stored.rounds}
+    return new.model_copy(update=progress)
 
 
-def _next_round(state: dict[str, Any]) -> dict[str, Any]:
-    """A trained run was given more. It keeps its text and its student, and does the rest again."""
-    stages = state["stages"]
-    done = {
-        "seconds": state["seconds"] - seconds_before(state) - stages["prune"]["seconds"],
-        "teacher_tokens": stages["generate"]["tokens"],
-        "trained_tokens": stages["train"]["tokens"],
-        "agreement": stages["train"]["agreement"],
-    }
-    return state | {"stages": {"prune": stages["prune"]}, "rounds": [*state["rounds"], done]}
-
-
-def seconds_before(state: dict[str, Any]) -> float:
-    """What earlier rounds took."""
-    return sum(done["seconds"] for done in state["rounds"])
+def _start_next_round(state: RunState) -> None:
+    """A trained run that is given more keeps its text and its student, and does the rest again."""
+    stages = state.stages
+    assert stages.generate and stages.prune and stages.train
+    finished = EarlierRound(
+        seconds=state.seconds - state.earlier_seconds - stages.prune.seconds,
+        teacher_tokens=stages.generate.tokens,
+        trained_tokens=stages.train.tokens,
+        agreement=stages.train.agreement,
+    )
+    state.rounds.append(finished)
+    state.stages = Stages(prune=stages.prune)
 
 
 class RunDir:
-    def __init__(self, folder: Path, state: dict[str, Any], set_up_seconds: float) -> None:
-        self.folder, self.state = folder, state
-        self.stages: dict[str, dict[str, Any]] = state["stages"]
-        self._zero = time.monotonic() - state["seconds"] - set_up_seconds
+    def __init__(self, folder: Path, state: RunState, set_up_seconds: float) -> None:
+        self.folder = folder
+        self.state = state
+        self._zero = time.monotonic() - state.seconds - set_up_seconds
 
     @classmethod
     @contextmanager
-    def open(
-        cls,
-        folder: Path,
-        settings: dict[str, Any],
-        fingerprints: dict[str, Any],
-        set_up_seconds: float,
-        decisions: dict[str, Any],
-    ) -> Iterator["RunDir"]:
-        """`decisions` are stored, so that a resumed run keeps to them."""
+    def open(cls, folder: Path, new: RunState, set_up_seconds: float) -> Iterator["RunDir"]:
+        """Locks the folder, and goes on from any run in it. `new` has no progress yet."""
         stored_run(folder)
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / _LOCK)
@@ -118,9 +92,10 @@ class RunDir:
                 f"another run is using {folder}. Wait, or choose another --out."
             ) from None
         try:
-            for leftover in list(folder.rglob(".*.partial")):  # from a run that was killed
+            for leftover in list(folder.rglob(".*.partial")):  # A run was killed.
                 remove(leftover)
-            run = cls(folder, _state(folder, settings, fingerprints) | decisions, set_up_seconds)
+            stored = stored_run(folder)
+            run = cls(folder, _resumed(folder, stored, new) if stored else new, set_up_seconds)
             run.save()
             yield run
         finally:
@@ -128,22 +103,23 @@ class RunDir:
 
     @property
     def seconds(self) -> float:
-        """On the run's clock. Work that an interruption lost is not on it."""
+        """Reads the run's clock, which leaves out work that an interruption lost."""
         return float(time.monotonic() - self._zero)
 
-    def finish(self, stage: str, results: dict[str, Any]) -> None:
-        earlier = seconds_before(self.state) + sum(done["seconds"] for done in self.stages.values())
-        self.stages[stage] = results | {"seconds": self.seconds - earlier}
+    def finish(self, stage: str, result: StageResult) -> None:
+        result.seconds = self._stage_seconds
+        setattr(self.state.stages, stage, result)
         self.save()
 
     def forget(self, stage: str) -> None:
         """Marks a stage as not done, and gives its time back."""
-        self._zero += self.stages.pop(stage, {}).get("seconds", 0)
+        done = self.state.stages.done
+        self._zero += done.pop(stage, StageResult()).seconds
+        self.state.stages = Stages.model_validate(done)
 
     def restart_stage(self) -> None:
         """Gives back the time of the stage that is under way."""
-        done = seconds_before(self.state) + sum(stage["seconds"] for stage in self.stages.values())
-        self._zero += self.seconds - done
+        self._zero += self._stage_seconds
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -152,4 +128,9 @@ class RunDir:
         self._zero += time.monotonic() - began
 
     def save(self) -> None:
-        write_json(self.folder / "run.json", self.state | {"seconds": self.seconds})
+        self.state.seconds = self.seconds
+        write_json(self.folder / "run.json", self.state.to_json())
+
+    @property
+    def _stage_seconds(self) -> float:
+        return self.seconds - self.state.earlier_seconds - self.state.stages.seconds

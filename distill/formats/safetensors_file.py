@@ -15,7 +15,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from distill.formats.gguf_file import Tensor
-from distill.formats.gguf_writer import Pending
+from distill.formats.gguf_writer import LazyTensor
 from distill.util.errors import DistillError
 from distill.util.files import read_json, require_fetched
 
@@ -47,7 +47,7 @@ def map_shard(path: Path) -> dict[str, Tensor]:
         raise DistillError(f"{path} is missing or cut short. Download it again.") from None
 
 
-def write_safetensors(path: Path, tensors: dict[str, Pending]) -> None:
+def write_safetensors(path: Path, tensors: dict[str, LazyTensor]) -> None:
     """One tensor at a time. Wider types go first, which keeps each aligned."""
     names = sorted(tensors, key=lambda name: -gguf.GGML_QUANT_SIZES[tensors[name].type][1])
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}

@@ -70,8 +70,8 @@ class Conversation:
         return not self.parts or self.fed >= self.length
 
     def sample(self) -> Sample:
-        taught = np.flatnonzero(self.rows["role"])
-        return self.rows[: taught[-1] + 1 if taught.size else 0]
+        written = np.flatnonzero(self.rows["role"])
+        return self.rows[: written[-1] + 1 if written.size else 0]
 
     def _take_given(self) -> None:
         while self.parts and isinstance(given := self.parts[0], list):

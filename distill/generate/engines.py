@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from distill.compute.attention import Rotation
 from distill.compute.block import Block, embed, head_of, load_block, load_outer, normalise
-from distill.compute.linear import MakeLinear, fastest_linear
+from distill.compute.device import is_cpu
+from distill.compute.linear import PRECISIONS, MakeLinear, fastest_linear
 from distill.generate.kv import DenseKV, RowSumKV
 from distill.llamacpp import Context, Model
 from distill.models.weights import Weights
@@ -79,7 +80,7 @@ class TorchEngine:
         layers: Sequence[int] = (),
     ) -> None:
         make, self._layers = make or fastest_linear(device), layers
-        self.name = f"torch {make.__name__.removesuffix('_linear').replace('exact', 'float32')}"
+        self.name = f"torch {PRECISIONS[make]}"
         self._shape, self._device = weights.shape, device
         self._outer = load_outer(weights, device)
         self._head = make(head_of(self._outer), None)
@@ -91,7 +92,7 @@ class TorchEngine:
 
     def start(self, prefix: list[int], count: int, length: int) -> None:
         self.__dict__.pop("_kv", None)  # one KV cache at a time
-        kind = RowSumKV if self._device.type == "cpu" else DenseKV
+        kind = RowSumKV if is_cpu(self._device) else DenseKV
         self._kv = kind(self._shape, count, length, self._device)
         self._count, self._length = 1, 0
         if prefix:
@@ -117,7 +118,7 @@ class TorchEngine:
         entering = []
         for layer, block in enumerate(self._blocks):
             entering += [x] * self._layers.count(layer)
-            x = block(x, partial(attend, layer))
+            x = block(x, partial(attend, layer)).output
         if len(self._blocks) in self._layers:
             entering.append(normalise(x, self._shape, self._outer, "norm"))
         if entering:

@@ -1,27 +1,26 @@
-"""Fills the cache, wave by wave, until the allowance is spent."""
+"""Fills the cache, batch by batch, until the allowance is spent."""
 
 import time
 from array import array
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from random import Random
-from typing import Any
 
 import numpy as np
 
 from distill.data.prompts import Prompt
-from distill.data.split import Spool
+from distill.data.split import DiskPrompts
 from distill.formats.cache import Cache
+from distill.formats.run import Generated
+from distill.generate.capacity import CONVERSATION, TYPICALLY_WRITTEN
 from distill.generate.conversation import Script
-from distill.generate.plan import CONVERSATION, TYPICALLY_WRITTEN
 from distill.generate.scripts import ANSWER, SelfPrompter
-from distill.generate.writers import Wave, Writer, writer_for
-from distill.llamacpp import Model
+from distill.generate.writers import ScriptBatch, Writer, writer_for
+from distill.llamacpp import Model, Placement
 from distill.llamacpp.template import Template
 from distill.models.weights import Weights
 from distill.util.budget import Allowance
 from distill.util.errors import DistillError
-from distill.util.machine import Placement
 from distill.util.progress import note, progress
 from distill.util.units import show_count
 
@@ -29,10 +28,10 @@ _MOST_ANSWERS = 8  # to each of the user's prompts
 _LONGEST = 4096
 _FEWEST = 6
 
-Prompts = Spool | list[Prompt]
+Prompts = DiskPrompts | list[Prompt]
 
 
-def generate(
+def fill_cache(
     teacher: Weights,
     target: Model,
     prompts: Prompts,
@@ -43,7 +42,7 @@ def generate(
     seed: int,
     layers: Sequence[int] = (),
     url: str | None = None,
-) -> dict[str, Any]:
+) -> Generated:
     """The user's prompts come first. The cache's features are the inputs of `layers`."""
     writer = writer_for(teacher, target, placement, layers, url, repeatable=bool(allowance.tokens))
     rate = writer.rate
@@ -62,18 +61,18 @@ def generate(
             total = cache.written + written
             used = allowance.used(total)
             advance(used, f"{show_count(total)} tokens")
-            # However small the allowance, the first wave runs on until there are answers in it.
+            # However small the allowance, the first batch runs on until there are answers in it.
             return used < 1 or (not cache.shards and total < _FEWEST * TYPICALLY_WRITTEN // 2)
 
         while go_on(0) and (not cache.shards or tokens_left() > _FEWEST * TYPICALLY_WRITTEN / 4):
             wanted = max(round(tokens_left() / TYPICALLY_WRITTEN), _FEWEST)
-            wave, length = _next_wave(scripts, wanted, writer, teacher.shape.context)
-            taken += len(wave)
-            if not (wave := wave[: cache.room // length]):
+            batch, length = _next_batch(scripts, wanted, writer, teacher.shape.context)
+            taken += len(batch)
+            if not (batch := batch[: cache.room // length]):
                 note("The cache has reached its planned limit, so the teacher stops here.")
                 break
             rng = np.random.default_rng([seed, len(cache.shards)])
-            if samples := writer.write(Wave(wave, length, rng, cache.row), go_on):
+            if samples := writer.write(ScriptBatch(batch, length, rng, cache.row), go_on):
                 cache.append(samples, taken)
                 allowance.saved()
                 rate = (cache.written - before) / (time.monotonic() - began)
@@ -86,20 +85,20 @@ def generate(
     writer.close()
     if source.too_long:
         note(f"Skipped {source.too_long} rows of --data, of over {room} tokens.")
-    return {"engine": writer.name, "tokens": cache.written, "tokens_per_second": rate}
+    return Generated(engine=writer.name, tokens=cache.written, tokens_per_second=rate)
 
 
-def _next_wave(
+def _next_batch(
     scripts: Iterator[Script], wanted: int, writer: Writer, context: int
 ) -> tuple[list[Script], int]:
-    wave: list[Script] = []
+    batch: list[Script] = []
     length = CONVERSATION
-    while len(wave) < min(wanted, writer.capacity(length)):
-        wave.append(next(scripts))
-        prompt = wave[-1][0]
+    while len(batch) < min(wanted, writer.capacity(length)):
+        batch.append(next(scripts))
+        prompt = batch[-1][0]
         assert isinstance(prompt, list)
         length = max(length, len(prompt) + ANSWER.most)
-    return wave, min(length, context)
+    return batch, min(length, context)
 
 
 class _Scripts:
@@ -120,7 +119,7 @@ class _Scripts:
             for start in range(0, len(order), 256):
                 encoded = list(map(self._encoded, order[start : start + 256]))
                 self.too_long += 0 if answers else encoded.count([])
-                # Prompts of like length share a wave, so that they are read many tokens a step.
+                # Prompts of like length share a batch, so that they are read many tokens a step.
                 fitting = sorted(filter(None, encoded), key=len)
                 for tokens in fitting:
                     yield [tokens, ANSWER]

@@ -1,4 +1,4 @@
-"""A wave on a server: each conversation goes at its own pace, a request for each turn."""
+"""A batch on a server: each conversation goes at its own pace, a request for each turn."""
 
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -13,7 +13,7 @@ from distill.generate.endpoint import Endpoint, Step
 from distill.util.progress import note
 
 
-def write_served_wave(
+def write_served_batch(
     endpoint: Endpoint,
     scripts: list[Script],
     length: int,
@@ -21,7 +21,7 @@ def write_served_wave(
     rng: np.random.Generator,
     go_on: Callable[[int], bool],
 ) -> list[Sample]:
-    """`go_on` is told how many tokens the teacher has written, and can end the wave early."""
+    """`go_on` is told how many tokens the teacher has written, and can end the batch early."""
     conversations = [Conversation(script, length, ROW) for script in scripts]
     seeds = dict(zip(conversations, rng.integers(1 << 30, size=len(scripts)).tolist(), strict=True))
     replies: SimpleQueue[tuple[Conversation, list[Step] | Exception]] = SimpleQueue()

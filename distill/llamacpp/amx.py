@@ -19,7 +19,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValue, GGUFValueType
 
-from distill.formats.gguf_writer import Pending, blank_vocabulary, write_gguf
+from distill.formats.gguf_writer import LazyTensor, blank_vocabulary, write_gguf
 from distill.llamacpp.library import prepare
 from distill.llamacpp.native import build
 from distill.util.errors import DistillError
@@ -91,7 +91,7 @@ def _trial() -> int:
     for name in ("token_embd", *(f"blk.0.{part}" for part in parts)):
         layouts[name] = (_WIDTH, _WIDTH), Type.Q8_0  # type: ignore[assignment]
     tensors = {
-        f"{name}.weight": Pending.of_floats(dims, kind, partial(np.ones, dims, np.float32))
+        f"{name}.weight": LazyTensor.of_floats(dims, kind, partial(np.ones, dims, np.float32))
         for name, (dims, kind) in layouts.items()
     }
     sizes = dict.fromkeys(("context_length", "embedding_length", "feed_forward_length"), _WIDTH)

@@ -10,12 +10,8 @@ import llama_cpp
 from gguf import GGMLQuantizationType
 from llama_cpp import _logger
 
+from distill.formats.quant import Quant
 from distill.util.errors import DistillError
-
-QUANTS = (
-    *("F32", "F16", "Q8_0", "Q5_0", "Q4_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S"),
-    *("Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
-)
 
 _ERROR_LEVEL = 4
 _errors: deque[str] = deque(maxlen=3)
@@ -45,24 +41,8 @@ def last_error() -> str:
     return _errors[0] if _errors else "it gave no reason"
 
 
-def gpu_layers_for(device: str, asked: int | None) -> int:
-    """The number of layers to offload; -1 is all of them."""
-    prepare()
-    available = llama_cpp.llama_supports_gpu_offload()
-    if not available and (asked or (asked is None and device in ("cuda", "mps"))):
-        backend = "METAL" if device == "mps" else "CUDA"
-        raise DistillError(
-            "a GPU was asked for, but this llama-cpp-python finds none. Use the CPU, or "
-            f'rebuild it: CMAKE_ARGS="-DGGML_{backend}=on" pip install --force-reinstall '
-            f"--no-cache-dir llama-cpp-python=={llama_cpp.__version__}"
-        )
-    if asked is not None:
-        return asked
-    return -1 if available and device != "cpu" else 0
-
-
 def quantise(
-    source: Path, out: Path, quant: str, *, head: str | None = None, f16_layers: int = 0
+    source: Path, out: Path, quant: Quant, *, head: Quant | None = None, f16_layers: int = 0
 ) -> None:
     """`head` is the type of the output head and the embedding, which the presets keep large.
 
@@ -70,15 +50,16 @@ def quantise(
     """
     prepare()
     params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = getattr(
-        llama_cpp, f"LLAMA_FTYPE_{'ALL' if quant == 'F32' else 'MOSTLY'}_{quant}"
-    )
+    share = "ALL" if quant.type == GGMLQuantizationType.F32 else "MOSTLY"
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{share}_{quant.name}")
     params.allow_requantize = True
     override = llama_cpp.llama_model_tensor_override
     patterns = [rf"^blk\.{layer}\.".encode() for layer in range(f16_layers)]
     overrides = [override(pattern, GGMLQuantizationType.F16) for pattern in patterns]
     params.tt_overrides = (override * (f16_layers + 1))(*overrides)  # ends in a null
     if head:
-        params.output_tensor_type = params.token_embedding_type = GGMLQuantizationType[head[:4]]
+        params.output_tensor_type = params.token_embedding_type = head.type
     if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(out), ctypes.byref(params)):
-        raise DistillError(f"llama.cpp can't quantise to {quant}: {last_error()}. Try --quant F16.")
+        raise DistillError(
+            f"llama.cpp can't quantise to {quant.name}: {last_error()}. Try --quant F16."
+        )

@@ -9,13 +9,12 @@ from typing import Any
 
 import llama_cpp
 
+from distill.families.shape import DRAFT_IDS
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import amx, kernel
 from distill.llamacpp.library import last_error, prepare
 from distill.llamacpp.vocab import Vocabulary
 from distill.util.errors import DistillError
-
-MEDUSA = "medusa"  # an architecture of ours, which llama.cpp does not know
 
 
 class Model:
@@ -36,8 +35,8 @@ class Model:
         self._load(vocab_only, own_kernel)
 
     def _load(self, vocab_only: bool, own_kernel: bool = True) -> None:
-        if self.file.architecture == MEDUSA:
-            raise DistillError(f"{self.name} holds Medusa heads. Give it as its target's draft.")
+        if DRAFT_IDS in self.file.tensors and not self.is_head:
+            raise DistillError(f"{self.name} is only a head. Give it as its target's draft.")
         tokens = self.file.get("tokenizer.ggml.tokens")
         if not tokens:
             raise DistillError(f"{self.name} has no vocabulary. Give a language model.")

@@ -33,11 +33,9 @@ class _Bounded(jinja2.Template):
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    """It ignores llama-cpp-python's `options`, which are the same as these."""
-
     intercepted_binops, template_class = frozenset({"*", "**", "+"}), _Bounded
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self) -> None:
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
         )

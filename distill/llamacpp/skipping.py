@@ -13,8 +13,9 @@ import llama_cpp
 import numpy as np
 from gguf import GGUFValue
 
+from distill.families import capabilities_of
 from distill.formats.gguf_file import GGUFFile, Metadata, Tensor
-from distill.formats.gguf_writer import Pending, write_gguf, write_header
+from distill.formats.gguf_writer import LazyTensor, write_gguf, write_header
 from distill.llamacpp import ggml
 from distill.llamacpp.library import last_error
 from distill.llamacpp.model import Model
@@ -22,9 +23,7 @@ from distill.util.errors import DistillError
 from distill.util.files import atomic
 from distill.util.machine import require_disk
 
-# Given a model's tensors one by one, llama.cpp also asks for every optional one. For these
-# architectures, each of those has a neutral value.
-_SHAREABLE = ("llama", "qwen2", "qwen3", "gpt2")
+# Given a model's tensors one by one, llama.cpp also asks for every optional one.
 _OPTIONAL = ("bias", "scale", "rope_freqs.weight")
 _FOR_POOLING = ("cls.", "dense_")  # a draft never reads these
 _BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
@@ -50,12 +49,12 @@ def without_layers(file: GGUFFile, skipped: Sequence[int], gpu_layers: int, copy
     """It runs on `file`'s own pages where it can, and otherwise from a `copy`."""
     metadata, tensors = _kept(file, skipped)
     experts = file.get(f"{file.architecture}.expert_count")
-    if file.architecture in _SHAREABLE and not (gpu_layers or experts):
+    if capabilities_of(file.architecture).shareable and not (gpu_layers or experts):
         return _Shared(file, metadata, tensors)
     if not copy.exists():
         require_disk(sum(tensor.data.nbytes for tensor in tensors.values()), copy)
         with atomic(copy) as scratch:
-            write_gguf(scratch, file.architecture, metadata, _pending(tensors))
+            write_gguf(scratch, file.architecture, metadata, _lazy(tensors))
     return Model(copy, gpu_layers=gpu_layers)
 
 
@@ -76,8 +75,10 @@ def _kept(file: GGUFFile, skipped: Sequence[int]) -> tuple[Metadata, dict[str, T
     return metadata, tensors
 
 
-def _pending(tensors: dict[str, Tensor]) -> dict[str, Pending]:
-    return {name: Pending(t.dims, t.type, partial(Tensor.copy, t)) for name, t in tensors.items()}
+def _lazy(tensors: dict[str, Tensor]) -> dict[str, LazyTensor]:
+    return {
+        name: LazyTensor(t.dims, t.type, partial(Tensor.copy, t)) for name, t in tensors.items()
+    }
 
 
 class _Shared(Model):
@@ -101,7 +102,7 @@ class _Shared(Model):
     def _open(self, params: llama_cpp.llama_model_params) -> Any:
         with tempfile.TemporaryDirectory() as scratch:
             path, file = Path(scratch, "header.gguf"), self.file
-            write_header(path, file.architecture, file.metadata, _pending(self._tensors))
+            write_header(path, file.architecture, file.metadata, _lazy(self._tensors))
             header = ggml.function("gguf_init_from_file")(
                 os.fsencode(path), ggml.HeaderParams(True, None)
             )

@@ -7,11 +7,9 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
+from distill.families import capabilities_of
 from distill.llamacpp.model import Model
 from distill.util.errors import DistillError
-
-# Asking any architecture that does not record its layers' inputs aborts the process.
-SHOW_STATES = ("llama", "qwen3", "qwen3moe", "gpt-oss")
 
 
 def as_rows(pointer: Any, count: int, width: int, owner: object = None) -> np.ndarray:
@@ -40,10 +38,10 @@ class States:
     def watch(self, layers: Sequence[int]) -> None:
         """From the next batch on. Positions that it has not seen read as zeros."""
         model = self._model
-        if set(layers) - {self.final} and model.file.architecture not in SHOW_STATES:
+        if set(layers) - {self.final} and not capabilities_of(model.file.architecture).layer_inputs:
             raise DistillError(
                 f"llama.cpp does not give the hidden states of {model.name} "
-                f"({model.file.architecture}), which an EAGLE-3 head reads. Use a plain draft."
+                f"({model.file.architecture}), which this head reads. Use a plain draft."
             )
         if not all(0 <= layer <= self.final for layer in layers):
             raise ValueError(f"{model.name} does not have all of the layers {layers}")

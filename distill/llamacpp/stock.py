@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import llama_cpp
 from llama_cpp import Llama as StockLlama
 from llama_cpp import LlamaGrammar, LlamaState
 from llama_cpp.llama_chat_format import (
     ChatFormatterResponse,
+    Jinja2ChatFormatter,
     chat_formatter_to_chat_completion_handler,
+    guess_chat_format_from_gguf_metadata,
 )
 from llama_cpp.llama_speculative import LlamaDraftModel
 from llama_cpp.llama_tokenizer import LlamaTokenizer
@@ -28,6 +29,8 @@ __all__ = ["NO_SEEDS", "LlamaDraftModel", "LlamaGrammar", "SharedLlama", "StockL
 
 NO_SEEDS = (None, -1, llama_cpp.LLAMA_DEFAULT_SEED)
 
+_TEMPLATE = "tokenizer.chat_template"
+
 
 class SharedLlama(StockLlama):
     """A stock Llama that lends its KV cache to a `Context`, and takes it back when it needs it."""
@@ -38,16 +41,36 @@ class SharedLlama(StockLlama):
     _turn = 0  # changes whenever the cache changes hands
 
     def __init__(self, model_path: str, **options: Any) -> None:
-        # Its own sandbox has no limits, and works out `'a' * 10**10` while it loads a template.
-        with patch("llama_cpp.llama_chat_format.ImmutableSandboxedEnvironment", Sandbox):
-            super().__init__(model_path, **options)
+        self._templates: dict[str, str] = {}
+        super().__init__(model_path, **options)
+        self.metadata.update(self._templates)
+        self._load_templates(options.get("chat_format") or options.get("chat_handler"))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "context_params":  # the constructor has no arguments for these
             self._use_kernel(value)
             if self._drafted:
                 allow_trees(value)
+        elif name == "metadata" and not hasattr(self, name):
+            # The stock sandbox has no limits, and works out `'a' * 10**10` as it loads a template.
+            keys = [key for key in value if key.startswith(_TEMPLATE)]
+            self._templates = {key: value.pop(key) for key in keys}
         super().__setattr__(name, value)
+
+    def _load_templates(self, chosen: object) -> None:
+        """Does what the stock constructor would have done with them, but in our sandbox."""
+        eos, bos = (
+            self._model.token_get_text(token) if token != -1 else ""
+            for token in (self.token_eos(), self.token_bos())
+        )
+        for key, template in self._templates.items():
+            formatter = Jinja2ChatFormatter("", eos, bos, stop_token_ids=[self.token_eos()])
+            formatter._environment = Sandbox().from_string(template)
+            name = key.removeprefix(_TEMPLATE) or ".default"
+            self._chat_handlers[f"chat_template{name}"] = formatter.to_chat_handler()
+        if _TEMPLATE in self._templates and not chosen:
+            guessed = guess_chat_format_from_gguf_metadata(self.metadata)
+            self.chat_format = guessed or "chat_template.default"
 
     def _use_kernel(self, params: llama_cpp.llama_context_params) -> None:
         """By now the model's parameters are all set, and it is not loaded yet."""

@@ -11,8 +11,9 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
+from distill.families import capabilities_of
 from distill.formats.gguf_file import GGUFFile
-from distill.formats.gguf_writer import Pending, blank_vocabulary, write_gguf
+from distill.formats.gguf_writer import LazyTensor, blank_vocabulary, write_gguf
 from distill.llamacpp.context import BATCH, Context, Row
 from distill.llamacpp.model import Model
 from distill.llamacpp.states import as_rows
@@ -21,8 +22,6 @@ from distill.util.errors import DistillError
 from distill.util.files import atomic, cache_home, digest, fingerprint
 
 HEAD_TOKENS = "draftsmith.head_tokens"
-# Those that use the embedding and the head as they are stored, with no scale or bias.
-TRIMMABLE = ("llama", "qwen2", "qwen3", "falcon", "gpt2")
 
 _TABLES = ("token_embd.weight", "output.weight")
 _MOST_RARE = 1024
@@ -33,10 +32,8 @@ class TrimmedContext(Context):
         """The copy is kept in `folder`; by default, in the cache."""
         self._common = np.array(full.file.get(HEAD_TOKENS), int)
         ids = self._common
-        if (
-            full.file.architecture not in TRIMMABLE
-            or not 0 <= min(ids) <= max(ids) < full.vocab_size
-        ):
+        trimmable = capabilities_of(full.file.architecture).trimmable
+        if not (trimmable and 0 <= min(ids) <= max(ids) < full.vocab_size):
             raise DistillError(f"{full.name} has an invalid {HEAD_TOKENS}. Export it again.")
         copy = _trimmed_copy(full.file, ids, folder or cache_home() / "trimmed")
         super().__init__(Model(copy, gpu_layers=full.gpu_layers, name=full.name), size, threads)
@@ -90,7 +87,7 @@ def _trimmed_copy(file: GGUFFile, common: np.ndarray, folder: Path) -> Path:
     if not path.exists():
         tables = {name: t.rows(common) for name, t in file.tensors.items() if name in _TABLES}
         tensors = {
-            name: Pending(tensor.dims, tensor.type, partial(np.asarray, tensor.data))
+            name: LazyTensor(tensor.dims, tensor.type, partial(np.asarray, tensor.data))
             for name, tensor in (file.tensors | tables).items()
         }
         dropped = ("tokenizer.", HEAD_TOKENS)

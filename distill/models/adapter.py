@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distill.formats.gguf_file import Tensor
-from distill.formats.gguf_writer import Pending
+from distill.formats.gguf_writer import LazyTensor
 from distill.formats.safetensors_file import map_shard, map_shards, write_safetensors
 from distill.models import hub
 from distill.util.errors import DistillError
@@ -93,15 +93,15 @@ def _write_settings(folder: Path, adapter: Path, base: Path, changes: Changes) -
 
 def _tensors(
     adapter: Path, base: dict[str, Tensor], changes: Changes, settings: dict[str, Any]
-) -> dict[str, Pending]:
-    tensors = {name: Pending(old.dims, old.type, old.copy) for name, old in base.items()}
+) -> dict[str, LazyTensor]:
+    tensors = {name: LazyTensor(old.dims, old.type, old.copy) for name, old in base.items()}
     for name, change in changes.items():
         # Checkpoints of a bare base model lack the outermost prefix.
         stored = short if (short := name.partition(".")[2]) in base else name
         if not (old := change.get("all") or base.get(stored)):
             raise DistillError(f"{adapter} changes {name}, which its base lacks. {_WAY_OUT}")
         make = partial(_changed, adapter, name, old, change, settings)
-        tensors[stored] = Pending.of_floats(old.dims, old.type, make)
+        tensors[stored] = LazyTensor.of_floats(old.dims, old.type, make)
     return tensors
 
 

@@ -7,6 +7,10 @@ from distill.models import adapter, hub
 from distill.util.errors import DistillError
 
 
+def short_name(model: str | Path) -> str:
+    return Path(model).absolute().name
+
+
 def locate(model: str | Path, *, weights: bool = True) -> Path:
     """A folder's weights are fetched, or merged with an adapter, only if asked for."""
     path = hub.fetch(model, weights=weights)

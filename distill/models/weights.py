@@ -1,5 +1,6 @@
 """A model's tensors by name, one at a time, from safetensors shards or a GGUF."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -9,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from distill.families import family_of
+from distill.families import capabilities_of, family_of
+from distill.families.family import Config, Family
 from distill.families.llama import LLAMA
 from distill.families.metadata import active_shape, read_metadata
+from distill.families.shape import DRAFT_IDS, HeadShape
 from distill.formats.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, split_parts
 from distill.formats.safetensors_file import map_shards
-from distill.methods.eagle3.layout import DRAFT_IDS, EAGLE3, HeadShape, is_head
-from distill.methods.medusa.layout import MEDUSA
 from distill.models.locating import locate_config
 from distill.util.errors import DistillError, Unsupported
 from distill.util.files import fingerprint, read_json, require_fetched
@@ -28,9 +29,10 @@ Read = Callable[[str], np.ndarray]
 class Weights:
     """Opening needs only the config; tensors are checked and mapped when first asked for."""
 
-    closed = ""  # why it can't be taken apart, if so
+    opaque = ""  # why it can't be taken apart, if so
 
-    def __init__(self, path: Path, name: str | None = None) -> None:
+    def __init__(self, path: Path, name: str | None = None, head: Family | None = None) -> None:
+        """A head's folder opens only if its family is given, as `head`."""
         self.path, self.name = path, name or str(path)
         self.gguf = open_gguf(path) if path.is_file() else None
         try:
@@ -39,9 +41,9 @@ class Weights:
                 self.shape = read_metadata(self.family, self.gguf)
             else:
                 config = _read_config(path)
-                kind = str(config.get("model_type"))
-                head = MEDUSA if kind == MEDUSA.name else EAGLE3
-                self.family = head if is_head(config) else family_of(kind)
+                if is_head(config) and not head:
+                    raise DistillError("it is only a head. Give a whole language model.")
+                self.family = head or family_of(str(config.get("model_type")))
                 self.shape = self.family.read_config(config)
             if not 0 < self.shape.layers <= MOST_LAYERS:
                 raise DistillError(
@@ -100,19 +102,18 @@ class Weights:
 
 def open_model(model: str | Path) -> Weights:
     """A model that writes text on its own. No weights are fetched."""
-    weights = Weights(locate_config(model), str(model))
-    if isinstance(weights.shape, HeadShape):
-        raise DistillError(f"{model} is only a head. Give a whole language model.")
-    return weights
+    return Weights(locate_config(model), str(model))
 
 
-class Closed(Weights):
+class OpaqueModel(Weights):
     """A GGUF that we can only run. Its shape is a plain model's that does as much for a token."""
 
     def __init__(self, path: Path, name: str, reason: str) -> None:
-        self.path, self.name, self.closed = path, name, reason
+        self.path, self.name, self.opaque = path, name, reason
         self.gguf = file = open_gguf(path)
-        self.family = replace(LLAMA, name=file.architecture)
+        self.family = replace(
+            LLAMA, name=file.architecture, capabilities=capabilities_of(file.architecture)
+        )
         self.shape = active_shape(file)
 
     def verify(self) -> None:
@@ -126,7 +127,7 @@ def open_teacher(model: str | Path) -> Weights:
         if (path := locate_config(model)).is_dir():
             raise
         with suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
-            return Closed(path, str(model), str(error))
+            return OpaqueModel(path, str(model), str(error))
         raise
 
 
@@ -139,6 +140,17 @@ def open_gguf(path: Path) -> GGUFFile:
     return GGUFFile(path)
 
 
+def is_whole(model: Path, head: Family | None = None) -> bool:
+    try:
+        if model.is_dir():
+            Weights(model, head=head).verify()
+        else:
+            open_gguf(model)
+    except (DistillError, OSError):
+        return False
+    return True
+
+
 def outline(model: Path) -> tuple[str, int, int]:
     """Its architecture, width and depth."""
     if model.is_dir():
@@ -149,6 +161,16 @@ def outline(model: Path) -> tuple[str, int, int]:
     return name, file.get(f"{name}.embedding_length"), file.get(f"{name}.block_count")
 
 
+def licence_of(model: Weights) -> str | None:
+    """As its GGUF or its own model card states it."""
+    if model.gguf:
+        return model.gguf.get("general.license")
+    card = model.path / "README.md"
+    header = card.read_text("utf-8", "replace").partition("\n---")[0] if card.is_file() else ""
+    stated = re.search(r"^license:\s*(?:- )?[\"']?([\w.+-]+)", header, re.MULTILINE)
+    return stated[1] if stated else None
+
+
 def model_fingerprint(path: Path) -> str:
     if path.is_file():
         return fingerprint(split_parts(path))
@@ -156,7 +178,17 @@ def model_fingerprint(path: Path) -> str:
     return fingerprint([file for pattern in patterns for file in sorted(path.glob(pattern))])
 
 
-def _read_config(folder: Path) -> dict[str, object]:
+def is_head(config: Config) -> bool:
+    return "draft_vocab_size" in config
+
+
+def head_config(folder: Path) -> Config | None:
+    """Gives a folder's config if it holds a head, of whatever kind."""
+    file = folder / "config.json"
+    return config if file.is_file() and is_head(config := read_json(file)) else None
+
+
+def _read_config(folder: Path) -> Config:
     if not (folder / "config.json").is_file():
         raise DistillError("it has no config.json. Give a transformers folder or a GGUF file.")
     config = read_json(folder / "config.json")

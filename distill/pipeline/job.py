@@ -1,67 +1,114 @@
 """A run's inputs, fetched and checked before any long work starts."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from distill.data.prompts import Prompt, built_in_prompts, fitting
 from distill.data.split import Data
-from distill.eval.measure import Trial
-from distill.generate.plan import HEAD_SHAPES
+from distill.eval.measure import EvalConfig
+from distill.export.tokenizer import tokenizer_of, vocabulary_of
+from distill.formats.cache import Cache
+from distill.formats.plan import Plan
+from distill.formats.quant import quant_named
+from distill.formats.run import FORMAT, Fingerprints, RunState, Settings, Stages
+from distill.llamacpp import Model
 from distill.llamacpp.template import Template
-from distill.llamacpp.vocab import Vocabulary, mismatches, same_language
-from distill.methods.files import require_compatible, tokenizer_of, vocabulary_of
-from distill.methods.loading import FILELESS, LOOKUP
+from distill.llamacpp.vocab import Vocabulary, mismatches
+from distill.methods import heads
+from distill.methods.compatibility import require_compatible
+from distill.methods.drafting import FILELESS, LOOKUP
+from distill.methods.method import Candidate
 from distill.models.locating import locate
 from distill.models.weights import Weights, model_fingerprint
-from distill.planner.brief import AUTO, Brief
-from distill.planner.candidates import Candidate, candidates
-from distill.planner.choice import Plan, make_plan
+from distill.planner.candidates import candidates
+from distill.planner.config import AUTO, RunConfig
+from distill.planner.plan import make_plan
 from distill.util.errors import DistillError, DoesNotFit
+from distill.util.files import digest
 from distill.util.progress import note
 
 
 @dataclass(frozen=True)
 class Job:
-    brief: Brief
+    config: RunConfig
     candidate: Candidate
     plan: Plan
     data: Data
     prompts: list[Prompt]  # to measure on
     rivals: list[str]
-    trial: Trial
+    eval_config: EvalConfig
     accumulate: int | None
 
     @property
-    def start(self) -> Weights | None:
-        """The smaller model that the draft is made from, if any."""
-        return None if self.candidate.source is self.brief.teacher else self.candidate.source
+    def student(self) -> Weights | None:
+        """Gives the smaller model that the draft is made from, if there is one."""
+        return None if self.candidate.source is self.config.teacher else self.candidate.source
 
-    def settings(self) -> dict[str, Any]:
-        """What must be the same for a folder's finished stages to be reused."""
-        return _identity(self.candidate) | {
-            "budget": self.brief.seconds,
-            "tokens": self.brief.tokens,
-            "quant": self.brief.quant or AUTO,
-            "seed": self.trial.seed,
-            "accumulate": self.accumulate,
-        }
+    @property
+    def target(self) -> Path:
+        return self.config.target or self.config.folder / "target.gguf"
 
-    def fingerprints(self) -> dict[str, Any]:
-        return {
-            "teacher": model_fingerprint(self.brief.teacher.path),
-            "target": self.brief.target and model_fingerprint(self.brief.target),
-            "student": self.start and model_fingerprint(self.start.path),
-            "data": self.data.fingerprint,
-        }
+    @property
+    def tokenizer_source(self) -> Path:
+        """Unlike the `target`, this is there even if the teacher is never converted."""
+        return self.config.target or self.config.teacher.path
+
+    @cached_property
+    def fingerprints(self) -> Fingerprints:
+        """The weights must have been fetched."""
+        return Fingerprints(
+            teacher=model_fingerprint(self.config.teacher.path),
+            target=model_fingerprint(self.config.target) if self.config.target else None,
+            student=model_fingerprint(self.student.path) if self.student else None,
+            data=self.data.fingerprint,
+        )
+
+    def tokenizer(self) -> Model:
+        if self.target.exists():
+            return Model(self.target, vocab_only=True)
+        return tokenizer_of(self.tokenizer_source)
+
+    def cache(self) -> Cache:
+        fingerprint = digest(self.fingerprints.to_json(), self.eval_config.seed)
+        limit = self.plan.cache_limit_bytes
+        return Cache(self.config.folder / "cache", fingerprint, self.candidate.features, limit)
+
+    def new_state(self) -> RunState:
+        settings = Settings(
+            method=self.candidate.method.name,
+            size=self.candidate.shape.parameters,
+            budget=self.config.seconds,
+            tokens=self.config.tokens,
+            quant=self.config.quant.name if self.config.quant else AUTO,
+            seed=self.eval_config.seed,
+            accumulate=self.accumulate,
+        )
+        return RunState(
+            format=FORMAT,
+            settings=settings,
+            fingerprints=self.fingerprints,
+            seconds=0,
+            stages=Stages(),
+            plan=self.plan,
+            held_out_rows=len(self.data.held_out),
+            rounds=[],
+        )
 
     def with_vocabularies_checked(self) -> "Job":
         """Also adds the known off-the-shelf draft to the rivals, if it fits."""
-        teacher, target = self.brief.teacher, self.brief.target
+        teacher, target = self.config.teacher, self.config.target
         name = target or teacher.name
         tokenizer = tokenizer_of(name)
-        vocabulary, limit = tokenizer.vocabulary, min(self.trial.context, teacher.shape.context)
-        template, room, prompts = Template(tokenizer), limit - self.trial.max_tokens, self.prompts
+        vocabulary, limit = (
+            tokenizer.vocabulary,
+            min(self.eval_config.context, teacher.shape.context),
+        )
+        template, room, prompts = (
+            Template(tokenizer),
+            limit - self.eval_config.max_tokens,
+            self.prompts,
+        )
         if (
             prompts is self.data.held_out
             and sum(len(template.encode(p.messages)) <= room for p in prompts) < 2
@@ -71,19 +118,15 @@ class Job:
         prompts = fitting(prompts, template, room)
         if target and target != teacher.path:
             _require_same_ids(teacher.name, vocabulary, name)
-        cut = self.start if self.candidate.method == "prune" else None
-        if cut and not same_language(vocabulary.tokens, vocabulary_of(cut.path).tokens):
-            raise DistillError(
-                f"{cut.name} has another vocabulary than {name}, so it can't be cut. "
-                "Drop --size, or give it that vocabulary first with: distill export --match"
-            )
+        if self.student:
+            self.candidate.method.check_student(self.student, vocabulary, name)
         for rival in self.rivals:
             require_compatible(name, vocabulary, rival)
         rivals = [*self._sibling(vocabulary), *self.rivals, LOOKUP]
         return replace(self, prompts=prompts, rivals=list(dict.fromkeys(rivals)))
 
     def fetch_weights(self) -> None:
-        for weights in filter(None, (self.brief.teacher, self.start)):
+        for weights in filter(None, (self.config.teacher, self.student)):
             locate(weights.name)
             weights.verify()
         for rival in self.rivals:
@@ -91,7 +134,7 @@ class Job:
                 locate(rival)
 
     def _sibling(self, vocabulary: Vocabulary) -> list[str]:
-        if not (sibling := self.brief.sibling):
+        if not (sibling := self.config.sibling):
             return []
         try:
             if not (problems := mismatches(vocabulary, vocabulary_of(sibling.path))):
@@ -103,35 +146,32 @@ class Job:
         return []
 
 
-def decide(brief: Brief, stored: dict[str, Any] | None) -> tuple[Brief, Candidate, Plan]:
-    """Whatever the brief leaves open, a `stored` run has already settled."""
-    was = stored["settings"] if stored else {}
-    if not brief.quant and was.get("quant", AUTO) != AUTO:
-        brief = replace(brief, quant=was["quant"])
-    found, notes = candidates(brief)
-    if brief.teacher_url and was.get("method") in HEAD_SHAPES:
-        raise DistillError(
-            f"{brief.folder} makes a head, and a server gives no hidden states. "
-            "Drop --teacher-url, or choose another --out."
-        )
+def decide(config: RunConfig, stored: RunState | None) -> tuple[RunConfig, Candidate, Plan]:
+    """Chooses what to make. A `stored` run has already settled whatever the options leave open."""
+    if stored and not config.quant and stored.settings.quant != AUTO:
+        config = replace(config, quant=quant_named(stored.settings.quant))
+    found, notes = candidates(config)
     if stored:
-        found = [c for c in found if _identity(c).items() <= was.items()][:1] or found[:1]
-        same_size = (was["budget"], was["tokens"]) == (brief.seconds, brief.tokens)
-        if stored["plan"] and same_size and _covers(stored["plan"], brief.until):
-            return brief, found[0], stored["plan"]
-    candidate, plan = make_plan(brief, found, notes)
-    if not plan["fits"]:
-        raise DoesNotFit(plan)
-    return brief, candidate, plan
+        was = stored.settings
+        if config.teacher_url and was.method in heads():
+            raise DistillError(
+                f"{config.folder} makes a head, and a server gives no hidden states. "
+                "Drop --teacher-url, or choose another --out."
+            )
+        same = [c for c in found if (c.method.name, c.shape.parameters) == (was.method, was.size)]
+        found = (same or found)[:1]
+        same_length = (was.budget, was.tokens) == (config.seconds, config.tokens)
+        if stored.plan and same_length and _covers(stored.plan, config.until):
+            return config, found[0], stored.plan
+    candidate, plan = make_plan(config, found, notes)
+    if not plan.fits:
+        raise DoesNotFit(plan.to_json())
+    return config, candidate, plan
 
 
 def _covers(plan: Plan, stage: str) -> bool:
-    """A plan without stages is of a whole run."""
-    return "stages" not in plan or any(row["stage"] == stage for row in plan["stages"])
-
-
-def _identity(candidate: Candidate) -> dict[str, Any]:
-    return {"method": candidate.method, "size": candidate.shape.parameters}
+    """A plan that lists no stages is of a whole run."""
+    return not plan.stages or any(row.stage == stage for row in plan.stages)
 
 
 def _require_same_ids(teacher: str, vocabulary: Vocabulary, target: str | Path) -> None:

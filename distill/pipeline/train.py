@@ -1,63 +1,100 @@
-"""Training, from one student folder to the next. Every worker runs it."""
+"""The third stage distils the draft from the cache, into `student/`."""
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from distill.compute import team
+from distill.compute import distributed
 from distill.compute.device import open_device
 from distill.formats.cache import Cache, Sample
-from distill.methods.eagle3.learner import HeadStudent
-from distill.methods.medusa.learner import MedusaStudent
-from distill.methods.prune.gain import tune_gain
-from distill.models.weights import Weights
-from distill.train import checkpoint, recipe
-from distill.train.student import Student
-from distill.train.trainer import Learner, Trainer
+from distill.formats.run import Initialised, Trained
+from distill.formats.rundir import CHECKPOINT, RunDir, remove_checkpoint
+from distill.llamacpp import Placement
+from distill.methods.method import Method
+from distill.pipeline.job import Job
+from distill.train import checkpoint
+from distill.train.trainer import Trainer
 from distill.util.budget import Allowance
-from distill.util.errors import DistillError
-from distill.util.machine import Placement
-
-_HEADS: dict[str, Callable[..., Learner]] = {"eagle3": HeadStudent, "medusa": MedusaStudent}
+from distill.util.errors import Damaged, DistillError
+from distill.util.files import atomic
+from distill.util.progress import note
 
 
 @dataclass(frozen=True)
-class Course:
-    method: str  # or heal: to align a transplanted student
+class TrainConfig:
+    """The first worker sends this to the others."""
+
+    method: Method
+    folder: Path
     start: Path
-    checkpoint: Path
-    end: Path
+    initialised: Initialised
+    frozen_layers: int
     cache: Cache
-    copying_channels: list[int] | None
     accumulate: int | None
     placement: Placement
     seed: int
 
 
-def train(course: Course, allowance: Allowance | None = None) -> dict[str, Any]:
-    """The leader has the `allowance`, and tells the others when it is spent."""
-    device = open_device(team.share_of(course.placement))
-    student: Learner = (
-        _HEADS[course.method](course.start, device)
-        if course.method in _HEADS
-        else Student(course.start, device, _frozen_layers(course))
+def train(job: Job, run: RunDir, seconds_left: Callable[[], float]) -> Trained:
+    """`seconds_left` is asked once any time that a damaged checkpoint lost has been given back."""
+    _drop_damaged_checkpoint(run)
+    assert run.state.stages.prune
+    trains_all = checkpoint.format_of(run.folder / CHECKPOINT) == 1  # That release froze no layer.
+    config = TrainConfig(
+        method=job.candidate.method,
+        folder=run.folder,
+        start=_start(run),
+        initialised=run.state.stages.prune,
+        frozen_layers=0 if trains_all else job.candidate.frozen_layers,
+        cache=job.cache(),
+        accumulate=job.accumulate,
+        placement=job.config.placement,
+        seed=job.eval_config.seed,
     )
-    choose = {
-        "prune": recipe.for_pruned,
-        "align": recipe.for_pretrained,
-        "heal": recipe.for_pruned,
-        "eagle3": recipe.for_head,
-        "medusa": recipe.for_medusa,
-    }[course.method]
-    samples, held_out = (_within(part, student.context) for part in course.cache.split())
-    trainer = Trainer(student, samples, held_out, course.seed, course.accumulate)
-    results = trainer.train(allowance or Allowance(), choose, course.checkpoint)
-    if course.copying_channels:
-        assert isinstance(student, Student)
-        results |= tune_gain(student, slice(*course.copying_channels), held_out)
-    student.save(course.end)
-    return results
+    tokens = None
+    if job.config.tokens:
+        tokens = config.method.passes * sum(map(len, config.cache.split()[0]))
+    return distributed.run_on_all(
+        _train, config, allowance=Allowance(seconds_left(), tokens, run.save)
+    )
+
+
+def round_start(run: RunDir) -> Path:
+    return run.folder / f"start-{len(run.state.rounds)}"
+
+
+def _train(config: TrainConfig, allowance: Allowance | None = None) -> Trained:
+    """Every worker runs this. The first has the `allowance`, and says when it is spent."""
+    method = config.method
+    device = open_device(distributed.share_of(config.placement))
+    learner = method.learner(config.start, device, config.frozen_layers)
+    samples, held_out = (_within(part, learner.context) for part in config.cache.split())
+    trainer = Trainer(learner, samples, held_out, config.seed, config.accumulate)
+    result = trainer.train(allowance or Allowance(), method.recipe, config.folder / CHECKPOINT)
+    method.finish(learner, config.initialised, held_out, result)
+    learner.save(config.folder / "student")
+    return result
+
+
+def _drop_damaged_checkpoint(run: RunDir) -> None:
+    try:
+        if (saved := run.folder / CHECKPOINT).exists():
+            checkpoint.verify(saved)
+    except Damaged as error:
+        note(f"{error} Training starts again.")
+        remove_checkpoint(run.folder)
+        run.restart_stage()
+
+
+def _start(run: RunDir) -> Path:
+    """A later round trains a copy, since a resumed stage must find its start unchanged."""
+    if not run.state.rounds:
+        return run.folder / "untrained"
+    if not (copy := round_start(run)).exists():
+        with atomic(copy) as scratch:
+            shutil.copytree(run.folder / "student", scratch)
+    return copy
 
 
 def _within(samples: list[Sample], context: int) -> list[Sample]:
@@ -69,10 +106,3 @@ def _within(samples: list[Sample], context: int) -> list[Sample]:
             "tokens. Shorten them, or give another --student."
         )
     return kept
-
-
-def _frozen_layers(course: Course) -> int:
-    """A pretrained student aligns as well by its upper half alone, in two thirds of the time."""
-    if course.method != "align" or checkpoint.format_of(course.checkpoint) == 1:  # trained all
-        return 0
-    return Weights(course.start).shape.layers // 2

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from distill.decode.timing import Timings
 from distill.families.shape import Shape
-from distill.generate import plan
-from distill.methods.files import TARGET_QUANT
-from distill.planner.brief import Brief
-from distill.planner.candidates import Candidate
+from distill.formats.quant import Q8_0, Quant
+from distill.generate import capacity
+from distill.methods.method import Candidate
+from distill.planner.config import RunConfig
+from distill.planner.dummy_model import weights_read
 from distill.planner.hardware import Hardware
-from distill.planner.packing import packings
-from distill.planner.stand_in import weights_read
-from distill.util.budget import GENERATE_UNTIL, PASSES, measuring_seconds
+from distill.planner.quant_options import quant_options
+from distill.util.budget import measuring_seconds
 
 MEASURED, ESTIMATED, BUDGET = "measured", "estimated", "budget"
 
@@ -35,8 +35,8 @@ class Duration:
 
 
 @dataclass(frozen=True)
-class Clock:
-    brief: Brief
+class Schedule:
+    config: RunConfig
     hardware: Hardware
     candidate: Candidate
     timings: Timings
@@ -45,24 +45,24 @@ class Clock:
     @property
     def generate_until(self) -> float:
         """A share of the budget. It grows where training would pass over the text too often."""
-        usual = GENERATE_UNTIL[self.candidate.method]
-        if self.brief.teacher_url:  # whose speed is not known
+        usual = self.candidate.method.generate_until
+        if self.config.teacher_url:  # whose speed is not known
             return usual
         writing = self._writing(10**9)
         return max(usual, _SHARED * writing / (writing + _MOST_PASSES * _GIVEN * self._training))
 
     def stages(self) -> dict[str, Duration]:
-        brief, timed = self.brief, ESTIMATED if self.hardware.described else MEASURED
-        convert = Duration(brief.converts * self._packing(brief.teacher.shape, TARGET_QUANT))
-        budget = brief.seconds or 0
+        config, timed = self.config, ESTIMATED if self.hardware.described else MEASURED
+        convert = Duration(self._converting(config.teacher.shape, Q8_0) if config.converts else 0)
+        budget = config.seconds or 0
         allowed = max(self.generate_until * budget - convert.seconds, 0)
-        tokens = brief.tokens or max(round(allowed / self._writing(10**9)), _LEAST_WRITTEN)
-        writing = tokens * self._writing(tokens) + _LOADING * bool(brief.tokens)
-        generate = Duration(writing, tokens, ESTIMATED if brief.teacher_url else timed)
-        prune, export = self._prune(tokens), self._export()
-        steps = brief.measured_prompts * (3 + bool(brief.sibling)) * self._round
-        if brief.tokens:
-            trained = round(PASSES[self.candidate.method] * _GIVEN * tokens)
+        tokens = config.tokens or max(round(allowed / self._writing(10**9)), _LEAST_WRITTEN)
+        writing = tokens * self._writing(tokens) + (_LOADING if config.tokens else 0)
+        generate = Duration(writing, tokens, ESTIMATED if config.teacher_url else timed)
+        prune, export = self._initialise(tokens), self._export()
+        steps = config.measured_prompts * (3 + bool(config.sibling)) * self._round
+        if config.tokens:
+            trained = round(self.candidate.method.passes * _GIVEN * tokens)
             train = Duration(_LOADING + trained * self._training, trained)
             measure = Duration(_LOADING + steps * self.timings.step, basis=timed)
         else:
@@ -82,36 +82,34 @@ class Clock:
 
     def _writing(self, tokens: int) -> float:
         """Seconds for a token. Each step reads the weights once, for all of the batch."""
-        teacher, hardware = self.brief.teacher.shape, self.hardware
+        teacher, hardware = self.config.teacher.shape, self.hardware
         room = hardware.processor.memory or hardware.memory or 0
-        at_once = plan.sequences_at_once(teacher, plan.CONVERSATION, room, bool(hardware.gpus))
-        at_once = min(at_once, max(tokens // plan.TYPICALLY_WRITTEN, 6))
+        at_once = capacity.sequences_at_once(
+            teacher, capacity.CONVERSATION, room, bool(hardware.gpus)
+        )
+        at_once = min(at_once, max(tokens // capacity.TYPICALLY_WRITTEN, 6))
         ranking = _RANKING * teacher.vocab / hardware.threads
-        copies = hardware.workers if hardware.gpus and plan.suits_torch(teacher, room) else 1
+        copies = hardware.workers if hardware.gpus and capacity.suits_torch(teacher, room) else 1
         return (1 / self.reading_rate + self.timings.step / at_once + ranking) / copies
 
-    def _prune(self, written: int) -> Duration:
-        teacher, student = self.candidate.source.shape, self.candidate.shape
-        if self.candidate.method != "prune":
-            return Duration(_LOADING + _WRITING * student.parameters)
-        tokens = plan.calibration_tokens(written, student)
-        judged = max(tokens // 5, 1024)
-        passes = 2 * teacher.layers * teacher.block_parameters * (tokens + 2 * judged)
-        exact = 4 * judged * teacher.vocab * teacher.hidden + _repair(teacher, student, tokens)
-        files = 3 * _READING * teacher.parameters + _WRITING * student.parameters
-        seconds = passes / self._flops + exact / _OF_PEAK / self.hardware.processor.exact_flops
-        return Duration(_LOADING + files + seconds, tokens)
+    def _initialise(self, written: int) -> Duration:
+        work = self.candidate.method.work(self.candidate, written)
+        files = _READING * work.weights_read + _WRITING * self.candidate.shape.parameters
+        exact = work.exact_flops / _OF_PEAK / self.hardware.processor.exact_flops
+        return Duration(_LOADING + files + work.flops / self._flops + exact, work.tokens)
 
     def _export(self) -> Duration:
         student = self.candidate.shape
-        ways = packings(student, self.brief.quant, self.hardware.memory)
+        options = quant_options(
+            self.candidate.family, student, self.config.quant, self.hardware.memory
+        )
         judging = 3000 / self.reading_rate * weights_read(student)
-        judging /= weights_read(self.brief.teacher.shape)
-        timing = 100 * self.timings.step * self.brief.loads_target
-        return Duration(sum(self._packing(student, way.body) + judging for way in ways) + timing)
+        judging /= weights_read(self.config.teacher.shape)
+        timing = 100 * self.timings.step if self.config.loads_target else 0
+        return Duration(sum(self._converting(student, o.body) + judging for o in options) + timing)
 
-    def _packing(self, shape: Shape, quant: str) -> float:
-        quantising = _K_QUANTISING if "_K" in quant else _QUANTISING
+    def _converting(self, shape: Shape, quant: Quant) -> float:
+        quantising = _K_QUANTISING if quant.is_k_quant else _QUANTISING
         each = _READING + _WRITING + quantising / self.hardware.threads
         return 2 + each * shape.parameters
 
@@ -137,15 +135,3 @@ class Clock:
         if self.hardware.gpus:
             return _OF_A_GPUS_PEAK * processor.flops
         return 1 / (1 / processor.flops + 1 / processor.exact_flops)
-
-
-def _repair(teacher: Shape, student: Shape, tokens: int) -> float:
-    """FLOPs in float32, for the basis and for every fit."""
-    wide, narrow, heads = teacher.hidden, student.hidden, student.heads * student.head_size
-    rows = heads + 2 * student.kv_heads * student.head_size + (1 + student.gated) * student.ffn
-    units = heads + student.ffn
-    squares = 2 * narrow**2 + heads**2 + student.ffn**2
-    by_token = rows * (wide + 3 * narrow) + squares + 2 * narrow * (units + wide)
-    solving = student.ffn**3 / 3 + 3 * squares * narrow + wide * narrow * (rows + units)
-    basis = 10 * wide**3 * (narrow < wide) + 2 * teacher.outer_parameters * narrow
-    return basis + 2 * student.layers * (tokens * by_token + solving)

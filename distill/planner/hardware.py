@@ -10,10 +10,9 @@ from timeit import repeat
 
 import numpy as np
 
-from distill.llamacpp import amx, gpu_layers_for, kernel
+from distill.llamacpp import Placement, amx, kernel
 from distill.util import machine
 from distill.util.errors import DistillError
-from distill.util.machine import Placement
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Hardware:
         return self.memory is None
 
 
-def described(gpus: str, placement: Placement) -> Hardware:
+def described(gpus: str, threads: int | None, gpu_layers: int | None) -> Hardware:
     """With a worker on each GPU, and a llama.cpp that is built for them."""
     match = re.fullmatch(r"(?:([1-9]\d{0,3})[X*])?(.+)", gpus.upper().replace(" ", ""))
     if not match or match[2] not in _GPUS:
@@ -71,10 +70,10 @@ def described(gpus: str, placement: Placement) -> Hardware:
     return Hardware(
         name=f"{count}x{match[2]}",
         processor=Processor(flops * 1e12, exact * 1e12, memory << 30, bandwidth * 1e12),
-        threads=placement.threads or near * _CORES_FOR_A_GPU,
+        threads=threads or near * _CORES_FOR_A_GPU,
         gpus=near,
         workers=count,
-        gpu_layers=-1 if placement.gpu_layers is None else placement.gpu_layers,
+        gpu_layers=-1 if gpu_layers is None else gpu_layers,
     )
 
 
@@ -83,10 +82,10 @@ def this_machine(placement: Placement, folder: Path) -> Hardware:
     return Hardware(
         name=machine.describe(),
         processor=processor,
-        threads=placement.thread_count,
+        threads=placement.threads,
         gpus=gpus,
         workers=int(os.environ["WORLD_SIZE"]) if machine.under_torchrun() else 1,
-        gpu_layers=gpu_layers_for(placement.device, placement.gpu_layers),
+        gpu_layers=placement.gpu_layers,
         memory=machine.free_memory(),
         disk=machine.free_disk(folder),
         repacks=not kernel.in_use() and amx.in_use(),

@@ -4,16 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from distill.families.shape import Shape
 from distill.formats.gguf_file import split_parts
-from distill.generate import plan
+from distill.formats.quant import Q8_0
+from distill.generate import capacity
+from distill.methods.method import Candidate
 from distill.models.weights import Weights
-from distill.planner.brief import Brief
-from distill.planner.candidates import Candidate
+from distill.planner.config import RunConfig
 from distill.planner.hardware import Hardware
-from distill.planner.packing import packings
-
-Q8_BYTES, Q4_BYTES = 1.0625, 0.6  # for a weight
+from distill.planner.quant_options import quant_options
 
 _PROCESS = 0.55 * 2**30  # Python, torch and llama.cpp, with no model
 _TRANSFORMERS = 0.3 * 2**30
@@ -29,7 +27,7 @@ class Space:
 
 @dataclass(frozen=True)
 class Footprint:
-    brief: Brief
+    config: RunConfig
     hardware: Hardware
     candidate: Candidate
     tokens: int  # that the teacher writes
@@ -40,19 +38,23 @@ class Footprint:
 
     def convert(self) -> Space:
         """Through F16, a tensor at a time."""
-        teacher = self.brief.teacher.shape
-        return Space(_PROCESS + 6 * _largest(teacher), self._models + 2 * teacher.parameters)
+        teacher = self.config.teacher.shape
+        return Space(_PROCESS + 6 * teacher.largest_tensor, self._models + 2 * teacher.parameters)
 
     def generate(self) -> Space:
-        teacher, hardware = self.brief.teacher.shape, self.hardware
+        teacher, hardware = self.config.teacher.shape, self.hardware
         disk = self._models + self.cache
-        if self.brief.teacher_url:
+        if self.config.teacher_url:
             return Space(_PROCESS, disk)
         room = hardware.processor.memory or hardware.memory or 0
-        at_once = plan.sequences_at_once(teacher, plan.CONVERSATION, room, bool(hardware.gpus))
-        at_once = min(at_once, max(self.tokens // plan.TYPICALLY_WRITTEN, 1))
-        working = at_once * (plan.CONVERSATION * plan.kv_bytes(teacher) + 12 * teacher.vocab)
-        if plan.suits_torch(teacher, room) and not self.brief.teacher.closed:
+        at_once = capacity.sequences_at_once(
+            teacher, capacity.CONVERSATION, room, bool(hardware.gpus)
+        )
+        at_once = min(at_once, max(self.tokens // capacity.TYPICALLY_WRITTEN, 1))
+        working = at_once * (
+            capacity.CONVERSATION * capacity.kv_bytes(teacher) + 12 * teacher.vocab
+        )
+        if capacity.suits_torch(teacher, room) and not self.config.teacher.opaque:
             each = hardware.processor.weight_bytes
             working += each * teacher.parameters + 4 * teacher.outer_parameters
         elif hardware.gpus:
@@ -64,15 +66,9 @@ class Footprint:
         return Space(min(_PROCESS + host + working, max(_PROCESS + host, room)), disk, gpu)
 
     def prune(self) -> Space:
-        source, student = self.candidate.source.shape, self.candidate.shape
-        disk = self._models + self.cache
-        if self.candidate.method != "prune":
-            tables = 12 * source.outer_parameters if self.candidate.features else 0
-            return Space(_PROCESS + tables + 8 * _largest(student), disk + 4 * student.parameters)
-        tokens = plan.calibration_tokens(self.tokens, student)
-        needed = plan.pruning_memory(source, student, tokens)
-        disk += plan.pruning_disk(source, student, tokens)
-        return Space(_PROCESS + needed, disk, needed if self.hardware.gpus else 0)
+        work = self.candidate.method.work(self.candidate, self.tokens)
+        disk = self._models + self.cache + work.disk
+        return Space(_PROCESS + work.memory, disk, work.gpu_memory if self.hardware.gpus else 0)
 
     def train(self) -> Space:
         student, hardware, trained = self.candidate.shape, self.hardware, self._trained
@@ -91,15 +87,18 @@ class Footprint:
 
     def export(self) -> Space:
         student = self.candidate.shape
-        packed = len(packings(student, self.brief.quant, self.hardware.memory)) * student.parameters
-        disk = self._trained_folder + 16 * self._trained + 2 * student.parameters + 0.8 * packed
-        if not self.brief.loads_target:
-            return Space(_PROCESS + 6 * _largest(student), disk)
-        return self._beside_target(0.8 * packed, disk)
+        options = quant_options(
+            self.candidate.family, student, self.config.quant, self.hardware.memory
+        )
+        exported = len(options) * student.parameters
+        disk = self._trained_folder + 16 * self._trained + 2 * student.parameters + 0.8 * exported
+        if not self.config.loads_target:
+            return Space(_PROCESS + 6 * student.largest_tensor, disk)
+        return self._beside_target(0.8 * exported, disk)
 
     def eval(self) -> Space:
-        sibling = self.brief.sibling.shape.parameters if self.brief.sibling else 0
-        drafts = Q8_BYTES * (self.candidate.shape.parameters + sibling)
+        sibling = self.config.sibling.shape.parameters if self.config.sibling else 0
+        drafts = Q8_0.bytes_per_weight * (self.candidate.shape.parameters + sibling)
         return self._beside_target(drafts, self._trained_folder + drafts)
 
     def _beside_target(self, drafts: float, disk: float) -> Space:
@@ -132,8 +131,8 @@ class Footprint:
     @cached_property
     def _target(self) -> tuple[float, float]:
         """In main memory, and on each GPU."""
-        layers, size = self.hardware.gpu_layers, target_bytes(self.brief)
-        offloaded = 1 if layers < 0 else min(layers / self.brief.teacher.shape.layers, 1)
+        layers, size = self.hardware.gpu_layers, target_bytes(self.config)
+        offloaded = 1 if layers < 0 else min(layers / self.config.teacher.shape.layers, 1)
         host = (1 - offloaded) * size
         if self.hardware.repacks:  # the file's own pages go when memory is short
             host = min(2 * host, max(host, (self.hardware.memory or 0) / 2))
@@ -141,23 +140,23 @@ class Footprint:
 
     @cached_property
     def _downloads(self) -> float:
-        models = {self.brief.teacher, self.candidate.source, self.brief.sibling}
+        models = {self.config.teacher, self.candidate.source, self.config.sibling}
         return sum(_missing(model) for model in models if model)
 
     @property
     def _models(self) -> float:
-        return self._downloads + self.brief.converts * target_bytes(self.brief)
+        return self._downloads + (target_bytes(self.config) if self.config.converts else 0)
 
 
-def target_bytes(brief: Brief) -> float:
-    if brief.target:
-        return sum(part.stat().st_size for part in split_parts(brief.target))
-    return Q8_BYTES * brief.teacher.shape.parameters
+def target_bytes(config: RunConfig) -> float:
+    if config.target:
+        return sum(part.stat().st_size for part in split_parts(config.target))
+    return Q8_0.bytes_per_weight * config.teacher.shape.parameters
 
 
 def stored_parameters(model: Weights) -> int:
     """With the experts that a token leaves idle."""
-    if model.closed and model.gguf:
+    if model.opaque and model.gguf:
         return sum(prod(tensor.dims) for tensor in model.gguf.tensors.values())
     return model.shape.parameters
 
@@ -168,7 +167,3 @@ def _missing(model: Weights) -> float:
         return 0
     here = sum(file.stat().st_size for file in model.path.glob("*.safetensors"))
     return max(2 * model.shape.parameters - here, 0)
-
-
-def _largest(shape: Shape) -> int:
-    return max(map(prod, (shape.outer_tensors() | shape.block_tensors()).values()))

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, Json, model_validator
 
 from distill.data.reading.rows import DEEPEST_ROW, is_too_deep
+from distill.decode.proposers import LONGEST_DRAFT
 from distill.llamacpp.stock import LlamaGrammar
-from distill.methods.loading import LONGEST_DRAFT
 from distill.util.errors import BadValue
 
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -14,9 +14,9 @@ from distill.formats.cache import ROW, Role, Sample, joined, opening_of
 @dataclass(frozen=True)
 class Batch:
     tokens: Tensor  # [samples, length], padded on the right, where causal attention can't see
-    taught: Tensor  # [samples, length]: where the loss is taken
-    top: Tensor  # [taught, k]
-    logprob: Tensor  # [taught, k]
+    has_loss: Tensor  # [samples, length]: where the loss is taken
+    top: Tensor  # [has_loss, k]
+    logprob: Tensor  # [has_loss, k]
 
     @classmethod
     def of(
@@ -33,12 +33,12 @@ class Batch:
             inside = positions[positions < len(sample)]
             for field in ROW.names or ():
                 row[field][: len(inside)] = sample[field][inside]
-        taught = rows["role"] >= least
+        has_loss = rows["role"] >= least
         arrays = (
             rows["token"].astype(np.int64),
-            taught,
-            rows["top"][taught].astype(np.int64),
-            rows["logprob"][taught].astype(np.float32),
+            has_loss,
+            rows["top"][has_loss].astype(np.int64),
+            rows["logprob"][has_loss].astype(np.float32),
         )
         return cls(*(torch.from_numpy(array).to(device) for array in arrays))
 

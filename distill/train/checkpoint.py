@@ -14,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from distill.compute import team
+from distill.compute import distributed
+from distill.formats.migrations import migrate_checkpoint
 from distill.util.errors import Damaged
 from distill.util.files import atomic, check_format
 
@@ -26,7 +27,7 @@ Groups = dict[str, dict[str, Tensor]]
 
 
 @dataclass
-class Position:
+class TrainState:
     accumulate: int = 1  # batches in a step, whatever the size of the team
     step: int = 0
     tokens: int = 0
@@ -36,28 +37,28 @@ class Position:
     curve: list[dict[str, float]] = field(default_factory=list)
 
 
-def save(path: Path, position: Position, groups: Groups, sharded: set[str]) -> None:
+def save(path: Path, state: TrainState, groups: Groups, sharded: set[str]) -> None:
     """The leader's file is replaced last, and names the step whose parts go with it."""
     tensors = {
         f"{group}:{name}": t.detach()
         for group, named in groups.items()
         for name, t in named.items()
     }
-    if team.rank():
+    if distributed.rank():
         own = {key: t for key, t in tensors.items() if _is_among(key, sharded) and t.dim()}
-        with atomic(_part(path, position.step, team.rank())) as scratch:
-            _save_sealed(own, scratch, "")
-    team.everyones("written")
-    if not team.rank():
-        record = json.dumps({"format": FORMAT, "parts": team.size(), **asdict(position)})
+        with atomic(_part(path, state.step, distributed.rank())) as scratch:
+            _save_with_checksum(own, scratch, "")
+    distributed.all_gather("written")
+    if not distributed.rank():
+        record = json.dumps({"format": FORMAT, "parts": distributed.world_size(), **asdict(state)})
         with atomic(path) as scratch:
-            _save_sealed(tensors, scratch, record)
-        current = {_part(path, position.step, rank) for rank in range(team.size())}
+            _save_with_checksum(tensors, scratch, record)
+        current = {_part(path, state.step, rank) for rank in range(distributed.world_size())}
         for old in set(path.parent.glob(f"{path.stem}-*{path.suffix}")) - current:
             old.unlink()
 
 
-def load(path: Path, sharded: set[str]) -> tuple[Position, Groups]:
+def load(path: Path, sharded: set[str]) -> tuple[TrainState, Groups]:
     """This worker's share, however many wrote it."""
     groups: Groups = {}
     record, files = _opened(path)
@@ -66,10 +67,10 @@ def load(path: Path, sharded: set[str]) -> tuple[Position, Groups]:
         pieces = [file.get_tensor(key) for file, keys in parts if key in keys]
         tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         if _is_among(key, sharded) and tensor.dim():
-            tensor = tensor[team.own_rows(len(tensor))].clone()
+            tensor = tensor[distributed.own_rows(len(tensor))].clone()
         group, name = key.split(":")
         groups.setdefault(group, {})[name] = tensor
-    return Position(**record), groups
+    return TrainState(**record), groups
 
 
 def verify(path: Path) -> None:
@@ -77,15 +78,16 @@ def verify(path: Path) -> None:
     for file in _opened(path)[1]:
         metadata = file.metadata() or {}
         tensors = ((key, file.get_tensor(key)) for key in sorted(file.keys()))
-        if "crc32" in metadata and metadata["crc32"] != _seal(tensors, metadata["draftsmith"]):
+        if "crc32" in metadata and metadata["crc32"] != _checksum(tensors, metadata["draftsmith"]):
             raise Damaged(f"{path} is damaged.")
 
 
 def _opened(path: Path) -> tuple[dict[str, Any], list[Any]]:
     try:
         first = safe_open(path, "pt")
-        record = check_format(json.loads(first.metadata()["draftsmith"]), FORMAT, path)
-        others = (_part(path, record["step"], rank) for rank in range(1, record.pop("parts", 1)))
+        stored = check_format(json.loads(first.metadata()["draftsmith"]), FORMAT, path)
+        record = migrate_checkpoint(stored)
+        others = (_part(path, record["step"], rank) for rank in range(1, record.pop("parts")))
         files = [first, *(safe_open(other, "pt") for other in others)]
     except (SafetensorError, FileNotFoundError, ValueError, KeyError, TypeError):
         raise Damaged(f"{path} is missing or damaged.") from None
@@ -93,7 +95,7 @@ def _opened(path: Path) -> tuple[dict[str, Any], list[Any]]:
     return record, files
 
 
-def _seal(tensors: Iterable[tuple[str, Tensor]], record: str) -> str:
+def _checksum(tensors: Iterable[tuple[str, Tensor]], record: str) -> str:
     value = zlib.crc32(record.encode())
     for key, tensor in tensors:
         data = tensor.cpu().reshape(-1).view(torch.uint8).numpy()
@@ -101,9 +103,9 @@ def _seal(tensors: Iterable[tuple[str, Tensor]], record: str) -> str:
     return str(value)
 
 
-def _save_sealed(tensors: dict[str, Tensor], path: Path, record: str) -> None:
-    seal = _seal(((key, tensors[key]) for key in sorted(tensors)), record)
-    _save(tensors, path, {"draftsmith": record, "crc32": seal})
+def _save_with_checksum(tensors: dict[str, Tensor], path: Path, record: str) -> None:
+    checksum = _checksum(((key, tensors[key]) for key in sorted(tensors)), record)
+    _save(tensors, path, {"draftsmith": record, "crc32": checksum})
 
 
 def _save(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:

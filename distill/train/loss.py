@@ -47,7 +47,7 @@ def _logprobs_at(top: Tensor, logits: Tensor) -> Tensor:
     return logits.gather(1, top.clamp_min(0)) - logits.logsumexp(1, keepdim=True)
 
 
-def divergence(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
+def kl_loss(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
     """KL by row from the `teacher` log-probabilities; tokens outside `top` are one outcome."""
     student, wanted = _logprobs_at(top, logits), teacher.exp() * (top >= 0)
     tail = (1 - teacher.exp().sum(1)).clamp_min(0)
@@ -56,7 +56,7 @@ def divergence(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
     return in_top.sum(1) + torch.xlogy(tail, tail) - tail * student_tail.clamp_min(1e-6).log()
 
 
-def shortfall(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
+def generalised_cross_entropy(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
     """Generalised cross-entropy by row (arXiv 1805.07836), to a sharpened teacher.
 
     KL spends a weak student on tokens that it will never get right; this gives up on those.

@@ -38,7 +38,7 @@ class Muon:
         for name, weight in self._weights.items():
             if (gradient := weight.grad) is not None:
                 momentum = self._momenta[name].lerp_(gradient, 1 - _MOMENTUM)
-                step = _levelled(gradient.lerp_(momentum, _MOMENTUM).to(self._dtype))
+                step = _newton_schulz(gradient.lerp_(momentum, _MOMENTUM).to(self._dtype))
                 weight.add_(step, alpha=-0.2 * rate * max(weight.shape) ** 0.5)
             weight.grad = None
 
@@ -50,14 +50,14 @@ class Muon:
             momentum.copy_(state[name])
 
 
-def _levelled(matrix: Tensor) -> Tensor:
+def _newton_schulz(matrix: Tensor) -> Tensor:
     """Newton-Schulz iteration toward orthogonality, in blocks, which costs under half as much."""
     if matrix.shape[0] >= matrix.shape[1]:
-        return _levelled_rows(matrix.T.contiguous()).T
-    return _levelled_rows(matrix)
+        return _newton_schulz_rows(matrix.T.contiguous()).T
+    return _newton_schulz_rows(matrix)
 
 
-def _levelled_rows(matrix: Tensor) -> Tensor:
+def _newton_schulz_rows(matrix: Tensor) -> Tensor:
     blocks, (a, b, c) = matrix.unflatten(0, (-1, gcd(len(matrix), _BLOCK))), _QUINTIC
     blocks = blocks / blocks.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
     for _ in range(_ITERATIONS):

@@ -1,33 +1,25 @@
-"""How hard to train, by how far from the teacher the student starts."""
+"""A recipe says how hard to train."""
 
 from dataclasses import dataclass
 
-from distill.train.loss import Loss, divergence, shortfall
-
-_FAR = 2.0  # nats of held-out KL
+_FAR = 2.0  # This is in nats of held-out KL.
 _WARM_UP_STEPS = 8
 
 
 @dataclass(frozen=True)
 class Recipe:
-    loss: Loss
+    """The loss is KL, and the learning rate peaks at `rate`.
+
+    With a `far_rate`, a student that starts far from its teacher gets that rate instead, and
+    generalised cross-entropy.
+    """
+
     rate: float
+    far_rate: float = 0
 
-    def rate_at(self, step: int, done: float) -> float:
-        return self.rate * min((step + 1) / _WARM_UP_STEPS, 1) * (1 - done)
+    def is_far(self, first_kl: float) -> bool:
+        return bool(self.far_rate) and first_kl > _FAR
 
-
-def for_pruned(kl: float) -> Recipe:
-    return Recipe(shortfall, 8e-3) if kl > _FAR else Recipe(divergence, 2e-3)
-
-
-def for_pretrained(kl: float) -> Recipe:
-    return Recipe(divergence, 2e-3)
-
-
-def for_head(kl: float) -> Recipe:
-    return Recipe(divergence, 1.5e-3)
-
-
-def for_medusa(kl: float) -> Recipe:
-    return Recipe(divergence, 1.5e-3)
+    def rate_at(self, step: int, done: float, *, far: bool = False) -> float:
+        peak = self.far_rate if far else self.rate
+        return peak * min((step + 1) / _WARM_UP_STEPS, 1) * (1 - done)

@@ -8,7 +8,7 @@ from torch.distributed import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from distill.compute import team
+from distill.compute import distributed
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
@@ -23,7 +23,7 @@ def recompute_activations(model: Any) -> None:
 
 def shard(body: nn.Module, device: torch.device) -> None:
     """The blocks are sharded. The frozen tables and the last norm stay whole in every worker."""
-    mesh, blocks = init_device_mesh(device.type, (team.size(),)), blocks_of(body)
+    mesh, blocks = init_device_mesh(device.type, (distributed.world_size(),)), blocks_of(body)
     for block in blocks:
         fully_shard(block, mesh=mesh)
     fully_shard(body, mesh=mesh, ignored_params={*body.parameters()} - {*blocks.parameters()})

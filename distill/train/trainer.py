@@ -2,21 +2,22 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distill.compute import team
+from distill.compute import distributed
 from distill.formats.cache import Sample
+from distill.formats.run import CurvePoint, Trained
 from distill.train import checkpoint
 from distill.train.batches import endless, grouped
-from distill.train.checkpoint import Position
-from distill.train.loss import Loss, divergence
+from distill.train.checkpoint import TrainState
+from distill.train.loss import Loss, generalised_cross_entropy, kl_loss
 from distill.train.optimiser import Optimiser
 from distill.train.recipe import Recipe
 from distill.util.budget import Allowance
@@ -52,125 +53,126 @@ class Trainer:
 
     def __init__(
         self,
-        student: Learner,
+        learner: Learner,
         samples: list[Sample],
         held_out: list[Sample],
         seed: int,
         accumulate: int | None = None,
     ) -> None:
-        self._student, self._samples, self._held_out, self._seed = student, samples, held_out, seed
-        self._optimiser = student.optimiser()
-        self._position = Position(accumulate or team.size())
+        self._learner, self._samples, self._held_out, self._seed = learner, samples, held_out, seed
+        self._optimiser = learner.optimiser()
+        self._state = TrainState(accumulate or distributed.world_size())
         self._best: dict[str, torch.Tensor] = {}
 
-    def train(
-        self, allowance: Allowance, choose: Callable[[float], Recipe], saved: Path
-    ) -> dict[str, Any]:
-        """Goes on from `saved` if it exists, and leaves the student with its best weights."""
-        if team.leaders(saved.exists()):
+    def train(self, allowance: Allowance, recipe: Recipe, saved: Path) -> Trained:
+        """Goes on from `saved` if it exists, and leaves the learner with its best weights."""
+        if distributed.broadcast(saved.exists()):
             self._restore(saved)
         else:
             self._check()
-        position, checked = self._position, time.monotonic()
-        already, recipe = position.done, choose(position.curve[0]["kl"])
+        state, checked = self._state, time.monotonic()
+        already = state.done
+        far = recipe.is_far(state.curve[0]["kl"])
+        loss = generalised_cross_entropy if far else kl_loss
         batches = islice(
-            endless(self._samples, self._batch_tokens, self._student.context, self._seed),
-            position.step * position.accumulate,
+            endless(self._samples, self._batch_tokens, self._learner.context, self._seed),
+            state.step * state.accumulate,
             None,
         )
         with progress("train") as advance:
-            while position.done < 1:
-                advance(position.done, self._status())
-                rate = recipe.rate_at(position.step, position.done)
-                if not self._step(list(islice(batches, position.accumulate)), recipe.loss, rate):
+            while state.done < 1:
+                advance(state.done, self._status())
+                rate = recipe.rate_at(state.step, state.done, far=far)
+                if not self._step(list(islice(batches, state.accumulate)), loss, rate):
                     note("warning: the loss is no longer finite. Keeping the best weights so far.")
                     break
-                before, done = position.done, min(allowance.used(position.tokens, already), 1)
+                before, done = state.done, min(allowance.used(state.tokens, already), 1)
                 overdue = time.monotonic() - checked > _MOST_SECONDS_UNSAVED
-                position.done, overdue = team.leaders((done, overdue))  # their clocks differ
-                if int(position.done * _CHECKS) > int(before * _CHECKS) or overdue:
+                state.done, overdue = distributed.broadcast((done, overdue))  # their clocks differ
+                if int(state.done * _CHECKS) > int(before * _CHECKS) or overdue:
                     self._check()
-                    groups = {"weights": self._student.trained, "best": self._best}
+                    groups = {"weights": self._learner.trained, "best": self._best}
                     groups["adam"] = self._optimiser.state()
-                    checkpoint.save(saved, position, groups, self._student.sharded)
+                    checkpoint.save(saved, state, groups, self._learner.sharded)
                     allowance.saved()
                     checked = time.monotonic()
             advance(1, self._status())
         self._load(self._best)
-        return {
-            "tokens": position.tokens,
-            "agreement": max(point["agreement"] for point in position.curve),
-            "flops_per_second": position.flops / max(position.stepping_seconds, 1e-9),
-            "curve": position.curve,
-        }
+        curve = list(map(CurvePoint.model_validate, state.curve))
+        return Trained(
+            tokens=state.tokens,
+            agreement=max(point.agreement for point in curve),
+            flops_per_second=state.flops / max(state.stepping_seconds, 1e-9),
+            curve=curve,
+        )
 
     @property
     def _batch_tokens(self) -> int:
         """Short text would otherwise be over before the warm-up is."""
-        short = sum(map(len, self._samples)) // (_FEWEST_STEPS * self._position.accumulate)
-        return min(self._student.batch_tokens, max(short, _LEAST_BATCH))
+        short = sum(map(len, self._samples)) // (_FEWEST_STEPS * self._state.accumulate)
+        return min(self._learner.batch_tokens, max(short, _LEAST_BATCH))
 
     def _step(self, batches: list[list[Sample]], loss: Loss, rate: float) -> bool:
-        began, position, student = time.monotonic(), self._position, self._student
-        value, flops = np.sum(team.everyones(self._learn_own(batches, loss)), 0).tolist()
+        began, state, learner = time.monotonic(), self._state, self._learner
+        value, flops = np.sum(distributed.all_gather(self._learn_own(batches, loss)), 0).tolist()
         if not math.isfinite(value):
             return False
-        for name, weight in student.trained.items():
+        for name, weight in learner.trained.items():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-            if name not in student.sharded:
-                team.average(weight.grad)
-            if team.size() != len(batches):
-                weight.grad *= team.size() / len(batches)
+            if name not in learner.sharded:
+                distributed.all_reduce_mean(weight.grad)
+            if distributed.world_size() != len(batches):
+                weight.grad *= distributed.world_size() / len(batches)
         self._optimiser.step(rate)
-        position.step += 1
-        position.tokens += sum(len(sample) for batch in batches for sample in batch)
-        position.flops += flops
-        position.stepping_seconds += time.monotonic() - began
+        state.step += 1
+        state.tokens += sum(len(sample) for batch in batches for sample in batch)
+        state.flops += flops
+        state.stepping_seconds += time.monotonic() - began
         return True
 
     def _learn_own(self, batches: list[list[Sample]], loss: Loss) -> np.ndarray:
         """The sums of loss and FLOPs over this worker's share of a step."""
-        sums, first = np.zeros(2), self._position.step * len(batches)
-        for turn in range(0, len(batches), team.size()):
-            rng = np.random.default_rng([self._seed, first + (number := turn + team.rank())])
+        sums, first = np.zeros(2), self._state.step * len(batches)
+        for turn in range(0, len(batches), distributed.world_size()):
+            rng = np.random.default_rng([self._seed, first + (number := turn + distributed.rank())])
             if number < len(batches):
-                sums += self._student.learn(batches[number], loss, rng)
+                sums += self._learner.learn(batches[number], loss, rng)
             else:  # FSDP needs every worker in every pass
-                self._student.learn(batches[0], lambda *rows: 0 * loss(*rows), rng)
+                self._learner.learn(batches[0], lambda *rows: 0 * loss(*rows), rng)
         return sums
 
     @torch.no_grad()
     def _check(self) -> None:
         """Scores the held-out answers, and keeps the weights if they are the best yet."""
-        student, agreed, losses = self._student, [], []
+        learner, agreed, losses = self._learner, [], []
         for samples in grouped(self._held_out, self._batch_tokens):
-            for logits, top, logprob in student.predictions(samples):
+            for logits, top, logprob in learner.predictions(samples):
                 agreed.append(logits.argmax(1) == top[:, 0])
-                losses.append(divergence(logits, top, logprob))
-        agreement, loss = team.leaders(
+                losses.append(kl_loss(logits, top, logprob))
+        agreement, loss = distributed.broadcast(
             [float(torch.cat(x).float().mean()) for x in (agreed, losses)]
         )
-        curve = self._position.curve
+        curve = self._state.curve
         if not math.isfinite(loss) and curve:
             return
         if all((agreement, -loss) > (point["agreement"], -point["kl"]) for point in curve):
             self._best = {
-                name: p.detach().to("cpu", copy=True) for name, p in student.trained.items()
+                name: p.detach().to("cpu", copy=True) for name, p in learner.trained.items()
             }
-        curve.append({"tokens": self._position.tokens, "agreement": agreement, "kl": loss})
+        curve.append({"tokens": self._state.tokens, "agreement": agreement, "kl": loss})
 
     @torch.no_grad()
     def _load(self, weights: dict[str, Tensor]) -> None:
-        for name, weight in self._student.trained.items():
+        for name, weight in self._learner.trained.items():
             weight.copy_(weights[name])
 
     def _restore(self, saved: Path) -> None:
-        self._position, groups = checkpoint.load(saved, self._student.sharded)
+        self._state, groups = checkpoint.load(saved, self._learner.sharded)
         self._load(groups["weights"])
         self._optimiser.restore(groups["adam"])
         self._best = {name: weight.clone() for name, weight in groups["best"].items()}
 
     def _status(self) -> str:
-        tokens, agreement = self._position.tokens, self._position.curve[-1]["agreement"]
+        tokens, agreement = self._state.tokens, self._state.curve[-1]["agreement"]
         return f"{show_count(tokens)} tokens, held-out agreement {agreement:.3f}"

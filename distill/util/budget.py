@@ -4,11 +4,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-# Shares of the budget. Pruning scales with the text, and training takes what is left.
-GENERATE_UNTIL = {"prune": 0.36, "align": 0.6, "eagle3": 0.6, "medusa": 0.65}
-# Over the text, when a run is sized by tokens.
-PASSES = {"prune": 2, "align": 2, "eagle3": 4, "medusa": 3}
-
 _MEASURING_STEPS = 4000
 
 

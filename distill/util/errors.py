@@ -20,6 +20,16 @@ class Unsupported(DistillError):
     """A model that llama.cpp may run, but that we can't take apart."""
 
 
+class WrongTarget(DistillError):
+    """A head was given a target that it was not trained for."""
+
+    def __init__(self, target: object, head: object, problems: list[str]) -> None:
+        super().__init__(
+            f"{head} can't draft for {target}: {'; '.join(problems)}.\n"
+            "A head serves only its own target. Make a draft for this one with: distill run"
+        )
+
+
 class DoesNotFit(DistillError):
     def __init__(self, plan: dict[str, Any]) -> None:
         ways = "".join(f"\n  - {way}" for way in plan["ways_out"])

@@ -4,35 +4,12 @@ import ctypes
 import os
 import platform
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from distill.util.errors import DistillError
 from distill.util.units import show_bytes
-
-DEVICES = ("auto", "cpu", "cuda", "mps")
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where models run. Unset layer counts follow `device`: all of them, unless it is the CPU."""
-
-    device: str = "auto"
-    threads: int | None = None
-    gpu_layers: int | None = None
-    draft_gpu_layers: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.device not in DEVICES:
-            raise DistillError(f"--device {self.device} is unknown. Use {', '.join(DEVICES)}.")
-        if self.threads is not None and not 1 <= self.threads <= 512:
-            raise DistillError(f"--threads is {self.threads}. Give a number from 1 to 512.")
-
-    @property
-    def thread_count(self) -> int:
-        return self.threads or cores()
 
 
 def under_torchrun() -> bool:

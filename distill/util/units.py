@@ -41,6 +41,10 @@ def show_bytes(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
+def show_shares(shares: dict[str, float]) -> str:
+    return ", ".join(f"{share:.0%} {name}" for name, share in shares.items())
+
+
 def show_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:

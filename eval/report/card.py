@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from distill.eval.figures import Report
 from distill.eval.report import tables, verdict
+from distill.formats.report import Report
 from distill.models.hub import hub_id
 from distill.util.files import write_text
 from distill.util.progress import note, printable
@@ -17,15 +17,16 @@ def write_card(path: Path, report: Report, licence: str | None) -> None:
     if path.exists() and _MARK.encode() not in path.read_bytes():
         note(f"{path} is not as we wrote it, so it is left alone.")
         return
-    name, own = report["run"]["name"], report["drafts"][0]
+    assert report.run
+    name, own = report.run.name, report.drafts[0]
     header = {
         "base_model": hub_id(name),
         "license": licence,
         "tags": ["gguf", "speculative-decoding", "draft-model"],
     }
     terms = f"is under the licence {_text(licence)}" if licence else "states no licence"
-    runs = "and in stock" if "llama-server" in own["commands"] else "but not in stock"
-    commands = printable("\n".join(own["commands"].values())).split("\n")
+    runs = "and in stock" if "llama-server" in own.commands else "but not in stock"
+    commands = printable("\n".join(own.commands.values())).split("\n")
     blocks = [
         "\n".join(["---", *(f"{k}: {json.dumps(v)}" for k, v in header.items() if v), "---"]),
         _MARK,

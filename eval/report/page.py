@@ -5,9 +5,10 @@ from pathlib import Path
 
 import jinja2
 
-from distill.eval.figures import Report
 from distill.eval.report import plan_tables, plots, tables, verdict
 from distill.eval.report.plots import Axis, Plot
+from distill.formats.report import Report
+from distill.formats.run import Stages
 from distill.util.errors import DistillError
 from distill.util.files import write_text
 from distill.util.units import show_count
@@ -26,17 +27,16 @@ def write_page(report: Report, path: Path) -> None:
     )
     environment.filters["tick"] = lambda value: show_count(value) if value >= 1000 else f"{value:g}"
     template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
-    drafts, stages = report["drafts"], report.get("run", {}).get("stages", {})
-    by_position = {d["name"]: list(enumerate(d["acceptance_by_position"], 1)) for d in drafts}
-    curve = [
-        (point["tokens"], point["agreement"]) for point in stages.get("train", {}).get("curve", [])
-    ]
-    layers = list(enumerate(stages.get("prune", {}).get("layer_importance", [])))
-    run = report.get("run", {})
-    by_text = [(done["teacher_tokens"], done["agreement"]) for done in run.get("rounds", [])]
-    if by_text:
-        by_text.append((stages["generate"]["tokens"], stages["train"]["agreement"]))
-    fastest = max(min(d["speedup_ci95"][1], 1.5 * d["speedup"]) for d in drafts)
+    drafts = report.drafts
+    stages = report.run.stages if report.run else Stages()
+    by_position = {d.name: list(enumerate(d.acceptance_by_position, 1)) for d in drafts}
+    curve = [(p.tokens, p.agreement) for p in stages.train.curve] if stages.train else []
+    layers = list(enumerate(stages.prune.layer_importance)) if stages.prune else []
+    by_text = []
+    if report.run and report.run.rounds and stages.generate and stages.train:
+        by_text = [(done.teacher_tokens, done.agreement) for done in report.run.rounds]
+        by_text.append((stages.generate.tokens, stages.train.agreement))
+    fastest = max(min(d.speedup_ci95[1], 1.5 * d.speedup) for d in drafts)
     page = template.render(
         report=report,
         verdict=verdict,
@@ -47,7 +47,7 @@ def write_page(report: Report, path: Path) -> None:
         acceptance=Plot.of(by_position, 10) if any(by_position.values()) else None,
         curve=Plot.of({"": curve}) if curve else None,
         by_text=Plot.of({"": by_text}) if by_text else None,
-        plan=run.get("plan"),
+        plan=report.run and report.run.plan,
         layers=Plot.of({"": layers}, 10) if layers else None,
     )
     write_text(path, page)

@@ -1,63 +1,66 @@
 """A plan's tables as rows of text."""
 
-from distill.eval.figures import Report
 from distill.eval.report.tables import Rows
+from distill.formats.plan import Plan, RunPrediction, StageNeeds
 from distill.util.units import show_bytes, show_count, show_duration
 
 _BASES = {"measured": "a measured rate", "estimated": "an estimate", "budget": "the budget"}
 
 
-def candidates_table(plan: Report) -> Rows:
+def candidates_table(plan: Plan) -> Rows:
     rows = [["method", "from", "parameters", "type", "cost", "agree", "length", "speed-up", "fits"]]
-    for row in plan["candidates"]:
+    for row in plan.candidates:
         rows.append([
-            row["method"],
-            row["source"],
-            show_count(row["student"]["parameters"]),
-            row["quant"],
-            f"{row['cost']:.2f}",
-            f"{row['agreement']:.2f}",
-            str(row["draft_length"]),
-            f"{row['speedup']:.2f}x",
-            "no" if row.get("reasons") else "yes",
+            row.method,
+            row.source,
+            show_count(row.student.parameters),
+            row.quant,
+            f"{row.cost:.2f}",
+            f"{row.agreement:.2f}",
+            str(row.draft_length),
+            f"{row.speedup:.2f}x",
+            "no" if isinstance(row, RunPrediction) and row.reasons else "yes",
         ])  # fmt: skip
-    return [*rows, ["lookup", *[""] * 6, f"{plan['lookup_speedup']:.2f}x", "yes"]]
+    return [*rows, ["lookup", *[""] * 6, f"{plan.lookup_speedup:.2f}x", "yes"]]
 
 
-def conditions(plan: Report) -> str:
-    machine = plan["machine"]
-    source = "timed on" if machine.get("measured", True) else "estimated from the data sheet of"
+def conditions(plan: Plan) -> str:
+    machine = plan.machine
+    source = "timed on" if machine.measured else "estimated from the data sheet of"
     return (
-        f"Cost is one guess, in target steps, {source} {machine['cpu']}. Plain decoding gives "
-        f"{machine['plain_tokens_per_second']:.1f} tokens a second there, and a free, perfect "
-        f"draft {machine['ceiling']:.1f}x that. Agreement is an estimate from other models' runs."
+        f"Cost is one guess, in target steps, {source} {machine.cpu}. Plain decoding gives "
+        f"{machine.plain_tokens_per_second:.1f} tokens a second there, and a free, perfect "
+        f"draft {machine.ceiling:.1f}x that. Agreement is an estimate from other models' runs."
     )
 
 
-def stages_table(plan: Report) -> Rows:
+def stages_table(plan: Plan) -> Rows:
     sizes = {"memory_bytes": "memory", "gpu_bytes": "each GPU", "disk_bytes": "disk"}
-    sizes = {key: title for key, title in sizes.items() if plan[key]}
+    sizes = {key: title for key, title in sizes.items() if getattr(plan, key)}
     rows = [["stage", *sizes.values(), "tokens", "time", "time is from"]]
-    whole: Report = plan | {"stage": "in all", "tokens": 0, "basis": ""}
-    for stage in (*plan["stages"], whole):
-        timed = stage["stage"] != "download"
-        rows.append([
-            stage["stage"],
-            *(show_bytes(stage[key]) if stage[key] else "" for key in sizes),
-            show_count(stage["tokens"]) if stage["tokens"] else "",
-            show_duration(stage["seconds"]) if timed else "",
-            _BASES.get(stage["basis"], "") if timed else "",
-        ])  # fmt: skip
+
+    def size_cells(needs: Plan | StageNeeds) -> list[str]:
+        return [show_bytes(size) if (size := getattr(needs, key)) else "" for key in sizes]
+
+    for stage in plan.stages:
+        tokens = show_count(stage.tokens) if stage.tokens else ""
+        time = (
+            [show_duration(stage.seconds), _BASES[stage.basis]]
+            if stage.stage != "download"
+            else ["", ""]
+        )
+        rows.append([stage.stage, *size_cells(stage), tokens, *time])
+    rows.append(["in all", *size_cells(plan), "", show_duration(plan.seconds), ""])
     return rows
 
 
-def stages_conditions(plan: Report) -> str:
-    machine = plan["machine"]
+def stages_conditions(plan: Plan) -> str:
+    machine = plan.machine
     unknown = (
-        f" This is for {machine['workers']} workers. Compare memory and disk with your machine's."
+        f" This is for {machine.workers} workers. Compare memory and disk with your machine's."
     )
     return (
         "Memory and disk are estimates of each stage's peak, and disk counts what earlier stages "
-        f"left. The cache is {show_bytes(plan['cache_bytes'])} of it, and stops at "
-        f"{show_bytes(plan['cache_limit_bytes'])}." + ("" if machine["measured"] else unknown)
+        f"left. The cache is {show_bytes(plan.cache_bytes)} of it, and stops at "
+        f"{show_bytes(plan.cache_limit_bytes)}." + ("" if machine.measured else unknown)
     )

@@ -1,121 +1,98 @@
 """The report's tables as rows of text, for the terminal and the page alike."""
 
-from typing import Any
-
-from distill.eval.figures import Report
-from distill.util.units import show_count, show_duration
+from distill.formats.record import ShapeSummary
+from distill.formats.report import BreakEven, Report
+from distill.util.units import show_count, show_duration, show_shares
 
 Rows = list[list[str]]  # the first is the header
 
 
 def drafts_table(report: Report) -> Rows:
-    header = [
-        "draft",
-        "length",
-        "agree",
-        "accept",
-        "breaks even at",
-        "per step",
-        "tokens/s",
-        "speed-up",
-        "95% interval",
-        "same",
-    ]
-    speed = f"{report['plain']['tokens_per_second']:.1f}"
+    header = ["draft", "length", "agree", "accept", "breaks even at", "per step", "tokens/s"]
+    header += ["speed-up", "95% interval", "same"]
+    speed = f"{report.plain.tokens_per_second:.1f}"
     rows = [header, ["none", "", "", "", "", "1.00", speed, "1.00x", "", ""]]
-    for draft in report["drafts"]:
+    for draft in report.drafts:
         rows.append([
-            draft["name"],
-            str(draft["draft_max"] or "auto"),
-            *(f"{draft[name]:.2f}" for name in ("agreement", "acceptance")),
-            _break_even(draft.get("break_even")),
-            f"{draft['tokens_per_step']:.2f}",
-            f"{draft['tokens_per_second']:.1f}",
-            f"{draft['speedup']:.2f}x",
-            "{:.2f}-{:.2f}".format(*draft["speedup_ci95"]),
-            "" if draft["identical"] is None else f"{draft['identical']:.0%}",
+            draft.name,
+            str(draft.draft_max or "auto"),
+            f"{draft.agreement:.2f}",
+            f"{draft.acceptance:.2f}",
+            _break_even(draft.break_even),
+            f"{draft.tokens_per_step:.2f}",
+            f"{draft.tokens_per_second:.1f}",
+            f"{draft.speedup:.2f}x",
+            "{:.2f}-{:.2f}".format(*draft.speedup_ci95),
+            "" if draft.identical is None else f"{draft.identical:.0%}",
         ])  # fmt: skip
     return rows
 
 
-def _break_even(point: dict[str, float] | None) -> str:
+def _break_even(point: BreakEven | None) -> str:
     if not point:
         return ""
-    return "never" if point["acceptance"] > 1 else "{acceptance:.2f} of {length}".format(**point)
+    return "never" if point.acceptance > 1 else f"{point.acceptance:.2f} of {point.length}"
 
 
 def categories_table(report: Report) -> Rows:
-    drafts = report["drafts"]
-    rows = [["category", "prompts", *(draft["name"] for draft in drafts)]]
-    for name, first in drafts[0]["by_category"].items():
-        cells = (
-            "{speedup:.2f}x ({agreement:.2f})".format(**d["by_category"][name]) for d in drafts
-        )
-        rows.append([name, str(first["prompts"]), *cells])
+    drafts = report.drafts
+    rows = [["category", "prompts", *(draft.name for draft in drafts)]]
+    for name, first in drafts[0].by_category.items():
+        figures = (draft.by_category[name] for draft in drafts)
+        cells = (f"{own.speedup:.2f}x ({own.agreement:.2f})" for own in figures)
+        rows.append([name, str(first.prompts), *cells])
     return rows
 
 
 def conditions(report: Report) -> str:
-    machine, plain = report["machine"], report["plain"]
-    sampling = f"temperature {report['temperature']:g}" if report["temperature"] else "greedy"
-    offload = f", GPU layers {machine['gpu_layers']}" if machine["gpu_layers"] else ""
+    machine, plain = report.machine, report.plain
+    sampling = f"temperature {report.temperature:g}" if report.temperature else "greedy"
+    offload = f", GPU layers {machine.gpu_layers}" if machine.gpu_layers else ""
     bound = ""
-    if "ceiling" in machine:
-        bound = f"A free, perfect draft would give {machine['ceiling']:.1f}x here. "
+    if machine.ceiling:
+        bound = f"A free, perfect draft would give {machine.ceiling:.1f}x here. "
     return (
-        f"{report['prompts']} prompts, up to {report['max_tokens']} tokens each, {sampling}, on "
-        f"{machine['cpu']} ({machine['threads']} threads{offload}). {bound}"
+        f"{report.prompts} prompts, up to {report.max_tokens} tokens each, {sampling}, on "
+        f"{machine.cpu} ({machine.threads} threads{offload}). {bound}"
         "Speeds leave out the prompt: "
-        f"the first token takes {plain['prompt_seconds'] / report['prompts']:.2f}s with no draft, "
+        f"the first token takes {plain.prompt_seconds / report.prompts:.2f}s with no draft, "
         + ", ".join(
-            f"{d['prompt_seconds'] / report['prompts']:.2f}s with {d['name']}"
-            for d in report["drafts"]
+            f"{d.prompt_seconds / report.prompts:.2f}s with {d.name}" for d in report.drafts
         )
         + "."
     )
 
 
-def shape_line(shape: dict[str, int]) -> str:
+def shape_line(shape: ShapeSummary) -> str:
     return (
-        f"{show_count(shape['parameters'])} parameters: {shape['layers']} layers, width "
-        f"{shape['hidden']}, heads {shape['heads']}/{shape['kv_heads']}, FFN {shape['ffn']}"
+        f"{show_count(shape.parameters)} parameters: {shape.layers} layers, width "
+        f"{shape.hidden}, heads {shape.heads}/{shape.kv_heads}, FFN {shape.ffn}"
     )
 
 
 def run_card(report: Report) -> Rows:
     """How the run's draft was made, as label and value."""
-    run = report["run"]
-
-    generate, train = run["stages"]["generate"], run["stages"]["train"]
-    types = ", ".join(
-        f"{share:.0%} {kind}" for kind, share in run["stages"]["export"]["types"].items()
-    )
-    times = ", ".join(
-        f"{name} {show_duration(stage['seconds'])}" for name, stage in run["stages"].items()
-    )
-    if trimmed := run["stages"]["export"].get("head_tokens"):
+    run = report.run
+    assert run and run.stages.generate and run.stages.train and run.stages.export
+    text = run.stages.generate
+    train = run.stages.train
+    types = show_shares(run.stages.export.types)
+    if trimmed := run.stages.export.head_tokens:
         types += f"; head trimmed to {show_count(trimmed)} tokens in our decoder"
-    own, plan = report["drafts"][0], run.get("plan")
-    predicted = plan and (
-        f"{plan['speedup']:.2f}x at agreement {plan['agreement']:.2f}; "
-        f"measured {own['speedup']:.2f}x at {own['agreement']:.2f}"
-    )
-    rows: list[list[Any]] = [
-        ["teacher", shape_line(run["teacher"])],
-        ["method", run["method"] + (f", from {plan['source']}" if plan else "")],
-        ["student", f"{shape_line(run['student'])}; {types}"],
-        [
-            "text",
-            f"{show_count(generate['tokens'])} tokens, "
-            f"{generate['tokens_per_second']:.0f} a second on {generate['engine']}",
-        ],
-        [
-            "training",
-            f"{show_count(train['tokens'])} tokens; held-out agreement "
-            f"{train['curve'][0]['agreement']:.3f} to {train['agreement']:.3f}",
-        ],
-        ["time", f"{show_duration(run['seconds'])} ({times})"],
-        ["predicted", predicted],
-        ["prompts", "held-out rows of --data" if run.get("prompts") == "data" else None],
-    ]
-    return [[label, value] for label, value in rows if value]
+    times = (f"{name} {show_duration(stage.seconds)}" for name, stage in run.stages.done.items())
+    own = report.drafts[0]
+    rows = {
+        "teacher": shape_line(run.teacher),
+        "method": f"{run.method}, from {run.plan.source}",
+        "student": f"{shape_line(run.student)}; {types}",
+        "text": f"{show_count(text.tokens)} tokens, "
+        f"{text.tokens_per_second:.0f} a second on {text.engine}",
+        "training": f"{show_count(train.tokens)} tokens; held-out agreement "
+        f"{train.curve[0].agreement:.3f} to {train.agreement:.3f}",
+        "time": f"{show_duration(run.seconds)} ({', '.join(times)})",
+        "predicted": f"{run.plan.speedup:.2f}x at agreement {run.plan.agreement:.2f}; "
+        f"measured {own.speedup:.2f}x at {own.agreement:.2f}",
+    }
+    if run.prompts == "data":
+        rows["prompts"] = "held-out rows of --data"
+    return [[label, value] for label, value in rows.items()]

@@ -13,20 +13,20 @@ from jinja2.sandbox import SecurityError
 
 import distill
 from distill.eval.report.card import write_card
+from distill.formats.report import Report
 from distill.llamacpp import Model
 from distill.llamacpp.sandbox import Sandbox
 from distill.llamacpp.template import Template
 from distill.llamacpp.vocab import Vocabulary, mismatches, source_rows
-from distill.methods.files import licence_of
-from distill.models.weights import Weights
+from distill.models.weights import Weights, licence_of
 from distill.util.units import parse_count, parse_duration, parse_size
 from tests import odd
 
 CAPPED = """
 import resource, sys, psutil, distill
 from pathlib import Path
-from distill.prompts import read_prompts
-from distill.weights import Weights
+from distill.data.prompts import read_prompts
+from distill.models.weights import Weights
 room = psutil.Process().memory_info().data + (300 << 20)
 resource.setrlimit(resource.RLIMIT_DATA, (room, room))
 for path in map(Path, sys.argv[1:]):
@@ -106,7 +106,7 @@ def test_the_model_card_names_the_target_its_licence_and_the_figures(gguf_of, tm
     assert 'license: "mit"' in card and f"{report['drafts'][0]['speedup']:.2f}x" in card
     assert r"\<img src=x\>\[a\](b)\|" in prose and "/<img" not in prose and "\x1b" not in card
     report["run"]["name"] = "smollm2-360m"
-    write_card(tmp_path / "other.md", report, None)
+    write_card(tmp_path / "other.md", Report.model_validate(report), None)
     assert (
         'base_model: "HuggingFaceTB/SmolLM2-360M-Instruct"' in (tmp_path / "other.md").read_text()
     )

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import distill
-from distill.cotrain.lessons import lessons_of
+from distill.cotrain.samples import samples_of
 from tests import tiny
 
 ROWS = [
@@ -27,7 +27,7 @@ def fine_tune(target, out, *callbacks, resume=None):
     return model.eval()
 
 
-def divergence(target, folder):
+def kl_loss(target, folder):
     tokens = ROWS[0]["input_ids"]
     wanted = target(torch.tensor([tokens])).logits[0].detach().log_softmax(1)
     own = torch.tensor(tiny.transformers_logits(folder, tokens)).log_softmax(1)
@@ -40,7 +40,7 @@ def test_the_callback_changes_nothing_resumes_and_ends_in_a_draft(folder_of, tmp
     beside = fine_tune(target, out := tmp_path / "beside", callback := distill.DraftCallback(draft))
     assert all(map(torch.equal, alone.parameters(), beside.parameters()))
     assert callback.seconds > 0 and not beside._forward_hooks
-    assert divergence(beside, out / "draft") < 0.99 * divergence(beside, draft)
+    assert kl_loss(beside, out / "draft") < 0.99 * kl_loss(beside, draft)
     distill.export_gguf(out / "draft", exported := tmp_path / "draft.gguf")
     assert distill.check_draft(target, exported)["compatible"]
 
@@ -77,10 +77,10 @@ def test_padding_prompts_and_packing_are_left_out_of_the_loss():
     tokens = torch.arange(10, 17)[None]
     padded = {"attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1, 0]])}
     padded["labels"] = torch.tensor([[-100, -100, -100, -100, 14, 15, 16]])
-    (sample,) = lessons_of({"input_ids": tokens, **padded}, logits, 64)
+    (sample,) = samples_of({"input_ids": tokens, **padded}, logits, 64)
     assert sample["token"].tolist() == [12, 13, 14] and sample["role"].tolist() == [0, 2, 2]
     assert sample["top"][1:, 0].tolist() == [3, 4]
     packed = {"input_ids": tokens, "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]])}
-    assert [s["token"].tolist() for s in lessons_of(packed, logits, 64)] == [[10, 11], [13, 14, 15]]
+    assert [s["token"].tolist() for s in samples_of(packed, logits, 64)] == [[10, 11], [13, 14, 15]]
     with pytest.raises(distill.DistillError, match="fused loss"):
-        lessons_of(packed, None, 64)
+        samples_of(packed, None, 64)

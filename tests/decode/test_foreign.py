@@ -9,22 +9,24 @@ from tokenizers import Tokenizer
 import distill
 from distill.decode.drafters.translation import Translation
 from distill.decode.sampling import Sampler
+from distill.export.cached import as_gguf
+from distill.export.tokenizer import tokenizer_of
 from distill.export.transplant import Transplant
-from distill.llamacpp import Context, Model, Spelling
-from distill.methods.files import as_gguf, tokenizer_of
-from distill.methods.loading import drafter_for
-from distill.pipeline import train as stage
+from distill.llamacpp import Context, Model
+from distill.llamacpp.token_bytes import TokenBytes
+from distill.methods.drafting import drafter_for
+from distill.train import checkpoint
 from tests import tiny
 
 
 @pytest.fixture(scope="module")
 def real(pretrained):
-    return [Spelling(tokenizer_of(pretrained(name))) for name in ("smollm2-135m", "distilgpt2")]
+    return [TokenBytes(tokenizer_of(pretrained(name))) for name in ("smollm2-135m", "distilgpt2")]
 
 
 @pytest.fixture(scope="module")
 def small(gguf_of):
-    return [Spelling(Model(gguf_of(foreign=foreign))) for foreign in (False, True)]
+    return [TokenBytes(Model(gguf_of(foreign=foreign))) for foreign in (False, True)]
 
 
 def spelt(spelling, tokens):
@@ -86,7 +88,7 @@ def test_shared_tokens_are_copied_and_the_rest_built_from_pieces(small):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_a_transplant_is_accepted_and_healed(folder_of, gguf_of, tmp_path, monkeypatch, kind):
+def test_a_transplant_is_accepted_and_healed(folder_of, gguf_of, tmp_path, kind):
     small, fixed = folder_of(kind, foreign=True, **{"num_hidden_layers": 2}), tmp_path / "t.gguf"
     assert not distill.check_draft(gguf_of(), small)["compatible"]
     distill.export_gguf(small, fixed, match=gguf_of(), quant="F32")
@@ -97,11 +99,10 @@ def test_a_transplant_is_accepted_and_healed(folder_of, gguf_of, tmp_path, monke
     assert tiny.error(tiny.llamacpp_logits(fixed, shared[5:45].tolist())[:, shared], before) < 0.01
 
     student, out = fixed if kind == "gpt2" else small, tmp_path / "run"
-    frozen, make = [], stage.Student
-    monkeypatch.setattr(stage, "Student", lambda *given: frozen.append(given[2]) or make(*given))
     run = distill.run(gguf_of(), student=student, tokens="3k", out=out, until="train")["run"]
     assert (
         tiny.error(tiny.transformers_logits(out / "untrained"), tiny.llamacpp_logits(fixed)) < 0.01
     )
     assert run["stages"]["train"]["curve"][-1]["kl"] < run["stages"]["train"]["curve"][0]["kl"]
-    assert frozen == [0]  # unlike aligning, healing trains every layer
+    trained = checkpoint.load(out / "checkpoint.safetensors", set())[1]["weights"]
+    assert any(".0." in name for name in trained)  # Unlike aligning, healing trains every layer.

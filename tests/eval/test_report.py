@@ -3,6 +3,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace as Fields
 
 import numpy as np
 import pytest
@@ -10,11 +11,13 @@ from scipy import stats
 
 import distill
 from distill.data.prompts import Prompt
-from distill.eval.figures import best_draft, interval, loops
-from distill.eval.measure import Trial, measure
+from distill.decode.cost import best_length
+from distill.decode.speculation import Speculation
+from distill.eval.figures import best_draft, draft_figures, interval, loops
+from distill.eval.measure import EvalConfig, measure
+from distill.eval.race import Answer, Lap, Round
 from distill.eval.report.verdict import verdict
-from distill.eval.stock_estimate import best_length
-from distill.util.machine import Placement
+from distill.llamacpp import place
 
 
 def test_eval_gives_the_figures_and_keeps_text_as_text(gguf_of, tmp_path, command):
@@ -32,7 +35,7 @@ def test_eval_gives_the_figures_and_keeps_text_as_text(gguf_of, tmp_path, comman
     assert twin["speedup"] == pytest.approx(
         twin["tokens_per_second"] / report["plain"]["tokens_per_second"]
     )
-    assert twin["speedup_ci95"][0] <= twin["speedup"] <= twin["speedup_ci95"][1]
+    assert twin["speedup_ci95"][0] < twin["speedup_ci95"][1]
     assert [c["prompts"] for c in twin["by_category"].values()] == [2, 2]
     assert str(name) in shlex.split(twin["commands"]["llama-server"])
     page = (tmp_path / "r.html").read_text()
@@ -65,9 +68,26 @@ def test_the_interval_of_a_mean_is_students(count):
     assert interval(rows, lambda sums: sums[0] / sums[1]) == pytest.approx(expected, abs=0.01)
 
 
+def test_the_speed_ups_interval_covers_the_true_one_19_times_in_20():
+    """The draft is twice as fast, on prompts of unlike speed whose timings are noisy."""
+    rng, covered = np.random.default_rng(0), []
+
+    def answer(seconds):
+        return Answer([], Speculation(tokens=50, seconds=seconds * rng.lognormal(0, 0.1)))
+
+    for _ in range(400):
+        rounds = [
+            Round("all", 9, 0, answer(slow), [Lap(answer(slow / 2), np.ones(1), None)], 0)
+            for slow in rng.uniform(1, 3, 8)
+        ]
+        low, high = draft_figures(rounds, 0, greedy=True).speedup_ci95
+        covered.append(low < 2 < high)
+    assert 0.92 < np.mean(covered) < 0.98
+
+
 def test_best_goes_by_time_beyond_the_noise():
     def draft(name, speedup, low, prompts=9):
-        return {"name": name, "speedup": speedup, "speedup_ci95": [low, 9], "prompts": prompts}
+        return Fields(name=name, speedup=speedup, speedup_ci95=[low, 9], prompts=prompts)
 
     assert best_draft([draft("noisy", 1.5, 0.9), draft("sure", 1.2, 1.1)]) == "sure"
     assert best_draft([draft("slow", 0.7, 0.6), draft("once", 2, 2, prompts=1)]) is None
@@ -90,16 +110,16 @@ def test_llama_server_gets_the_length_that_its_own_costs_favour(draft, agreement
     [(1.8, [1.5, 2.1], "Use d:"), (1.8, [0, 8.5], "too few"), (1.04, [0.9, 1.2], "Use no draft")],
 )
 def test_a_large_gain_on_few_prompts_is_not_called_a_loss(speedup, interval, words):
-    draft = {"name": "d", "prompts": 2, "speedup": speedup, "speedup_ci95": interval}
-    report = {"plain": {"tokens_per_second": 5}, "drafts": [draft | {"tokens_per_second": 9}]}
-    assert words in verdict(report | {"best": best_draft([draft])})
+    draft = Fields(name="d", prompts=2, speedup=speedup, speedup_ci95=interval, tokens_per_second=9)
+    plain, best = Fields(tokens_per_second=5), best_draft([draft])
+    assert words in verdict(Fields(plain=plain, drafts=[draft], best=best, run=None))
 
 
 @pytest.mark.parametrize("seconds, prompts, tokens", [(0, 4, 24), (1e4, 6, 40), (None, 6, 40)])
 def test_short_of_time_answers_shrink_and_some_prompts_stay(gguf_of, seconds, prompts, tokens):
     questions, trial = (
         [Prompt([{"role": "user", "content": f"Count to {n}"}]) for n in range(6)],
-        Trial(max_tokens=40),
+        EvalConfig(max_tokens=40),
     )
-    report = measure(("t", gguf_of()), {"lookup": "lookup"}, questions, trial, Placement(), seconds)
-    assert (report["prompts"], report["max_tokens"]) == (prompts, tokens)
+    report = measure(("t", gguf_of()), {"lookup": "lookup"}, questions, trial, place(), seconds)
+    assert (report.prompts, report.max_tokens) == (prompts, tokens)

@@ -8,9 +8,9 @@ from gguf import GGUFValue, GGUFValueType
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 import distill
-from distill.export.convert import convert, vocabulary_keys
+from distill.export.convert import convert
 from distill.export.hf_tokenizer import write_tokenizer
-from distill.export.tokenizer import load_vocabulary, tokenizer_keys
+from distill.export.tokenizer import load_vocabulary, tokenizer_keys, vocabulary_keys
 from distill.llamacpp import Model
 from tests import tiny
 

@@ -14,9 +14,10 @@ from safetensors.torch import load_file, save_file
 import distill
 from distill.formats.gguf_file import GGUFFile
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-SOURCE = Path(
-    os.environ.get("LLAMA_CPP_SOURCE") or CACHE / "llama-server-0.3.38/source/vendor/llama.cpp"
+SOURCE = Path(os.environ.get("LLAMA_CPP_SOURCE", ""))
+
+pytestmark = pytest.mark.skipif(
+    "LLAMA_CPP_SOURCE" not in os.environ, reason="`make test` fetches llama.cpp's source for this"
 )
 
 
@@ -29,7 +30,6 @@ def without_mask_buffers(folder, copy):
     return copy
 
 
-@pytest.mark.skipif(not SOURCE.exists(), reason="set LLAMA_CPP_SOURCE to llama.cpp's source")
 @pytest.mark.parametrize("name", ["smollm2-135m", "distilgpt2"])
 def test_tensors_and_tokenizer_equal_the_upstream_converters(name, pretrained, tmp_path):
     folder, ours, theirs = pretrained(name), tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
@@ -50,7 +50,6 @@ def test_tensors_and_tokenizer_equal_the_upstream_converters(name, pretrained, t
         assert np.array_equal(tensor.data, expected[name].data.view(np.uint8)), name
 
 
-@pytest.mark.skipif(not SOURCE.exists(), reason="set LLAMA_CPP_SOURCE to llama.cpp's source")
 def test_a_head_equals_the_upstream_converters(pretrained, tmp_path):
     teacher, student = pretrained("smollm2-135m"), tmp_path / "run/student"
     distill.run(teacher, method="eagle3", tokens="1k", out=student.parent, until="train")

@@ -8,9 +8,9 @@ import torch
 
 import distill
 from distill.compute.linear import exact_linear
+from distill.export.student import write_student
 from distill.generate.engines import TorchEngine
 from distill.llamacpp import Model
-from distill.methods.files import write_student
 from distill.methods.prune.cut import cut
 from distill.models.weights import Weights
 from tests import tiny

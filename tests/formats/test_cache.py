@@ -1,35 +1,8 @@
-"""What earlier releases stored still opens."""
-
 import json
 
 import numpy as np
-import pytest
 
-import distill
 from distill.formats.cache import ROW, Cache, Role
-
-
-def test_a_format_1_run_resumes_with_its_first_command(folder_of, tmp_path, few_prompts):
-    """Its defaults were a quarter of the teacher at Q8_0, and it trained on every row of data."""
-    (data := tmp_path / "data.txt").write_text("".join(f"Name {n} rivers.\n" for n in range(20)))
-    options = {"tokens": "2k", "out": (out := tmp_path / "run"), "data": [data]}
-    distill.run(folder_of(), method="prune", until="prune", prompts=few_prompts, **options)
-    state = json.loads((out / "run.json").read_text())
-    old = {key: state[key] for key in ("settings", "fingerprints", "seconds", "stages")}
-    old["settings"]["quant"] = "Q8_0"
-    (out / "run.json").write_text(json.dumps({"format": 1, **old}))
-    index = json.loads((out / "cache/index.json").read_text())
-    del index["stride"]
-    (out / "cache/index.json").write_text(json.dumps(index | {"format": 1}))
-
-    run = distill.run(folder_of(), until="export", **options)["run"]
-    assert (run["method"], run["prompts"]) == ("prune", "other")
-    assert run["stages"]["generate"] == old["stages"]["generate"]
-    assert run["stages"]["export"]["types"].keys() == {"Q8_0"}
-
-    (out / "run.json").write_text(json.dumps({"format": 3, **old}))
-    with pytest.raises(distill.DistillError, match="Upgrade"):
-        distill.run(folder_of(), **options)
 
 
 def test_more_text_never_holds_out_what_was_trained_on(tmp_path, monkeypatch):

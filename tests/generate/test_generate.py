@@ -8,19 +8,17 @@ from scipy.special import log_softmax
 from distill import DistillError
 from distill.compute.linear import bfloat16_linear, exact_linear, int8_linear
 from distill.data.prompts import Prompt
-from distill.export.convert import vocabulary_keys
-from distill.export.tokenizer import load_vocabulary
+from distill.export.cached import as_gguf
+from distill.export.tokenizer import load_vocabulary, vocabulary_keys
 from distill.formats.cache import Cache, Role
 from distill.generate import engines, kv, spread
+from distill.generate.batch import write_batch
 from distill.generate.conversation import Write
-from distill.generate.generate import generate
-from distill.generate.wave import write_wave
-from distill.llamacpp import Model
+from distill.generate.generate import fill_cache
+from distill.llamacpp import Model, place
 from distill.llamacpp.template import Template
-from distill.methods.files import as_gguf
 from distill.models.weights import Weights
 from distill.util.budget import Allowance
-from distill.util.machine import Placement
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -78,7 +76,9 @@ def test_a_wave_keeps_transformers_distribution(
         ]
         for n, most in enumerate(turns)
     ]
-    samples = write_wave(engine, scripts, 80, frozenset(), np.random.default_rng(0), lambda _: True)
+    samples = write_batch(
+        engine, scripts, 80, frozenset(), np.random.default_rng(0), lambda _: True
+    )
     for n, (sample, most) in enumerate(zip(samples, turns, strict=True)):
         assert sample["role"].tolist() == [0] * (6 + n) + [1] * 4 + [0] * 2 + [2] * most
         expected = log_softmax(
@@ -103,13 +103,13 @@ def test_fast_products_survive_outliers(make):
 def test_the_loss_covers_only_what_a_real_teacher_wrote(pretrained, tmp_path):
     folder, messages = pretrained("smollm2-135m"), [{"role": "user", "content": "Say hello."}]
     target, cache = Model(as_gguf(folder)), Cache(tmp_path, "")
-    generate(
+    fill_cache(
         Weights(folder),
         target,
         [Prompt(messages)],
         cache,
         Allowance(tokens=500),
-        placement=Placement(),
+        placement=place(),
         seed=0,
     )
     asked, _, *self_prompted = cache.samples()
@@ -133,7 +133,7 @@ def test_the_loss_covers_only_what_a_real_teacher_wrote(pretrained, tmp_path):
 def test_the_cache_is_bounded_and_belongs_to_one_teacher(folder_of, gguf_of, tmp_path, monkeypatch):
     monkeypatch.setattr("distill.formats.cache.MOST_BYTES", 1 << 20)
     arguments = Weights(folder_of()), Model(gguf_of()), [], Cache(tmp_path, "ours")
-    generate(*arguments, Allowance(tokens=10**9), placement=Placement(), seed=0)
+    fill_cache(*arguments, Allowance(tokens=10**9), placement=place(), seed=0)
     assert 1 << 19 < sum(f.stat().st_size for f in tmp_path.glob("*.npy")) < 1.01 * (1 << 20)
     with pytest.raises(DistillError, match="another teacher"):
         Cache(tmp_path, "theirs")

@@ -6,7 +6,6 @@ import threading
 from contextlib import contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,21 +16,17 @@ from scipy.special import log_softmax
 from benchmarks.servers import serving
 from distill import DistillError
 from distill.data.prompts import Prompt
+from distill.export.tokenizer import tokenizer_of
 from distill.formats.cache import Cache, Role
 from distill.generate import client
 from distill.generate.endpoint import Endpoint
-from distill.generate.generate import generate
-from distill.llamacpp import Context, Model
-from distill.methods.files import tokenizer_of
+from distill.generate.generate import fill_cache
+from distill.llamacpp import Context, Model, place
 from distill.models.weights import Weights
 from distill.util.budget import Allowance
-from distill.util.machine import Placement
 from tests import tiny
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-LLAMA_SERVER = Path(
-    os.environ.get("LLAMA_SERVER") or CACHE / "llama-server-0.3.38/build/bin/llama-server"
-)
+LLAMA_SERVER = os.environ.get("LLAMA_SERVER")
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +96,7 @@ def mock(complete, key=None):
 
 def written(teacher, url, folder, tokens, prompts=()):
     cache, arguments = Cache(folder, ""), (Weights(teacher), tokenizer_of(teacher), list(prompts))
-    generate(*arguments, cache, Allowance(tokens=tokens), placement=Placement(), seed=0, url=url)
+    fill_cache(*arguments, cache, Allowance(tokens=tokens), placement=place(), seed=0, url=url)
     assert cache.written >= 0.6 * tokens
     return cache.samples()
 
@@ -192,7 +187,7 @@ def test_a_malformed_key_is_refused_and_not_shown(monkeypatch):
     assert "hush" not in str(refusal.value)
 
 
-@pytest.mark.skipif(not LLAMA_SERVER.exists(), reason="$LLAMA_SERVER is not built")
+@pytest.mark.skipif(not LLAMA_SERVER, reason="$LLAMA_SERVER names no llama-server")
 def test_stock_llama_server_as_the_teacher(steady_target, pretrained, tmp_path):
     split = Prompt([{"role": "user", "content": "Repeat this: fox 🦊 fox 🦊 fox 🦊 fox 🦊"}])
     with serving([LLAMA_SERVER, "-m", steady_target, "-c", 2048, "-np", 4]) as url:

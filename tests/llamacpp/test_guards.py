@@ -6,8 +6,7 @@ import pytest
 from gguf import GGUFValue, GGUFValueType
 
 from distill import DistillError
-from distill.export.convert import vocabulary_keys
-from distill.export.tokenizer import load_vocabulary
+from distill.export.tokenizer import load_vocabulary, vocabulary_keys
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import Context, Model
 from tests import odd, tiny

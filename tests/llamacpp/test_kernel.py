@@ -18,13 +18,16 @@ import distill
 from distill.data.prompts import built_in_prompts
 from distill.decode.sampling import Sampler
 from distill.eval.race import answer
+from distill.export.cached import as_gguf
+from distill.families.family import Capabilities
 from distill.formats.gguf_file import GGUFFile
-from distill.formats.gguf_writer import Pending, write_gguf
-from distill.llamacpp import Context, Model, amx, kernel, quantise
+from distill.formats.gguf_writer import LazyTensor, write_gguf
+from distill.formats.quant import QUANTS
+from distill.llamacpp import Context, Model, amx, kernel
+from distill.llamacpp.library import quantise
 from distill.llamacpp.skipping import without_layers
 from distill.llamacpp.template import Template
-from distill.methods.files import as_gguf
-from distill.methods.loading import Drafting
+from distill.methods.drafting import Drafting
 from tests import tiny
 from tests.markov import CheapCosts
 from tests.stock import StockLlama
@@ -54,14 +57,14 @@ def experts(gguf_of, tmp_path_factory):
         else:
             arrays[name] = tensor.floats()
     tensors = {
-        name: Pending(x.shape, gguf.GGMLQuantizationType.F32, lambda x=x: x.astype("f4"))
+        name: LazyTensor(x.shape, gguf.GGMLQuantizationType.F32, lambda x=x: x.astype("f4"))
         for name, x in arrays.items()
     }
     counts = {"llama.expert_count": 5, "llama.expert_used_count": 2}
     counts = {key: gguf.GGUFValue(n, gguf.GGUFValueType.UINT32) for key, n in counts.items()}
     folder = tmp_path_factory.mktemp("experts")
     write_gguf(folder / "F32.gguf", "llama", dense.metadata | counts, tensors)
-    quantise(folder / "F32.gguf", folder / "Q4_K_M.gguf", "Q4_K_M")
+    quantise(folder / "F32.gguf", folder / "Q4_K_M.gguf", QUANTS["Q4_K_M"])
     return folder / "Q4_K_M.gguf"
 
 
@@ -85,7 +88,7 @@ def logits_of(kind, path, batches, **options):
 
 
 def float32_logits(path, batches, folder):
-    quantise(path, folder / "F32.gguf", "F32")
+    quantise(path, folder / "F32.gguf", QUANTS["F32"])
     return logits_of(StockLlama, folder / "F32.gguf", batches, type_k=0, type_v=0)
 
 
@@ -165,7 +168,7 @@ def test_a_self_draft_shares_the_targets_packed_weights(gguf_of, tmp_path):
     Context(target, 64, 2).feed(TEXT[:5])
     shared = without_layers(target.file, [1], 0, tmp_path / "unused.gguf")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("distill.llamacpp.skipping._SHAREABLE", ())
+        patch.setattr("distill.llamacpp.skipping.capabilities_of", lambda _: Capabilities())
         copied = without_layers(target.file, [1], 0, tmp_path / "copy.gguf")
     assert shared.store is target.store is not copied.store
     assert np.array_equal(*(Context(m, 64, 2).feed(TEXT[:5]) for m in (shared, copied)))

@@ -16,13 +16,14 @@ from distill.decode.cost import break_even
 from distill.decode.proposers import Proposer
 from distill.decode.sampling import Sampler
 from distill.eval.race import agreement, answer
+from distill.export.cached import as_gguf
 from distill.formats.cache import Role
 from distill.formats.gguf_file import GGUFFile
 from distill.generate.engines import LlamaCppEngine, TorchEngine
 from distill.llamacpp import Context, Model
 from distill.llamacpp.skipping import without_layers
-from distill.methods.loading import Drafting, load_for
-from distill.methods.medusa.learner import MedusaStudent
+from distill.methods import METHODS
+from distill.methods.drafting import Drafting, load_for
 from distill.models.weights import Weights
 from tests import tiny
 from tests.markov import eager, pooled_p_value
@@ -89,17 +90,29 @@ def test_sampling_has_transformers_distribution(folder_of, loaded, route, monkey
     assert p_value() < 1e-4
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_first_guesses_are_accepted_as_agreement_says(loaded, route):
-    target, drafting, expected, accepted = loaded[0], loaded[1][route], 0, 0
-    for prompt in (tiny.TOKENS[:n] for n in range(5, 17)):
-        plain = answer(target, prompt, 150, GREEDY, Proposer()).tokens
+def assert_accepted_as_agreement_says(target, drafting, prompts, tokens):
+    expected, accepted = 0, 0
+    for prompt in prompts:
+        plain = answer(target, prompt, tokens, GREEDY, Proposer()).tokens
         agreed, at = agreement(target, [drafting.drafter], prompt, plain, 0)[0], 1
         while at < len(plain) - 1:
             expected, at = expected + agreed[at], at + 1 + int(agreed[at])
-        accepted += answer(target, prompt, 150, GREEDY, drafting.proposer(1)).counts.accepted
-    assert abs(accepted - expected) <= 2
-    assert expected > 5 or route == "translated"  # a random model knows no other's text
+        accepted += answer(target, prompt, tokens, GREEDY, drafting.proposer(1)).counts.accepted
+    assert expected > 5 and abs(accepted - expected) <= 2
+
+
+@pytest.mark.parametrize("route", ["self", "medusa"])
+def test_first_guesses_are_accepted_as_agreement_says(loaded, route):
+    prompts = [tiny.TOKENS[:n] for n in range(5, 17)]
+    assert_accepted_as_agreement_says(loaded[0], loaded[1][route], prompts, 150)
+
+
+def test_so_are_translated_ones(steady_target, pretrained):
+    """A random model knows no other's text, so these two are pretrained."""
+    target = Context(model := Model(steady_target), 128, 2)
+    drafting = Drafting(target, Model(as_gguf(pretrained("distilgpt2"))), 128, 2)
+    prompts = [model.tokenize("In 1984, the city's 12 oldest bridges were")]
+    assert_accepted_as_agreement_says(target, drafting, prompts, 48)
 
 
 def test_eval_and_llama_take_every_route(gguf_of, sources, few_prompts, command):
@@ -158,22 +171,20 @@ def test_the_search_finds_idle_layers_and_is_made_once(folder_of, tmp_path, monk
 def test_medusa_trains_as_it_drafts(medusa, loaded, monkeypatch):
     (target, drafting), sample = loaded, cache_of(medusa).samples()[0]
     start = next(i for i in range(len(sample)) if sample["role"][i : i + 4].all())
-    monkeypatch.setattr(
-        "distill.methods.medusa.learner.compute_dtype", lambda device: torch.float32
-    )
+    monkeypatch.setattr("distill.train.head.compute_dtype", lambda device: torch.float32)
     student, tokens = (
-        MedusaStudent(medusa / "student", torch.device("cpu")),
+        METHODS["medusa"].learner(medusa / "student", torch.device("cpu"), 0),
         sample["token"].tolist(),
     )
     every = type("Every", (), {"random": lambda self, count: np.zeros(count)})()
-    head, bias = student._tensors["head.weight"], student._tensors["head.bias"]
+    head, bias = student.tensors["head.weight"], student.tensors["head.bias"]
     target.rewind(0)
     target.feed_for_states(tokens[: start + 1])
     for number in range(3):
         hidden = student._guess([sample[start:]], number, Role.ASKED, every)[0][0].detach()
         logits = drafting["medusa"].drafter._logits(tokens, start + number + 2)
         assert (
-            tiny.error(logits[student._weights.draft_ids()], (head @ hidden + bias).numpy()) < 0.05
+            tiny.error(logits[student.weights.draft_ids()], (head @ hidden + bias).numpy()) < 0.05
         )
 
 
@@ -207,10 +218,10 @@ def test_refusals(medusa, gguf_of, tmp_path, command):
 
 def test_half_the_layers_at_80_percent_do_not_break_even_on_a_cpu():
     verify = [1 + 0.35 * drafted for drafted in range(16)]
-    assert break_even(verify, 0.5, None) == pytest.approx(
+    assert break_even(verify, 0.5, None).to_json() == pytest.approx(
         {"length": 1, "acceptance": 0.85, "agreement": 0.85}
     )
     point = break_even(verify, 0.1, 3)
-    assert point["acceptance"] == pytest.approx(0.45)
-    assert sum(point["agreement"] ** n for n in range(4)) == pytest.approx(verify[3] + 0.3, 1e-3)
-    assert break_even(verify, 1, 40)["acceptance"] > 1
+    assert point.acceptance == pytest.approx(0.45)
+    assert sum(point.agreement**n for n in range(4)) == pytest.approx(verify[3] + 0.3, 1e-3)
+    assert break_even(verify, 1, 40).acceptance > 1

@@ -107,8 +107,10 @@ def test_a_family_that_cannot_be_cut_still_gets_a_student(
     options = {"tokens": "2k", "out": tmp_path / "run", "prompts": few_prompts, "quant": "Q8_0"}
     curve = distill.run(target, student=small, **options)["run"]["stages"]["train"]["curve"]
     assert curve[-1]["kl"] < curve[0]["kl"]
-    drafted = greedy_chat(target, draft=tmp_path / "run/draft.gguf", draft_max=3)
-    assert drafted["messages"] == greedy_chat(target, draft="self")["messages"]
+    for draft in (tmp_path / "run/draft.gguf", "self"):
+        drafted = greedy_chat(target, draft=draft, draft_max=3)
+        assert drafted["messages"] == greedy_chat(target)["messages"]
+        assert drafted["timings"][0]["draft_n"] > 0
 
 
 def test_a_mixture_of_experts_is_planned_by_its_active_parameters(gguf_of, tmp_path):

@@ -10,15 +10,16 @@ import sys
 import pytest
 
 import distill
-from distill.generate import plan
+from distill.generate import capacity
 from distill.util.timed_choices import remembered
 from tests.runs import interrupt_training
 
 # Dies at the n-th time that a file is about to take its place, which is the worst moment.
 KILLED = """
 import os, pathlib, signal, sys
-from distill import cli, plan
-plan.sequences_at_once = lambda *_: 4
+from distill import cli
+from distill.generate import capacity
+capacity.sequences_at_once = lambda *_: 4
 name, left, replace = sys.argv.pop(1), [int(sys.argv.pop(1))], pathlib.Path.replace
 def dying(path, target):
     left[0] -= pathlib.Path(target).name == name
@@ -33,7 +34,7 @@ def arguments(gguf_of, tmp_path_factory):
     (prompts := tmp_path_factory.mktemp("prompts") / "p.txt").write_text("One.\nTwo.\n")
     options = ["--size", "50%", "--tokens", "4k", "--quant", "Q8_0", "--prompts", prompts]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "sequences_at_once", lambda *_: 4)  # for several shards
+        patch.setattr(capacity, "sequences_at_once", lambda *_: 4)  # for several shards
         yield ["run", "--teacher", gguf_of(), *options, "--out"]
 
 

@@ -4,7 +4,9 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from filelock import FileLock
+from transformers import AutoModelForCausalLM
 
 import distill
 from distill.data.prompts import read_prompts
@@ -12,8 +14,9 @@ from distill.data.split import hold_out
 from distill.formats.rundir import RunDir
 from distill.llamacpp import Model
 from distill.models.weights import Weights
-from distill.train import recipe
-from distill.train.loss import divergence
+from distill.train import checkpoint
+from distill.train.batches import Batch
+from distill.train.loss import kl_loss
 from tests import tiny
 from tests.runs import cache_of, interrupt_training
 
@@ -60,21 +63,46 @@ def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, co
     assert rounded.sum() > 0.85 * unrounded.sum() > 30
 
 
+@torch.no_grad()
+def kl_from_the_cache(model, samples):
+    total = 0
+    for sample in samples:
+        batch = Batch.of([sample], torch.device("cpu"))
+        logits = model(batch.tokens).logits[batch.has_loss]
+        total += float(kl_loss(logits, batch.top, batch.logprob).sum())
+    return total
+
+
 @pytest.mark.parametrize("kind", ["llama3", "qwen2", "qwen3", "falcon-7b", "falcon-40b", "gpt2"])
 def test_a_quantised_gguf_alone_is_enough(gguf_of, tmp_path, few_prompts, kind):
     teacher = gguf_of(kind, quant="Q8_0", template=None if kind == "gpt2" else tiny.CHATML)
-    report = distill.run(
-        teacher, size="30%", tokens="3k", out=tmp_path / "run", prompts=few_prompts, quant="Q4_0"
+    options = {"size": "30%", "tokens": "3k", "prompts": few_prompts, "quant": "Q4_0"}
+    distill.run(teacher, out=(out := tmp_path / "run"), until="train", **options)
+    # These few steps teach little about held-out text, but must fit the text that they saw.
+    model, samples = (
+        AutoModelForCausalLM.from_pretrained(out / "untrained"),
+        cache_of(out).split()[0],
     )
-    curve = report["run"]["stages"]["train"]["curve"]
-    # Some start so near their random teacher that these few steps only add noise.
-    assert curve[-1]["kl"] < max(curve[0]["kl"], 0.03)
+    before = kl_from_the_cache(model, samples)
+    trained = checkpoint.load(out / "checkpoint.safetensors", set())[1]["weights"]
+    assert not model.load_state_dict(trained, strict=False).unexpected_keys
+    assert kl_from_the_cache(model, samples) < 0.98 * before
+    report = distill.run(teacher, out=out, **options)
     assert report["run"]["stages"]["export"]["types"].keys() == {
         "Q4_0",
         *["F32"] * (kind == "gpt2"),
     }
     assert distill.check_draft(teacher, tmp_path / "run/draft.gguf")["compatible"]
     assert not (tmp_path / "run/target.gguf").exists()
+
+
+def test_a_falcon_of_80_layers_goes_through_every_stage(folder_of, tmp_path, few_prompts):
+    teacher = folder_of("falcon-40b", num_hidden_layers=80, hidden_size=64)
+    options = {"size": "10%", "tokens": "1k", "prompts": few_prompts, "quant": "Q8_0"}
+    report = distill.run(teacher, out=tmp_path / "run", **options)
+    spans = report["run"]["stages"]["prune"]["spans"]
+    assert [layer for span in spans for layer in range(*span)] == list(range(80))
+    assert len(spans) == Weights(tmp_path / "run/draft.gguf").shape.layers < 40
 
 
 def test_align_starts_from_the_student_and_takes_the_targets_vocabulary(
@@ -111,16 +139,6 @@ def test_an_interrupted_run_ends_with_the_same_weights(
     assert whole["stages"]["train"]["curve"] == broken["stages"]["train"]["curve"]
     whole, broken = (tmp_path / n / "student/model.safetensors" for n in ("whole", "broken"))
     assert whole.read_bytes() == broken.read_bytes()
-
-
-@pytest.mark.parametrize("rate", [5.0, float("nan")])
-def test_training_that_goes_wrong_exports_the_best_weights(folder_of, tmp_path, monkeypatch, rate):
-    monkeypatch.setattr(recipe, "for_pruned", lambda kl: recipe.Recipe(divergence, rate))
-    distill.run(folder_of(), size="70%", tokens="3k", out=tmp_path, until="train")
-    before, after = (
-        Weights(tmp_path / name).read("0.q.weight") for name in ("untrained", "student")
-    )
-    assert np.array_equal(before, after)
 
 
 def test_a_folder_belongs_to_one_run(folder_of, tmp_path):

@@ -12,7 +12,7 @@ from huggingface_hub import errors
 import distill
 from distill.decode.timing import Timings
 from distill.models import hub
-from distill.planner import pace
+from distill.planner import latency
 from distill.util import machine
 
 # As their makers publish them.
@@ -48,10 +48,10 @@ def machine_with(monkeypatch):
         monkeypatch.setattr(machine, "free_memory", lambda: memory * GIB)
         monkeypatch.setattr(machine, "free_disk", lambda path: disk * GIB)
 
-    def timed(brief, options):
+    def timed(config, options):
         return Timings(1, [1.0] * 16, [0.05] * len(options)), 10
 
-    monkeypatch.setattr(pace, "timed", timed)
+    monkeypatch.setattr(latency, "timed", timed)
     return set_room
 
 
@@ -122,3 +122,9 @@ def test_a_machine_that_is_large_enough_learns_how_to_gain_access(machine_with, 
     machine_with(memory=2000, disk=4000)
     code, _, said = command("run", "--teacher", "falcon-180b", "--size", "7b", "--out", tmp_path)
     assert code == 2 and "huggingface.co/tiiuae/falcon-180B" in said and "hf auth login" in said
+
+
+def test_a_guess_costs_more_the_more_bytes_its_weights_have():
+    quants = ("Q2_K", "Q4_0", "Q5_K_M", "Q8_0", "F16", "F32")
+    costs = [falcon(gpus="8xH100", quant=quant, size="7b")["cost"] for quant in quants]
+    assert costs == sorted(set(costs))

@@ -14,10 +14,12 @@ from distill.compute import linear
 from distill.decode import cost
 from distill.decode.timing import Timings
 from distill.families import family_of
+from distill.formats.quant import QUANTS
 from distill.llamacpp import Context, Model
 from distill.models import hub
 from distill.models.weights import Weights
-from distill.planner import hardware, pace, stand_in
+from distill.planner import hardware, latency
+from distill.planner.dummy_model import dummy_model, reduced
 from distill.util import machine
 from tests import tiny
 
@@ -29,11 +31,11 @@ def timed(monkeypatch):
     """Plans on a machine where each method's guesses cost what is given."""
 
     def plan(teacher, costs, verify=FLAT, **options):
-        def time(brief, options):
-            names = ("stock" if o.ready else o.candidate.method for o in options)
+        def time(config, options):
+            names = ("stock" if o.ready else o.candidate.method.name for o in options)
             return Timings(0.1, verify, [costs.get(name, 5) for name in names]), 100
 
-        monkeypatch.setattr(pace, "timed", time)
+        monkeypatch.setattr(latency, "timed", time)
         return distill.plan_run(teacher, **options)
 
     return plan
@@ -102,11 +104,13 @@ def test_a_plan_that_does_not_fit_says_why(folder_of, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", tiny.CONFIGS)
-def test_a_reduced_stand_in_of_every_family_runs(folder_of, tmp_path, kind):
+def test_a_reduced_dummy_model_of_every_family_runs(folder_of, tmp_path, kind):
     weights = Weights(folder_of(kind))
-    shape = stand_in.reduced(weights.shape, 150_000)
+    shape = reduced(weights.shape, 150_000)
     assert shape.parameters < weights.shape.parameters / 2
-    model = Model(stand_in.stand_in(family_of(weights.family.name), shape, "Q4_K_M", tmp_path))
+    model = Model(
+        dummy_model(family_of(weights.family.name), shape, QUANTS["Q4_K_M"].type, tmp_path)
+    )
     assert Context(model, 8, 1).feed([1, 2]).shape == (1, tiny.VOCAB)
 
 

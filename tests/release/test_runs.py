@@ -8,6 +8,7 @@ import pytest
 from safetensors import safe_open
 
 import distill
+from distill.compute.linear import fastest_linear
 from tests.release.record import COMMON, OPTIONS, STOPS
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -98,6 +99,31 @@ def assert_holds(new, old, path=""):
             assert_holds(*items, f"{path}[]")
     else:
         assert new == old, path
+
+
+def test_the_choices_that_a_release_timed_are_found_again(monkeypatch, request):
+    """They are filed by machine, so this one takes the name of the one that made them."""
+    out = unpacked(3, "prune", "train")
+    name = read(out / "run.json")["plan"]["machine"]["cpu"]
+    monkeypatch.setattr("distill.util.machine.describe", lambda: name)
+    monkeypatch.setenv("DISTILL_CACHE", ".")
+    fastest_linear.cache_clear()
+    request.addfinalizer(fastest_linear.cache_clear)
+    for path in Path("choices").iterdir():
+        path.write_text(path.read_text().replace("body='Q8_0'", "body='Q4_0'"))
+    before = contents(Path("choices"), "*")
+    distill.run(**OPTIONS["prune"], **COMMON, out="new", until="generate")
+    report = distill.run(**OPTIONS["prune"], **COMMON, out=out, until="export")
+    assert report["run"]["stages"]["export"]["body"] == "Q4_0"
+    assert contents(Path("choices"), "*") == before
+
+
+@pytest.mark.parametrize("key", ["settings", "stages", "plan", "rounds"])
+def test_a_record_of_the_wrong_type_is_named(key):
+    index = unpacked(3, "prune", "generate") / "run.json"
+    index.write_text(json.dumps(read(index) | {key: "text"}))
+    with pytest.raises(distill.DistillError, match=r"run\.json is damaged"):
+        distill.run(**OPTIONS["prune"], **COMMON, out=index.parent)
 
 
 def test_a_later_format_is_refused_and_left_alone():

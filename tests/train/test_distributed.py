@@ -32,8 +32,8 @@ torch.cpu._is_avx512_bf16_supported = lambda: False
 step, killed_at = Trainer._step, int(sys.argv.pop())
 def logged(trainer, *rest):
     if os.environ["RANK"] == "1":
-        print("step", trainer._position.step, flush=True)
-        if trainer._position.step == killed_at:
+        print("step", trainer._state.step, flush=True)
+        if trainer._state.step == killed_at:
             os.kill(os.getpid(), signal.SIGKILL)
     return step(trainer, *rest)
 Trainer._step = logged
@@ -44,7 +44,7 @@ cli.main()
 @pytest.fixture(autouse=True)
 def in_float32(monkeypatch):
     """bfloat16 would turn the order of a sum into a visible difference."""
-    for module in ("student", "head"):
+    for module in ("model", "head"):
         monkeypatch.setattr(f"distill.train.{module}.compute_dtype", lambda device: torch.float32)
 
 

@@ -5,10 +5,10 @@ import torch
 from distill.train import loss
 from distill.train.loss import (
     all_columns,
-    divergence,
+    generalised_cross_entropy,
+    kl_loss,
     loss_and_gradient,
     sampled_columns,
-    shortfall,
 )
 
 
@@ -29,7 +29,7 @@ def test_chunks_give_torchs_kl_and_its_gradient(monkeypatch):
 
     def counted(logits, *rest):
         rows_seen.append(len(logits))
-        return divergence(logits, *rest)
+        return kl_loss(logits, *rest)
 
     value, gradient = loss_and_gradient(
         counted, hidden, all_columns(head, top), teacher, torch.float32
@@ -43,22 +43,24 @@ def test_a_sampled_head_stands_for_the_whole(dtype):
     hidden, head, top, teacher = problem(30_000, 8)
     columns = sampled_columns(head, top, np.random.default_rng(0))
     exact, slope = loss_and_gradient(
-        divergence, hidden, all_columns(head, top), teacher, torch.float32
+        kl_loss, hidden, all_columns(head, top), teacher, torch.float32
     )
-    value, gradient = loss_and_gradient(divergence, hidden, columns, teacher, dtype)
+    value, gradient = loss_and_gradient(kl_loss, hidden, columns, teacher, dtype)
     assert len(columns.head) < 3000 and value == pytest.approx(exact, rel=0.01)
     assert torch.cosine_similarity(gradient.flatten(), slope.flatten(), 0) > 0.98
 
 
 def test_masked_logits_and_certain_students_stay_finite():
     logits = torch.tensor([[90.0, 0, -90, 0]], requires_grad=True)
-    value = divergence(logits, torch.tensor([[0, 1]]), torch.tensor([[-0.5, -torch.inf]]))
+    value = kl_loss(logits, torch.tensor([[0, 1]]), torch.tensor([[-0.5, -torch.inf]]))
     assert value.isfinite() and torch.autograd.grad(value, logits)[0].isfinite().all()
 
 
 def test_the_shortfall_falls_toward_the_teachers_token_and_gives_up_on_hopeless_ones():
     logits = torch.tensor([[30.0, 0, 0], [0, 0, 0], [-30, 0, 0]], requires_grad=True)
-    values = shortfall(logits, torch.tensor([[0, 1]] * 3), torch.tensor([[0, -torch.inf]] * 3))
+    values = generalised_cross_entropy(
+        logits, torch.tensor([[0, 1]] * 3), torch.tensor([[0, -torch.inf]] * 3)
+    )
     assert values.tolist() == pytest.approx([0, 4 * (1 - 3**-0.25), 4], abs=0.01)
     _, unsure, hopeless = torch.autograd.grad(values.sum(), logits)[0][:, 0]
     assert unsure < 100 * hopeless < 0

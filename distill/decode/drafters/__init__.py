@@ -19,7 +19,7 @@ class Drafter(Protocol):
     def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
         """At the token after `context`."""
 
-    def forecast(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
+    def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         """[rows, vocabulary]: its distribution after each of the last `rows` tokens."""
 
 
@@ -30,5 +30,5 @@ class NeuralDrafter(Drafter, Protocol):
     def backlog(self, context: list[int]) -> int:
         """How many tokens it must read before it can guess."""
 
-    def skim(self, context: list[int], last: int) -> None:
+    def skip_to_last(self, context: list[int], last: int) -> None:
         """Goes on from the `last` tokens, if that is less to read."""

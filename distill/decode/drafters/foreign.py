@@ -7,7 +7,7 @@ import numpy as np
 from distill.decode.drafters.model import ModelDrafter
 from distill.decode.drafters.translation import Translation
 from distill.decode.sampling import Guess, Sampler
-from distill.llamacpp import Spelling
+from distill.llamacpp.token_bytes import TokenBytes
 
 _LIKELIEST = 24  # of the draft's tokens, that are translated for one guess
 
@@ -19,7 +19,7 @@ class ForeignDrafter:
     could have stood in place of its last one, and go further, vote too.
     """
 
-    def __init__(self, model: ModelDrafter, target: Spelling, draft: Spelling) -> None:
+    def __init__(self, model: ModelDrafter, target: TokenBytes, draft: TokenBytes) -> None:
         self._model, self._draft, self._vocab = model, draft, len(target.pieces)
         self._translation, self._settled = Translation(target, draft), 0
 
@@ -29,8 +29,8 @@ class ForeignDrafter:
     def backlog(self, context: list[int]) -> int:
         return self._model.backlog(self._translated(context))
 
-    def skim(self, context: list[int], last: int) -> None:
-        self._model.skim(self._translated(context), last)
+    def skip_to_last(self, context: list[int], last: int) -> None:
+        self._model.skip_to_last(self._translated(context), last)
 
     def read(self, context: list[int]) -> None:
         self._model.read(self._translated(context))
@@ -38,7 +38,7 @@ class ForeignDrafter:
     def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
         return sampler.guess(self._logits(context))
 
-    def forecast(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
+    def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         probs = np.zeros((rows, self._vocab), np.float32)
         for row in range(rows):
             logits = self._logits(context[: len(context) - rows + row + 1])

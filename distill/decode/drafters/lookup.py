@@ -48,7 +48,7 @@ class LookupDrafter:
         match = self.match(context)
         return Guess({match.token: 1.0}) if match and match.length > 1 else None
 
-    def forecast(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
+    def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         self.align(context, len(context) - rows)
         ends = range(len(context) - rows + 1, len(context) + 1)
         guesses = (self.guess(context[:end], sampler) for end in ends)

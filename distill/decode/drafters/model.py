@@ -28,7 +28,7 @@ class ModelDrafter:
         unread = len(context) - self._skipped - len(self._context.tokens[0])
         return min(max(unread, 1), self._context.size)
 
-    def skim(self, context: list[int], last: int) -> None:
+    def skip_to_last(self, context: list[int], last: int) -> None:
         if self.backlog(context) > self._opening + last:
             self._skip(len(context) - self._opening - last)
 
@@ -38,7 +38,7 @@ class ModelDrafter:
     def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
         return sampler.guess(self.logits(context, 1)[0])
 
-    def forecast(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
+    def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         probs = np.zeros((rows, self._vocab), np.float32)
         if (seen := rows - max(len(context) - self._context.size, 0)) > 0:
             logits = self.logits(context[: self._context.size], seen)

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from itertools import accumulate
 
-from distill.llamacpp import Spelling
+from distill.llamacpp.token_bytes import TokenBytes
 from distill.util.tokens import shared_prefix
 
 _LONGEST_WORD = 16  # tokens, for scripts that have no spaces
@@ -17,7 +17,7 @@ class Translation:
     leaves earlier words alone.
     """
 
-    def __init__(self, target: Spelling, draft: Spelling) -> None:
+    def __init__(self, target: TokenBytes, draft: TokenBytes) -> None:
         self._target, self._draft = target, draft
         bos = draft.model.vocabulary.added_bos
         self.tokens = [] if bos is None else [bos]

@@ -2,6 +2,14 @@
 
 from distill.decode.sampling import Sampler
 from distill.decode.tree import Node
+from distill.util.errors import BadValue
+
+LONGEST_DRAFT = 64
+
+
+def require_length(draft_max: int | None) -> None:
+    if draft_max is not None and draft_max not in range(LONGEST_DRAFT + 1):
+        raise BadValue(f"draft_max is {draft_max!r}. Give a number from 0 to {LONGEST_DRAFT}.")
 
 
 class Proposer:

@@ -1,7 +1,7 @@
 """Decides, step by step, what is worth drafting and what is worth verifying.
 
 A choice is worth the tokens that it is expected to give, less the tokens that its time would have
-given at the current pace. Maximising that in every step maximises tokens a second in the long run.
+given at the current speed. Maximising that in every step maximises tokens a second in the long run.
 """
 
 import math
@@ -14,18 +14,18 @@ from distill.decode.cost import LARGEST_BATCH, Costs
 from distill.decode.drafters import NeuralDrafter
 from distill.decode.drafters.lookup import LookupDrafter
 from distill.decode.proposers import Proposer
-from distill.decode.proposers.odds import Odds
-from distill.decode.proposers.record import Record
+from distill.decode.proposers.acceptance import AcceptanceModel
+from distill.decode.proposers.draft_stats import DraftStats
 from distill.decode.sampling import Sampler
 from distill.decode.tree import Node
 
 _HOPELESS = 0.06  # a path's chance, below which it is not extended
 _SURE = 0.8  # lookup's chance, above which the model is not asked
-_FORESIGHT = 3  # passes of the draft that are planned ahead
+_LOOKAHEAD = 3  # passes of the draft that are planned ahead
 _RUNNER_UP = 0.4  # how often the second guess is right, where the first is not
 _COPY_GOES_ON = 0.7
-_PACE_RATE = 0.015
-_TYPICAL_ANSWER, _SKIMMED = 200, 24  # tokens
+_SMOOTHING = 0.015
+_TYPICAL_ANSWER, _RECENT = 200, 24  # tokens
 
 
 class Controller(Proposer):
@@ -38,9 +38,9 @@ class Controller(Proposer):
         costs: Costs,
         branches: bool = True,
     ) -> None:
-        self.costs, self.record = costs, Record()
+        self.costs, self.stats = costs, DraftStats()
         self._lookup, self._model, self.branches = lookup, model, branches
-        self._odds = cache(lambda greedy, drawn: Odds(drawn))
+        self._acceptance = cache(lambda greedy, drawn: AcceptanceModel(drawn))
         self._tokens_per_step, self._cost_per_step, self._passes = 1.0, 1.0, 0
         self._prices: list[float] = []  # of verifying, in tokens, by how many are drafted
         self._start = self._settled = 0
@@ -60,17 +60,20 @@ class Controller(Proposer):
     def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
         self._align(context)
         self._set_prices(room)
-        odds, model = self._odds(sampler.greedy, sampler.draws), self._ready_model(context, left)
+        acceptance, model = (
+            self._acceptance(sampler.greedy, sampler.draws),
+            self._ready_model(context, left),
+        )
         root = tip = Node(context[-1])
         drafted: list[Node] = []
         line, drawn, self._passes = [root], 0, 0
         while tip.depth < (deepest := min(left, len(self._prices)) - 1) and tip.chance > _HOPELESS:
             match = self._lookup.match(context)
-            chances = {match.token: odds.of_match(tip, match)} if match else {}
+            chances = {match.token: acceptance.of_match(tip, match)} if match else {}
             if model and (copied := sum(chances.values())) < _SURE:
-                forced = self.record.on_trial and tip is root
+                forced = self.stats.on_trial and tip is root
                 if forced or self._gain(drafted, tip, copied, deepest - tip.depth) > 0:
-                    chances = self._ask(model, context, sampler, odds, tip, chances)
+                    chances = self._ask(model, context, sampler, acceptance, tip, chances)
                     drawn = tip.depth if tip.draw else drawn
                 else:
                     model = None
@@ -88,13 +91,13 @@ class Controller(Proposer):
         self.costs.timed_verify(len(nodes) - 1, seconds)
         cost = self.costs.verify[len(nodes) - 1] + self._passes * self.costs.draft
         tokens = sum(node.chance for node in nodes)
-        self._tokens_per_step += _PACE_RATE * (tokens - self._tokens_per_step)
-        self._cost_per_step += _PACE_RATE * (cost - self._cost_per_step)
+        self._tokens_per_step += _SMOOTHING * (tokens - self._tokens_per_step)
+        self._cost_per_step += _SMOOTHING * (cost - self._cost_per_step)
         if not self._passes:
-            self.record.idled(cost)
+            self.stats.idled(cost)
 
     @property
-    def _pace(self) -> float:
+    def _speedup(self) -> float:
         """Tokens in the time of a plain step."""
         return max(self._tokens_per_step / self._cost_per_step, 1.0)
 
@@ -105,8 +108,8 @@ class Controller(Proposer):
         self._settled = len(context)
 
     def _set_prices(self, room: int) -> None:
-        pace = self._pace
-        self._prices = [pace * cost for cost in self.costs.verify[: room + 1]]
+        speedup = self._speedup
+        self._prices = [speedup * cost for cost in self.costs.verify[: room + 1]]
 
     def _best_batch(self, required: list[Node], drafted: list[Node]) -> list[Node]:
         """The likeliest nodes, as many as pay. No child is likelier than its parent."""
@@ -120,17 +123,19 @@ class Controller(Proposer):
 
     def _gain(self, drafted: list[Node], tip: Node, copied: float, depth: int) -> float:
         """What asking the model at `tip` should add to taking lookup's word, with its chance."""
-        known, skill = [node.chance for node in drafted], self.record.skill
+        known, accuracy = [node.chance for node in drafted], self.stats.accuracy
         without = self._worth(
             known + [tip.chance * copied * _COPY_GOES_ON**n for n in range(min(depth, 3))]
         )
-        right, price = copied + (1 - copied) * skill, self._pace * self.costs.draft
-        spread = skill * (1 - right)  # A model without skill can't judge lookup's token either.
+        right, price = copied + (1 - copied) * accuracy, self._speedup * self.costs.draft
+        spread = accuracy * (
+            1 - right
+        )  # A model without accuracy can't judge lookup's token either.
         gain = 0.0
         for first in (right + spread, right - spread):  # its confidence will show which
             chances, reach, best = list(known), tip.chance, -math.inf
-            for passes, chance in enumerate([first, *[skill] * (min(depth, _FORESIGHT) - 1)], 1):
-                second = (1 - chance) * skill * _RUNNER_UP * self.branches
+            for passes, chance in enumerate([first, *[accuracy] * (min(depth, _LOOKAHEAD) - 1)], 1):
+                second = (1 - chance) * accuracy * _RUNNER_UP * self.branches
                 chances += (reach * chance, reach * second)
                 best = max(best, self._worth(chances) - passes * price)
                 reach *= chance
@@ -140,21 +145,21 @@ class Controller(Proposer):
     def _pays_to_read(self, model: NeuralDrafter, context: list[int], left: int) -> bool:
         """Whether the rest of the answer should repay the model's catching up."""
         expected = min(left, max(_TYPICAL_ANSWER, len(context) - self._start))
-        steps = expected / max(self._tokens_per_step, 1 + self.record.skill)
-        price = self._pace * self.costs.read * (model.backlog(context) - 1)
+        steps = expected / max(self._tokens_per_step, 1 + self.stats.accuracy)
+        price = self._speedup * self.costs.read * (model.backlog(context) - 1)
         return steps * self._gain([], Node(0), 0, left - 1) > price
 
     def _ready_model(self, context: list[int], left: int) -> NeuralDrafter | None:
         model = self._model
         if not model:
             return None
-        if not self.record.on_trial:
+        if not self.stats.on_trial:
             if model.backlog(context) <= 2 or self._pays_to_read(model, context, left):
                 return model
-            reading = self.costs.read * min(model.backlog(context), 2 * _SKIMMED)
-            if not self.record.start_trial(reading, self.costs.draft):
+            reading = self.costs.read * min(model.backlog(context), 2 * _RECENT)
+            if not self.stats.start_trial(reading, self.costs.draft):
                 return None
-        model.skim(context, _SKIMMED)
+        model.skip_to_last(context, _RECENT)
         return model
 
     def _ask(
@@ -162,7 +167,7 @@ class Controller(Proposer):
         model: NeuralDrafter,
         context: list[int],
         sampler: Sampler,
-        odds: Odds,
+        acceptance: AcceptanceModel,
         node: Node,
         copied: dict[int, float],
     ) -> dict[int, float]:
@@ -171,8 +176,8 @@ class Controller(Proposer):
         self.costs.timed_draft(backlog, perf_counter() - began)
         self._passes += 1
         first = guess.token if guess else None
-        node.learners.append(lambda token: self.record.judge(token == first))
+        node.observers.append(lambda token: self.stats.judge(token == first))
         if not guess:
             return copied
         node.asked, node.draw = True, guess.draw
-        return odds.of_guess(node, guess, copied)
+        return acceptance.of_guess(node, guess, copied)

@@ -1,1 +1,69 @@
-"""An EAGLE-3 head drafts from three of the target's hidden states."""
+"""An EAGLE-3 head (arXiv 2503.01840) is one block that reads three of the target's states."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from distill.families.family import Config
+from distill.families.shape import HeadShape, Shape
+from distill.formats.gguf_file import GGUFFile
+from distill.llamacpp import Context, Model
+from distill.llamacpp.eagle3 import Eagle3Context, target_mismatches
+from distill.methods.eagle3.drafter import Eagle3Drafter
+from distill.methods.eagle3.layout import FAMILY, shape_for
+from distill.methods.head import Draft, HeadMethod
+from distill.methods.method import Candidate, DraftRequest, Materials
+from distill.models.weights import Read, Weights
+from distill.train.recipe import Recipe
+
+if TYPE_CHECKING:
+    import torch
+
+    from distill.train.trainer import Learner
+
+
+class Eagle3(HeadMethod):
+    name = "eagle3"
+    title = "an EAGLE-3 head"
+    family = FAMILY
+    recipe = Recipe(1.5e-3)
+    passes = 4
+    spec_type = "draft-eagle3"
+
+    def recognises(self, config: Config) -> bool:
+        """The authors' own heads call themselves plain llamas."""
+        return config.get("model_type") == "llama" or "Eagle3" in str(config.get("architectures"))
+
+    def obstacle(self, request: DraftRequest) -> str | None:
+        if obstacle := super().obstacle(request):
+            return obstacle
+        if not request.teacher.family.capabilities.layer_inputs:
+            return f"llama.cpp does not give a {request.teacher.family.name} model's hidden states"
+        return None
+
+    def shape(self, teacher: Shape) -> HeadShape:
+        return shape_for(teacher)
+
+    def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
+        return min(0.41 + 0.045 * text, 0.8)
+
+    def first_weights(self, shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
+        from distill.methods.eagle3.start import first_weights
+
+        return first_weights(shape, draft_ids, materials)
+
+    def learner(self, folder: Path, device: "torch.device", frozen_layers: int) -> "Learner":
+        from distill.methods.eagle3.learner import Eagle3Learner
+
+        return Eagle3Learner(Weights(folder, head=FAMILY), device)
+
+    def load(self, path: Path, gpu_layers: int) -> Model:
+        return Model(path, gpu_layers=gpu_layers)
+
+    def drafter(self, draft: Draft, target: Context, threads: int) -> Eagle3Drafter:
+        assert isinstance(draft, Model)
+        return Eagle3Drafter(Eagle3Context(draft, target, threads), target)
+
+    def mismatches(self, head: GGUFFile, architecture: str, width: int, depth: int) -> list[str]:
+        return target_mismatches(head, architecture, width, depth)

@@ -3,20 +3,21 @@
 import numpy as np
 
 from distill.decode.sampling import Guess, Sampler
-from distill.llamacpp import Context, HeadContext
+from distill.llamacpp import Context
+from distill.llamacpp.eagle3 import Eagle3Context
 from distill.util.tokens import shared_prefix
 
 _CHUNK = 128  # positions read at once; llama.cpp makes a row of logits for each, wanted or not
 
 
-class EagleDrafter:
+class Eagle3Drafter:
     """Pair p is token p + 1 with the target's state at p, and gives a guess at token p + 2.
 
     Where the target has not been yet, the head's own last state stands in for the target's.
     `target` must hold a prefix of every context given.
     """
 
-    def __init__(self, head: HeadContext, target: Context) -> None:
+    def __init__(self, head: Eagle3Context, target: Context) -> None:
         self._head, self._target, self._layers = head, target, head.model.setting("target_layers")
         target.states.watch(self._layers)
         self._first = 0  # pair that it holds
@@ -31,7 +32,7 @@ class EagleDrafter:
     def backlog(self, context: list[int]) -> int:
         return min(max(len(context) - 1 - self._end, 1), self._head.size)
 
-    def skim(self, context: list[int], last: int) -> None:
+    def skip_to_last(self, context: list[int], last: int) -> None:
         if self.backlog(context) > 2 * last:
             self._restart(context, self._known(context) - last)
 
@@ -55,7 +56,7 @@ class EagleDrafter:
             self._state = self._head.own_states(1)
         return sampler.guess(logits[-1, : self._target.vocab_size])
 
-    def forecast(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
+    def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         probs = np.zeros((rows, self._target.vocab_size), np.float32)
         self._make_room(context)
         start = max(len(context) - 1 - rows, self._first)

@@ -1,28 +1,18 @@
-"""An EAGLE-3 head (arXiv 2503.01840): one Llama block that reads a target's hidden states."""
-
-from dataclasses import dataclass
+"""An EAGLE-3 head has the shape and the tensor names of one Llama block, with a few additions."""
 
 from gguf import GGUFValue, GGUFValueType
 
 from distill.families import llama
-from distill.families.family import Config, Family, Stored, module
-from distill.families.shape import Shape
+from distill.families.family import Capabilities, Config, Family, Stored, module
+from distill.families.shape import HeadShape, Shape
 from distill.formats.gguf_file import Dims, Metadata
+from distill.methods.head import draft_vocab
 from distill.util.errors import DistillError
 
-DRAFT_IDS = "d2t"  # each head row's token: in a GGUF its id, in a folder its id less the row's
+_HEAD_SIZE = 64
 
 
-@dataclass(frozen=True, kw_only=True)
-class HeadShape(Shape):
-    target_hidden: int
-    target_layers: tuple[int, ...]  # whose inputs it reads
-    draft_vocab: int
-
-    @property
-    def features(self) -> int:
-        return len(self.target_layers) * self.target_hidden
-
+class Eagle3Shape(HeadShape):
     def block_tensors(self) -> dict[str, Dims]:
         """Attention reads the token's embedding beside the state."""
         tensors = super().block_tensors() | {"state_norm.weight": (self.hidden,)}
@@ -48,8 +38,28 @@ class HeadShape(Shape):
         }
 
 
-def is_head(config: Config) -> bool:
-    return "draft_vocab_size" in config
+def shape_for(teacher: Shape) -> Eagle3Shape:
+    """No wider than a short run can train, unless that would be a small part of the teacher."""
+    wanted = max(teacher.hidden, _HEAD_SIZE) + _HEAD_SIZE  # with room for the tokens' codes
+    heads = min(wanted, max(1024, teacher.hidden // 2)) // _HEAD_SIZE
+    hidden, last = heads * _HEAD_SIZE, teacher.layers - 1
+    return Eagle3Shape(
+        layers=1,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=heads,
+        head_size=_HEAD_SIZE,
+        ffn=hidden,
+        vocab=teacher.vocab,
+        context=teacher.context,
+        norm_eps=1e-6,
+        tied=False,
+        # Most pairs then barely turn, and can match tokens at any distance.
+        rope={"rope_type": "default", "rope_theta": 1e12},
+        target_hidden=teacher.hidden,
+        target_layers=(min(2, last // 2), min(3 * teacher.layers // 4, last), last),
+        draft_vocab=draft_vocab(teacher),
+    )
 
 
 def _read_config(config: Config) -> Shape:
@@ -58,7 +68,7 @@ def _read_config(config: Config) -> Shape:
             "it is an EAGLE-3 head of another layout than ours. Convert it with llama.cpp's "
             "convert_hf_to_gguf.py --target-model-dir, and give the GGUF."
         )
-    return HeadShape(
+    return Eagle3Shape(
         **vars(llama.read_config(config)),
         target_hidden=config["target_hidden_size"],
         target_layers=tuple(config["eagle_aux_hidden_state_layer_ids"]),
@@ -101,12 +111,13 @@ def _gguf_modules(shape: Shape) -> list[Stored]:
     ]
 
 
-EAGLE3 = Family(
+FAMILY = Family(
     name="eagle3",
     model_types=(),
     read_config=_read_config,
     write_config=_write_config,
     hf_modules=lambda shape: _HF_MODULES,
     gguf_modules=_gguf_modules,
+    capabilities=Capabilities(),
     free_heads=True,
 )

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from distill.compute.block import Tensors, head_of, load_outer, standardise
+from distill.compute.fitting import fit, whitening
+from distill.families.shape import HeadShape
 from distill.formats.cache import Sample
-from distill.methods.eagle3.layout import HeadShape
-from distill.models.weights import Read, Weights
-from distill.train.fitting import fit, whitening
+from distill.methods.method import Materials
+from distill.models.weights import Read
 
 _ROWS = 16_000  # to fit on
-_LEVELLING = 0.5  # of the state's directions
+_WHITENING = 0.5  # of the state's directions
 _CARRIED = 0.5  # of the state, on the residual path
 _DOUBT = 0.5  # on the logits: a linear guess is far less sure than the teacher
 _SELF_ATTENTION, _LEAST_GAIN = 1.2, 0.2
@@ -30,17 +31,11 @@ _MATCHING, _MATCHING_BEFORE = 1.57, 1.25
 _COPY_LOGITS = 12.0  # before the doubt
 
 
-def first_head(
-    teacher: Weights,
-    shape: HeadShape,
-    draft_ids: np.ndarray,
-    samples: list[Sample],
-    device: torch.device,
-    seed: int,
-) -> Read:
-    outer, width, coded = load_outer(teacher, device), shape.hidden, shape.head_size
-    features, next_features, tokens = (x.to(device) for x in _some_features(samples))
-    random = torch.Generator().manual_seed(seed)
+def first_weights(shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
+    device = materials.device
+    outer, width, coded = load_outer(materials.teacher, device), shape.hidden, shape.head_size
+    features, next_features, tokens = (x.to(device) for x in _some_features(materials.samples))
+    random = torch.Generator().manual_seed(materials.seed)
 
     def noise(rows: int, columns: int) -> Tensor:
         return torch.randn(rows, columns, generator=random).to(device) / columns**0.5
@@ -57,7 +52,7 @@ def first_head(
     last, next_last = (
         standardise(x[:, -shape.target_hidden :], shape) * spread for x in (features, next_features)
     )
-    into, back = whitening(last, width - coded, _LEVELLING)
+    into, back = whitening(last, width - coded, _WHITENING)
     head = (head - head[tokens[:, 1]].mean(0)) @ (back / spread).T
 
     code = noise(coded - _BEFORE, width)

@@ -20,7 +20,7 @@ class MedusaDrafter:
     def backlog(self, context: list[int]) -> int:
         return 1
 
-    def skim(self, context: list[int], last: int) -> None:
+    def skip_to_last(self, context: list[int], last: int) -> None:
         pass
 
     def read(self, context: list[int]) -> None:
@@ -30,7 +30,7 @@ class MedusaDrafter:
         logits = self._logits(context, len(context))
         return None if logits is None else sampler.guess(logits)
 
-    def forecast(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
+    def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         probs = np.zeros((rows, self._target.vocab_size), np.float32)
         for row in range(rows):
             if (logits := self._logits(context, len(context) - rows + row + 1)) is not None:

@@ -6,20 +6,21 @@ from pathlib import Path
 import numpy as np
 from gguf import GGMLQuantizationType
 
+from distill.families.shape import DRAFT_IDS
 from distill.formats.gguf_file import GGUFFile
+from distill.formats.quant import WRITABLE
 from distill.llamacpp.ggml import Product
-from distill.llamacpp.model import MEDUSA, Model
-from distill.util.errors import DistillError
+from distill.llamacpp.model import Model
+from distill.util.errors import DistillError, WrongTarget
 
 _MATRICES = ("linear", "ffn_up", "ffn_down")
-_TYPES = ("F32", "F16", "Q8_0", "Q5_0", "Q4_0")
 
 
 class MedusaFile:
     def __init__(self, path: Path) -> None:
         self.name, self.file = str(path), GGUFFile(path)
         try:
-            self.count: int = self.file.get(f"{MEDUSA}.block_count")
+            self.count: int = self.file.get("medusa.block_count")
             self.width = self.file.tensors["token_embd.weight"].dims[1]
             valid = self.count > 0 and self._is_whole()
         except (KeyError, TypeError, IndexError, ValueError):
@@ -32,14 +33,10 @@ class MedusaFile:
         read = ("output.weight", "blk.0.")
         return sum(t.data.nbytes for name, t in self.file.tensors.items() if name.startswith(read))
 
-    def misfits(self, width: int) -> list[str]:
-        own = self.width
-        return [] if own == width else [f"it reads states of width {own}; the target's is {width}"]
-
     def _is_whole(self) -> bool:
         """ggml checks nothing before it reads memory."""
         tensors, width = self.file.tensors, self.width
-        ids, ffn = tensors["d2t"], tensors["blk.0.ffn_up.weight"].dims[0]
+        ids, ffn = tensors[DRAFT_IDS], tensors["blk.0.ffn_up.weight"].dims[0]
         rows = prod(ids.dims)
         dims = {"output.weight": (rows, width), "output.bias": (rows,)}
         dims |= {f"state_norm.{kind}": (width,) for kind in ("weight", "bias")}
@@ -47,7 +44,7 @@ class MedusaFile:
         for head in range(self.count):
             dims |= {f"blk.{head}.{x}.weight": d for x, d in zip(_MATRICES, sizes, strict=True)}
         return (
-            all(tensors[n].dims == d and tensors[n].type.name in _TYPES for n, d in dims.items())
+            all(tensors[n].dims == d and tensors[n].type in WRITABLE for n, d in dims.items())
             and ids.type == GGMLQuantizationType.I64
             and ids.data.view("<u8").max() < tensors["token_embd.weight"].dims[0]
         )
@@ -58,15 +55,12 @@ class MedusaHeads:
 
     def __init__(self, heads: MedusaFile, target: Model, threads: int) -> None:
         tensors = heads.file.tensors
-        self._table, self._ids = tensors["token_embd.weight"], tensors["d2t"].data.view("<i8")
-        problems = heads.misfits(target.setting("embedding_length"))
+        self._table, self._ids = tensors["token_embd.weight"], tensors[DRAFT_IDS].data.view("<i8")
+        if heads.width != (width := target.setting("embedding_length")):
+            problem = f"it reads states of width {heads.width}; the target's is {width}"
+            raise WrongTarget(target.name, heads.name, [problem])
         if self._table.dims[0] != target.vocab_size:
-            problems.append("it has another vocabulary")
-        if problems:
-            raise DistillError(
-                f"{heads.name} can't draft for {target.name}: {problems[0]}.\nMedusa heads serve "
-                "only their own target. Make some for this one with: distill run --method medusa"
-            )
+            raise WrongTarget(target.name, heads.name, ["it has another vocabulary"])
         self._gain, self._shift, self._bias = (
             tensors[name].floats()
             for name in ("state_norm.weight", "state_norm.bias", "output.bias")

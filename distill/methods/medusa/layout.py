@@ -1,12 +1,12 @@
-"""Medusa heads (arXiv 2401.10774). As in Hydra (2402.05109), each also reads the token before."""
+"""Medusa heads have this shape, and these names for their tensors."""
 
-from dataclasses import dataclass
+from distill.families.family import GGUF_COMMON, Capabilities, Config, Family, module
+from distill.families.shape import HeadShape, Shape
+from distill.formats.gguf_file import Dims
+from distill.formats.quant import BLOCK
+from distill.methods.head import draft_vocab
 
-from distill.families.family import GGUF_COMMON, Config, Family, module
-from distill.families.shape import Shape
-from distill.formats.gguf_file import Dims, Metadata
-from distill.methods.eagle3.layout import HeadShape
-
+_HEADS = 3
 _SIZES = {
     "layers": "medusa_num_heads",
     "hidden": "hidden_size",
@@ -17,7 +17,6 @@ _SIZES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
 class MedusaShape(HeadShape):
     """A layer is a head. All of them share the tables."""
 
@@ -37,11 +36,20 @@ class MedusaShape(HeadShape):
             "head.bias": (self.draft_vocab,),
         }
 
-    def metadata(self) -> Metadata:
-        return {}
+
+def shape_for(teacher: Shape) -> MedusaShape:
+    return _shape(
+        teacher.layers,
+        layers=_HEADS,
+        hidden=teacher.hidden,
+        ffn=max(teacher.hidden // 2 // BLOCK, 1) * BLOCK,
+        vocab=teacher.vocab,
+        context=teacher.context,
+        draft_vocab=draft_vocab(teacher),
+    )
 
 
-def medusa_shape(target_depth: int, **sizes: int) -> MedusaShape:
+def _shape(target_depth: int, **sizes: int) -> MedusaShape:
     return MedusaShape(
         **{name: sizes[name] for name in _SIZES},  # type: ignore[arg-type]
         **dict.fromkeys(("heads", "kv_heads", "head_size"), 1),  # type: ignore[arg-type]
@@ -54,7 +62,7 @@ def medusa_shape(target_depth: int, **sizes: int) -> MedusaShape:
 
 def _read_config(config: Config) -> Shape:
     sizes = {name: config[key] for name, key in _SIZES.items()}
-    return medusa_shape(config["target_num_hidden_layers"], **sizes)
+    return _shape(config["target_num_hidden_layers"], **sizes)
 
 
 def _write_config(shape: Shape) -> Config:
@@ -71,11 +79,12 @@ _HF_MODULES = [
     *(module(f"heads.{{}}.{name}", name) for name in ("linear", "up", "down")),
 ]
 
-MEDUSA = Family(
+FAMILY = Family(
     name="medusa",
     model_types=(),
     read_config=_read_config,
     write_config=_write_config,
     hf_modules=lambda shape: _HF_MODULES,
     gguf_modules=lambda shape: [*GGUF_COMMON, _STATE_NORM, module("blk.{}.linear", "linear")],
+    capabilities=Capabilities(loads=False),
 )

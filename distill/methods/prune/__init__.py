@@ -1,1 +1,112 @@
-"""Cuts a teacher down to a student: measure, choose, repair."""
+"""Pruning cuts a student out of a larger model: it measures importance, selects, and repairs."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from distill.export.student import in_vocabulary
+from distill.export.tokenizer import vocabulary_of
+from distill.families.shape import Shape
+from distill.formats.cache import Sample, first_tokens
+from distill.formats.quant import Quant
+from distill.formats.run import Initialised, Trained
+from distill.llamacpp.vocab import Vocabulary, same_language, source_rows
+from distill.methods.method import (
+    Candidate,
+    DraftRequest,
+    Materials,
+    Method,
+    Untrained,
+    Work,
+    sibling_agreement,
+)
+from distill.methods.prune.calibration import renumbered
+from distill.methods.prune.needs import calibration_tokens, pruning_work
+from distill.methods.prune.shapes import student_shape
+from distill.models.weights import Weights
+from distill.train.recipe import Recipe
+from distill.util.errors import DistillError
+
+if TYPE_CHECKING:
+    from distill.train.trainer import Learner
+
+_USUAL_SIZE = "25%"
+
+
+class Prune(Method):
+    name = "prune"
+    title = "a pruned student"
+    recipe = Recipe(2e-3, far_rate=8e-3)
+    generate_until = 0.36
+    passes = 2
+    loss_at_4_bits = 0.03
+
+    def conflict(self, *, student: bool, size: bool, quant: Quant | None) -> str | None:
+        if student and not size:
+            return "--method prune cuts the --student. Add --size, or use --method align."
+        return None
+
+    def candidates(self, request: DraftRequest) -> list[Candidate]:
+        def cut(source: Weights, size: str | int) -> Candidate:
+            k_quant = bool(request.quant and request.quant.is_k_quant)
+            shape = student_shape(source.family, source.shape, size, k_quant=k_quant)
+            return Candidate(self, shape, source)
+
+        teacher = request.teacher
+        if request.size or request.method == self.name:
+            return [cut(request.student or teacher, request.size or _USUAL_SIZE)]
+        if request.student or teacher.opaque:
+            return []
+        found = []
+        for source, size in ((teacher, _USUAL_SIZE), (teacher, "10%"), (request.sibling, "60%")):
+            if source:
+                with suppress(DistillError):  # No shape has that size.
+                    found.append(cut(source, size))
+        return found
+
+    def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
+        """A small sibling has less to spare than the teacher, so a cut harms it more."""
+        source = candidate.source.shape
+        whole, harm = (
+            (0.9, 0.36) if source == teacher else (sibling_agreement(teacher, source), 0.72)
+        )
+        kept = candidate.trained_parameters / (source.layers * source.block_parameters)
+        return whole * kept ** (harm * 0.87**text)
+
+    def work(self, candidate: Candidate, written_tokens: int) -> Work:
+        tokens = calibration_tokens(written_tokens, candidate.shape)
+        return pruning_work(candidate.source.shape, candidate.shape, tokens)
+
+    def check_student(self, student: Weights, vocabulary: Vocabulary, target: object) -> None:
+        if not same_language(vocabulary.tokens, vocabulary_of(student.path).tokens):
+            raise DistillError(
+                f"{student.name} has another vocabulary than {target}, so it can't be cut. "
+                "Drop --size, or give it that vocabulary first with: distill export --match"
+            )
+
+    def initialise(self, candidate: Candidate, materials: Materials) -> Untrained:
+        from distill.methods.prune.cut import cut
+
+        source = candidate.source
+        target = materials.target
+        shape = candidate.shape
+        samples = first_tokens(
+            materials.samples, calibration_tokens(materials.written_tokens, shape)
+        )
+        if source is not materials.teacher:
+            rows = source_rows(target.vocabulary.tokens, vocabulary_of(source.path).tokens)
+            samples = renumbered(samples, rows)
+        made = cut(source, shape, samples, materials.device, materials.scratch, materials.seed)
+        return Untrained(*in_vocabulary(target, source, made.shape, made.read), result=made.result)
+
+    def finish(
+        self, learner: "Learner", start: Initialised, held_out: list[Sample], result: Trained
+    ) -> None:
+        from distill.methods.prune.gain import tune_gain
+
+        if start.copying_channels:
+            channels = slice(*start.copying_channels)
+            result.copying_gain, result.agreement = tune_gain(learner, channels, held_out)
+
+    def f16_layers(self, start: Initialised) -> int:
+        """After a deep cut, the first token's state is too sensitive to rounding in two layers."""
+        return 2 if start.copying_channels else 0

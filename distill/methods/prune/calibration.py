@@ -9,15 +9,6 @@ from distill.formats.cache import Sample, joined, opening_of
 _JOINED = (1, 1, 4, 1, 1)  # conversations in each sequence
 
 
-def first_tokens(samples: list[Sample], tokens: int) -> list[Sample]:
-    taken: list[Sample] = []
-    for sample in samples:
-        if (tokens := tokens - len(sample)) < 0 and taken:
-            break
-        taken.append(sample)
-    return taken
-
-
 def some_joined(samples: list[Sample], context: int) -> list[Sample]:
     rest, sizes, opening = iter(samples), cycle(_JOINED), opening_of(samples)
     groups = ([first, *islice(rest, next(sizes) - 1)] for first in rest)

@@ -3,20 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distill.compute.disk_tensors import DiskTensors
 from distill.families.shape import Shape
 from distill.formats.cache import Sample
+from distill.formats.run import Initialised
 from distill.methods.prune import copying
 from distill.methods.prune.calibration import some_joined
-from distill.methods.prune.choice import choose
 from distill.methods.prune.importance import measure
 from distill.methods.prune.repair import Repair
-from distill.methods.prune.shelf import Shelf
+from distill.methods.prune.selection import select
 from distill.methods.prune.trace import Trace
 from distill.methods.prune.width import principal_directions
 from distill.models.weights import Weights
@@ -28,20 +28,10 @@ from distill.util.units import show_count
 class Cut:
     shape: Shape
     tensor: Callable[[str], Tensor]  # most wait on disk
-    layer_importance: list[float]
-    spans: list[range]  # of teacher layers, for each student layer
-    copying_channels: list[int] | None  # the first and the end, if it has the circuit
+    result: Initialised
 
     def read(self, name: str) -> np.ndarray:
         return self.tensor(name).numpy()
-
-    def summary(self) -> dict[str, Any]:
-        spans = [[span.start, span.stop] for span in self.spans]
-        return {
-            "layer_importance": self.layer_importance,
-            "spans": spans,
-            "copying_channels": self.copying_channels,
-        }
 
 
 def cut(
@@ -51,7 +41,6 @@ def cut(
     device: torch.device,
     scratch: Path,
     seed: int,
-    directions: Callable[[Trace, int], Tensor] = principal_directions,
 ) -> Cut:
     needs_circuit = _is_deep_cut(teacher.shape, student) and copying.has_room(student)
     anchor = copying.anchor_token(samples) if needs_circuit else None
@@ -60,22 +49,25 @@ def cut(
         trace.record(lambda done: advance(done / 3, "running the teacher"))
         importance = measure(trace, lambda done: advance((1 + done) / 3, "measuring importance"))
         reserved = 0 if anchor is None else copying.reserved_kv_heads(student)
-        choices, host = choose(importance, teacher.shape, student, reserved), student
+        selections, host = select(importance, teacher.shape, student, reserved), student
         if anchor is not None:
-            states = (trace.entering(choices[0].span.stop, chunk) for chunk in trace.chunks)
+            states = (trace.entering(selections[0].span.stop, chunk) for chunk in trace.chunks)
             host = copying.host_shape(student, states)
-        shelf = Shelf(scratch)
-        repair = Repair(trace, host, directions(trace, host.hidden), shelf)
-        repair.build(choices, lambda done: advance((2 + done) / 3, "repairing"))
-        tensor: Callable[[str], Tensor] = shelf.__getitem__
+        tensors = DiskTensors(scratch)
+        repair = Repair(trace, host, principal_directions(trace, host.hidden), tensors)
+        repair.build(selections, lambda done: advance((2 + done) / 3, "repairing"))
+        tensor: Callable[[str], Tensor] = tensors.__getitem__
         if anchor is not None:
             tensor, student = copying.graft(
-                shelf, host.norm_eps, student, anchor, repair.divisors, seed
+                tensors, host.norm_eps, student, anchor, repair.divisors, seed
             )
         advance(1, f"{show_count(student.parameters)} parameters")
-    channels = None if anchor is None else copying.output_channels(student)
-    spans = [choice.span for choice in choices]
-    return Cut(student, tensor, importance.layers.tolist(), spans, channels)
+    result = Initialised(
+        layer_importance=importance.layers.tolist(),
+        spans=[[selection.span.start, selection.span.stop] for selection in selections],
+        copying_channels=None if anchor is None else copying.output_channels(student),
+    )
+    return Cut(student, tensor, result)
 
 
 def _is_deep_cut(teacher: Shape, student: Shape) -> bool:

@@ -8,14 +8,16 @@ import torch
 
 from distill.formats.cache import Role, Sample
 from distill.train.batches import Batch
-from distill.train.student import Student
+from distill.train.model import ModelLearner
+from distill.train.trainer import Learner
 
 _GAINS = (1, 1.5, 2, 3, 4)
 
 
 @torch.no_grad()
-def tune_gain(student: Student, channels: slice, held_out: list[Sample]) -> dict[str, float]:
+def tune_gain(student: Learner, channels: slice, held_out: list[Sample]) -> tuple[float, float]:
     """Scales these channels of the final norm by the best gain; returns it and its agreement."""
+    assert isinstance(student, ModelLearner)
     agreed, count = torch.zeros(len(_GAINS)), 0
     for sample in held_out:
         batch = Batch.of([sample], student.device, Role.ANSWER)
@@ -31,4 +33,4 @@ def tune_gain(student: Student, channels: slice, held_out: list[Sample]) -> dict
             count += len(top)
     best = int(agreed.argmax())
     student.trained["model.norm.weight"][channels] *= _GAINS[best]
-    return {"copying_gain": _GAINS[best], "agreement": float(agreed[best]) / count}
+    return _GAINS[best], float(agreed[best]) / count

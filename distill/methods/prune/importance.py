@@ -45,13 +45,10 @@ def measure(trace: Trace, done: Callable[[float], None]) -> Importance:
 
 def _backwards(block: Block, x: Tensor, chunk: Chunk, gradient: Tensor) -> tuple[Tensor, ...]:
     """The gradient at `x`; then, by token, the effects of the block, its heads and its neurons."""
-    head_out = block.heads(x.requires_grad_(), chunk.attend)
-    attended = x + block.o(head_out)
-    neuron_out = block.neurons(x if block.shape.parallel else attended)
-    y = attended + block.down(neuron_out)
-    by_input, by_head, by_neuron = torch.autograd.grad(y, (x, head_out, neuron_out), gradient)
-    per_head = _effect(head_out, by_head).unflatten(1, (block.shape.heads, -1)).sum(2)
-    return by_input, _effect(y - x, gradient).sum(1), per_head, _effect(neuron_out, by_neuron)
+    heads, _, neurons, y = block(x.requires_grad_(), chunk.attend)
+    by_input, by_head, by_neuron = torch.autograd.grad(y, (x, heads, neurons), gradient)
+    per_head = _effect(heads, by_head).unflatten(1, (block.shape.heads, -1)).sum(2)
+    return by_input, _effect(y - x, gradient).sum(1), per_head, _effect(neurons, by_neuron)
 
 
 def _effect(output: Tensor, gradient: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ def perplexity(model: Weights, samples: list[Sample], device: torch.device) -> f
     del tables
     for layer in range(model.shape.layers):
         block = Block(model.shape, load_block(model, layer, device))
-        states = [block(x, chunk.attend) for x, chunk in zip(states, chunks, strict=True)]
+        states = [block(x, chunk.attend).output for x, chunk in zip(states, chunks, strict=True)]
         del block
     x, tokens = torch.cat(states), torch.cat([chunk.tokens for chunk in chunks])
     answered = np.concatenate([np.append(s["role"][:-1] == Role.ANSWER, False) for s in samples])

@@ -13,19 +13,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from distill.compute.block import (
+    LazyTensors,
     Tensors,
-    Unread,
     activate,
     embed,
+    ffn_input,
     head_outputs,
     load_block,
     normalise,
     standardise,
 )
+from distill.compute.disk_tensors import DiskTensors
+from distill.compute.fitting import ridge
 from distill.families.shape import Shape
-from distill.methods.prune.choice import Choice
-from distill.methods.prune.ridge import ridge
-from distill.methods.prune.shelf import Shelf
+from distill.methods.prune.selection import Selection
 from distill.methods.prune.trace import Chunk, Trace
 
 _LAYER_NORM_BIAS = 0.25
@@ -35,45 +36,45 @@ ByChunk = Callable[[Chunk], Tensor]
 
 
 class Repair:
-    """Puts the student's tensors on `shelf`."""
+    """Puts the student's tensors on `tensors`."""
 
-    def __init__(self, trace: Trace, student: Shape, basis: Tensor, shelf: Shelf) -> None:
-        self._trace, self._basis, self._shelf = trace, basis, shelf
+    def __init__(self, trace: Trace, student: Shape, basis: Tensor, tensors: DiskTensors) -> None:
+        self._trace, self._basis, self._tensors = trace, basis, tensors
         self._teacher, self._student = trace.teacher.shape, student
-        self._outer = Unread(trace.teacher, self._teacher.outer_tensors(), trace.device)
+        self._outer = LazyTensors(trace.teacher, self._teacher.outer_tensors(), trace.device)
         tables = {name: self._outer[name] @ basis for name in self._outer if "norm" not in name}
         for name, table in tables.items():
-            shelf[name] = table
+            tensors[name] = table
         self._x = [embed(tables, chunk.tokens, chunk.attend.positions) for chunk in trace.chunks]
 
         # What each layer's first norm, then the final norm, typically divides by.
         self.divisors: list[float] = []
 
     @torch.no_grad()
-    def build(self, choices: list[Choice], done: Callable[[float], None]) -> None:
-        for number, choice in enumerate(choices):
-            for name, tensor in self._layer(choice).items():
-                self._shelf[f"{number}.{name}"] = tensor
-            done((number + 1) / len(choices))
+    def build(self, selections: list[Selection], done: Callable[[float], None]) -> None:
+        for number, selection in enumerate(selections):
+            for name, tensor in self._layer(selection).items():
+                self._tensors[f"{number}.{name}"] = tensor
+            done((number + 1) / len(selections))
         self.divisors.append(self._divisor())
         self._final_norm()
 
-    def _layer(self, choice: Choice) -> Tensors:
+    def _layer(self, selection: Selection) -> Tensors:
         made: Tensors = {}
         entering = self._x
         self.divisors.append(self._divisor())
         normed = self._norm("attn_norm", entering, made)
-        self._attention(choice, normed, made)
+        self._attention(selection, normed, made)
         if not self._student.shared_norm:
-            normed = self._norm("ffn_norm", entering if self._student.parallel else self._x, made)
-        self._ffn(choice, normed, made)
+            normed = self._norm("ffn_norm", ffn_input(self._student, entering, self._x), made)
+        self._ffn(selection, normed, made)
         return made
 
     def _divisor(self) -> float:
         energies = torch.cat([x.square().mean(1) for x in self._x])
         return float(energies.median() + self._student.norm_eps) ** 0.5
 
-    def _attention(self, choice: Choice, normed: ByChunk, made: Tensors) -> None:
+    def _attention(self, selection: Selection, normed: ByChunk, made: Tensors) -> None:
         teacher, size = self._teacher, self._teacher.head_size
 
         def rows(heads: Tensor) -> Tensor:
@@ -81,12 +82,12 @@ class Repair:
 
         picks = {
             layer: {"q": rows(heads), **dict.fromkeys("kv", rows(heads[:, 0] // teacher.group))}
-            for layer, heads in choice.heads.items()
+            for layer, heads in selection.heads.items()
         }
         qkv, last = self._read(picks, normed, "attn_norm", self._trace.entering, made), max(picks)
         block = load_block(self._trace.teacher, last, self._trace.device)
         made |= {name: block[name] for name in ("q_norm.weight", "k_norm.weight") if name in block}
-        kv_heads = sum(map(len, choice.heads.values()))
+        kv_heads = sum(map(len, selection.heads.values()))
         shape = replace(self._student, heads=kv_heads * self._student.group, kv_heads=kv_heads)
 
         def heads(chunk: Chunk) -> Tensor:
@@ -94,12 +95,11 @@ class Repair:
 
         self._write("o", picks, heads, partial(self._trace.attended, last), made)
 
-    def _ffn(self, choice: Choice, normed: ByChunk, made: Tensors) -> None:
+    def _ffn(self, selection: Selection, normed: ByChunk, made: Tensors) -> None:
         names = ("gate", "up") if self._teacher.gated else ("up",)
-        picks = {layer: dict.fromkeys(names, kept) for layer, kept in choice.neurons.items()}
-        norm = "attn_norm" if self._teacher.shared_norm else "ffn_norm"
-        up = self._read(picks, normed, norm, self._trace.ffn_input, made)
-        goal = partial(self._trace.entering, choice.span.stop)
+        picks = {layer: dict.fromkeys(names, kept) for layer, kept in selection.neurons.items()}
+        up = self._read(picks, normed, self._teacher.ffn_norm, self._trace.ffn_input, made)
+        goal = partial(self._trace.entering, selection.span.stop)
         self._write("down", picks, lambda chunk: activate(up(chunk), self._student), goal, made)
 
     def _norm(self, name: str, stream: list[Tensor], made: Tensors) -> ByChunk:
@@ -183,6 +183,6 @@ class Repair:
         z, wanted, square, product = sums / total
         centre = z * self._student.layer_norm
         gain = (product - centre * wanted) / (square - centre * z).clamp_min(1e-12)
-        self._shelf["norm.weight"] = gain
+        self._tensors["norm.weight"] = gain
         if self._student.layer_norm:
-            self._shelf["norm.bias"] = wanted - gain * z
+            self._tensors["norm.bias"] = wanted - gain * z

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from distill.compute.attention import PackedAttention
-from distill.compute.block import Block, embed, load_block, load_embedding
+from distill.compute.block import Block, embed, ffn_input, load_block, load_embedding
+from distill.compute.disk_tensors import DiskTensors
 from distill.compute.linear import fastest_linear
 from distill.families.shape import Shape
 from distill.formats.cache import Sample
-from distill.methods.prune.shelf import Shelf
 from distill.models.weights import Weights
 from distill.util.tokens import shared_prefix
 
@@ -50,7 +50,7 @@ class Trace:
     def __init__(
         self, teacher: Weights, samples: list[Sample], device: torch.device, folder: Path
     ) -> None:
-        self.teacher, self.device, self._states = teacher, device, Shelf(folder)
+        self.teacher, self.device, self._states = teacher, device, DiskTensors(folder)
         self.chunks = list(chunks_of(samples, teacher.shape, device))
 
     @torch.no_grad()
@@ -68,7 +68,7 @@ class Trace:
         return self._load(f"{layer}-attended", chunk)
 
     def ffn_input(self, layer: int, chunk: Chunk) -> Tensor:
-        return (self.entering if self.teacher.shape.parallel else self.attended)(layer, chunk)
+        return ffn_input(self.teacher.shape, self.entering, self.attended)(layer, chunk)
 
     def _record_embedding(self) -> None:
         tables = load_embedding(self.teacher, self.device)
@@ -79,11 +79,10 @@ class Trace:
         shape, tensors = self.teacher.shape, load_block(self.teacher, layer, self.device)
         block = Block(shape, tensors, fastest_linear(self.device))
         for chunk in self.chunks:
-            x = self.entering(layer, chunk)
-            attended = x + block.attention(x, chunk.attend)
-            self._save(f"{layer}-attended", chunk, attended)
-            written = block.down(block.neurons(x if shape.parallel else attended))
-            self._save(f"{layer + 1}", chunk, attended + written)
+            activations = block(self.entering(layer, chunk), chunk.attend)
+            self._save(f"{layer}-attended", chunk, activations.attended)
+            self._save(f"{layer + 1}", chunk, activations.output)
+            del activations  # A wide teacher's neurons take much memory.
 
     def _save(self, name: str, chunk: Chunk, x: Tensor) -> None:
         self._states[f"{name}/{chunk.number}"] = x.bfloat16()

@@ -16,13 +16,13 @@ def principal_directions(trace: Trace, width: int) -> Tensor:
     """An orthonormal [teacher width, width] basis for the stream and the head together."""
     if width == trace.teacher.shape.hidden:
         return torch.eye(width, device=trace.device)
-    basis = _eigenvectors(moments(trace))[:, -width:]
+    basis = _eigenvectors(_moments(trace))[:, -width:]
     # A norm's gain is diagonal, so turn the basis until the final gain is as near that as can be.
     gain = torch.from_numpy(trace.teacher.read("norm.weight")).to(trace.device)
     return basis @ _eigenvectors(basis.T @ (gain[:, None] * basis))
 
 
-def moments(trace: Trace) -> Tensor:
+def _moments(trace: Trace) -> Tensor:
     shape = trace.teacher.shape
     head = load_head(trace.teacher, trace.device)["head.weight"]
     total = _spread(head[:: -(-head.numel() // _MOST_HEAD)].split(4096))

@@ -15,8 +15,8 @@ from distill.decode.sampling import Sampler
 from distill.eval.race import agreement, answer
 from distill.formats.cache import Cache, Role
 from distill.llamacpp import Context, Model
-from distill.methods.eagle3.learner import HeadStudent
-from distill.methods.loading import Drafting
+from distill.methods import METHODS
+from distill.methods.drafting import Drafting
 from tests import tiny
 from tests.markov import eager
 
@@ -79,13 +79,11 @@ def test_training_unrolls_as_llama_cpp_drafts(run, samples, loaded, monkeypatch)
     """Every step of a chain, through the export and the drafter."""
     (target, drafting), sample = loaded, samples[0][:90].copy()
     sample["role"], tokens = Role.ANSWER, sample["token"].tolist()
-    monkeypatch.setattr(
-        "distill.methods.eagle3.learner.compute_dtype", lambda device: torch.float32
-    )
-    student = HeadStudent(run / "student", torch.device("cpu"))
+    monkeypatch.setattr("distill.train.head.compute_dtype", lambda device: torch.float32)
+    student = METHODS["eagle3"].learner(run / "student", torch.device("cpu"), 0)
     even = type("Even", (), {"integers": lambda self, n: 0})()
     steps = [hidden.detach() for hidden, _ in student._guesses([sample], Role.ANSWER, even)]
-    head, ids, slot = student._tensors["head.weight"], student._weights.draft_ids(), 45
+    head, ids, slot = student.tensors["head.weight"], student.weights.draft_ids(), 45
     target.rewind(0)
     target.feed(tokens[: slot + 1])
     drafting.drafter.align([], 0)

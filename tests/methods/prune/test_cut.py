@@ -8,13 +8,14 @@ import transformers
 import distill
 from distill.compute.block import load_block, load_outer
 from distill.export.convert import convert, tensor_types
+from distill.export.student import write_student
+from distill.formats.quant import QUANTS
 from distill.llamacpp import Model
-from distill.methods.files import write_student
 from distill.methods.prune import copying
-from distill.methods.prune.choice import choose
 from distill.methods.prune.cut import cut
 from distill.methods.prune.importance import Importance
 from distill.methods.prune.perplexity import perplexity
+from distill.methods.prune.selection import select
 from distill.models.weights import Weights
 from distill.util.files import read_json
 from tests import tiny
@@ -44,7 +45,7 @@ def test_a_cut_of_idle_parts_loses_almost_nothing(folder_of, gguf_of, tmp_path, 
     teacher = Weights(tmp_path / "teacher")
     shape = replace(teacher.shape, layers=3, ffn=teacher.shape.ffn // 2)
     made = cut(teacher, shape, tiny.samples(32), CPU, tmp_path, 0)
-    assert np.argmin(made.layer_importance) == 1
+    assert np.argmin(made.result.layer_importance) == 1
     assert (
         tiny.error(logits_of(teacher, shape, made.read, gguf_of(kind), tmp_path / "s"), expected)
         < 0.2
@@ -57,7 +58,7 @@ def test_a_layer_takes_the_best_units_from_its_whole_span(folder_of):
     heads[0, 3] = heads[1, 0] = heads[2, 1] = heads[3, 2] = 1
     neurons[0, 7] = neurons[1, 9] = neurons[3, 1] = neurons[3, 2] = 1
     student = replace(teacher, layers=2, heads=2, ffn=2)
-    first, second = choose(Importance(torch.zeros(4), heads, neurons), teacher, student)
+    first, second = select(Importance(torch.zeros(4), heads, neurons), teacher, student)
     assert (first.span, second.span) == (range(2), range(2, 4))
     assert {layer: kept.tolist() for layer, kept in first.heads.items()} == {0: [[3]], 1: [[0]]}
     assert {layer: kept.tolist() for layer, kept in second.neurons.items()} == {3: [1, 2]}
@@ -82,7 +83,7 @@ def test_the_copying_circuit_repeats_unseen_text_in_llamacpp(
         Model(gguf_of()),
         weights.path,
     )
-    convert(tmp_path / "s", tmp_path / "s.gguf", quant, head=quant, f16_layers=2)
+    convert(tmp_path / "s", tmp_path / "s.gguf", QUANTS[quant], head=QUANTS[quant], f16_layers=2)
     assert tensor_types(tmp_path / "s.gguf").keys() == {quant, "F16"}
     text = np.random.default_rng(0).permutation(np.arange(5, 512))[:100].tolist()
     guesses = tiny.llamacpp_logits(tmp_path / "s.gguf", [0, 1, *text, *text]).argmax(1)

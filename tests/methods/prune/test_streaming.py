@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 import distill
+from distill.compute.disk_tensors import DiskTensors
+from distill.compute.fitting import ridge
+from distill.export.student import write_student
 from distill.formats.gguf_file import GGUFFile
-from distill.formats.gguf_writer import Pending
+from distill.formats.gguf_writer import LazyTensor
 from distill.formats.safetensors_file import write_safetensors
 from distill.llamacpp import Model
-from distill.methods.files import write_student
 from distill.methods.prune.cut import cut
-from distill.methods.prune.ridge import ridge
-from distill.methods.prune.shelf import Shelf
 from distill.models.weights import Weights
 from tests import tiny
 
@@ -40,7 +40,7 @@ def test_the_library_reads_what_we_write(tmp_path):
         "turned": np.eye(2, 3, 1, "f").T,
     }
     types = {"f": gguf.GGMLQuantizationType.F32, "i": gguf.GGMLQuantizationType.I64}
-    pending = {n: Pending(a.shape, types[a.dtype.kind], a.view) for n, a in arrays.items()}
+    pending = {n: LazyTensor(a.shape, types[a.dtype.kind], a.view) for n, a in arrays.items()}
     write_safetensors(tmp_path / "x", pending)
     np.testing.assert_equal(load_file(tmp_path / "x"), arrays)
 
@@ -55,12 +55,15 @@ def test_weights_that_were_read_are_no_longer_resident(folder_of, gguf_of):
         assert maps and sum(m.rss for m in maps) < weights.shape.parameters / 10
 
 
-def test_a_shelf_gives_back_what_it_got_and_leaves_no_file(tmp_path):
-    shelf, tensors = Shelf(tmp_path), {"a": torch.rand(3, 5).T, "b": torch.rand(7).bfloat16()}
+def test_disk_tensors_come_back_and_leave_no_file(tmp_path):
+    stored, tensors = (
+        DiskTensors(tmp_path),
+        {"a": torch.rand(3, 5).T, "b": torch.rand(7).bfloat16()},
+    )
     for name, tensor in tensors.items():
-        shelf[name] = tensor
-        assert all(torch.equal(shelf[key], tensors[key]) for key in shelf)
-    assert len(shelf) == 2 and not [*tmp_path.iterdir()]
+        stored[name] = tensor
+        assert all(torch.equal(stored[key], tensors[key]) for key in stored)
+    assert len(stored) == 2 and not [*tmp_path.iterdir()]
 
 
 @given(st.integers(1, 200))

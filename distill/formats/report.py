@@ -1,0 +1,101 @@
+"""These records are what `eval` and `run` report. docs/measuring.md defines their fields."""
+
+from distill.formats.plan import Plan
+from distill.formats.record import Record, ShapeSummary
+from distill.formats.run import EarlierRound, Stages
+
+FORMAT = 1
+
+
+class Figures(Record):
+    prompts: int
+    agreement: float
+    agreement_ci95: list[float]
+    acceptance: float
+    tokens_per_step: float
+    tokens_per_second: float
+    speedup: float
+    speedup_ci95: list[float]
+    identical: float | None
+
+
+class Flip(Record):
+    prompt: int
+    position: int
+    logit_gap: float
+
+
+class RaceFigures(Figures):
+    model_share: float
+    prompt_seconds: float
+    acceptance_by_position: list[float]
+    flips: list[Flip]
+    by_category: dict[str, Figures]
+
+
+class BreakEven(Record):
+    length: int
+    acceptance: float
+    agreement: float
+
+
+class DraftReport(RaceFigures):
+    name: str
+    kind: str | None
+    draft_max: int | None
+    llama_server_estimate: float | None
+    cost: float | None
+    weight_bytes: int | None
+    break_even: BreakEven | None
+    commands: dict[str, str]
+
+
+class PlainFigures(Record):
+    tokens_per_second: float
+    tokens: int
+    prompt_tokens: int
+    prompt_seconds: float
+    looping_answers: int
+
+
+class MeasuredMachine(Record):
+    cpu: str
+    threads: int
+    kernel: str | None
+    gpu_layers: int
+    verify: list[float] | None
+    ceiling: float | None
+    steal: float
+
+
+class RunSummary(Record):
+    folder: str
+    name: str
+    method: str
+    teacher: ShapeSummary
+    student: ShapeSummary
+    seconds: float
+    stages: Stages
+    rounds: list[EarlierRound]
+    plan: Plan
+    prompts: str
+
+
+class Report(Record):
+    format: int
+    target: str
+    prompts: int
+    max_tokens: int
+    temperature: float
+    machine: MeasuredMachine
+    plain: PlainFigures
+    drafts: list[DraftReport]
+    best: str | None
+    run: RunSummary | None = None
+
+
+class Unfinished(Record):
+    """A run that stops before it measures reports only this."""
+
+    format: int
+    run: RunSummary

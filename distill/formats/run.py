@@ -1,0 +1,117 @@
+"""These records are what `run.json` holds: a run's settings, and what each stage did."""
+
+from distill.formats.plan import Plan
+from distill.formats.record import Record
+
+FORMAT = 2
+# The second stage initialises the draft by any method, and keeps its released name.
+STAGES = ("generate", "prune", "train", "export", "eval")
+
+
+class Settings(Record):
+    """Finished stages are reused only if these, and the fingerprints, are unchanged."""
+
+    method: str
+    size: int
+    budget: float | None
+    tokens: int | None
+    quant: str
+    seed: int
+    accumulate: int | None
+
+
+class Fingerprints(Record):
+    teacher: str
+    target: str | None
+    student: str | None
+    data: str
+
+
+class StageResult(Record):
+    seconds: float = 0
+
+
+class Generated(StageResult):
+    engine: str
+    tokens: int
+    tokens_per_second: float
+
+
+class Initialised(StageResult):
+    layer_importance: list[float] = []  # noqa: RUF012
+    spans: list[list[int]] = []  # noqa: RUF012
+    copying_channels: list[int] | None = None
+
+
+class CurvePoint(Record):
+    tokens: int
+    agreement: float
+    kl: float
+
+
+class Trained(StageResult):
+    tokens: int
+    agreement: float
+    flops_per_second: float
+    curve: list[CurvePoint]
+    copying_gain: float | None = None
+
+
+class QuantTrial(Record):
+    """The figures are left out where the target could not be loaded to measure them."""
+
+    body: str | None = None
+    head: str | None = None
+    head_tokens: int = 0
+    cost: float | None = None
+    agreement: float | None = None
+    speedup: float | None = None
+
+
+class Exported(StageResult, QuantTrial):
+    types: dict[str, float]
+    tried: list[QuantTrial] = []  # noqa: RUF012
+
+
+class Evaluated(StageResult):
+    inputs: str
+
+
+class Stages(Record):
+    generate: Generated | None = None
+    prune: Initialised | None = None
+    train: Trained | None = None
+    export: Exported | None = None
+    eval: Evaluated | None = None
+
+    @property
+    def done(self) -> dict[str, StageResult]:
+        return {name: result for name in STAGES if (result := getattr(self, name))}
+
+    @property
+    def seconds(self) -> float:
+        return sum(result.seconds for result in self.done.values())
+
+
+class EarlierRound(Record):
+    """The run had got this far when it was given a larger budget."""
+
+    seconds: float
+    teacher_tokens: int
+    trained_tokens: int
+    agreement: float
+
+
+class RunState(Record):
+    format: int
+    settings: Settings
+    fingerprints: Fingerprints
+    seconds: float
+    stages: Stages
+    plan: Plan | None
+    held_out_rows: int
+    rounds: list[EarlierRound]
+
+    @property
+    def earlier_seconds(self) -> float:
+        return sum(earlier.seconds for earlier in self.rounds)

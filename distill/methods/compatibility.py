@@ -1,0 +1,30 @@
+"""A draft that can't serve its target is refused here, before either is loaded."""
+
+import shlex
+from pathlib import Path
+
+from distill.export.tokenizer import vocabulary_of
+from distill.llamacpp.vocab import Vocabulary, is_foreign, mismatches
+from distill.methods import head_of
+from distill.methods.drafting import FILELESS
+from distill.models.locating import locate
+from distill.util.errors import DistillError, WrongTarget
+
+
+def refusal(target: str | Path, draft: str | Path, problems: list[str], head: bool) -> DistillError:
+    if head:
+        return WrongTarget(target, draft, problems)
+    repair = ["distill", "export", str(draft), "--match", str(target), "--out", "fixed.gguf"]
+    cause = f"{draft} can't draft for {target}: {'; '.join(problems)}."
+    return DistillError(f"{cause}\nFix it with: {shlex.join(repair)}")
+
+
+def require_compatible(target: str | Path, vocabulary: Vocabulary, draft: str | Path) -> None:
+    """A foreign draft is translated. A near miss is refused, since its repair loses nothing."""
+    if draft in FILELESS:
+        return
+    own = vocabulary_of(draft)
+    if problems := mismatches(vocabulary, own):
+        head = head_of(locate(draft, weights=False))
+        if head or not is_foreign(vocabulary, own):
+            raise refusal(target, draft, problems, bool(head))

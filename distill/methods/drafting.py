@@ -1,0 +1,146 @@
+"""These functions load any kind of draft, and make it ready to propose."""
+
+from functools import partial
+from pathlib import Path
+
+from distill.decode.cost import ON_CPU, ON_GPU, ON_KERNEL, AssumedCosts, Costs
+from distill.decode.drafters import Drafter, NeuralDrafter
+from distill.decode.drafters.foreign import ForeignDrafter
+from distill.decode.drafters.lookup import LookupDrafter
+from distill.decode.drafters.model import ModelDrafter
+from distill.decode.proposers import Proposer, require_length
+from distill.decode.proposers.controller import Controller
+from distill.decode.proposers.fixed import FixedLength
+from distill.decode.self_draft import self_draft
+from distill.export.cached import as_gguf
+from distill.formats.gguf_file import GGUFFile
+from distill.llamacpp import Context, Model
+from distill.llamacpp.token_bytes import TokenBytes
+from distill.llamacpp.trimmed import HEAD_TOKENS, TrimmedContext
+from distill.llamacpp.vocab import is_foreign
+from distill.methods import head_family, head_of, heads
+from distill.methods.head import Draft
+from distill.models.locating import locate
+from distill.util.errors import BadValue
+from distill.util.progress import note
+
+# A draft is of one of these kinds, or it is a head and has its method's name.
+LOOKUP = "lookup"
+SELF = "self"
+MODEL = "model"
+TRANSLATED = "translated"
+FILELESS = (LOOKUP, SELF)
+
+_USUAL_SHARE = 0.15  # A guess takes this share of an unknown target's step.
+_OVERHEAD = 1.3  # A small model takes longer than its size suggests.
+
+Source = Path | str  # This is a GGUF, or one of FILELESS.
+
+
+def draft_source(draft: str | Path) -> Source:
+    return draft if draft in FILELESS else draft_gguf(draft)
+
+
+def draft_gguf(draft: str | Path) -> Path:
+    path = locate(draft)
+    return as_gguf(draft, head_family(path) if path.is_dir() else None)
+
+
+def load(path: Path, gpu_layers: int) -> Draft:
+    """A model with a trimmed head runs from a copy, so its own weights stay on disk."""
+    if head := head_of(file := GGUFFile(path)):
+        return head.load(path, gpu_layers)
+    model = Model(path, gpu_layers=gpu_layers, vocab_only=HEAD_TOKENS in file.metadata)
+    model.require_rollback()
+    return model
+
+
+def load_for(target: Model, source: Source, gpu_layers: int, threads: int) -> Draft | None:
+    if source == LOOKUP:
+        return None
+    if source == SELF:
+        return self_draft(target, gpu_layers, threads)
+    draft = load(Path(source), gpu_layers)
+    if kind_of(draft, target) == TRANSLATED:
+        note(f"{draft.name} has another vocabulary, so its guesses are translated through text.")
+    return draft
+
+
+def kind_of(draft: Draft | None, target: Model) -> str:
+    if not draft:
+        return LOOKUP
+    if head := head_of(draft.file):
+        return head.name
+    assert isinstance(draft, Model)
+    if not (draft.has_tokenizer and target.has_tokenizer):  # Dummy models are only timed.
+        return MODEL
+    return TRANSLATED if is_foreign(target.vocabulary, draft.vocabulary) else MODEL
+
+
+def spec_type(kind: str) -> str | None:
+    """Gives llama-server's `--spec-type` for a kind of draft, if it can run that kind."""
+    if head := heads().get(kind):
+        return head.spec_type
+    return {LOOKUP: "ngram-simple", MODEL: "draft-simple"}.get(kind)
+
+
+def drafter_for(
+    target: Context | None, draft: Draft, size: int, threads: int, scratch: Path | None = None
+) -> NeuralDrafter:
+    """Any file that the drafter needs goes in `scratch`, or else in the cache."""
+    if head := head_of(draft.file):
+        if not target:
+            raise BadValue(
+                f"{draft.name} reads the target's hidden states, which llama_cpp.Llama can't give "
+                "it. Use distill.Llama(draft_model=...)."
+            )
+        return head.drafter(draft, target, threads)
+    assert isinstance(draft, Model)
+    foreign = target and kind_of(draft, target.model) == TRANSLATED
+    if foreign:  # It may need more tokens for the same text.
+        size = size * 3 // 2
+    if HEAD_TOKENS in draft.file.metadata:
+        context: Context = TrimmedContext(draft, size, threads, scratch)
+    else:
+        context = Context(draft, size, threads)
+    if target and foreign:
+        own = ModelDrafter(context, context.vocab_size)
+        return ForeignDrafter(own, TokenBytes(target.model), TokenBytes(draft))
+    return ModelDrafter(context, (target or context).vocab_size)
+
+
+class Drafting:
+    """Without a `draft` it has lookup alone. `target` may be None where it is not ours to see."""
+
+    def __init__(
+        self,
+        target: Context | None,
+        draft: Draft | None,
+        size: int,
+        threads: int,
+        on_gpu: bool = False,
+    ) -> None:
+        model = drafter_for(target, draft, size, threads) if draft else None
+        known = target or draft
+        assert isinstance(known, Context | Model)
+        lookup, share = LookupDrafter(known.vocab_size), _USUAL_SHARE
+        if target and draft:
+            share = _OVERHEAD * draft.step_bytes / target.model.step_bytes
+        self.drafter: Drafter = model or lookup
+        self.controller = Controller(lookup, model, Costs(share))
+        on_cpu = ON_KERNEL if target and target.workspace else ON_CPU
+        assumed = AssumedCosts(share, ON_GPU if on_gpu else on_cpu)
+        self._untimed = partial(Controller, lookup, model, assumed, branches=False)
+
+    def proposer(
+        self, draft_max: int | None, *, branches: bool = True, timed: bool = True
+    ) -> Proposer:
+        """None leaves every choice to the controller.
+
+        Logits can vary with a batch's shape. Without `timed`, shapes depend on the text alone.
+        """
+        require_length(draft_max)
+        if draft_max is None:
+            self.controller.branches = branches
+            return self.controller if timed else self._untimed()
+        return FixedLength(self.drafter, int(draft_max)) if draft_max else Proposer()

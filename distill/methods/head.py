@@ -1,0 +1,99 @@
+"""A head is a draft that reads the target's hidden states. Every kind has this much in common."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from distill.decode.drafters import NeuralDrafter
+from distill.export.trimming import common_tokens
+from distill.families.family import Config, Family
+from distill.families.shape import HeadShape, Shape
+from distill.formats.cache import token_uses
+from distill.formats.gguf_file import GGUFFile
+from distill.formats.quant import BLOCK, Quant
+from distill.llamacpp import Context
+from distill.methods.method import Candidate, DraftRequest, Materials, Method, Untrained, Work
+from distill.models.weights import Read, outline
+
+_DRAFT_VOCAB = 8192
+
+
+class Draft(Protocol):
+    """This is a draft's file, once it is loaded."""
+
+    name: str
+    file: GGUFFile
+
+    @property
+    def step_bytes(self) -> int:
+        """One guess reads this many bytes of weights."""
+
+
+class HeadMethod(Method):
+    """Its family's name is the method's own, and is the architecture of its GGUF."""
+
+    family: Family
+    generate_until = 0.6
+    loss_at_4_bits = 0.005
+    spec_type: str | None = None  # This is llama-server's `--spec-type`, if that can run it.
+
+    @abstractmethod
+    def shape(self, teacher: Shape) -> HeadShape: ...
+
+    @abstractmethod
+    def first_weights(self, shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
+        """`draft_ids` are the tokens that the head's output rows stand for."""
+
+    @abstractmethod
+    def load(self, path: Path, gpu_layers: int) -> Draft: ...
+
+    @abstractmethod
+    def drafter(self, draft: Draft, target: Context, threads: int) -> NeuralDrafter:
+        """Takes what `load` gave, and raises if that does not fit the target."""
+
+    def mismatches(self, head: GGUFFile, architecture: str, width: int, depth: int) -> list[str]:
+        """Says why stock llama.cpp could not run this head beside such a target."""
+        return []
+
+    def recognises(self, config: Config) -> bool:
+        return config.get("model_type") == self.name
+
+    def conflict(self, *, student: bool, size: bool, quant: Quant | None) -> str | None:
+        if student or size:
+            return "a head takes its shape from the teacher. Drop --student and --size."
+        if quant and quant.is_k_quant and not self.family.capabilities.loads:
+            return f"{self.title} can't have a K-quant. Use --quant Q8_0 or Q4_0."
+        return None
+
+    def obstacle(self, request: DraftRequest) -> str | None:
+        if request.teacher_url:
+            return "A server does not give its hidden states"
+        if request.target and outline(request.target) != outline(request.teacher.path):
+            return "The target has another shape than the teacher"
+        return None
+
+    def candidates(self, request: DraftRequest) -> list[Candidate]:
+        if request.student or request.size or request.teacher.opaque:
+            return []
+        return [Candidate(self, self.shape(request.teacher.shape), request.teacher)]
+
+    def work(self, candidate: Candidate, written_tokens: int) -> Work:
+        """The teacher's embedding and output matrix are in memory too, in three forms."""
+        work = super().work(candidate, written_tokens)
+        return replace(work, memory=work.memory + 12 * candidate.source.shape.outer_parameters)
+
+    def initialise(self, candidate: Candidate, materials: Materials) -> Untrained:
+        teacher = materials.teacher.shape
+        shape = self.shape(replace(teacher, vocab=materials.target.vocab_size))
+        uses = token_uses(materials.samples, teacher.vocab)[: shape.vocab]
+        keys = materials.target.file.tokenizer_keys()
+        draft_ids = np.array(common_tokens(keys, shape.draft_vocab, uses))
+        return Untrained(shape, self.first_weights(shape, draft_ids, materials), draft_ids)
+
+
+def draft_vocab(teacher: Shape) -> int:
+    """Says how many of the teacher's tokens a head scores."""
+    return min(max(_DRAFT_VOCAB, teacher.vocab // 8), teacher.vocab) // BLOCK * BLOCK

@@ -1,0 +1,29 @@
+"""A Medusa head learns from pairs: a state of the teacher, and its row a few tokens later."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distill.formats.cache import Role, Sample
+
+
+def pairs(
+    samples: list[Sample],
+    ahead: int,
+    least: Role,
+    share: float,
+    rng: np.random.Generator,
+    device: torch.device,
+) -> tuple[Tensor, np.ndarray]:
+    """A `share` of the states from which the teacher wrote, and its rows so far `ahead` of each."""
+    states, rows = [], []
+    for sample in samples:
+        has_loss = (sample["role"][:-ahead] > 0) & (sample["role"][ahead:] >= least)
+        at = np.flatnonzero(has_loss & (rng.random(len(has_loss)) < share))
+        states.append(sample["features"][at])
+        rows.append(sample[at + ahead])
+    return torch.from_numpy(np.concatenate(states)).to(device).float(), np.concatenate(rows)
+
+
+def column(rows: np.ndarray, name: str, device: torch.device) -> Tensor:
+    return torch.from_numpy(rows[name].copy()).to(device)

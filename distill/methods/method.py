@@ -1,0 +1,161 @@
+"""A `Method` tells the planner and the pipeline all that is particular to one kind of draft.
+
+Planning and decoding run without torch, so a method imports it only inside the calls that need it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from math import log
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from distill.families.family import Family
+from distill.families.shape import HeadShape, Shape
+from distill.formats.cache import Sample
+from distill.formats.quant import Quant
+from distill.formats.run import Initialised, Trained
+from distill.llamacpp import Model
+from distill.llamacpp.vocab import Vocabulary
+from distill.models.weights import Read, Weights
+from distill.train.recipe import Recipe
+
+if TYPE_CHECKING:
+    import torch
+
+    from distill.train.trainer import Learner
+
+
+@dataclass(frozen=True)
+class DraftRequest:
+    """These are the options of a run that decide which drafts it could make."""
+
+    teacher: Weights
+    teacher_url: str | None  # This server writes the teacher's text.
+    target: Path | None  # This is set if the user gave one, or if the teacher is a GGUF.
+    student: Weights | None
+    sibling: Weights | None  # This is the off-the-shelf draft.
+    method: str
+    size: str | int | None
+    quant: Quant | None  # None leaves it to be measured.
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`method` could make a draft of this `shape` from the model `source`."""
+
+    method: Method
+    shape: Shape
+    source: Weights
+    frozen_layers: int = 0
+
+    @property
+    def family(self) -> Family:
+        return self.method.family or self.source.family
+
+    @property
+    def trained_parameters(self) -> int:
+        return (self.shape.layers - self.frozen_layers) * self.shape.block_parameters
+
+    @property
+    def captured_layers(self) -> tuple[int, ...]:
+        """The cache keeps what enters these layers of the teacher."""
+        return self.shape.target_layers if isinstance(self.shape, HeadShape) else ()
+
+    @property
+    def features(self) -> int:
+        return self.shape.features if isinstance(self.shape, HeadShape) else 0
+
+
+@dataclass(frozen=True)
+class Work:
+    """Initialising a draft takes this much, beside writing it."""
+
+    memory: int
+    disk: int
+    gpu_memory: int = 0
+    tokens: int = 0
+    weights_read: int = 0
+    flops: float = 0
+    exact_flops: float = 0  # These run in float32.
+
+
+@dataclass(frozen=True)
+class Materials:
+    """A draft is initialised from these. Its training `samples` are in the `target`'s tokens."""
+
+    teacher: Weights
+    target: Model  # Only its tokenizer is loaded.
+    samples: list[Sample]
+    written_tokens: int
+    device: torch.device
+    scratch: Path
+    seed: int
+
+
+@dataclass(frozen=True)
+class Untrained:
+    shape: Shape
+    read: Read
+    draft_ids: np.ndarray | None = None  # A head scores only these tokens.
+    result: Initialised = field(default_factory=Initialised)
+
+
+class Method(ABC):
+    name: str
+    title: str  # Messages call the draft this.
+    recipe: Recipe
+    generate_until: float  # The teacher writes until this share of the budget is spent.
+    passes: int  # A run that is sized by tokens trains on its text this many times.
+    loss_at_4_bits: float  # Agreement falls by about this much.
+    automatic = True  # `--method auto` considers it.
+    family: Family | None = None  # A draft that has none of its own keeps its source's.
+
+    def conflict(self, *, student: bool, size: bool, quant: Quant | None) -> str | None:
+        """Says why options that were given can't go with `--method` of this name."""
+        return None
+
+    def obstacle(self, request: DraftRequest) -> str | None:
+        """Says why this teacher or target rules the method out."""
+        return None
+
+    @abstractmethod
+    def candidates(self, request: DraftRequest) -> list[Candidate]:
+        """Gives none if the options ask for another method's kind of draft."""
+
+    @abstractmethod
+    def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
+        """Predicts agreement. `text` is the log of the teacher's tokens, in hundred thousands."""
+
+    def work(self, candidate: Candidate, written_tokens: int) -> Work:
+        return Work(memory=8 * candidate.shape.largest_tensor, disk=4 * candidate.shape.parameters)
+
+    def check_student(self, student: Weights, vocabulary: Vocabulary, target: object) -> None:
+        """Raises before any long work if it can't start from this model."""
+        return None
+
+    @abstractmethod
+    def initialise(self, candidate: Candidate, materials: Materials) -> Untrained: ...
+
+    def learner(self, folder: Path, device: torch.device, frozen_layers: int) -> Learner:
+        from distill.train.model import ModelLearner
+
+        return ModelLearner(folder, device, frozen_layers)
+
+    def finish(
+        self, learner: Learner, start: Initialised, held_out: list[Sample], result: Trained
+    ) -> None:
+        """May adjust the trained weights, and the `result`, before they are saved."""
+        return None
+
+    def f16_layers(self, start: Initialised) -> int:
+        """Says how many of the first layers must not be quantised."""
+        return 0
+
+
+def sibling_agreement(teacher: Shape, sibling: Shape) -> float:
+    """Predicts how well a smaller pretrained model of the teacher's family agrees as it comes."""
+    return 0.81 + 0.03 * log(sibling.parameters / teacher.parameters)

@@ -1,0 +1,52 @@
+"""The text, time, memory and disk that pruning takes are estimated here, from shapes alone."""
+
+from distill.families.shape import Shape
+from distill.methods.method import Work
+
+_MOST_CALIBRATION = 1 << 16  # Each token takes 4 bytes of disk for every channel of every layer.
+
+
+def pruning_work(teacher: Shape, student: Shape, tokens: int) -> Work:
+    judged = max(tokens // 5, 1024)
+    memory = _memory(teacher, student, tokens)
+    return Work(
+        memory=memory,
+        disk=_disk(teacher, student, tokens),
+        gpu_memory=memory,
+        tokens=tokens,
+        weights_read=3 * teacher.parameters,
+        flops=2 * teacher.layers * teacher.block_parameters * (tokens + 2 * judged),
+        exact_flops=4 * judged * teacher.vocab * teacher.hidden + _repair(teacher, student, tokens),
+    )
+
+
+def calibration_tokens(written: int, student: Shape) -> int:
+    """How much text to prune on: a share of what was written, so that it scales with the budget."""
+    return min(max(written // 4, 2000), 32 * max(student.ffn, student.hidden), _MOST_CALIBRATION)
+
+
+def _memory(teacher: Shape, student: Shape, tokens: int) -> int:
+    """The largest of its steps: a block at work, the head, the basis, and the widest fit."""
+    block = 4 * teacher.block_parameters + 2048 * 16 * (teacher.ffn + teacher.hidden)
+    head = (4 * teacher.hidden + 256 * 16 + 4 * student.hidden) * teacher.vocab
+    basis = 20 * teacher.hidden**2
+    fit = 20 * student.ffn * (student.ffn + 2 * student.hidden)
+    return max(block, head, basis, fit + 12 * tokens * student.hidden)
+
+
+def _disk(teacher: Shape, student: Shape, tokens: int) -> int:
+    """The student waits in a scratch file, first beside the trace and then beside its folder."""
+    trace = 2 * (2 * teacher.layers + 1) * teacher.hidden * tokens
+    return 4 * student.parameters + max(trace, 4 * student.parameters)
+
+
+def _repair(teacher: Shape, student: Shape, tokens: int) -> float:
+    """FLOPs in float32, for the basis and for every fit."""
+    wide, narrow, heads = teacher.hidden, student.hidden, student.heads * student.head_size
+    rows = heads + 2 * student.kv_heads * student.head_size + (1 + student.gated) * student.ffn
+    units = heads + student.ffn
+    squares = 2 * narrow**2 + heads**2 + student.ffn**2
+    by_token = rows * (wide + 3 * narrow) + squares + 2 * narrow * (units + wide)
+    solving = student.ffn**3 / 3 + 3 * squares * narrow + wide * narrow * (rows + units)
+    basis = 10 * wide**3 * (narrow < wide) + 2 * teacher.outer_parameters * narrow
+    return basis + 2 * student.layers * (tokens * by_token + solving)

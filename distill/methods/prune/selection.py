@@ -1,0 +1,71 @@
+"""Which of the teacher's heads and neurons each student layer inherits."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from distill.families.shape import Shape
+from distill.methods.prune.importance import Importance
+
+
+@dataclass(frozen=True)
+class Selection:
+    """One student layer. It stands for a span of teacher layers, and draws from any of them."""
+
+    span: range
+    heads: dict[int, Tensor]  # by teacher layer: [kv heads, group] query heads
+    neurons: dict[int, Tensor]  # by teacher layer
+
+
+def select(
+    importance: Importance, teacher: Shape, student: Shape, reserved: int = 0
+) -> list[Selection]:
+    """Splits the teacher into the spans from which the most importance can be kept.
+
+    The first two layers leave `reserved` KV heads free.
+    """
+    ranked = importance.heads.unflatten(1, (teacher.kv_heads, -1)).topk(student.group)
+    groups = ranked.values.sum(2)  # [layers, kv heads]
+    members = (
+        (ranked.indices + torch.arange(teacher.kv_heads)[:, None] * teacher.group).sort().values
+    )
+    neurons = importance.neurons.topk(student.ffn)
+
+    @cache
+    def best_in(start: int, end: int, kv_heads: int) -> tuple[float, Selection]:
+        span = range(start, end)
+        head_span = span
+        if teacher.qk_norm:  # one gain serves all heads of a layer, so they can't be mixed
+            layer = start + int(groups[start:end].topk(kv_heads).values.sum(1).argmax())
+            head_span = range(layer, layer + 1)
+        head_score, kept_groups = _top(groups, head_span, kv_heads)
+        neuron_score, ranks = _top(neurons.values, span, student.ffn)
+        return head_score + neuron_score, Selection(
+            span,
+            {layer: members[layer, kept] for layer, kept in kept_groups.items()},
+            {layer: neurons.indices[layer, kept].sort().values for layer, kept in ranks.items()},
+        )
+
+    longest = 2 * -(-teacher.layers // student.layers)
+    # By how many teacher layers they cover: the best score and selections for the layers so far.
+    best: dict[int, tuple[float, list[Selection]]] = {0: (0.0, [])}
+    for number in range(student.layers):
+        kv_heads = student.kv_heads - (reserved if number < 2 else 0)
+        extended: dict[int, tuple[float, list[Selection]]] = {}
+        for start, (score, selections) in best.items():
+            for end in range(start + 1, min(start + longest, teacher.layers) + 1):
+                gain, selection = best_in(start, end, kv_heads)
+                if end not in extended or score + gain > extended[end][0]:
+                    extended[end] = score + gain, [*selections, selection]
+        best = extended
+    return best[teacher.layers][1]
+
+
+def _top(scores: Tensor, span: range, count: int) -> tuple[float, dict[int, Tensor]]:
+    """The `count` best columns in these rows of `scores`, by row."""
+    top = scores[span.start : span.stop].flatten().topk(count)
+    order = top.indices.sort().values
+    rows, columns = order // scores.shape[1] + span.start, order % scores.shape[1]
+    return float(top.values.sum()), {row: columns[rows == row] for row in rows.unique().tolist()}

@@ -1,0 +1,31 @@
+"""The second stage has the method make the draft's first weights, in `untrained/`."""
+
+from distill.compute.device import open_device
+from distill.export.student import write_student
+from distill.formats.run import Initialised
+from distill.methods.method import Materials
+from distill.pipeline.job import Job
+
+
+def initialise(job: Job) -> Initialised:
+    cache = job.cache()
+    materials = Materials(
+        teacher=job.config.teacher,
+        target=job.tokenizer(),
+        samples=cache.split()[0],
+        written_tokens=cache.written,
+        device=open_device(job.config.placement),
+        scratch=job.config.folder,
+        seed=job.eval_config.seed,
+    )
+    made = job.candidate.method.initialise(job.candidate, materials)
+    write_student(
+        job.config.folder / "untrained",
+        job.candidate.family,
+        made.shape,
+        made.read,
+        materials.target,
+        job.tokenizer_source,
+        made.draft_ids,
+    )
+    return made.result

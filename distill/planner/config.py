@@ -1,0 +1,126 @@
+"""The options of `plan` and `run` are checked here, and their models opened."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from distill.data.prompts import Prompt, built_in_prompts
+from distill.export.tokenizer import vocabulary_of
+from distill.formats.quant import quant_named
+from distill.formats.run import STAGES
+from distill.llamacpp import Model, Placement
+from distill.llamacpp.vocab import same_language
+from distill.methods import METHODS
+from distill.methods.method import DraftRequest
+from distill.models.hub import sibling_of
+from distill.models.locating import locate, short_name
+from distill.models.weights import Weights, open_gguf, open_model, open_teacher
+from distill.util.errors import DistillError
+from distill.util.progress import note
+from distill.util.units import parse_count, parse_duration
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class RunConfig(DraftRequest):
+    seconds: float | None
+    tokens: int | None
+    placement: Placement
+    folder: Path
+    until: str
+    measured_prompts: int
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return STAGES[: STAGES.index(self.until) + 1]
+
+    @property
+    def loads_target(self) -> bool:
+        """With a server to write the text, only measuring needs the target."""
+        return not self.teacher_url or self.until == "eval"
+
+    @property
+    def converts(self) -> bool:
+        return self.loads_target and not self.target
+
+
+def run_config(
+    teacher: str | Path,
+    *,
+    size: str | int | None,
+    out: str | Path | None,
+    budget: str | float | None,
+    tokens: str | int | None,
+    method: str,
+    student: str | Path | None,
+    target: str | Path | None,
+    teacher_url: str | None,
+    quant: str,
+    until: str,
+    measured: list[Prompt] | None,
+    placement: Placement,
+    **others: object,
+) -> RunConfig:
+    """Takes a command's arguments by name, and ignores the `others`. It fetches no weights."""
+    if until not in STAGES:
+        raise DistillError(f"--until {until} is unknown. Use one of: {', '.join(STAGES)}.")
+    if method not in (AUTO, *METHODS):
+        raise DistillError(f"--method {method} is unknown. Use {', '.join((AUTO, *METHODS))}.")
+    fixed_quant = None if quant.lower() == AUTO else quant_named(quant)
+    if named := METHODS.get(method):  # noqa: SIM102
+        if conflict := named.conflict(student=bool(student), size=bool(size), quant=fixed_quant):
+            raise DistillError(conflict)
+    if None not in (budget, tokens):
+        raise DistillError("--budget and --tokens both size the run. Give only one.")
+    weights = open_teacher(teacher)
+    start = open_model(student) if student else None
+    if weights.opaque:
+        Model(weights.path, vocab_only=True, name=weights.name).require_rollback()
+    if start and start.shape.parameters >= weights.shape.parameters:
+        raise DistillError(f"{student} is not smaller than {teacher}. Give a smaller --student.")
+    name = short_name(teacher).removesuffix(".gguf").replace(":", "-")
+    return RunConfig(
+        teacher=weights,
+        teacher_url=teacher_url,
+        target=_target_file(target) if target else weights.path if weights.gguf else None,
+        student=start,
+        sibling=_sibling(weights),
+        method=method,
+        size=size,
+        quant=fixed_quant,
+        seconds=None if tokens is not None else parse_duration("30m" if budget is None else budget),
+        tokens=None if tokens is None else parse_count(tokens),
+        placement=placement,
+        folder=Path(out or Path("runs", name)),
+        until=until,
+        measured_prompts=len(measured or built_in_prompts()),
+    )
+
+
+def _target_file(target: str | Path) -> Path:
+    if not (path := locate(target, weights=False)).is_file():
+        raise DistillError(f"--target {target} is not a file. Give the GGUF that you will run.")
+    open_gguf(path)
+    return path
+
+
+def _sibling(teacher: Weights) -> Weights | None:
+    name = sibling_of(teacher.name) or (
+        teacher.gguf and sibling_of(teacher.gguf.get("general.name", ""))
+    )
+    if not name:
+        return None
+    try:
+        sibling = open_model(name)
+        if sibling.shape.parameters >= teacher.shape.parameters:
+            return None
+        only_config = teacher.path.is_dir() and not (teacher.path / "tokenizer.json").exists()
+        if only_config or same_language(
+            *(vocabulary_of(w.name).tokens for w in (teacher, sibling))
+        ):
+            return sibling
+        reason = "it has another vocabulary"
+    except DistillError as error:
+        reason = str(error)
+    note(f"The off-the-shelf {name} is left out: {reason}")
+    return None

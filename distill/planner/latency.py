@@ -1,0 +1,82 @@
+"""How fast the target and each draft step: timed here, or reckoned from a data sheet."""
+
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+from distill.decode.cost import ON_GPU
+from distill.decode.timing import ROOM, Timings, time_steps
+from distill.families.llama import LLAMA
+from distill.families.shape import Shape
+from distill.formats.quant import Q8_0, Quant
+from distill.llamacpp import Context, Model
+from distill.methods.drafting import drafter_for, load
+from distill.methods.head import HeadMethod
+from distill.methods.method import Candidate
+from distill.planner.config import RunConfig
+from distill.planner.dummy_model import dummy_model, reduced, weights_read
+from distill.planner.hardware import Processor
+from distill.planner.space import stored_parameters, target_bytes
+from distill.util import machine
+from distill.util.files import cache_home, scratch_folder
+
+_MOST_TARGET, _MOST_DRAFT = 1 << 30, 1 << 28  # parameters; beyond these, time goes by size
+_TEXT = 160  # tokens of context while timing
+_LAYER_SECONDS = 44e-6  # however small the layer: from SmolLM2-360M on an H200
+_OF_BANDWIDTH, _OF_FLOPS = 0.7, 0.3
+
+
+@dataclass(frozen=True)
+class Option:
+    candidate: Candidate
+    quant: Quant
+    ready: bool = False  # off the shelf
+
+
+def estimated(config: RunConfig, options: list[Option], gpu: Processor) -> tuple[Timings, float]:
+    """As `timed` gives them. A model that spans GPUs has only one at work at a time."""
+
+    def step(shape: Shape, weight_bytes: float) -> float:
+        reading = weights_read(shape) * weight_bytes / (_OF_BANDWIDTH * gpu.bandwidth)
+        return reading + shape.layers * _LAYER_SECONDS
+
+    teacher = config.teacher.shape
+    target = step(teacher, target_bytes(config) / stored_parameters(config.teacher))
+    drafts = [step(o.candidate.shape, o.quant.bytes_per_weight) for o in options]
+    rate = _OF_FLOPS * gpu.flops / (2 * weights_read(teacher))
+    return Timings(target, ON_GPU, [draft / target for draft in drafts]), rate
+
+
+def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
+    """Also how many tokens the target reads in a second."""
+    teacher = config.teacher
+    placement = config.placement
+    size = _TEXT + ROOM
+    with scratch_folder(cache_home()) as folder:
+        shape = teacher.shape
+        path = config.target
+        if not path or target_bytes(config) >= machine.free_memory() // 2:
+            shape = reduced(shape, _MOST_TARGET)
+            path = dummy_model(
+                LLAMA if teacher.opaque else teacher.family, shape, Q8_0.type, folder
+            )
+        target = Context(Model(path, gpu_layers=placement.gpu_layers), size, placement.threads)
+        scale = weights_read(teacher.shape) / weights_read(shape)
+        drafters, scales = [], []
+        for option in options:
+            candidate = option.candidate
+            if isinstance(candidate.method, HeadMethod):
+                small: Shape = candidate.method.shape(replace(shape, vocab=target.vocab_size))
+            else:
+                small = reduced(candidate.shape, _MOST_DRAFT)
+            path = dummy_model(candidate.family, small, option.quant.type, folder)
+            draft = load(path, placement.draft_gpu_layers)
+            drafters.append(drafter_for(target, draft, size, placement.threads))
+            scales.append(weights_read(candidate.shape) / weights_read(small) / scale)
+        text = [1] * max(target.size - ROOM, 1)
+        target.feed(text[:1], 0)  # the first pass pages the weights in
+        began = perf_counter()
+        target.feed(text[1:], 0)
+        rate = len(text) / (perf_counter() - began) / scale
+        steps = time_steps(target, drafters)
+    drafts = [share * factor for share, factor in zip(steps.drafts, scales, strict=True)]
+    return Timings(steps.step * scale, steps.verify, drafts), rate

@@ -1,0 +1,139 @@
+"""The plan predicts every candidate's speed on a machine, and picks the winner."""
+
+from math import log
+
+from distill.decode import cost
+from distill.decode.timing import Timings
+from distill.families.shape import Shape
+from distill.formats.plan import FORMAT, Plan, PlannedMachine, Prediction, RunPrediction
+from distill.formats.quant import Q4_0, Q8_0
+from distill.methods.align import Align
+from distill.methods.method import Candidate, sibling_agreement
+from distill.planner import latency
+from distill.planner.config import RunConfig
+from distill.planner.duration import Schedule
+from distill.planner.hardware import Hardware, this_machine
+from distill.planner.latency import Option
+from distill.planner.needs import needs, ways_out
+from distill.planner.space import target_bytes
+from distill.util.timed_choices import remembered
+from distill.util.units import show_duration
+
+_FIXED = ("convert", "prune", "export")  # No budget shortens these stages much.
+
+
+def make_plan(
+    config: RunConfig, found: list[Candidate], notes: list[str], elsewhere: Hardware | None = None
+) -> tuple[Candidate, Plan]:
+    """It reads no weights, unless the target is a GGUF that is already here."""
+    teacher = config.teacher.shape
+    quants = [config.quant] if config.quant else [Q8_0, Q4_0]
+    ours = [Option(candidate, quant) for candidate in found for quant in quants]
+    ready = []
+    if sibling := config.sibling:
+        ready.append(Option(Candidate(Align(), sibling.shape, sibling), Q8_0, ready=True))
+    if elsewhere:
+        timings, rate = latency.estimated(config, ours + ready, elsewhere.processor)
+    else:
+        timings, rate = latency.timed(config, ours + ready)
+    hardware = elsewhere or this_machine(config.placement, config.folder)
+    schedules = [Schedule(config, hardware, option.candidate, timings, rate) for option in ours]
+    runs = []
+    for option, schedule, share in zip(ours, schedules, timings.drafts, strict=False):
+        needed = needs(schedule)
+        agreement = _forecast(option, teacher, needed.teacher_tokens)
+        prediction = _predict(option, agreement, share, timings)
+        runs.append(RunPrediction(**dict(prediction), **dict(needed)))
+    rows: list[Prediction] = [*runs]
+    for option in ready:
+        agreement = sibling_agreement(teacher, option.candidate.shape)
+        rows.append(_predict(option, agreement, timings.drafts[-1], timings))
+    rows.sort(key=lambda row: -row.speedup)
+    winner = max(range(len(runs)), key=lambda n: (not runs[n].reasons, runs[n].speedup))
+    if config.tokens and not elsewhere:
+        winner = _as_before(config, runs, winner)
+    best = runs[winner]
+    lookup = cost.expected_speedup(timings.verify, 0, 0)
+    seconds = sum(stage.seconds for stage in best.stages)
+    return ours[winner].candidate, Plan(
+        **dict(best),
+        format=FORMAT,
+        name=config.teacher.name,
+        fits=not best.reasons,
+        ways_out=ways_out(schedules[winner]) if best.reasons else [],
+        teacher=teacher.summary().model_copy(update={"family": config.teacher.family.name}),
+        seconds=config.seconds if config.seconds and seconds < 1.02 * config.seconds else seconds,
+        tokens_per_second=best.speedup / timings.step,
+        lookup_speedup=lookup,
+        machine=PlannedMachine(
+            cpu=hardware.name,
+            measured=not hardware.described,
+            workers=hardware.workers,
+            plain_tokens_per_second=1 / timings.step,
+            verify=timings.verify,
+            ceiling=cost.ceiling(timings.verify),
+        ),
+        candidates=rows,
+        why=[*notes, *_why(best, rows, lookup), *_too_short(config.seconds, best)],
+    )
+
+
+def _forecast(option: Option, teacher: Shape, tokens: int) -> float:
+    """Predicts agreement after `tokens` of text, by rules of thumb from a few SmolLM2 runs."""
+    method = option.candidate.method
+    agreement = method.forecast(option.candidate, teacher, log(max(tokens, 1000) / 100_000))
+    if 8 * option.quant.bytes_per_weight < 5:
+        agreement -= method.loss_at_4_bits
+    return max(agreement, 0.05)
+
+
+def _predict(option: Option, agreement: float, share: float, timings: Timings) -> Prediction:
+    return Prediction(
+        method="off the shelf" if option.ready else option.candidate.method.name,
+        source=option.candidate.source.name,
+        student=option.candidate.shape.summary(),
+        quant=option.quant.name,
+        cost=share,
+        agreement=agreement,
+        draft_length=cost.best_length(timings.verify, share, agreement)[0],
+        speedup=cost.expected_speedup(timings.verify, share, agreement),
+    )
+
+
+def _as_before(config: RunConfig, runs: list[RunPrediction], winner: int) -> int:
+    """The same tokens must give the same draft, even where two candidates nearly tie."""
+    if not (fitting := [number for number, run in enumerate(runs) if not run.reasons]):
+        return winner
+    names = [f"{runs[n].method} {runs[n].student.parameters} {runs[n].quant}" for n in fitting]
+    teacher = config.teacher.shape.summary().to_json()
+    question = ["plan", teacher, config.tokens, config.placement.key, target_bytes(config)]
+    return fitting[remembered(question, names, lambda: fitting.index(winner))]
+
+
+def _too_short(budget: float | None, best: RunPrediction) -> list[str]:
+    fixed = sum(stage.seconds for stage in best.stages if stage.stage in _FIXED)
+    if not budget or fixed < budget / 2:
+        return []
+    return [
+        f"Converting, cutting and exporting alone take about {show_duration(fixed)}, which leaves "
+        f"too little of {show_duration(budget)} to learn from. Give a --budget several times that."
+    ]
+
+
+def _why(best: Prediction, rows: list[Prediction], lookup: float) -> list[str]:
+    said = [
+        f"{best.method} at {best.quant} should give {best.speedup:.2f}x: a guess costs "
+        f"{best.cost:.2f} of a target step, and about {best.agreement:.0%} should be right."
+    ]
+    others = (row for row in rows if (row.method, row.source) != (best.method, best.source))
+    if rival := next(others, None):
+        name = f"{rival.method} ({rival.source})"
+        if rival.speedup <= best.speedup:
+            said.append(f"Next is {name}, at {rival.speedup:.2f}x.")
+        elif isinstance(rival, RunPrediction) and rival.reasons:
+            said.append(f"{name} would be faster, but {rival.reasons[0]}.")
+        else:
+            said.append(f"You may not need a run: {name} should give {rival.speedup:.2f}x.")
+    if best.speedup < 1.02 * lookup:
+        said.append(f"No draft model is likely to help here: lookup alone gives {lookup:.2f}x.")
+    return said

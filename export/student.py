@@ -1,0 +1,65 @@
+"""These functions write a student as a transformers folder, in the target's vocabulary."""
+
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from distill.export.hf_tokenizer import write_tokenizer
+from distill.export.tokenizer import tokenizer_of
+from distill.export.transplant import Transplant
+from distill.families.family import Family
+from distill.families.shape import DRAFT_IDS, Shape
+from distill.formats.gguf_writer import LazyTensor
+from distill.formats.safetensors_file import write_safetensors
+from distill.llamacpp import Model
+from distill.models.weights import Read, Weights
+from distill.util.files import atomic, write_json
+
+_TOKENIZER_FILES = ("tokenizer*", "*.jinja", "special_tokens_map.json", "vocab.json", "merges.txt")
+
+
+def write_student(
+    folder: Path,
+    family: Family,
+    shape: Shape,
+    read: Read,
+    target: Model,
+    tokenizer_source: Path,
+    draft_ids: np.ndarray | None = None,
+) -> None:
+    """An ordinary transformers folder. A folder's tokenizer is copied, a GGUF's is rebuilt."""
+    ids = {
+        f"{name}_token_id": i for name, i in (("bos", target.bos), ("eos", target.eos)) if i >= 0
+    }
+    dims = shape.tensors()
+    tensors = {
+        stored.name: LazyTensor.of_floats(stored.dims(dims), Type.F32, partial(stored.pack, read))
+        for stored in family.hf_tensors(shape)
+    }
+    if draft_ids is not None:
+        offsets = draft_ids - np.arange(len(draft_ids))
+        tensors[DRAFT_IDS] = LazyTensor(offsets.shape, Type.I64, lambda: offsets)
+    with atomic(folder) as scratch:
+        scratch.mkdir()
+        write_safetensors(scratch / "model.safetensors", tensors)
+        write_json(scratch / "config.json", family.write_config(shape) | ids | {"dtype": "float32"})
+        if tokenizer_source.is_file():
+            write_tokenizer(target, scratch)
+        for file in (f for pattern in _TOKENIZER_FILES for f in tokenizer_source.glob(pattern)):
+            shutil.copyfile(file, scratch / file.name)
+
+
+def in_vocabulary(target: Model, source: Weights, shape: Shape, read: Read) -> tuple[Shape, Read]:
+    """A model with the vocabulary of `source`, given the target's instead."""
+    tables = Transplant(target, tokenizer_of(source.path))
+
+    def matched(name: str) -> np.ndarray:
+        if name == "head.weight":
+            return tables.head(read("embed.weight" if shape.tied else name))
+        return tables.embedding(read(name)) if name == "embed.weight" else read(name)
+
+    return replace(shape, vocab=target.vocab_size, tied=shape.tied and not tables.builds), matched

@@ -1,0 +1,62 @@
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from distill.train.batches import Batch
+from distill.train.loss import kl_loss
+from distill.train.optimiser import RelativeAdam
+from distill.train.recipe import Recipe
+from distill.train.trainer import Trainer
+from distill.util.budget import Allowance
+from tests import tiny
+
+CPU = torch.device("cpu")
+
+
+class Table:
+    """This learner has a row of logits for each token."""
+
+    context, batch_tokens, sharded = 512, 700, frozenset()
+
+    def __init__(self):
+        self.trained = {"table": torch.zeros(tiny.VOCAB, tiny.VOCAB, requires_grad=True)}
+
+    def optimiser(self):
+        return RelativeAdam(self.trained, {"table": torch.ones(1)})
+
+    def learn(self, samples, loss, rng):
+        value = loss(*next(self.predictions(samples))).mean()
+        value.backward()
+        return value.item(), 1
+
+    def predictions(self, samples):
+        batch = Batch.of(samples, CPU)
+        yield self.trained["table"][batch.tokens[batch.has_loss]], batch.top, batch.logprob
+
+
+@dataclass(frozen=True)
+class GoesWrong(Recipe):
+    late_rate: float = 0
+
+    def rate_at(self, step, done, far):
+        return self.rate if done < 0.5 else self.late_rate
+
+
+@pytest.mark.parametrize("late_rate", [-5, float("nan")])
+def test_training_that_goes_wrong_ends_with_its_best_weights(tmp_path, late_rate):
+    samples = tiny.samples(40)
+    for sample in samples:  # The teacher counts upwards.
+        sample["top"] = (sample["token"][:, None] + np.arange(1, 33)) % tiny.VOCAB
+        sample["logprob"][:, 1:] = -np.inf
+    learner, held_out = Table(), samples[36:]
+    recipe = GoesWrong(0.3, late_rate=late_rate)
+    trainer = Trainer(learner, samples[:36], held_out, seed=0)
+    result = trainer.train(Allowance(tokens=14_000), recipe, tmp_path / "saved")
+    first, *_, last = result.curve
+    best = max(result.curve, key=lambda point: (point.agreement, -point.kl))
+    assert first.agreement < 0.01 and best.agreement == result.agreement > 0.9
+    assert last.agreement < 0.1 if late_rate < 0 else result.tokens < 9000
+    kl = kl_loss(*next(learner.predictions(held_out))).mean().item()
+    assert kl == pytest.approx(best.kl)
