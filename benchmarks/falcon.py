@@ -47,7 +47,8 @@ def write_generated(folder: Path, shape: Shape) -> Path:
     """Writes random weights as a bfloat16 shard for each block, with SmolLM2's tokenizer."""
     require_disk(2 * shape.parameters, folder)
     folder.mkdir()
-    dims, rng = shape.tensors(), np.random.default_rng(0)
+    dims = shape.tensors()
+    rng = np.random.default_rng(0)
     by_block = groupby(FALCON.hf_tensors(shape), lambda stored: stored.parts[0].partition(".")[0])
     for number, (_, group) in enumerate(by_block):
         tensors = {

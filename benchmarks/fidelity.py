@@ -23,7 +23,8 @@ from distill.llamacpp.library import quantise
 from distill.util.files import cache_home, scratch_folder
 from distill.util.machine import cores
 
-TEXTS, LENGTH = 16, 128
+TEXTS = 16
+LENGTH = 128
 
 
 def log_probabilities(kind: type, path: Path, texts: list[list[int]], **options: Any) -> np.ndarray:
@@ -49,7 +50,9 @@ def kl_figures(path: Path, text: str) -> dict[str, Any]:
         found = log_probabilities(kind, path, texts, flash_attn=flash_attn)
         return (np.exp(exact) * (exact - found)).sum(-1).mean(-1)
 
-    ours, off, on = by_text(distill.Llama, True), *(by_text(llama_cpp.Llama, f) for f in (0, 1))
+    ours = by_text(distill.Llama, True)
+    off = by_text(llama_cpp.Llama, False)
+    on = by_text(llama_cpp.Llama, True)
     pairs = np.column_stack([ours, min(off, on, key=np.mean)])
     return {
         "KL": {

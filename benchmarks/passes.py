@@ -31,7 +31,11 @@ from distill.llamacpp.native import build
 from distill.planner.dummy_model import dummy_model
 from distill.util.machine import StealMeter, cores
 
-SIZES, CONTEXT, PROMPT, SEQUENCES, MOST_STEAL = (1, 2, 3, 4, 6, 8, 16), 128, 512, 32, 0.03
+SIZES = (1, 2, 3, 4, 6, 8, 16)
+CONTEXT = 128
+PROMPT = 512
+SEQUENCES = 32
+MOST_STEAL = 0.03
 WORKS = (*SIZES, "prompt", "writing")
 TYPES = (
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
@@ -91,7 +95,8 @@ def passes_of(model: Model, flash: bool) -> dict[int | str, Callable[[], float]]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(llama_cpp, "llama_init_from_model", with_flash)
-        one, many = Context(model, PROMPT, cores()), Context(model, 256, cores(), SEQUENCES)
+        one = Context(model, PROMPT, cores())
+        many = Context(model, 256, cores(), SEQUENCES)
     text = np.random.default_rng(0).integers(model.vocab_size, size=PROMPT).tolist()
     one.feed(text[:CONTEXT])
     many.feed(text[:CONTEXT])
@@ -166,7 +171,8 @@ def by_size(path: Path, rounds: int) -> None:
     size, weights = work_of(model)
     rows = {}
     for work in WORKS:
-        ours, theirs = median["ours", work], fastest_stock(median, work)
+        ours = median["ours", work]
+        theirs = fastest_stock(median, work)
         tokens = {"prompt": PROMPT, "writing": SEQUENCES}.get(work, work)
         row = {
             "ms": 1000 * ours,

@@ -32,8 +32,11 @@ from distill.util.machine import StealMeter, free_memory
 from distill.util.progress import note
 
 TEMPERATURES = (0.0, 0.7)
-CONTEXT, MOST_STEAL, HEAT_TOKENS = 1536, 0.1, 32
-PLAIN, OURS = "no draft", "ours"
+CONTEXT = 1536
+MOST_STEAL = 0.1
+HEAT_TOKENS = 32
+PLAIN = "no draft"
+OURS = "ours"
 
 Asker = Callable[..., Reply]  # `ask`, for one server
 Results = dict[tuple[str, float], list[Reply]]  # by contender and temperature
@@ -54,7 +57,8 @@ def peer_settings(draft: Path) -> dict[str, list[object]]:
     def ngrams(match: int, length: int) -> list[object]:
         return ["--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", length]
 
-    kind, both = "--spec-type", "ngram-simple,draft-simple"
+    kind = "--spec-type"
+    both = "ngram-simple,draft-simple"
     return {
         PLAIN: [],
         **{
@@ -77,7 +81,8 @@ def lap(
     turn = len(into[next(iter(askers)), temperature])
     firsts: dict[str, float] = {}  # a redone lap finds the prompt cached
     for _ in range(3):
-        meter, replies = StealMeter(), {}
+        meter = StealMeter()
+        replies = {}
         for name in np.roll(list(askers), turn).tolist():
             replies[name] = askers[name](prompt, temperature, tokens)
             firsts.setdefault(name, replies[name].first)
@@ -130,7 +135,8 @@ class Track:
         """
         by_length = sorted(self.prompts, key=lambda messages: len(str(messages)))
         results: Results = defaultdict(list)
-        ranked, running = list(settings), len(settings)
+        ranked = list(settings)
+        running = len(settings)
         with ExitStack() as servers:
             askers = {name: self.peer(servers, flags) for name, flags in settings.items()}
             for quantile in quantiles:
@@ -249,7 +255,8 @@ def main() -> None:
     draft = scrambled(as_gguf(given.draft)) if given.useless else as_gguf(given.draft)
     track = Track(given.target, draft, given.rival, prompts, given.max_tokens)
     if given.rival == "lookup":
-        figures, met = track.against_lookup(), {}
+        figures = track.against_lookup()
+        met = {}
         found = {t: figures[f"at {t}"]["whole requests"] for t in TEMPERATURES}
     else:
         figures = track.against_the_peer(given.finalists, given.also)

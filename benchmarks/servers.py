@@ -40,7 +40,8 @@ def serving(command: Sequence[object]) -> Iterator[str]:
     """Yields the server's address once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    url, words = f"http://127.0.0.1:{port}", [*command, "--host", "127.0.0.1", "--port", port]
+    url = f"http://127.0.0.1:{port}"
+    words = [*command, "--host", "127.0.0.1", "--port", port]
     with (
         tempfile.NamedTemporaryFile("w+") as log,
         subprocess.Popen(list(map(str, words)), stdout=log, stderr=log) as server,
@@ -62,7 +63,10 @@ def ask(url: str, messages: Messages, temperature: float, max_tokens: int, **fie
     body = {"messages": messages, "temperature": temperature, "max_tokens": max_tokens}
     data = json.dumps(body | _SAMPLING | fields | {"stream": True}).encode()
     request = Request(f"{url}/v1/chat/completions", data, {"Content-Type": "application/json"})
-    text, first, timings, began = "", None, {}, time.perf_counter()
+    text = ""
+    first = None
+    timings = {}
+    began = time.perf_counter()
     with _open(request) as stream:
         for line in stream:
             if line.startswith(b"data: {"):
@@ -70,6 +74,7 @@ def ask(url: str, messages: Messages, temperature: float, max_tokens: int, **fie
                 timings = chunk.get("timings", timings)
                 delta = chunk["choices"][0]["delta"]
                 if piece := delta.get("content") or delta.get("reasoning_content"):
-                    text, first = text + piece, first or time.perf_counter()
+                    text = text + piece
+                    first = first or time.perf_counter()
     ended = time.perf_counter()
     return Reply(text, (first or ended) - began, ended - (first or ended), timings)

@@ -36,15 +36,19 @@ def _status(pid: int) -> Counter[str]:
 
 def watched(command: Sequence[object], folder: Path, cap: int | None = None) -> Usage:
     """Kills it if it passes `cap` bytes of memory."""
-    free, disk = shutil.disk_usage(folder).free, 0
-    meter, began = StealMeter(), time.monotonic()
+    free = shutil.disk_usage(folder).free
+    disk = 0
+    meter = StealMeter()
+    began = time.monotonic()
     child = subprocess.Popen(list(map(str, command)), stdout=2)
     peaks: Counter[str] = Counter()
     while child.poll() is None:
-        now, used = _status(child.pid), free - shutil.disk_usage(folder).free
+        now = _status(child.pid)
+        used = free - shutil.disk_usage(folder).free
         if cap and now["VmRSS"] > cap:
             child.kill()
-        peaks, disk = peaks | now, max(disk, used)
+        peaks = peaks | now
+        disk = max(disk, used)
         time.sleep(0.1)
     peak = peaks["VmHWM"]
     if child.returncode:

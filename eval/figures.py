@@ -1,4 +1,4 @@
-"""From rounds to the report's figures."""
+"""Turns a race's rounds into the report's figures."""
 
 from collections.abc import Callable
 
@@ -51,7 +51,7 @@ def best_draft(drafts: list[DraftReport]) -> str | None:
 
 
 def loops(tokens: list[int]) -> bool:
-    """Whether an answer ends in one phrase over and over, which flatters any draft."""
+    """Says whether an answer ends in one phrase over and over, which flatters any draft."""
     for period in range(1, len(tokens) // 3 + 1):
         span = max(3 * period, _SHORTEST_LOOP)
         if span <= len(tokens) and tokens[-span:-period] == tokens[period - span :]:
@@ -60,8 +60,9 @@ def loops(tokens: list[int]) -> bool:
 
 
 def interval(rows: np.ndarray, statistic: Callable[[np.ndarray], float]) -> list[float]:
-    """A 95% jackknife interval over prompts, for a statistic of their column sums."""
-    count, total = len(rows), rows.sum(0)
+    """Gives a 95% jackknife interval over prompts, for a statistic of their column sums."""
+    count = len(rows)
+    total = rows.sum(0)
     centre = statistic(total)
     if count < 2:
         return [centre, centre]
@@ -98,7 +99,7 @@ def _counts(laps: list[Lap]) -> Speculation:
 
 
 def _tally(answers: list[Answer]) -> np.ndarray:
-    """[answers, 2]: tokens and seconds, both after the first token."""
+    """Gives each answer's tokens and seconds after its first token, as [answers, 2]."""
     return np.array([(answer.counts.tokens, answer.counts.seconds) for answer in answers], float)
 
 

@@ -22,7 +22,9 @@ from distill.util import machine
 from distill.util.errors import DistillError
 from distill.util.progress import progress
 
-_FEWEST_ROUNDS, _WANTED_ROUNDS, _SHORTEST_ANSWER = 4, 8, 24
+_FEWEST_ROUNDS = 4
+_WANTED_ROUNDS = 8
+_SHORTEST_ANSWER = 24
 _WARM_UP = (
     "Here is a packing list: a warm coat, two pairs of socks, a torch, a map of the coast. "
     "Write it out again as a list, and say why each thing is useful."
@@ -32,7 +34,7 @@ _WARM_UP_TOKENS = 32
 
 @dataclass(frozen=True)
 class EvalConfig:
-    """How to measure. Without `draft_max`, the controller chooses what to draft."""
+    """Says how to measure. Without `draft_max`, the controller chooses what to draft."""
 
     max_tokens: int = 96
     temperature: float = 0.0
@@ -64,7 +66,8 @@ def measure(
     began = time.monotonic()
     model = Model(target[1], gpu_layers=placement.gpu_layers)
     model.require_rollback()
-    template, limit = Template(model), min(config.context, model.trained_context)
+    template = Template(model)
+    limit = min(config.context, model.trained_context)
     prompts = fitting(prompts, template, limit - config.max_tokens)
     encoded = [template.encode(prompt.messages) for prompt in prompts]
     size = min(max(max(map(len, encoded)) + config.max_tokens, 256), limit)

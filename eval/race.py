@@ -34,7 +34,8 @@ class Answer:
 def answer(
     target: Context, prompt: list[int], max_tokens: int, sampler: Sampler, proposer: Proposer
 ) -> Answer:
-    made, ends = Answer([], Speculation()), target.model.end_tokens
+    made = Answer([], Speculation())
+    ends = target.model.end_tokens
     for token in decode(target, prompt, max_tokens, sampler, proposer, made.counts):
         made.tokens.append(token.id)
         if token.id in ends or len(made.tokens) == max_tokens:
@@ -44,7 +45,7 @@ def answer(
 
 @dataclass(frozen=True)
 class Lap:
-    """One contender on one prompt."""
+    """Holds one contender's result on one prompt."""
 
     answer: Answer
     agreement: np.ndarray  # at each position of plain decoding's answer
@@ -115,11 +116,12 @@ def agreement(
     answer: list[int],
     temperature: float,
 ) -> np.ndarray:
-    """[drafters, positions]: the chance of acceptance, sum(min(p, q)), along the target's answer.
+    """Gives each drafter's chance of acceptance, sum(min(p, q)), at each position of an answer.
 
     `target` must hold this prompt, or a part of it.
     """
-    sampler, chances = Sampler(temperature, 0), []
+    sampler = Sampler(temperature, 0)
+    chances = []
     target.rewind(len(prompt) - 1)
     for drafter in drafters:
         drafter.align(prompt, 0)

@@ -1,4 +1,4 @@
-"""What a draft should do in stock llama-server, whose batches can cost more than ours."""
+"""Estimates a draft's speed in stock llama-server, whose batches can cost more than ours."""
 
 from time import perf_counter
 
@@ -14,7 +14,7 @@ _REREADS = 1.5  # llama-server also runs a head over every batch that it verifie
 
 
 def batch_seconds(model: Model, threads: int, largest: int) -> list[float]:
-    """For each number of tokens from 1, on llama.cpp's own kernels."""
+    """Times each number of tokens from 1, on llama.cpp's own kernels."""
     if model.store or HEAD_TOKENS in model.file.metadata:  # llama-server runs all of a head
         model = Model(model.file.parts[0], gpu_layers=model.gpu_layers, own_kernel=False)
     context = Context(model, largest, threads)
@@ -30,7 +30,7 @@ def batch_seconds(model: Model, threads: int, largest: int) -> list[float]:
 
 
 def draft_seconds(draft: Model, threads: int, head_pass: float) -> float:
-    """One guess. A head can't be timed alone, so it goes by `head_pass`, its time beside ours."""
+    """Times one guess. A head can't run alone, so it goes by `head_pass`, its time in our decoder."""
     if draft.is_head:
         return _REREADS * head_pass
     return batch_seconds(draft, threads, 1)[0]

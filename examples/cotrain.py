@@ -19,7 +19,8 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from distill import DraftCallback
 
-TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODULES = (
     "os os.path math statistics itertools functools shutil random textwrap heapq operator base64 "
     "inspect logging calendar tempfile threading socket codecs gc ast dis pkgutil mimetypes"
@@ -49,7 +50,8 @@ def encode(tokenizer: transformers.PreTrainedTokenizerBase, question: str, answe
 def main(out: Path, steps: int, target: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(target)
     model = transformers.AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
-    pairs, callback = questions(), DraftCallback(DRAFT)
+    pairs = questions()
+    callback = DraftCallback(DRAFT)
     trainer = transformers.Trainer(
         model,
         transformers.TrainingArguments(

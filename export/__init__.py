@@ -1,1 +1,1 @@
-"""Models as GGUF files."""
+"""Writes models as GGUF files, and students as transformers folders."""

@@ -1,4 +1,4 @@
-"""Any model as a GGUF: converted, quantised, and given another model's vocabulary."""
+"""Converts any model to a GGUF, and can quantise it and give it another model's vocabulary."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -104,7 +104,7 @@ def _require_trimmable(model: Path, architecture: str) -> None:
 
 
 def tensor_types(path: Path) -> dict[str, float]:
-    """The share of a GGUF's matrix weights in each type."""
+    """Gives the share of a GGUF's matrix weights in each type."""
     counts: Counter[str] = Counter()
     for tensor in open_gguf(path).tensors.values():
         if len(tensor.dims) > 1:
@@ -114,8 +114,10 @@ def tensor_types(path: Path) -> dict[str, float]:
 
 def _from_folder(weights: Weights, matrices: Type, name: str) -> _Contents:
     weights.verify()
-    family, shape = weights.family, weights.shape
-    tensors, all_dims = {}, shape.tensors()
+    family = weights.family
+    shape = weights.shape
+    tensors = {}
+    all_dims = shape.tensors()
     if shape.rope.get("rope_type") == "llama3":
         divisors = llama3_divisors(shape.rope, shape.head_size)
         tensors[ROPE_DIVISORS] = LazyTensor(divisors.shape, Type.F32, lambda: divisors)
@@ -147,7 +149,8 @@ def _from_gguf(path: Path) -> _Contents:
 
 def _matched(contents: _Contents, keys: Metadata) -> _Contents:
     own = {key: value for key, value in contents.metadata.items() if key.startswith("tokenizer.")}
-    tensors, metadata = dict(contents.tensors), dict(contents.metadata)
+    tensors = dict(contents.tensors)
+    metadata = dict(contents.metadata)
     if keys[TOKENS].value != own[TOKENS].value:
         transplant = Transplant(load_vocabulary(keys, "the target"), load_vocabulary(own))
         if not np.array_equal(transplant.rows, np.arange(len(own[TOKENS].value))):
@@ -192,7 +195,7 @@ def _rebuilt(
 
 
 def _quantised_here(contents: _Contents, quant: Quant, head: Quant) -> dict[str, LazyTensor]:
-    """For an architecture that llama.cpp's quantiser does not know."""
+    """Quantises an architecture that llama.cpp's quantiser does not know."""
     if quant.type not in WRITABLE or head.type not in WRITABLE:
         raise DistillError(
             f"a {contents.architecture} file can't be {quant.name}. "

@@ -1,4 +1,4 @@
-"""A GGUF's tokenizer as transformers' files, for the student of a teacher that is only a GGUF."""
+"""Writes a GGUF's tokenizer as transformers' files, for a student whose teacher has none."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ _SPACE = "\u2581"
 
 
 def write_tokenizer(model: Model, folder: Path) -> None:
-    tokens, types = model.vocabulary.tokens, model.file.get("tokenizer.ggml.token_type", [])
+    tokens = model.vocabulary.tokens
+    types = model.file.get("tokenizer.ggml.token_type", [])
     candidates = _sentencepiece(model) if model.vocabulary.kind == "llama" else _byte_level(model)
 
     def matches(tokenizer: Tokenizer) -> int:
@@ -54,7 +55,7 @@ def _ids(model: Model) -> dict[str, int]:
 
 
 def _byte_level(model: Model) -> list[Tokenizer]:
-    """One tokenizer for each common way of splitting text before BPE."""
+    """Builds one tokenizer for each common way of splitting text before BPE."""
 
     def words(digits: str) -> list[Any]:
         pattern = (
@@ -78,10 +79,8 @@ def _byte_level(model: Model) -> list[Tokenizer]:
     tokenizers = []
     for name in [named] if named in splits else splits:
         tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=name == "llama-bpe"))
-        tokenizer.pre_tokenizer, tokenizer.decoder = (
-            pre.Sequence(splits[name]),
-            decoders.ByteLevel(),
-        )
+        tokenizer.pre_tokenizer = pre.Sequence(splits[name])
+        tokenizer.decoder = decoders.ByteLevel()
         tokenizers.append(tokenizer)
     return tokenizers
 

@@ -31,7 +31,7 @@ def write_student(
     tokenizer_source: Path,
     draft_ids: np.ndarray | None = None,
 ) -> None:
-    """An ordinary transformers folder. A folder's tokenizer is copied, a GGUF's is rebuilt."""
+    """Writes a transformers folder. A folder's tokenizer is copied, and a GGUF's is rebuilt."""
     ids = {
         f"{name}_token_id": i for name, i in (("bos", target.bos), ("eos", target.eos)) if i >= 0
     }
@@ -54,7 +54,7 @@ def write_student(
 
 
 def in_vocabulary(target: Model, source: Weights, shape: Shape, read: Read) -> tuple[Shape, Read]:
-    """A model with the vocabulary of `source`, given the target's instead."""
+    """Gives a model that has the vocabulary of `source` the target's instead."""
     tables = Transplant(target, tokenizer_of(source.path))
 
     def matched(name: str) -> np.ndarray:

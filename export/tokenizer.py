@@ -1,4 +1,4 @@
-"""A transformers tokenizer as GGUF keys, checked by tokenising with both."""
+"""Turns a transformers tokenizer into GGUF keys, and checks them by tokenising with both."""
 
 import re
 import tempfile
@@ -74,7 +74,7 @@ def tokenizer_keys(folder: Path, vocab_size: int) -> Metadata:
 
 
 def load_vocabulary(keys: Metadata, name: str = "the model") -> Model:
-    """llama.cpp's tokenizer for these keys."""
+    """Loads llama.cpp's tokenizer for these keys."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         write_gguf(path := Path(scratch, "vocabulary.gguf"), "llama", keys, {})
         return Model(path, vocab_only=True, name=name)

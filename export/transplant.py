@@ -1,4 +1,4 @@
-"""A draft's token tables, rebuilt for a target's vocabulary."""
+"""Rebuilds a draft's token tables for a target's vocabulary."""
 
 import numpy as np
 
@@ -15,7 +15,8 @@ class Transplant:
     """
 
     def __init__(self, target: Model, draft: Model) -> None:
-        wanted, own = target.vocabulary.tokens, draft.vocabulary.tokens
+        wanted = target.vocabulary.tokens
+        own = draft.vocabulary.tokens
         self.builds = not same_language(wanted, own)
         self.rows = source_rows(wanted, own)  # -1 where there is none to copy
         self._read: dict[int, list[int]] = {}  # pieces, by token
@@ -32,7 +33,7 @@ class Transplant:
         return self._built(table, self._written)
 
     def _spell_out(self, target: TokenBytes, draft: TokenBytes) -> None:
-        """By bytes, since tokenizers write the same text in different ways."""
+        """Matches tokens by their bytes, since tokenizers write the same text in different ways."""
         for token, piece in enumerate(target.pieces):
             if token in target.control:
                 self.rows[token] = draft.control_ids.get(piece, -1)
@@ -43,7 +44,8 @@ class Transplant:
                 self.rows[token] = draft.ids.get(piece, -1)
                 read = written = draft.encode(piece) if self.rows[token] < 0 else []
             if self.rows[token] < 0:
-                self._read[token], self._written[token] = read, written
+                self._read[token] = read
+                self._written[token] = written
 
     def _built(self, table: np.ndarray, recipes: dict[int, list[int]]) -> np.ndarray:
         built = table[self.rows]

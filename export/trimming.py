@@ -13,7 +13,7 @@ _TILE = 32  # llama.cpp's fastest kernels need row counts that divide by this.
 
 
 def common_tokens(keys: Metadata, count: int, uses: np.ndarray | None = None) -> list[int]:
-    """About `count` tokens for a trimmed head: control tokens, the most used, then the earliest.
+    """Picks about `count` tokens: control tokens, the most used, and then the earliest.
 
     Tokenizers number their tokens roughly by frequency.
     """

@@ -1,4 +1,4 @@
-"""The command line. Each command parses, calls one public function, and prints."""
+"""Each command of the command line parses its flags, calls one public function, and prints."""
 
 import io
 import json

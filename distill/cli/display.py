@@ -1,4 +1,4 @@
-"""Results, for a terminal."""
+"""Shows results in a terminal."""
 
 import sys
 from typing import Any

@@ -1,1 +1,1 @@
-"""One public function for each command."""
+"""Each command has one public function here."""

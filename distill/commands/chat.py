@@ -41,7 +41,8 @@ def chat(
         raise DistillError(f"--max-tokens is {max_tokens}. Give 1 or more.")
     placement = place(device, threads, gpu_layers, draft_gpu_layers)
     llama = open_llama(target, draft, draft_max, placement, context, seed)
-    messages, timings = [{"role": "system", "content": system}] if system else [], []
+    messages = [{"role": "system", "content": system}] if system else []
+    timings = []
     for turn in _typed() if prompt is None else [prompt]:
         messages.append({"role": "user", "content": turn})
         answer = ""
@@ -71,9 +72,10 @@ def _typed() -> Iterator[str]:
 def _answer(
     llama: Llama, messages: list[Any], max_tokens: int | None, temperature: float
 ) -> Iterator[tuple[str, bool]]:
-    """Pieces of text, and whether each was drafted. Old turns make way for the new one."""
+    """Yields pieces of text, and whether each was drafted. Old turns make way for new ones."""
     system = [message for message in messages if message["role"] == "system"]
-    turns, accepted = messages[len(system) :], 0
+    turns = messages[len(system) :]
+    accepted = 0
     while True:
         try:
             chunks: Any = llama.create_chat_completion(
@@ -90,7 +92,8 @@ def _answer(
     if dropped := len(messages) - len(system + turns):
         note(f"The first {dropped} messages no longer fit in --context, and are left out.")
     for chunk in chunks:
-        before, accepted = accepted, llama.speculation.accepted
+        before = accepted
+        accepted = llama.speculation.accepted
         yield chunk["choices"][0]["delta"].get("content", ""), accepted > before
 
 

@@ -9,7 +9,7 @@ from distill.models.weights import open_gguf, outline
 
 
 def check_draft(target: str | Path, draft: str | Path) -> dict[str, Any]:
-    """Whether llama.cpp would let `draft` speculate for `target`.
+    """Says whether llama.cpp would let `draft` speculate for `target`.
 
     Returns `compatible`, and `problems`: a sentence for each differing token or flag.
     """

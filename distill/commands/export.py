@@ -35,7 +35,8 @@ def export_gguf(
     ):
         raise DistillError(f"{out} is one of the inputs. Choose another --out.")
     keys = vocabulary_keys(locate(match, weights=False)) if match else None
-    count, path = 0 if head_tokens is None else parse_count(head_tokens), locate(model)
+    count = 0 if head_tokens is None else parse_count(head_tokens)
+    path = locate(model)
     convert(
         path,
         out,

@@ -29,7 +29,7 @@ def plan_run(
     gpu_layers: int | None = None,
     draft_gpu_layers: int | None = None,
 ) -> dict[str, Any]:
-    """What `run` would make with these options, and why. Needs only the teacher's config.
+    """Says what `run` would make with these options, and why. It needs only a config.
 
     Returns the winner's `method`, `student`, `quant` and predicted `speedup`, whether it `fits`
     this machine, its `stages`, and all of the `candidates`. With `gpus`, such as "8xH100", the plan

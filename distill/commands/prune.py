@@ -35,7 +35,9 @@ def prune_model(
     The teacher writes `tokens` of text to measure on, answering the prompts in `data` first.
     Returns both shapes, `layer_importance`, and `perplexity` on held-out text before and after.
     """
-    out, count, placement = Path(out), parse_count(tokens), place(device, threads, gpu_layers, 0)
+    out = Path(out)
+    count = parse_count(tokens)
+    placement = place(device, threads, gpu_layers, 0)
     if (size is None) == (layers is None):
         raise DistillError("give one of --size and --layers, such as --size 25%.")
     if out.exists() and (out.is_file() or any(out.iterdir())):

@@ -53,7 +53,8 @@ def run(
 
     Under torchrun the workers share generating and training. All but the first return `{}`.
     """
-    options, placement = dict(locals()), place(device, threads, gpu_layers, draft_gpu_layers)
+    options = dict(locals())
+    placement = place(device, threads, gpu_layers, draft_gpu_layers)
     if under_torchrun():
         require_extra("train", "making a draft")
         from distill.compute import distributed

@@ -52,7 +52,7 @@ def serve(
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before the models load, which can take minutes."""
+    """Takes the port before the models load, which can take minutes."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)

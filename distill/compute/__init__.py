@@ -1,1 +1,1 @@
-"""Models on torch: devices, fast matrix products, and one block that serves every family."""
+"""Runs models on torch, with one block that serves every family."""

@@ -1,4 +1,4 @@
-"""Rotary positions, and causal attention over whole sequences laid end to end."""
+"""Applies rotary positions, and causal attention over sequences that are laid end to end."""
 
 import math
 
@@ -11,7 +11,7 @@ from distill.families.shape import Shape
 
 
 class Rotation:
-    """RoPE at given positions; nothing for a model with learned positions."""
+    """Applies RoPE at given positions. A model with learned positions is left alone."""
 
     def __init__(self, shape: Shape, positions: Tensor) -> None:
         self.active = bool(shape.rope)
@@ -44,7 +44,8 @@ class PackedAttention:
 
 
 def frequencies(shape: Shape) -> tuple[Tensor, float]:
-    rope, size = shape.rope, shape.head_size
+    rope = shape.rope
+    size = shape.head_size
     plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
     if rope["rope_type"] == "llama3":
         return plain / torch.from_numpy(llama3_divisors(rope, size)), 1.0
@@ -55,6 +56,7 @@ def frequencies(shape: Shape) -> tuple[Tensor, float]:
         context = rope.get("original_max_position_embeddings", shape.context)
         return size / 2 * math.log(context / (2 * math.pi * turns), rope["rope_theta"])
 
-    low, high = max(math.floor(pair_turning(32)), 0), min(math.ceil(pair_turning(1)), size - 1)
+    low = max(math.floor(pair_turning(32)), 0)
+    high = min(math.ceil(pair_turning(1)), size - 1)
     scaled = ((torch.arange(size // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
     return plain * (1 - scaled + scaled / rope["factor"]), 1 + 0.1 * math.log(rope["factor"])

@@ -1,4 +1,4 @@
-"""One transformer block, for every family. Tokens are rows, whatever sequence they belong to."""
+"""One block serves every family. Its rows are tokens, whatever sequence they belong to."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, TypeVar
@@ -22,7 +22,10 @@ class LazyTensors(Mapping[str, Tensor]):
     def __init__(
         self, weights: Weights, names: Collection[str], device: torch.device, prefix: str = ""
     ) -> None:
-        self._weights, self._names, self._device, self._prefix = weights, names, device, prefix
+        self._weights = weights
+        self._names = names
+        self._device = device
+        self._prefix = prefix
 
     def rows(self, name: str, rows: Tensor | None) -> Tensor:
         read = self._weights.read(self._prefix + name, None if rows is None else rows.cpu().numpy())
@@ -51,7 +54,7 @@ def load_embedding(weights: Weights, device: torch.device) -> Tensors:
 
 
 def load_head(weights: Weights, device: torch.device) -> Tensors:
-    """With the norm before it."""
+    """Loads the output matrix, with the norm before it."""
     outer = LazyTensors(weights, weights.shape.outer_tensors(), device)
     head = outer["embed.weight" if weights.shape.tied else "head.weight"]
     return {name: outer[name] for name in outer if "norm" in name} | {"head.weight": head}
@@ -71,7 +74,7 @@ def embed(outer: Tensors, tokens: Tensor, positions: Tensor) -> Tensor:
 
 
 def standardise(x: Tensor, shape: Shape) -> Tensor:
-    """A norm without its gain and bias."""
+    """Applies a norm without its gain and bias."""
     if shape.layer_norm:
         return functional.layer_norm(x, x.shape[-1:], eps=shape.norm_eps)
     return x * (x.square().mean(-1, keepdim=True) + shape.norm_eps).rsqrt()
@@ -105,7 +108,9 @@ class Block:
 
         self.shape = shape
         self.norms = {name: tensors[name] for name in tensors if "norm" in name}
-        self.qkv, self.o, self.down = fused("q", "k", "v"), fused("o"), fused("down")
+        self.qkv = fused("q", "k", "v")
+        self.o = fused("o")
+        self.down = fused("down")
         self.up = fused("gate", "up") if shape.gated else fused("up")
 
     def __call__(self, x: Tensor, attend: Attend) -> Activations:
@@ -127,7 +132,8 @@ def head_outputs(qkv: Tensor, shape: Shape, norms: Tensors, attend: Attend) -> T
     counts = [shape.heads, shape.kv_heads, shape.kv_heads]
     q, k, v = qkv.unflatten(1, (-1, shape.head_size)).split(counts, 1)
     if shape.qk_norm:
-        q, k = normalise(q, shape, norms, "q_norm"), normalise(k, shape, norms, "k_norm")
+        q = normalise(q, shape, norms, "q_norm")
+        k = normalise(k, shape, norms, "k_norm")
     return attend(q, k, v).flatten(1)
 
 

@@ -1,4 +1,4 @@
-"""Which device and precision torch should use here."""
+"""Decides which device and precision torch uses. No other torch code tests a device's name."""
 
 import os
 import time
@@ -39,7 +39,7 @@ def _workers_own(name: str) -> torch.device:
 
 @cache
 def compute_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has it; emulated, it is far slower than float32."""
+    """Gives bfloat16 where the hardware has it. Emulated, it is far slower than float32."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -61,7 +61,7 @@ def own_memory(device: torch.device) -> tuple[int, int] | None:
 
 
 def seconds_per_call(call: Callable[[], torch.Tensor], repeats: int = 5) -> float:
-    """The best of several, after a warm-up."""
+    """Times the best of several calls, after a warm-up."""
     times = []
     for _ in range(repeats + 1):
         began = time.perf_counter()
@@ -71,7 +71,7 @@ def seconds_per_call(call: Callable[[], torch.Tensor], repeats: int = 5) -> floa
 
 
 def matmul_rate(device: torch.device, exact: bool = False) -> float:
-    """FLOPs a second on large square matrices, in the training precision or in float32."""
+    """Times large square products in FLOPs a second, in training precision or in float32."""
     side = 2048 if device.type == "cpu" else 8192
     dtype = torch.float32 if exact else compute_dtype(device)
     matrix = torch.randn(side, side, device=device, dtype=dtype)
@@ -79,6 +79,6 @@ def matmul_rate(device: torch.device, exact: bool = False) -> float:
 
 
 def gpu_memory(device: torch.device) -> list[int]:
-    """Of each GPU on this machine, unless it shares the main memory."""
+    """Gives each GPU's bytes, and nothing for a device that shares the main memory."""
     gpus = range(torch.cuda.device_count() if device.type == "cuda" else 0)
     return [torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus]

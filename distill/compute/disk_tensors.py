@@ -1,4 +1,4 @@
-"""Tensors kept on disk until they are asked for."""
+"""Keeps tensors on disk until they are asked for."""
 
 import os
 import tempfile

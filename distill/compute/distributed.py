@@ -1,4 +1,4 @@
-"""The processes that torchrun started. The first leads the run, and shares some work out.
+"""Coordinates torchrun's workers. The first is the leader, which runs the pipeline.
 
 Outside torchrun there is a team of one, and every function here does the obvious.
 """
@@ -68,7 +68,7 @@ def _next_order() -> Any:
 
 
 def run_on_all(work: Callable[..., Result], *arguments: Any, **leader_only: Any) -> Result:
-    """Called by the leader. All run `work`, and only the leader with the keywords."""
+    """The leader calls this to run `work` on all workers. Only its own call gets the keywords."""
     broadcast((work, arguments))
     return work(*arguments, **leader_only)
 
@@ -83,7 +83,7 @@ def share_of(placement: Placement) -> Placement:
 
 
 def broadcast(value: Result) -> Result:
-    """The leader's `value`, for all."""
+    """Gives the leader's `value` to every worker."""
     box = [value]
     if _joined:
         distributed.broadcast_object_list(box, src=0, device=_CPU)
@@ -91,7 +91,7 @@ def broadcast(value: Result) -> Result:
 
 
 def all_gather(value: Result) -> list[Result]:
-    """Each worker's `value`, by rank, once all have got here."""
+    """Gives each worker's `value`, by rank, once all have got here."""
     values = [value] * world_size()
     if _joined:
         distributed.all_gather_object(values, value)
@@ -105,6 +105,6 @@ def all_reduce_mean(tensor: Tensor) -> None:
 
 
 def own_rows(count: int) -> slice:
-    """Of a tensor that is sharded as FSDP does it."""
+    """Gives this worker's rows of a tensor that FSDP has sharded."""
     each = -(-count // world_size())
     return slice(min(rank() * each, count), min((rank() + 1) * each, count))

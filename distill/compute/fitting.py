@@ -50,10 +50,12 @@ def whitening(rows: Tensor, count: int, power: float = 1) -> tuple[Tensor, Tenso
     A `power` under 1 only partly levels their variances.
     """
     variances, directions = torch.linalg.eigh((rows.T @ rows / len(rows)).cpu().double())
-    variances, directions = variances.flip(0)[:count].clamp_min(0), directions.flip(1)[:, :count]
+    variances = variances.flip(0)[:count].clamp_min(0)
+    directions = directions.flip(1)[:, :count]
     variances += _FLOOR * variances.median() + 1e-6 * variances.mean()
     spreads = variances ** (power / 2)
     spreads[0] = spreads[1] * (variances[0] / variances[1]).sqrt()  # the mean must not dominate
     spreads *= (variances / spreads**2).mean().sqrt()
-    into, back = directions / spreads, (directions * spreads).T
+    into = directions / spreads
+    back = (directions * spreads).T
     return into.float().to(rows.device), back.float().to(rows.device)

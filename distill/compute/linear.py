@@ -1,4 +1,4 @@
-"""Matrix products for inference, in the fastest form that this machine has."""
+"""Multiplies matrices for inference, in the fastest form that this machine has."""
 
 import warnings
 from collections.abc import Callable
@@ -23,14 +23,16 @@ def exact_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 def differentiable_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    """In bfloat16 where the hardware has it."""
+    """Multiplies in bfloat16 where the hardware has it."""
     dtype = compute_dtype(weight.device)
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    weight = weight.to(dtype)
+    bias = None if bias is None else bias.to(dtype)
     return lambda x: functional.linear(x.to(dtype), weight, bias).float()
 
 
 def bfloat16_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    weight, bias = weight.bfloat16(), None if bias is None else bias.bfloat16()
+    weight = weight.bfloat16()
+    bias = None if bias is None else bias.bfloat16()
     if is_cpu(weight.device) and compute_dtype(weight.device) == torch.bfloat16:
         # Otherwise oneDNN lays the weights out again in every call, which takes a third of it.
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS)
@@ -40,7 +42,7 @@ def bfloat16_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    """About twice float32's speed on AVX2.
+    """Multiplies in 8 bits, at about twice float32's speed on AVX2.
 
     Activations have outlier channels that would take all of the 7 bits that the kernel gives them.
     An orthogonal mix of each 64 channels, undone in the weights, spreads them out first.
@@ -78,9 +80,11 @@ def fastest_linear(device: torch.device) -> MakeLinear:
     floats = bfloat16_linear if compute_dtype(device) == torch.bfloat16 else exact_linear
     if not is_cpu(device):
         return floats
-    weight, x = torch.ones(2048, 1024), torch.ones(64, 1024)
+    weight = torch.ones(2048, 1024)
+    x = torch.ones(64, 1024)
     try:
-        as_floats, as_integers = floats(weight, None), int8_linear(weight, None)
+        as_floats = floats(weight, None)
+        as_integers = int8_linear(weight, None)
         gain = seconds_per_call(lambda: as_floats(x)) / seconds_per_call(lambda: as_integers(x))
     except (RuntimeError, AttributeError):  # a build without quantised kernels
         return floats
@@ -88,7 +92,7 @@ def fastest_linear(device: torch.device) -> MakeLinear:
 
 
 def weight_bytes(device: torch.device) -> int:
-    """In the form that `fastest_linear` keeps."""
+    """Gives the size of one weight in the form that `fastest_linear` keeps."""
     return 1 if fastest_linear(device) is int8_linear else compute_dtype(device).itemsize
 
 

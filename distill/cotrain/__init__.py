@@ -1,1 +1,1 @@
-"""A draft that is trained beside its target, on the same batches."""
+"""Trains a draft beside its target, on the same batches."""

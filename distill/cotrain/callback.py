@@ -1,4 +1,4 @@
-"""Co-training under `transformers.Trainer`."""
+"""Co-trains under `transformers.Trainer`."""
 
 import os
 from pathlib import Path
@@ -23,7 +23,9 @@ class DraftCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(
         self, draft: str | os.PathLike[str], out: str | os.PathLike[str] | None = None
     ) -> None:
-        self.seconds, self._draft, self._out = 0.0, draft, out
+        self.seconds = 0.0
+        self._draft = draft
+        self._out = out
         self._cotrainer: CoTrainer | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -32,7 +34,8 @@ class DraftCallback(TrainerCallback):  # type: ignore[misc]
         if not state.is_world_process_zero:
             return
         require_replaceable(self._end(args))
-        tokenizer, steps = given.get("processing_class"), state.max_steps
+        tokenizer = given.get("processing_class")
+        steps = state.max_steps
         self._cotrainer = CoTrainer(given["model"], self._draft, tokenizer=tokenizer, steps=steps)
         if not state.global_step:
             return

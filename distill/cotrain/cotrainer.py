@@ -1,4 +1,4 @@
-"""Co-training for a hand-written loop."""
+"""Co-trains in a hand-written loop."""
 
 import math
 import os
@@ -28,7 +28,8 @@ from distill.util.files import atomic, write_json
 
 FORMAT = 1
 
-_MARK, _STATE = "cotraining.json", "checkpoint.safetensors"
+_MARK = "cotraining.json"
+_STATE = "checkpoint.safetensors"
 
 
 class CoTrainer:
@@ -50,26 +51,30 @@ class CoTrainer:
         steps: int | None = None,
         device: str | torch.device | None = None,
     ) -> None:
-        began, self._steps = time.monotonic(), steps
+        began = time.monotonic()
+        self._steps = steps
         self._scratch = tempfile.TemporaryDirectory(prefix="draftsmith-")
         where = torch.device(device or next(target.parameters()).device)
         start, frozen = _start(target, Path(draft), tokenizer, Path(self._scratch.name))
         with torch.random.fork_rng([]):
             self._student = ModelLearner(start, where, frozen)
-        self._optimiser, self._state = self._student.optimiser(), checkpoint.TrainState()
+        self._optimiser = self._student.optimiser()
+        self._state = checkpoint.TrainState()
         self._samples: list[Sample] = []
         self._hook = target.register_forward_hook(self._watch, with_kwargs=True)
         self._state.stepping_seconds = time.monotonic() - began
 
     @property
     def seconds(self) -> float:
-        """The time that it has added to training."""
+        """Gives the time that it has added to training."""
         return self._state.stepping_seconds
 
     def step(self) -> float | None:
         """Learns from the target's passes since the last step. Returns the KL, if it had any."""
-        samples, self._samples = self._samples, []
-        student, state = self._student, self._state
+        samples = self._samples
+        self._samples = []
+        student = self._student
+        state = self._state
         samples = [s[: student.context] for s in samples if s["role"][: student.context].any()]
         state.step += 1
         if not samples:
@@ -87,7 +92,7 @@ class CoTrainer:
         return loss
 
     def save_state(self, folder: str | os.PathLike[str]) -> None:
-        """Into a folder of your checkpoint."""
+        """Saves the draft and its optimiser into a folder of your checkpoint."""
         groups = {"weights": self._student.trained, "adam": self._optimiser.state()}
         checkpoint.save(Path(folder, _STATE), self._state, groups, set())
 
@@ -102,7 +107,8 @@ class CoTrainer:
             for name, weight in weights.items():
                 weight.copy_(groups["weights"][name])
         self._optimiser.restore(groups.get("adam", {}))
-        self._state, self._samples = state, []
+        self._state = state
+        self._samples = []
 
     def save_draft(self, folder: str | os.PathLike[str]) -> None:
         """Writes a transformers folder, which `distill export` takes."""
@@ -146,7 +152,7 @@ def _sizes(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
 
 
 def _start(target: Any, draft: Path, tokenizer: Any, scratch: Path) -> tuple[Path, int]:
-    """The draft as a folder with the target's vocabulary, and how many layers to leave frozen."""
+    """Writes the draft in the target's vocabulary, and says how many layers to leave frozen."""
     config = getattr(target, "module", target).config
     if tokenizer is not None:
         tokenizer.save_pretrained(words := scratch / "tokenizer")

@@ -1,4 +1,4 @@
-"""From one forward pass of a target to samples for its draft."""
+"""Turns one forward pass of a target into samples for its draft."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _ROWS = 256  # of logits, in float32 at once
 
 @torch.no_grad()
 def samples_of(inputs: dict[str, Any], logits: Tensor | None, vocab_size: int) -> list[Sample]:
-    """The draft learns wherever the target takes a loss; without `labels`, everywhere."""
+    """The draft learns wherever the target takes a loss. Without `labels`, that is everywhere."""
     tokens = inputs.get("input_ids")
     if tokens is None or logits is None or logits.shape[:2] != tokens.shape:
         raise DistillError(
@@ -44,6 +44,7 @@ def _sample(tokens: Tensor, has_loss: Tensor, logits: Tensor, places: Tensor) ->
     for some in at.split(_ROWS):
         best = logits[places[some].to(logits.device)].float().log_softmax(1).topk(TOP_K)
         where = some.cpu().numpy()
-        rows["role"][where], rows["top"][where] = Role.ANSWER, best.indices.cpu()
+        rows["role"][where] = Role.ANSWER
+        rows["top"][where] = best.indices.cpu()
         rows["logprob"][where] = best.values.clamp_min(-1e4).cpu()
     return rows

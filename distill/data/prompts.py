@@ -1,4 +1,4 @@
-"""One reader for `--data` and `--prompts`."""
+"""`--data` and `--prompts` share this reader."""
 
 import tomllib
 from collections.abc import Iterator
@@ -37,7 +37,9 @@ def built_in_prompts() -> list[Prompt]:
 
 def stream_prompts(source: str | Path) -> Iterator[Prompt]:
     """At the end it says how many rows it used, and why it skipped any."""
-    skipped, used, lacking = Skipped(), 0, ""
+    skipped = Skipped()
+    used = 0
+    lacking = ""
     for place, row in rows_of(source, skipped):
         if messages := conversation(fields := fields_of(row)):
             yield (prompt := Prompt(messages, str(fields.get("category") or "all")))
@@ -63,7 +65,7 @@ def read_prompts(source: str | Path, limit: int | None = None) -> list[Prompt]:
 
 
 def fitting(prompts: list[Prompt], template: Template, room: int) -> list[Prompt]:
-    """The prompts of at most `room` tokens."""
+    """Keeps the prompts of at most `room` tokens."""
     kept = [prompt for prompt in prompts if 0 < len(template.encode(prompt.messages)) <= room]
     if prompts and not kept:
         raise DistillError(

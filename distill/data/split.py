@@ -1,4 +1,4 @@
-"""The user's `--data`, kept on disk and split into rows to train on and rows to measure on."""
+"""Keeps the user's `--data` on disk, split into rows to train on and rows to measure on."""
 
 import hashlib
 import json
@@ -12,11 +12,12 @@ from distill.data.prompts import Prompt, stream_prompts
 from distill.util.files import cache_home, digest
 from distill.util.progress import note
 
-_MOST_HELD_OUT, _HELD_OUT_EVERY = 24, 5
+_MOST_HELD_OUT = 24
+_HELD_OUT_EVERY = 5
 
 
 class DiskPrompts:
-    """Prompts in a nameless file. Memory holds 8 bytes for each."""
+    """Keeps prompts in a nameless file. Memory holds 8 bytes for each."""
 
     def __init__(self, prompts: Iterable[Prompt]) -> None:
         cache_home().mkdir(parents=True, exist_ok=True)  # the system's own folder may be in memory
@@ -39,7 +40,7 @@ class DiskPrompts:
 
 
 class Data:
-    """`held_out_rows` of None is as many as it can spare."""
+    """With a `held_out_rows` of None, it holds out as many as it can spare."""
 
     def __init__(
         self,
@@ -47,7 +48,8 @@ class Data:
         measured: Sequence[Prompt] = (),
         held_out_rows: int | None = 0,
     ) -> None:
-        exact, copies = {repr(prompt.messages) for prompt in measured}, 0
+        exact = {repr(prompt.messages) for prompt in measured}
+        copies = 0
 
         def others() -> Iterator[Prompt]:
             nonlocal copies
@@ -58,7 +60,8 @@ class Data:
                         yield prompt
 
         rows = DiskPrompts(others())
-        self.fingerprint, self.held_out = _fingerprint(rows), hold_out(rows, held_out_rows)
+        self.fingerprint = _fingerprint(rows)
+        self.held_out = hold_out(rows, held_out_rows)
         kept_apart = {_normalised(prompt) for prompt in (*measured, *self.held_out)}
 
         def trainable() -> Iterator[Prompt]:
@@ -74,7 +77,7 @@ class Data:
 
 
 def hold_out(prompts: Iterable[Prompt], count: int | None) -> list[Prompt]:
-    """Distinct rows to measure on, whatever the file's order."""
+    """Picks distinct rows to measure on, whatever the file's order."""
     first: dict[str, Prompt] = {}
     for prompt in prompts:
         first[digest(prompt.messages)] = prompt
@@ -85,7 +88,7 @@ def hold_out(prompts: Iterable[Prompt], count: int | None) -> list[Prompt]:
 
 
 def _fingerprint(prompts: Iterable[Prompt]) -> str:
-    """The `digest` of a list of their messages, without making the list."""
+    """Gives the `digest` of a list of their messages, without making the list."""
     state = hashlib.sha256(b"[[")
     for number, prompt in enumerate(prompts):
         state.update(b", " * bool(number) + json.dumps(prompt.messages, sort_keys=True).encode())
@@ -94,14 +97,14 @@ def _fingerprint(prompts: Iterable[Prompt]) -> str:
 
 
 def _normalised(prompt: Prompt) -> tuple[str, ...]:
-    """The system's words, then each of the user's turns, whatever their case and spacing."""
+    """Gives the system's words and each of the user's turns, without their case and spacing."""
     said = [(m["role"], " ".join(m["content"].casefold().split())) for m in prompt.messages]
     system = "".join(text for role, text in said if role == "system")
     return system, *(text for role, text in said if role == "user")
 
 
 def _leaks(prompt: Prompt, measured: set[tuple[str, ...]]) -> bool:
-    """Also if it only adds a system turn to one of these, or goes on from one."""
+    """Says whether it is a measured prompt, or adds only a system turn or later turns to one."""
     system, *turns = _normalised(prompt)
     longest = min(len(turns), max(map(len, measured), default=0))
     return any((own, *turns[: n + 1]) in measured for own in (system, "") for n in range(longest))

@@ -1,4 +1,4 @@
-"""What a step costs on this machine, learnt from the steps taken, and the speed that follows."""
+"""Learns what a step costs on this machine, and works out the speed that follows."""
 
 import math
 
@@ -20,20 +20,23 @@ _COLD_PASSES = 2  # A draft's first reading and first guess also load its weight
 
 # Standard deviations, all of log seconds.
 _NOISE = 0.15  # of one timing
-_SHARED_DRIFT, _OWN_DRIFT = 0.05, 0.004  # between timings: of the machine, and of one cost
+_SHARED_DRIFT = 0.05
+_OWN_DRIFT = 0.004  # between timings: of the machine, and of one cost
 _STEPS = 0.25  # of one batch size from a smooth curve
 _OUTLIER = 2.0  # a timing can be too slow by accident, but not too fast
 _OPTIMISM = 0.4
 
 # Of decoding in general, checked against SmolLM2-360M on the built-in prompts.
-_COPYING, _COPY = 0.15, 0.7  # the share of steps that follow an n-gram, and each token's chance
+_COPYING = 0.15
+_COPY = 0.7  # the share of steps that follow an n-gram, and each token's chance
 _DOUBT = 0.6  # how far the draft's confidence tells a likely guess from an unlikely one
-_DEEPER, _RUNNER_UP = 0.95, 0.45  # as shares of the agreement
+_DEEPER = 0.95
+_RUNNER_UP = 0.45  # as shares of the agreement
 _OVERHEAD = 0.03  # of a step, outside llama.cpp
 
 
 class Costs:
-    """A Kalman filter over log seconds, so a busy machine is not mistaken for a costly batch.
+    """Tracks log seconds with a Kalman filter, so a busy machine is not taken for a costly batch.
 
     Costs are given in plain target steps, and the less sure ones a little low, so they get tried.
     """
@@ -46,11 +49,13 @@ class Costs:
         """`draft_share` is a first guess at `draft`."""
         curve = np.log1p(0.2 * np.arange(LARGEST_BATCH))
         self._mean = np.append(curve, np.log([draft_share, draft_share * _READING]))
-        slope, draft = np.append(0.6 * curve, [0, 0]), np.append(0 * curve, [0.5, 0.5])
+        slope = np.append(0.6 * curve, [0, 0])
+        draft = np.append(0 * curve, [0.5, 0.5])
         own = np.eye(len(self._mean))
         self._spread = 100 + np.outer(slope, slope) + np.outer(draft, draft) + _STEPS**2 * own
         self._drift = _SHARED_DRIFT**2 + _OWN_DRIFT**2 * own
-        self._draft_passes, self._untried = 0, set(range(LARGEST_BATCH))
+        self._draft_passes = 0
+        self._untried = set(range(LARGEST_BATCH))
         self._publish(0)
 
     def timed_verify(self, drafted: int, seconds: float) -> None:
@@ -59,7 +64,7 @@ class Costs:
         self._publish(drafted)
 
     def timed_draft(self, tokens: int, seconds: float) -> None:
-        """A pass in which the draft read this many tokens."""
+        """Learns from a pass in which the draft read this many tokens."""
         self._draft_passes += 1
         # If the draft set the scale, a wrong first guess at its share would bend `verify`.
         if self._draft_passes > _COLD_PASSES and len(self._untried) < LARGEST_BATCH:
@@ -89,11 +94,12 @@ class Costs:
 
 
 class AssumedCosts(Costs):
-    """Typical costs that no timing changes, for when the same call must take the same steps."""
+    """No timing changes these costs, so the same call always takes the same steps."""
 
     def __init__(self, draft_share: float, verify: list[float]) -> None:
         self.verify = verify
-        self.draft, self.read = draft_share, draft_share * _READING
+        self.draft = draft_share
+        self.read = draft_share * _READING
 
     def timed_verify(self, drafted: int, seconds: float) -> None:
         pass
@@ -103,12 +109,12 @@ class AssumedCosts(Costs):
 
 
 def ceiling(verify: list[float]) -> float:
-    """The speed-up from a free draft that is always right."""
+    """Gives the speed-up from a free draft that is always right."""
     return max((drafted + 1) / cost for drafted, cost in enumerate(verify))
 
 
 def break_even(verify: list[float], draft: float, length: int | None) -> BreakEven:
-    """What a chain of this `length` must reach to be as fast as plain decoding.
+    """Says what a chain of this `length` must reach to be as fast as plain decoding.
 
     Without one, the length that asks least. Above 1, even a perfect draft would lose.
     """
@@ -125,7 +131,7 @@ def break_even(verify: list[float], draft: float, length: int | None) -> BreakEv
 
 
 def best_length(verify: list[float], draft: float, agreement: float) -> tuple[int, float]:
-    """The best fixed length, and its speed-up. `verify[k]` is a batch with k drafted tokens."""
+    """Gives the best fixed length and its speed-up. `verify[k]` is the cost of k drafted tokens."""
     lengths = np.arange(len(verify))
     speedups = verify[0] * np.cumsum(agreement**lengths) / (verify + lengths * draft)
     best = int(speedups[1:].argmax()) + 1
@@ -133,7 +139,7 @@ def best_length(verify: list[float], draft: float, agreement: float) -> tuple[in
 
 
 def expected_speedup(verify: list[float], draft: float, agreement: float) -> float:
-    """Of the controller with n-grams and a model of this cost and top-1 agreement.
+    """Predicts the controller's speed-up, with n-grams and a model of this cost and agreement.
 
     Each step falls in one kind of text and takes the best batch for it. At the fastest speedup, the
     steps' tokens just pay for their time, so iterating finds it (Dinkelbach's method).
@@ -154,8 +160,10 @@ def expected_speedup(verify: list[float], draft: float, agreement: float) -> flo
 def _choices(
     verify: list[float], draft: float, first: float, later: float, runner_up: float
 ) -> np.ndarray:
-    """[choices, 2]: the tokens and the time of each depth and size of batch."""
-    rows, chances, reach = [(1.0, 1.0)], [], 1.0
+    """Gives the tokens and the time of each depth and size of batch, as [choices, 2]."""
+    rows = [(1.0, 1.0)]
+    chances = []
+    reach = 1.0
     for passes, chance in enumerate([first, *[later] * 6], 1):
         chances += [reach * chance, reach * (1 - chance) * runner_up]
         reach *= chance

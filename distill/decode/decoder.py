@@ -1,4 +1,4 @@
-"""The decoding loop: propose a tree, verify it in one batch, and walk down it."""
+"""The decoding loop proposes a tree, verifies it in one batch, and walks down it."""
 
 from collections.abc import Iterator
 from time import perf_counter
@@ -33,9 +33,12 @@ def decode(
     Whatever part of the prompt `target` already holds is not read again.
     """
     began = perf_counter()
-    context, end = list(prompt), min(len(prompt) + wanted, target.size + 1)
+    context = list(prompt)
+    end = min(len(prompt) + wanted, target.size + 1)
     target.rewind(held := shared_prefix([target.tokens[0], prompt[:-1]]))
-    logits, node, row = target.feed(prompt[held:]), Node(prompt[-1]), 0
+    logits = target.feed(prompt[held:])
+    node = Node(prompt[-1])
+    row = 0
     proposer.begin(context, end - len(context), sampler)
     while True:
         child = node.reveal(sampler.choose(logits[row], node.draw))
@@ -51,11 +54,14 @@ def decode(
             return
         began = perf_counter()
         if child.row is not None:
-            node, row = child, child.row
+            node = child
+            row = child.row
             target.follow(row)
         else:
             nodes = proposer.propose(context, max(end - len(context), 1), target.room - 1, sampler)
             started = perf_counter()
-            logits, node, row = target.feed_tree(*as_batch(nodes)), nodes[0], 0
+            logits = target.feed_tree(*as_batch(nodes))
+            node = nodes[0]
+            row = 0
             proposer.verified(nodes, perf_counter() - started)
             count_step(counts, nodes)

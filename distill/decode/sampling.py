@@ -1,4 +1,4 @@
-"""Exact speculative sampling (Chen et al., arXiv 2302.01318). Greedy is its limit at zero."""
+"""Speculative sampling is exact (Chen et al., arXiv 2302.01318). Greedy is its limit at zero."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ _CANDIDATES = 3
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """A token that the draft drew, and the distribution that it came from."""
+    """Holds a token that the draft drew, and the distribution that it came from."""
 
     token: int
     ids: np.ndarray
@@ -19,7 +19,7 @@ class Draw:
 
 @dataclass(frozen=True, slots=True)
 class Guess:
-    """What a drafter expects at one position."""
+    """Holds what a drafter expects at one position."""
 
     confidence: dict[int, float]  # by token, its own choice first
     draw: Draw | None = None
@@ -33,9 +33,11 @@ class Sampler:
     """Chooses the target's tokens. A drafted token is accepted if it is the one chosen."""
 
     def __init__(self, temperature: float, seed: int | list[int] | None, min_p: float = 0) -> None:
-        self.temperature, self.greedy = max(temperature, 1e-6), temperature == 0
+        self.temperature = max(temperature, 1e-6)
+        self.greedy = temperature == 0
         self.draws = not self.greedy  # whether the draft draws its token, or gives its favourite
-        self._min_p, self._rng = min_p, np.random.default_rng(seed)
+        self._min_p = min_p
+        self._rng = np.random.default_rng(seed)
 
     def probs(self, logits: np.ndarray) -> np.ndarray:
         if self.greedy:
@@ -45,13 +47,14 @@ class Sampler:
         return weights
 
     def guess(self, logits: np.ndarray) -> Guess | None:
-        """From the draft's logits."""
+        """Makes a guess from the draft's logits."""
         best = logits[logits.argmax()]
         if not np.isfinite(best):
             return None
         ids = np.flatnonzero(logits >= best + np.log(_LEAST_ODDS, dtype=np.float32))
         odds = np.exp(logits[ids] - best, dtype=np.float64)
-        ranked, draw = odds.argsort()[: -_CANDIDATES - 1 : -1].tolist(), None
+        ranked = odds.argsort()[: -_CANDIDATES - 1 : -1].tolist()
+        draw = None
         if self.draws:
             weights = odds ** (1 / self.temperature) * (odds >= min(self._min_p, 1))
             ranked.insert(0, self._draw(weights))
@@ -60,7 +63,7 @@ class Sampler:
         return Guess(dict(zip(ids[ranked].tolist(), shares.tolist(), strict=True)), draw)
 
     def choose(self, logits: np.ndarray, draw: Draw | None) -> int:
-        """From the target's logits. The result has the target's distribution, whatever `draw`."""
+        """Chooses from the target's logits. The result has their distribution, whatever `draw` is."""
         if self.greedy:
             return int(logits.argmax())
         p = self.probs(logits)
@@ -80,7 +83,7 @@ class Sampler:
 
 
 def residual(p: np.ndarray, q: np.ndarray) -> np.ndarray:
-    """What the draft under-supplies. Drawing from it after a rejection undoes the draft's bias."""
+    """Gives what the draft under-supplies. Drawing from it after a rejection undoes the bias."""
     left: np.ndarray = np.maximum(p - q, 0)
     return left if left.any() else p
 

@@ -1,4 +1,4 @@
-"""The target as its own draft: a short search for the layers that it can best do without."""
+"""Makes the target its own draft, by a short search for the layers that it can best do without."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -38,7 +38,8 @@ _SHARES = (0.25, 0.33, 0.42, 0.5, 0.62, 0.75)  # of the layers, skipped
 
 
 def self_draft(target: Model, gpu_layers: int, threads: int) -> Model:
-    file, depth = target.file, require_skippable(target.file, target.name)
+    file = target.file
+    depth = require_skippable(target.file, target.name)
     kept = cache_home() / "self" / f"{fingerprint(file.parts)}.json"
     if not (skipped := _stored(kept, depth)):
         with scratch_folder(kept.parent) as scratch:
@@ -55,7 +56,7 @@ def self_draft(target: Model, gpu_layers: int, threads: int) -> Model:
 
 
 def _stored(path: Path, depth: int) -> list[int]:
-    """Empty if the search must be made again."""
+    """Gives the skipped layers, or none if the search must be made again."""
     with suppress(OSError, DistillError, KeyError, TypeError):
         choice = read_json(path)
         if choice["format"] == FORMAT and {*choice["skipped"]} <= {*range(1, depth - 1)}:
@@ -64,12 +65,15 @@ def _stored(path: Path, depth: int) -> list[int]:
 
 
 class _Search:
-    """On the CPU, and on the target's own greedy answers."""
+    """It runs on the CPU, and on the target's own greedy answers."""
 
     def __init__(self, file: GGUFFile, threads: int, copy: Path) -> None:
-        self._file, self._threads, self._copy = file, threads, copy
+        self._file = file
+        self._threads = threads
+        self._copy = copy
         model = Model(file.parts[0])
-        template, self._bytes = Template(model), model.step_bytes
+        template = Template(model)
+        self._bytes = model.step_bytes
         room = max(model.trained_context - _ANSWER - ROOM, 1)
         prompts = [template.encode([{"role": "user", "content": p}])[-room:] for p in _PROMPTS]
         self._size = max(map(len, prompts)) + _ANSWER + ROOM
@@ -80,10 +84,12 @@ class _Search:
     def run(self, depth: int) -> dict[str, object]:
         """The first and the last layer always stay."""
         with progress("self") as advance:
-            began, inner = perf_counter(), np.arange(1, depth - 1)
+            began = perf_counter()
+            inner = np.arange(1, depth - 1)
             self._trial([])
             count = max(int(_SECONDS / (perf_counter() - began)), _FEWEST_GROUPS)
-            groups, losses = np.array_split(inner, min(count, len(inner))), []
+            groups = np.array_split(inner, min(count, len(inner)))
+            losses = []
             for number, group in enumerate(groups):
                 advance(number / (len(groups) + len(_SHARES)), "ranking the layers")
                 losses.append(self._trial(group.tolist())["loss"] / len(group))
@@ -105,7 +111,9 @@ class _Search:
 
     def _trial(self, skipped: list[int]) -> dict[str, float]:
         model = without_layers(self._file, skipped, 0, self._copy)
-        context, hits, losses = Context(model, self._size, self._threads), [], []
+        context = Context(model, self._size, self._threads)
+        hits = []
+        losses = []
         for prompt, answer in self._texts:
             context.rewind(0)
             logits = context.feed(prompt + answer[:-1], len(answer))
@@ -114,7 +122,8 @@ class _Search:
             hits += (chosen == 0).tolist()
             losses += (np.log(np.exp(logits).sum(1)) - chosen).tolist()
         self._copy.unlink(missing_ok=True)
-        agreement, cost = float(np.mean(hits)), model.step_bytes / self._bytes
+        agreement = float(np.mean(hits))
+        cost = model.step_bytes / self._bytes
         speedup = best_length(self._verify, cost, agreement)[1]
         loss = float(np.nan_to_num(np.mean(losses), nan=1e9))
         return {"agreement": agreement, "loss": loss, "cost": cost, "speedup": speedup}

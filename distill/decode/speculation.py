@@ -1,4 +1,4 @@
-"""Counts of what speculation did."""
+"""Counts what speculation did."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from distill.decode.tree import Node
 
 @dataclass
 class Speculation:
-    """Decoding's counts. Reading the prompt gives the first token, and is not a step."""
+    """Holds decoding's counts. Reading the prompt gives the first token, and is not a step."""
 
     reused_tokens: int = 0  # of the prompt, which the target still held
     prompt_tokens: int = 0  # the rest
@@ -24,7 +24,7 @@ class Speculation:
 
     @property
     def acceptance(self) -> float:
-        """Accepted over drafted, as llama-server counts it."""
+        """Gives accepted over drafted, as llama-server counts it."""
         return self.accepted / self.drafted if self.drafted else 0.0
 
     @property
@@ -36,7 +36,7 @@ class Speculation:
         return self.tokens / self.seconds if self.seconds else 0.0
 
     def timings(self) -> dict[str, float]:
-        """Of one answer, under llama-server's names."""
+        """Gives one answer's counts under llama-server's names."""
         return {
             "cache_n": self.reused_tokens,
             "prompt_n": self.prompt_tokens,

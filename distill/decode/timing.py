@@ -1,4 +1,4 @@
-"""Short timings of a target's batches and of drafters' passes, for predicting speed."""
+"""Times a target's batches and drafters' passes briefly, for predicting speed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,14 +26,14 @@ class Timings:
 
 
 class _NoRanking(Sampler):
-    """Stand-in models give equal logits, which take far longer to rank than real ones."""
+    """Dummy models give equal logits, which take far longer to rank than real ones."""
 
     def guess(self, logits: np.ndarray) -> Guess | None:
         return None
 
 
 def time_steps(target: Context, drafters: Sequence[Drafter] = ()) -> Timings:
-    """After the text that `target` holds. They take turns, so caches are as cold as in decoding."""
+    """Times them after `target`'s text. They take turns, so caches are as cold as in decoding."""
     text = list(target.tokens[0])
     batches: dict[int, list[float]] = {size: [] for size in _SIZES}
     passes: list[list[float]] = [[] for _ in drafters]

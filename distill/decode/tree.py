@@ -1,4 +1,4 @@
-"""Drafted tokens as a tree. Its root is the last token of the context."""
+"""Drafted tokens form a tree, whose root is the last token of the context."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

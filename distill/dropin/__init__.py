@@ -1,1 +1,1 @@
-"""Speculative decoding behind llama-cpp-python's own interfaces."""
+"""Puts speculative decoding behind llama-cpp-python's own interfaces."""

@@ -1,4 +1,4 @@
-"""Drafts across the stock class's interface, in both directions."""
+"""Lets the stock class use our drafts, and our decoder use the stock class's."""
 
 import os
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _UNKNOWN = 1 << 20  # how much of the answer is left
 
 
 class GGUFDraft(LlamaDraftModel):
-    """A model as the `draft_model` of a stock `llama_cpp.Llama`, which needs `logits_all=True`.
+    """Makes a model the `draft_model` of a stock `llama_cpp.Llama` with `logits_all=True`.
 
     `draft_max` fixes the length; by default it follows the measured speed. `speculation` counts
     every step so far. `distill.Llama` is faster, and keeps no logits.
@@ -39,16 +39,19 @@ class GGUFDraft(LlamaDraftModel):
     ) -> None:
         self.model_path = str(draft_gguf(os.fspath(model_path)))
         self.speculation = Speculation()
-        self.draft_max, self.n_gpu_layers = draft_max, n_gpu_layers
+        self.draft_max = draft_max
+        self.n_gpu_layers = n_gpu_layers
         draft = load(Path(self.model_path), gpu_layers_for("auto", n_gpu_layers))
         drafting = Drafting(None, draft, n_ctx, n_threads or cores())
         self._proposer = drafting.proposer(draft_max, branches=False)
-        self._sampler, self._returned = Sampler(0, 0), 0.0
+        self._sampler = Sampler(0, 0)
+        self._returned = 0.0
         self._context: list[int] = []
         self._nodes: list[Node] = []
 
     def __call__(self, input_ids: np.ndarray, /, **kwargs: Any) -> np.ndarray:
-        waited, context = perf_counter() - self._returned, input_ids.tolist()
+        waited = perf_counter() - self._returned
+        context = input_ids.tolist()
         if not context:
             return np.empty(0, np.intc)
         new = context[len(self._context) :]
@@ -57,7 +60,8 @@ class GGUFDraft(LlamaDraftModel):
             self._learn(new, waited)
         else:
             self._proposer.begin(context, _UNKNOWN, self._sampler)
-        began, self._context = perf_counter(), context
+        began = perf_counter()
+        self._context = context
         self._nodes = self._proposer.propose(context, _UNKNOWN, LONGEST_DRAFT, self._sampler)
         tokens, _ = as_batch(self._nodes)
         self._returned = perf_counter()
@@ -73,10 +77,11 @@ class GGUFDraft(LlamaDraftModel):
 
 
 class StockDraft(Proposer):
-    """Any `LlamaDraftModel`, such as the stock prompt lookup, in our decoder."""
+    """Runs any `LlamaDraftModel`, such as the stock prompt lookup, in our decoder."""
 
     def __init__(self, draft: Callable[[np.ndarray], np.ndarray], target: Context) -> None:
-        self._draft, self._vocab = draft, target.model.vocab_size
+        self._draft = draft
+        self._vocab = target.model.vocab_size
 
     def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
         tokens = self._draft(np.array(context, np.intc))[: min(left - 1, room)]

@@ -1,4 +1,4 @@
-"""`llama_cpp.Llama` with our decoder in place of its own."""
+"""This is `llama_cpp.Llama` with our decoder in place of its own."""
 
 import inspect
 import os
@@ -30,7 +30,7 @@ _SCORED_ROWS = 64  # of a prompt's logits, held at once
 
 @dataclass
 class _Call:
-    """What a completion knows and the stock class does not pass on to `generate`."""
+    """Holds what a completion knows and the stock class does not pass on to `generate`."""
 
     max_tokens: int | None = None
     seeded: bool = False
@@ -40,7 +40,7 @@ class _Call:
 
 
 class Llama(SharedLlama):
-    """A `llama_cpp.Llama` whose `draft_model` may be a model's path, a Llama, "lookup" or "self".
+    """Extends `llama_cpp.Llama`, so that `draft_model` may be a path, a Llama, "lookup" or "self".
 
     `draft_max` fixes the draft length, and 0 turns drafting off; by default it follows the measured
     speed. It can be changed between calls. `draft_gpu_layers` offloads the draft, by default wholly
@@ -57,8 +57,10 @@ class Llama(SharedLlama):
         **options: Any,
     ) -> None:
         require_length(draft_max)
-        self.draft_max, self.speculation = draft_max, Speculation()
-        self._draft_gpu_layers, self._seeded = draft_gpu_layers, options.get("seed") not in NO_SEEDS
+        self.draft_max = draft_max
+        self.speculation = Speculation()
+        self._draft_gpu_layers = draft_gpu_layers
+        self._seeded = options.get("seed") not in NO_SEEDS
         self._call: _Call | None = None
         self._drafted = draft_model is not None
         model = open_target(Path(model_path), options, drafted=self._drafted)
@@ -76,15 +78,19 @@ class Llama(SharedLlama):
     def generate(
         self, tokens: Sequence[int], *args: Any, **options: Any
     ) -> Generator[int, Sequence[int] | None, None]:
-        completing, call, self._call = bool(self._call), self._call or _Call(), None
+        completing = bool(self._call)
+        call = self._call or _Call()
+        self._call = None
         if not (target := self._lent):
             return (yield from super().generate(tokens, *args, **options))
         settings = _arguments(_GENERATE, self, tokens, *args, **options)
         context = [int(token) for token in settings.pop("tokens")]
         if not settings.pop("reset"):
             context = self._input_ids.tolist() + context
-        stops, seeded = settings.pop("stopping_criteria"), call.seeded or self._seeded
-        turn, self.speculation = self._take_turn(), Speculation()
+        stops = settings.pop("stopping_criteria")
+        seeded = call.seeded or self._seeded
+        turn = self._take_turn()
+        self.speculation = Speculation()
         sampler = self._sampler_for(settings, seeded)
         proposer = self._proposer(target, seeded, sampler.greedy)
         target.adopt(self._input_ids.tolist())
@@ -147,7 +153,8 @@ class Llama(SharedLlama):
         try:
             parts: Iterator[Any] = super()._create_completion(**given)
             for part in parts:
-                choice, usage = part["choices"][0], part.get("usage")
+                choice = part["choices"][0]
+                usage = part.get("usage")
                 if call.logprobs and usage:
                     counted = usage["total_tokens" if call.echo else "completion_tokens"]
                     choice["logprobs"] = call.logprobs.take(counted)
@@ -166,7 +173,8 @@ class Llama(SharedLlama):
             raise BadValue(f"the prompt has {len(prompt)} tokens. Give 1 to {target.size}.")
         kept = 0 if call.echo else shared_prefix([target.tokens[0], prompt[:-1]])
         target.rewind(kept)
-        self.input_ids[: len(prompt)], self.n_tokens = prompt, len(prompt)
+        self.input_ids[: len(prompt)] = prompt
+        self.n_tokens = len(prompt)
         self._requires_eval = True
         echoed = call.logprobs if call.echo else None
         if echoed:
@@ -191,7 +199,7 @@ class Llama(SharedLlama):
         return ChainSampler(self._chain(**settings), settings, processors and process, seeded)
 
     def _load_draft(self, target: Context) -> None:
-        """Again whenever `draft_model` has been replaced."""
+        """Loads the draft again whenever `draft_model` has been replaced."""
         if self.draft_model is not self._loaded:
             self._drafting = drafting_for(self, target, self.draft_model, self._draft_gpu_layers)
             self._loaded = self.draft_model
@@ -199,7 +207,8 @@ class Llama(SharedLlama):
     def _proposer(self, target: Context, seeded: bool, greedy: bool) -> Proposer:
         self._load_draft(target)
         if self._drafting:
-            timed, branches = greedy or not seeded, self._drafted and not seeded
+            timed = greedy or not seeded
+            branches = self._drafted and not seeded
             return self._drafting.proposer(self.draft_max, branches=branches, timed=timed)
         if isinstance(self.draft_model, LlamaDraftModel) and self.draft_max != 0:
             return StockDraft(self.draft_model, target)

@@ -1,4 +1,4 @@
-"""From the arguments of `Llama` to a checked target and a loaded draft."""
+"""Turns the arguments of `Llama` into a checked target and a loaded draft."""
 
 import os
 import warnings
@@ -21,7 +21,7 @@ DraftModel = str | os.PathLike[str] | StockLlama | LlamaDraftModel | None
 
 
 def tuned(options: dict[str, Any], drafted: bool) -> dict[str, Any]:
-    """The stock arguments that we set differently."""
+    """Gives the stock arguments that we set differently."""
     threads = options.get("n_threads") or cores()
     changed = {"n_threads": threads, "n_threads_batch": options.get("n_threads_batch") or threads}
     if drafted:  # llama.cpp aborts if a batch is smaller than the number of branches
@@ -31,7 +31,7 @@ def tuned(options: dict[str, Any], drafted: bool) -> dict[str, Any]:
 
 
 def open_target(path: Path, options: dict[str, Any], *, drafted: bool) -> Model | None:
-    """The target's vocabulary, or None if it will generate nothing."""
+    """Gives the target's vocabulary, or None if it will generate nothing."""
     if not path.is_file():
         raise BadValue(f"there is no file at {path}. Give the path of a GGUF.")
     try:
@@ -53,7 +53,7 @@ def open_target(path: Path, options: dict[str, Any], *, drafted: bool) -> Model 
 def drafting_for(
     llama: StockLlama, target: Context, draft: DraftModel, gpu_layers: int | None
 ) -> Drafting | None:
-    """None where there is no draft, or it is someone else's `LlamaDraftModel`."""
+    """Gives None where there is no draft, or it is someone else's `LlamaDraftModel`."""
     offloaded = llama.model_params.n_gpu_layers
     if isinstance(draft, StockLlama | GGUFDraft):
         if gpu_layers is None and has_gpu():

@@ -1,4 +1,4 @@
-"""Log-probabilities, kept as each token goes by. The stock class keeps every logit instead."""
+"""Keeps log-probabilities as each token goes by. The stock class keeps every logit instead."""
 
 from collections import deque
 from collections.abc import Callable
@@ -17,7 +17,10 @@ class Logprobs:
     """`offset` is where the first token's text starts."""
 
     def __init__(self, count: int, spell: Callable[[list[int]], bytes], bos: int, offset: int):
-        self._count, self._spell, self._bos, self._offset = count, spell, bos, offset
+        self._count = count
+        self._spell = spell
+        self._bos = bos
+        self._offset = offset
         self._waiting: deque[_Scored] = deque()
 
     def add(self, token: int, logits: np.ndarray | None) -> None:
@@ -34,7 +37,7 @@ class Logprobs:
         self._waiting.append(_Scored(token, float(shifted[token] - total), top))
 
     def for_chunk(self, text: str) -> dict[str, Any]:
-        """Of the next tokens, as many as spell this text: a character may take several."""
+        """Takes as many of the next tokens as spell this text. A character may need several."""
         tokens: list[int] = []
         for scored in self._waiting:
             tokens.append(scored.token)
@@ -45,7 +48,8 @@ class Logprobs:
     def take(self, count: int) -> dict[str, Any]:
         taken = [self._waiting.popleft() for _ in range(min(count, len(self._waiting)))]
         taken = [scored for scored in taken if scored.token != self._bos]
-        spelt, offsets = b"", []
+        spelt = b""
+        offsets = []
         for scored in taken:
             offsets.append(self._offset + len(spelt.decode(errors="ignore")))
             spelt += self._spell([scored.token])

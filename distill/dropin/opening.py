@@ -1,4 +1,4 @@
-"""A `Llama` from the options that commands take."""
+"""Opens a `Llama` with the options that commands take."""
 
 from pathlib import Path
 

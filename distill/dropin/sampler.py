@@ -1,4 +1,4 @@
-"""The stock class's sampling settings, with a draft."""
+"""Samples by the stock class's settings, with a draft."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,8 @@ class ChainSampler(Sampler):
         self.draws &= not (repeatable or settings["mirostat_mode"])
         penalties = [settings[f"{kind}_penalty"] for kind in ("repeat", "frequency", "presence")]
         self._bare = self.greedy and penalties == [1, 0, 0] and not settings["grammar"]
-        self._chain, self._process = chain, process
+        self._chain = chain
+        self._process = process
 
     def choose(self, logits: np.ndarray, draw: Draw | None) -> int:
         if self._process:

@@ -1,4 +1,4 @@
-"""The architectures that can be pruned, trained and converted: one record each."""
+"""Each architecture that can be pruned, trained and converted has one record here."""
 
 from distill.families.falcon import FALCON
 from distill.families.family import Capabilities, Family

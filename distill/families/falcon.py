@@ -1,4 +1,4 @@
-"""Falcon: parallel attention and FFN, behind one norm (7B) or two (40B, 180B)."""
+"""Falcon runs attention and the FFN in parallel, behind one norm (7B) or two (40B, 180B)."""
 
 from typing import Any
 
@@ -15,7 +15,8 @@ _TRAITS: dict[str, Any] = {"gated": False, "layer_norm": True, "parallel": True}
 def _read_config(config: Config) -> Shape:
     if config.get("alibi") or config.get("bias") or not config.get("parallel_attn", True):
         raise DistillError("llama.cpp can't run a Falcon with ALiBi, biases or serial blocks.")
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
     if new_layout := config.get("new_decoder_architecture", False):
         kv_heads = config.get("num_kv_heads") or heads
     else:

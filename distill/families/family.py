@@ -1,4 +1,4 @@
-"""The record that describes an architecture."""
+"""A `Family` describes an architecture: its config, its tensors' names and its capabilities."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ Config = dict[str, Any]
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in a file: our `parts` stacked, their rows put in `order`, perhaps transposed."""
+    """A file's tensor holds our `parts` stacked, with their rows in `order`, perhaps transposed."""
 
     name: str
     parts: tuple[str, ...]
@@ -28,7 +28,7 @@ class Stored:
         return np.ascontiguousarray(rows.T if self.transposed else rows)
 
     def rows_of(self, part: str, dims: dict[str, Dims]) -> np.ndarray:
-        """Where a part's rows are kept; in a transposed tensor, these are columns."""
+        """Says where a part's rows are kept. In a transposed tensor, these are columns."""
         start = sum(dims[earlier][0] for earlier in self.parts[: self.parts.index(part)])
         rows = np.arange(start, start + dims[part][0])
         return rows if self.order is None else np.argsort(self.order)[rows]
@@ -41,7 +41,7 @@ class Stored:
 def module(
     name: str, *parts: str, order: np.ndarray | None = None, transposed: bool = False
 ) -> Stored:
-    """A weight and its bias, if there is one. `{}` in the name stands for the layer."""
+    """Names a weight, and its bias if there is one. `{}` in the name stands for the layer."""
     return Stored(name, parts, order, transposed)
 
 

@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, biases everywhere, and matrices stored [in, out]."""
+"""GPT-2 has learned positions, biases everywhere, and matrices that are stored as [in, out]."""
 
 from typing import Any
 
@@ -26,7 +26,8 @@ _GGUF_MODULES = [*GGUF_COMMON, *GGUF_NORMS, module("blk.{}.attn_qkv", "q", "k", 
 def _read_config(config: Config) -> Shape:
     if config.get("scale_attn_by_inverse_layer_idx") or not config.get("scale_attn_weights", True):
         raise DistillError("llama.cpp can't run a GPT-2 with unusual attention scaling.")
-    hidden, heads = config["n_embd"], config["n_head"]
+    hidden = config["n_embd"]
+    heads = config["n_head"]
     return Shape(
         layers=config["n_layer"],
         hidden=hidden,

@@ -1,4 +1,4 @@
-"""Llama, Mistral and SmolLM. The Qwen families reuse these pieces."""
+"""This family covers Llama, Mistral and SmolLM. The Qwen families reuse its pieces."""
 
 import numpy as np
 
@@ -29,7 +29,8 @@ HF_MODULES = [
 def read_config(config: Config) -> Shape:
     if config.get("hidden_act", "silu") != "silu":
         raise DistillError(f"llama.cpp can't run its activation, {config['hidden_act']}.")
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
     attention_biases = tuple("qkvo") if config.get("attention_bias") else ()
     return Shape(
         layers=config["num_hidden_layers"],

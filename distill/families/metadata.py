@@ -1,4 +1,4 @@
-"""A Shape as GGUF metadata, and back. The keys are the same in every family."""
+"""Writes a Shape as GGUF metadata, and reads it back. The keys are the same in every family."""
 
 from dataclasses import replace
 from math import prod
@@ -79,12 +79,13 @@ def read_metadata(family: Family, file: GGUFFile) -> Shape:
 
 
 def active_shape(file: GGUFFile) -> Shape:
-    """For any architecture. Its FFN stands for all that a token uses beside attention."""
+    """Describes any architecture. Its FFN stands for all that a token uses beside attention."""
 
     def size(name: str, default: int = 0) -> int:
         return int(np.max(file.get(f"{file.architecture}.{_SIZES.get(name, name)}", default)))
 
-    hidden, heads = size("hidden"), max(size("heads"), 1)
+    hidden = size("hidden")
+    heads = max(size("heads"), 1)
     bare = Shape(
         layers=size("layers"),
         hidden=hidden,

@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: Llama with biases on Q, K and V."""
+"""Qwen2 and Qwen2.5 are Llama with biases on Q, K and V."""
 
 from dataclasses import replace
 

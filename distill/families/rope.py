@@ -1,4 +1,4 @@
-"""Rotary position settings, in transformers' form and in llama.cpp's."""
+"""Converts rotary position settings between transformers' form and llama.cpp's."""
 
 from itertools import product
 
@@ -26,23 +26,24 @@ def read_rope(config: Config) -> Config:
 
 
 def write_rope(rope: Config) -> Config:
-    """Both spellings, so that transformers 4 and 5 and other readers agree."""
+    """Writes both spellings, so that transformers 4 and 5 and other readers agree."""
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     scaled = {} if rope["rope_type"] == "default" else {"rope_scaling": scaling}
     return {"rope_theta": rope["rope_theta"], **scaled}
 
 
 def llama3_divisors(rope: Config, head_size: int) -> np.ndarray:
-    """What Llama 3 divides each frequency by: llama.cpp's `rope_freqs` tensor."""
+    """Gives what Llama 3 divides each frequency by, which is llama.cpp's `rope_freqs` tensor."""
     wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, head_size, 2) / head_size)
     turns = rope["original_max_position_embeddings"] / wavelengths
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    low = rope["low_freq_factor"]
+    high = rope["high_freq_factor"]
     unscaled = np.clip((turns - low) / (high - low), 0, 1)
     return (1 / (unscaled + (1 - unscaled) / rope["factor"])).astype(np.float32)
 
 
 def llama3_settings(divisors: np.ndarray, theta: float) -> Config:
-    """The settings behind a `rope_freqs` tensor, which is all that a GGUF keeps of them."""
+    """Recovers the settings behind a `rope_freqs` tensor, which is all that a GGUF keeps."""
     for high, power in product((4, 2, 8, 16, 32), (13, *range(3, 21))):
         rope = {
             "rope_type": "llama3",

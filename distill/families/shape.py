@@ -1,4 +1,4 @@
-"""A decoder-only transformer, described without reference to any file format."""
+"""A `Shape` describes a decoder-only transformer without reference to any file format."""
 
 from dataclasses import dataclass, field
 from math import prod
@@ -34,12 +34,13 @@ class Shape:
 
     @property
     def group(self) -> int:
-        """Query heads per KV head."""
+        """Counts the query heads for each KV head."""
         return self.heads // self.kv_heads
 
     def block_tensors(self) -> dict[str, Dims]:
-        """One block's tensors. Matrices are [out, in]."""
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        """Lists one block's tensors. Matrices are [out, in]."""
+        queries = self.heads * self.head_size
+        keys = self.kv_heads * self.head_size
         linears = {
             "q": (queries, self.hidden),
             "k": (keys, self.hidden),
@@ -57,7 +58,7 @@ class Shape:
         return tensors
 
     def outer_tensors(self) -> dict[str, Dims]:
-        """The tensors before and after the blocks."""
+        """Lists the tensors before and after the blocks."""
         tensors = {"embed.weight": (self.vocab, self.hidden), **self._norm("norm")}
         if not self.rope:
             tensors["positions.weight"] = (self.context, self.hidden)

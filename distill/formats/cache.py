@@ -1,4 +1,4 @@
-"""The teacher's text and its distribution, in memory-mapped shards."""
+"""The cache holds the teacher's text and its distribution, in memory-mapped shards."""
 
 from contextlib import suppress
 from enum import IntEnum
@@ -30,14 +30,14 @@ def row_type(features: int) -> np.dtype:
 
 
 def cache_bytes(tokens: int, features: int, free: int) -> tuple[int, int]:
-    """The size that the cache should reach, and where it stops. Given tokens take rows too."""
+    """Gives the size that the cache should reach, and its limit. Given tokens take rows too."""
     expected = round(1.5 * tokens * row_type(features).itemsize)
     bound = min(max(MOST_BYTES, 2 * expected), max(free // 2, 1 << 28 if features else MOST_BYTES))
     return min(expected, bound), bound
 
 
 class Role(IntEnum):
-    """Who wrote the next token."""
+    """Says who wrote the next token."""
 
     GIVEN = 0  # the template or a prompt: no distribution is kept, and no loss is taken
     ASKED = 1  # the teacher, as the user
@@ -45,13 +45,13 @@ class Role(IntEnum):
 
 
 def opening_of(samples: list[Sample]) -> int:
-    """How many tokens of the template every one of these starts with."""
+    """Counts the tokens of the template that every one of these starts with."""
     tokens: list[Any] = [sample["token"][:-1] for sample in samples]
     return shared_prefix(tokens)
 
 
 def joined(samples: list[Sample], opening: int, context: int) -> list[Sample]:
-    """These samples as longer conversations, which fit the context and have one opening each.
+    """Joins samples into longer conversations, which fit the context and have one opening each.
 
     A deep cut that has met only short text falls apart in any longer context. `opening` is that of
     all the text, since a few samples may share a whole prompt.
@@ -75,7 +75,7 @@ def first_tokens(samples: list[Sample], tokens: int) -> list[Sample]:
 
 
 def token_uses(samples: list[Sample], vocab_size: int) -> np.ndarray:
-    """How often the teacher would write each token."""
+    """Counts how often the teacher would write each token."""
     uses = np.zeros(vocab_size)
     for sample in samples:
         written = np.flatnonzero(sample["role"])
@@ -97,8 +97,10 @@ class Cache:
     def __init__(
         self, folder: Path, fingerprint: str, features: int = 0, most_bytes: int | None = None
     ) -> None:
-        self.folder, self._index = folder, folder / "index.json"
-        self.row, self._most_bytes = row_type(features), most_bytes or MOST_BYTES
+        self.folder = folder
+        self._index = folder / "index.json"
+        self.row = row_type(features)
+        self._most_bytes = most_bytes or MOST_BYTES
         self._state = {"format": FORMAT, "fingerprint": fingerprint}
         self.shards: list[list[int]] = []  # the lengths of each shard's samples
         self.written = 0  # tokens that have a distribution
@@ -107,7 +109,8 @@ class Cache:
         if index := self._stored_index():
             if index["fingerprint"] != fingerprint:
                 raise DistillError(f"{folder} holds another teacher's text. Use another --out.")
-            self.shards, self.written = index["shards"], index["written"]
+            self.shards = index["shards"]
+            self.written = index["written"]
             self._checks = index["seals"]
             # Format 1 derived it from the amount of text, which could not grow.
             with suppress(Damaged):
@@ -117,12 +120,12 @@ class Cache:
 
     @property
     def room(self) -> int:
-        """How many more rows fit."""
+        """Says how many more rows fit."""
         return max(self._most_bytes // self.row.itemsize - sum(map(sum, self.shards)), 0)
 
     @property
     def scripts(self) -> int:
-        """How many the teacher has been given. One may leave no sample."""
+        """Counts the scripts that the teacher has been given. One may leave no sample."""
         last = self._checks[-1] if self._checks else None
         return last["scripts"] if last else sum(map(len, self.shards))
 
@@ -136,7 +139,7 @@ class Cache:
         self._save()
 
     def roll_back(self) -> Path | None:
-        """To before its first damaged shard, which it names."""
+        """Drops the first damaged shard and all after it, and names that shard."""
         damaged = next((n for n in range(len(self.shards)) if not self._is_sound(n)), None)
         if damaged is None:
             return None
@@ -153,7 +156,7 @@ class Cache:
         ]
 
     def split(self) -> tuple[list[Sample], list[Sample]]:
-        """Samples to train on, and samples with answers that are held out."""
+        """Gives samples to train on, and samples with answers that are held out."""
         samples = self.samples()
         answered = _answered(samples)
         if len(answered) < 2:

@@ -29,7 +29,10 @@ _PIECE = 1 << 22  # weights converted at a time
 
 # Limits on a header. The largest real ones have a few hundred keys, a few thousand tensors, about
 # a million items in their arrays, and 20 MiB.
-MOST_KEYS, MOST_TENSORS, MOST_ITEMS, LARGEST_HEADER = 1 << 16, 1 << 17, 1 << 22, 1 << 28
+MOST_KEYS = 1 << 16
+MOST_TENSORS = 1 << 17
+MOST_ITEMS = 1 << 22
+LARGEST_HEADER = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Tensor:
     mapping: mmap.mmap | None = None  # the file that `data` lies in
 
     def floats(self, rows: np.ndarray | None = None) -> np.ndarray:
-        """Of those `rows`, or of all. It takes little memory beside the result."""
+        """Reads those `rows`, or all, as float32. It takes little memory beside the result."""
         if len(self.dims) == 1:
             whole = np.array(gguf.dequantize(self.data, self.type), np.float32).reshape(self.dims)
             return whole if rows is None else whole[rows]
@@ -73,12 +76,12 @@ def is_gguf(path: Path) -> bool:
 
 
 def is_piece(path: Path) -> bool:
-    """Of a file that was cut anywhere, unlike the parts of a split."""
+    """Says whether it comes from a file that was cut anywhere, unlike the parts of a split."""
     return bool(re.search(r"\.part\d+of\d+$|\.gguf-split-[a-z]$", path.name))
 
 
 def split_parts(path: Path) -> list[Path]:
-    """Every file of the model that `path` is part of, in order."""
+    """Lists every file of the model that `path` is part of, in order."""
     match = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)
     if not match or not int(match[2]):
         return [path]
@@ -126,9 +129,10 @@ class GGUFFile:
         return self.metadata[key].value if key in self.metadata else default
 
     def altered(self, metadata: Metadata, tensors: dict[str, Tensor]) -> "GGUFFile":
-        """A view of the same files."""
+        """Gives a view of the same files."""
         view = copy(self)
-        view.metadata, view.tensors = metadata, tensors
+        view.metadata = metadata
+        view.tensors = tensors
         return view
 
     def tokenizer_keys(self) -> Metadata:
@@ -139,7 +143,9 @@ class _Parser:
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
             self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.path, self.offset, self.items = path, 0, 0
+        self.path = path
+        self.offset = 0
+        self.items = 0
 
     def parse(self) -> tuple[Metadata, dict[str, Tensor]]:
         magic, version, tensor_count, key_count = self.unpack("4sIQQ")
@@ -177,9 +183,12 @@ class _Parser:
         return self.strings(1)[0]
 
     def strings(self, count: int) -> list[str]:
-        """One tight loop, since a vocabulary has hundreds of thousands."""
-        data, end, items = self.data, self.offset, []
-        limit, length_at = min(len(data), LARGEST_HEADER), struct.Struct("<Q").unpack_from
+        """Reads them in one tight loop, since a vocabulary has hundreds of thousands."""
+        data = self.data
+        end = self.offset
+        items = []
+        limit = min(len(data), LARGEST_HEADER)
+        length_at = struct.Struct("<Q").unpack_from
         for _ in range(count):
             start = end + 8
             end = start + length_at(data, end)[0]
@@ -205,7 +214,8 @@ class _Parser:
         return GGUFValue(items, kind, GGUFValueType(item))
 
     def tensor_info(self) -> tuple[str, tuple[int, ...], GGMLQuantizationType, int]:
-        name, (rank,) = self.string(), self.unpack("I")
+        name = self.string()
+        (rank,) = self.unpack("I")
         if not 1 <= rank <= 4:
             raise ValueError(f"tensor {name} has {rank} dimensions")
         *dims, kind, offset = self.unpack(f"{rank}QIQ")

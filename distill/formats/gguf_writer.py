@@ -16,7 +16,7 @@ from distill.formats.gguf_file import Dims, Metadata, Tensor
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor whose bytes are made only when their turn comes."""
+    """This tensor's bytes are made only when their turn comes."""
 
     dims: Dims
     type: GGMLQuantizationType
@@ -79,7 +79,7 @@ def _encoded(value: Any) -> Any:
 
 
 def blank_vocabulary(architecture: str, size: int) -> Metadata:
-    """For a file that only we load. llama.cpp takes it as no model's draft."""
+    """This is for a file that only we load. llama.cpp takes it as no model's draft."""
     names = [str(token) for token in range(size)]
     return {
         "tokenizer.ggml.model": GGUFValue("none", GGUFValueType.STRING),

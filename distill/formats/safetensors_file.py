@@ -48,7 +48,7 @@ def map_shard(path: Path) -> dict[str, Tensor]:
 
 
 def write_safetensors(path: Path, tensors: dict[str, LazyTensor]) -> None:
-    """One tensor at a time. Wider types go first, which keeps each aligned."""
+    """Writes one tensor at a time. Wider types go first, which keeps each aligned."""
     names = sorted(tensors, key=lambda name: -gguf.GGML_QUANT_SIZES[tensors[name].type][1])
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0

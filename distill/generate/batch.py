@@ -1,4 +1,4 @@
-"""A batch: one batch of conversations, written in lockstep, with the distribution kept."""
+"""Writes one batch of conversations in lockstep, and keeps the teacher's distribution."""
 
 from collections.abc import Callable
 
@@ -25,7 +25,7 @@ def _worth_going_on(live: list[Conversation], started: int) -> bool:
 
 
 def _likeliest(logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Tokens and log-probabilities. The best k lie in the k best groups, which is less to sort."""
+    """Gives the top tokens and log-probabilities. The best k lie in the k best groups."""
     ids = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
     if logits.shape[1] % _GROUP == 0 and (groups := logits.shape[1] // _GROUP) > TOP_K:
         best = logits.unflatten(1, (_GROUP, groups)).amax(1).topk(TOP_K, sorted=False).indices
@@ -36,7 +36,7 @@ def _likeliest(logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _keep_features(engine: Engine, live: list[Conversation]) -> None:
-    """Normalised as a head first does, which also brings them within float16's range."""
+    """Normalises them as a head first does, which also brings them within float16's range."""
     features = functional.rms_norm(engine.states, engine.states.shape[-1:]).half().cpu().numpy()
     shared = np.broadcast_to(features, (len(live), *features.shape[1:]))  # a prefix's
     for conversation, rows in zip(live, shared, strict=True):

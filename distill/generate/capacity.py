@@ -8,16 +8,16 @@ TYPICALLY_WRITTEN = 280
 
 
 def suits_torch(teacher: Shape, room: int) -> bool:
-    """Whether one device with this much memory may hold it for generating."""
+    """Says whether one device with this much memory may hold it for generating."""
     return 4 * teacher.parameters < 0.6 * room
 
 
 def kv_bytes(shape: Shape) -> int:
-    """For one token."""
+    """Gives the size of one token's keys and values."""
     return 4 * shape.layers * shape.kv_heads * shape.head_size
 
 
 def sequences_at_once(teacher: Shape, length: int, memory: int, on_gpu: bool) -> int:
-    """Enough to be bound by compute, if their KV cache fits."""
+    """Allows enough to be bound by compute, if their KV cache fits."""
     room = memory // 4 if on_gpu else min(max(2 << 30, 4 * teacher.parameters), memory // 2)
     return min(max(room // (kv_bytes(teacher) * length), 1), 256 if on_gpu else 120)

@@ -1,4 +1,4 @@
-"""JSON over HTTP to a teacher's server, with retries."""
+"""Sends JSON over HTTP to a teacher's server, with retries."""
 
 import os
 from typing import Any
@@ -21,7 +21,8 @@ _RETRY = urllib3.Retry(
     allowed_methods=None,
     raise_on_status=False,
 )
-_FIRST_TIMEOUT, _TIMEOUT = 20, urllib3.Timeout(connect=10, read=600)
+_FIRST_TIMEOUT = 20
+_TIMEOUT = urllib3.Timeout(connect=10, read=600)
 
 
 class Refused(DistillError):

@@ -1,4 +1,4 @@
-"""A script of given tokens and the teacher's turns, and the rows that it fills."""
+"""A conversation follows a script of given tokens and the teacher's turns, and fills rows."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from distill.formats.cache import Role, Sample
 
 @dataclass(frozen=True)
 class Write:
-    """The teacher's turn. After `least` tokens it ends at a stop or end token; else at `most`."""
+    """The teacher's turn ends at a stop or end token after `least` tokens, or else at `most`."""
 
     role: Role
     temperature: float
@@ -24,14 +24,16 @@ Script = list[list[int] | Write]  # given tokens and the teacher's turns; it sta
 
 class Conversation:
     def __init__(self, script: Script, length: int, row: np.dtype) -> None:
-        self.parts, self.length = deque(script), length
+        self.parts = deque(script)
+        self.length = length
         self.rows = np.zeros(length, row)
         self.fed = self.written = 0
         self.unfed: list[int] = []
         self._take_given()
 
     def feed(self, count: int) -> list[int]:
-        tokens, self.unfed = self.unfed[:count], self.unfed[count:]
+        tokens = self.unfed[:count]
+        self.unfed = self.unfed[count:]
         self.rows["token"][self.fed : self.fed + count] = tokens
         self.fed += count
         return tokens
@@ -51,8 +53,11 @@ class Conversation:
         return int(top[np.argmax(scores)])
 
     def write(self, token: int, top: np.ndarray, logprob: np.ndarray, ends: frozenset[int]) -> None:
-        turn, row = self.turn, self.rows[self.fed - 1]
-        row["role"], row["top"], row["logprob"] = turn.role, top, logprob
+        turn = self.turn
+        row = self.rows[self.fed - 1]
+        row["role"] = turn.role
+        row["top"] = top
+        row["logprob"] = logprob
         self.written += 1
         if token not in ends:
             self.unfed.append(token)

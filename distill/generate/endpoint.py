@@ -1,4 +1,4 @@
-"""A teacher behind OpenAI's completions route, asked in token ids.
+"""Asks a teacher behind OpenAI's completions route, in token ids.
 
 The protocol names tokens by their text. llama-server adds ids, and vLLM gives them when asked.
 """
@@ -34,8 +34,11 @@ class Endpoint:
     """Making one checks that the server gives log-probabilities, in `teacher`'s tokens."""
 
     def __init__(self, url: str, teacher: Model) -> None:
-        self._client, self._teacher = Client(url), teacher
-        self.url, self._top_k, self._tempers = self._client.url, TOP_K, False
+        self._client = Client(url)
+        self._teacher = teacher
+        self.url = self._client.url
+        self._top_k = TOP_K
+        self._tempers = False
         try:
             self._model = self._served_model()
             self._check_tokenizer(self._first_reply())
@@ -67,7 +70,8 @@ class Endpoint:
         return self._client.ask("/v1/completions", body | unfiltered | exact | fields)
 
     def _steps(self, reply: dict[str, Any]) -> list[Step]:
-        given, steps = reply["choices"][0]["logprobs"], []
+        given = reply["choices"][0]["logprobs"]
+        steps = []
         if given is None and reply["usage"]["completion_tokens"] <= 1:
             return []
         if "content" in given:
@@ -101,7 +105,7 @@ class Endpoint:
         return Step(token, np.array([*top, *islice(rarest, TOP_K - len(top))]), logprob)
 
     def _id(self, name: str) -> int:
-        """-1 if no one token has that text."""
+        """Gives -1 if no one token has that text."""
         if name.startswith(_BY_ID) and name.removeprefix(_BY_ID).isdecimal():
             return int(name.removeprefix(_BY_ID))
         return self._ids.get(name, -1)
@@ -134,11 +138,13 @@ class Endpoint:
         if abs((counted := by_text["usage"]["prompt_tokens"]) - len(tokens)) > 1:  # BOS may differ
             raise self._foreign(f"it reads {len(tokens)} of our tokens as {counted}")
         by_ids = self._reply(tokens, 8)
-        expected, steps = self._steps(by_text), self._steps(by_ids)
+        expected = self._steps(by_text)
+        steps = self._steps(by_ids)
         if not (expected and steps) or not {*expected[0].top[:3]} & {*steps[0].top[:3]}:
             raise self._foreign("it goes on from our token ids unlike from their text")
         spelt = b"".join(self._teacher.piece(step.token, special=False) for step in steps)
-        ours, theirs = spelt.decode(errors="ignore").strip(), by_ids["choices"][0]["text"].strip()
+        ours = spelt.decode(errors="ignore").strip()
+        theirs = by_ids["choices"][0]["text"].strip()
         if not theirs.startswith(ours):
             raise self._foreign(f"the ids of its {theirs!r} are our {ours!r}")
 

@@ -1,4 +1,4 @@
-"""Batched decoding on torch and on llama.cpp. All sequences advance together."""
+"""Decodes in batches, on torch or on llama.cpp. All sequences advance together."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -38,7 +38,9 @@ class LlamaCppEngine:
     states: Tensor
 
     def __init__(self, model: Model, threads: int, layers: Sequence[int] = ()) -> None:
-        self._model, self._threads, self._layers = model, threads, layers
+        self._model = model
+        self._threads = threads
+        self._layers = layers
 
     def start(self, prefix: list[int], count: int, length: int) -> None:
         self.__dict__.pop("_context", None)  # one KV cache at a time
@@ -51,7 +53,8 @@ class LlamaCppEngine:
             self._context.copy(0, sequence)
 
     def step(self, tokens: Sequence[Sequence[int]]) -> Tensor:
-        context, fed = self._context, len(tokens[0])
+        context = self._context
+        fed = len(tokens[0])
         if context.states.needs_logits and fed > 1:  # only the last token's state is of use
             context.feed_each({row: own[:-1] for row, own in enumerate(tokens)}, 0)
             tokens = [own[-1:] for own in tokens]
@@ -79,9 +82,11 @@ class TorchEngine:
         make: MakeLinear | None = None,
         layers: Sequence[int] = (),
     ) -> None:
-        make, self._layers = make or fastest_linear(device), layers
+        make = make or fastest_linear(device)
+        self._layers = layers
         self.name = f"torch {PRECISIONS[make]}"
-        self._shape, self._device = weights.shape, device
+        self._shape = weights.shape
+        self._device = device
         self._outer = load_outer(weights, device)
         self._head = make(head_of(self._outer), None)
         self._outer.pop("head.weight", None)
@@ -94,7 +99,8 @@ class TorchEngine:
         self.__dict__.pop("_kv", None)  # one KV cache at a time
         kind = RowSumKV if is_cpu(self._device) else DenseKV
         self._kv = kind(self._shape, count, length, self._device)
-        self._count, self._length = 1, 0
+        self._count = 1
+        self._length = 0
         if prefix:
             self.step([prefix])
             self._kv.copy(0, slice(1, count))
@@ -102,7 +108,9 @@ class TorchEngine:
 
     @torch.no_grad()
     def step(self, tokens: Sequence[Sequence[int]]) -> Tensor:
-        count, fed, start = self._count, len(tokens[0]), self._length
+        count = self._count
+        fed = len(tokens[0])
+        start = self._length
         self._length += fed
         self._kv.advance(count, start, self._length)
         positions = torch.arange(start, self._length, device=self._device).repeat(count)

@@ -47,9 +47,11 @@ def fill_cache(
     writer = writer_for(teacher, target, placement, layers, url, repeatable=bool(allowance.tokens))
     rate = writer.rate
     room = min(target.trained_context, _LONGEST) - ANSWER.most // 4
-    source, taken = _Scripts(Template(target), prompts, room), cache.scripts
+    source = _Scripts(Template(target), prompts, room)
+    taken = cache.scripts
     scripts = islice(source.in_order(seed), taken, None)
-    began, before = time.monotonic(), cache.written
+    began = time.monotonic()
+    before = cache.written
 
     def tokens_left() -> float:
         by_time = (allowance.seconds - allowance.elapsed) * rate
@@ -102,10 +104,13 @@ def _next_batch(
 
 
 class _Scripts:
-    """Endless. The user's prompts are tokenised only as their turn comes."""
+    """These never end. The user's prompts are tokenised only as their turn comes."""
 
     def __init__(self, template: Template, prompts: Prompts, room: int) -> None:
-        self._template, self._prompts, self._room, self.too_long = template, prompts, room, 0
+        self._template = template
+        self._prompts = prompts
+        self._room = room
+        self.too_long = 0
         numbers = range(len(prompts))
         if numbers and not any(self._encoded(number) for number in numbers):
             raise DistillError(
@@ -113,7 +118,8 @@ class _Scripts:
             )
 
     def in_order(self, seed: int) -> Iterator[Script]:
-        rng, prompter = Random(seed), SelfPrompter(self._template)
+        rng = Random(seed)
+        prompter = SelfPrompter(self._template)
         for answers in range(_MOST_ANSWERS):
             order = array("I", rng.sample(range(len(self._prompts)), len(self._prompts)))
             for start in range(0, len(order), 256):

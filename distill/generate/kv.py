@@ -1,4 +1,4 @@
-"""KV caches for sequences that advance together."""
+"""These KV caches serve sequences that advance together."""
 
 import torch
 from torch import Tensor
@@ -11,20 +11,23 @@ _PAGE = 32
 
 
 class DenseKV:
-    """For accelerators. After `advance`, `attend` takes [sequences, heads, fed, head size]."""
+    """Suits GPUs. After `advance`, `attend` takes [sequences, heads, fed, head size]."""
 
     def __init__(self, shape: Shape, count: int, length: int, device: torch.device) -> None:
         dims = (shape.layers, 2, count, shape.kv_heads, length, shape.head_size)
         self._kv = torch.empty(dims, dtype=compute_dtype(device), device=device)
 
     def advance(self, count: int, start: int, end: int) -> None:
-        self._count, self._start, self._end = count, start, end
+        self._count = count
+        self._start = start
+        self._end = end
         positions = torch.arange(end, device=self._kv.device)
         self._visible = positions <= positions[start:, None] if end - start > 1 else None
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys, values = self._kv[layer, :, : self._count, :, : self._end]
-        keys[:, :, self._start :], values[:, :, self._start :] = k, v
+        keys[:, :, self._start :] = k
+        values[:, :, self._start :] = v
         return functional.scaled_dot_product_attention(
             q.to(keys.dtype), keys, values, self._visible, enable_gqa=True
         ).float()
@@ -35,14 +38,15 @@ class DenseKV:
 
 
 class RowSumKV:
-    """For CPUs, where attention over a few queries is bound by memory.
+    """Suits CPUs, where attention over a few queries is bound by memory.
 
     Both of its products are weighted sums of rows, and `embedding_bag` does those on float16 tables
     three times as fast as torch's attention does on float32. Keys are stored transposed, in pages.
     """
 
     def __init__(self, shape: Shape, count: int, length: int, device: torch.device) -> None:
-        pages, size = -(-length // _PAGE), shape.head_size
+        pages = -(-length // _PAGE)
+        size = shape.head_size
         outer = (shape.layers, count, shape.kv_heads)
         self._keys = torch.empty(*outer, pages, size, _PAGE, dtype=torch.half)
         self._values = torch.empty(*outer, length, size, dtype=torch.half)
@@ -52,7 +56,10 @@ class RowSumKV:
 
     def advance(self, count: int, start: int, end: int) -> None:
         _, _, kv_heads, pages, size, _ = self._keys.shape
-        self._count, self._start, self._end, self._pages = count, start, end, -(-end // _PAGE)
+        self._count = count
+        self._start = start
+        self._end = end
+        self._pages = -(-end // _PAGE)
         self._new = torch.arange(start, end)
         owner = torch.arange(count * kv_heads, dtype=torch.int32)[:, None]  # of each query
         owner = owner.repeat_interleave(self._group * (end - start), 0)
@@ -62,7 +69,9 @@ class RowSumKV:
         self._hidden = torch.arange(end) > self._new[:, None]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values, size = self._keys[layer], self._values[layer], q.shape[-1]
+        keys = self._keys[layer]
+        values = self._values[layer]
+        size = q.shape[-1]
         k = k - self._shifts.setdefault(layer, k[:1, :, :1].clone())
         keys[: self._count, :, self._new // _PAGE, :, self._new % _PAGE] = k.half().permute(
             2, 0, 1, 3

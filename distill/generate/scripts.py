@@ -1,4 +1,4 @@
-"""What the teacher is asked to write: answers to the user's prompts, or to its own."""
+"""A script asks the teacher to answer the user's prompts, or prompts of its own."""
 
 import re
 import tomllib
@@ -19,7 +19,7 @@ _GAP = re.compile(r"<(sentence|question|passage|code)>")
 
 
 class SelfPrompter:
-    """Opens the user's turn and lets the teacher finish it, so the prompts are samples too."""
+    """Opens the user's turn and lets the teacher finish it, so the prompts are trained on too."""
 
     def __init__(self, template: Template) -> None:
         self._template = template
@@ -42,7 +42,7 @@ class SelfPrompter:
         }
 
     def script(self, rng: Random) -> Script:
-        """Tasks follow each other until the batch ends, which keeps its batch full."""
+        """Tasks follow each other until the context ends, which keeps the batch full."""
         script = self._exchange(self._before, self._template.encode_start, rng)
         if self._between is not None:
             for _ in range(_FOLLOW_UPS):

@@ -1,4 +1,4 @@
-"""A batch on a server: each conversation goes at its own pace, a request for each turn."""
+"""Writes a batch on a server, where each conversation makes one request for each turn."""
 
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -27,17 +27,18 @@ def write_served_batch(
     replies: SimpleQueue[tuple[Conversation, list[Step] | Exception]] = SimpleQueue()
 
     def ask(live: Conversation) -> None:
-        prompt, most = (
-            live.rows["token"][: live.fed].tolist(),
-            min(live.turn.most, length - live.fed),
-        )
+        prompt = live.rows["token"][: live.fed].tolist()
+        most = min(live.turn.most, length - live.fed)
         try:
             steps = endpoint.complete(prompt, most, live.turn.temperature, seeds[live] + live.fed)
             replies.put((live, steps))
         except Exception as error:
             replies.put((live, error))
 
-    waiting, refusals, asked, written = conversations[::-1], [], 0, 0
+    waiting = conversations[::-1]
+    refusals = []
+    asked = 0
+    written = 0
     while True:
         while waiting and asked < endpoint.requests_at_once and go_on(written):
             live = waiting.pop()
@@ -47,7 +48,8 @@ def write_served_batch(
                 asked += 1
         if not asked:
             break
-        (live, reply), asked = replies.get(), asked - 1
+        (live, reply) = replies.get()
+        asked = asked - 1
         if isinstance(reply, Refused):  # most likely too long for the server's context
             refusals.append(reply)
         elif isinstance(reply, Exception):

@@ -1,4 +1,4 @@
-"""A teacher that is too large for one GPU, spread over several by accelerate."""
+"""Spreads a teacher that is too large for one GPU over several, with accelerate."""
 
 from collections.abc import Sequence
 from inspect import signature
@@ -36,19 +36,24 @@ class SpreadEngine:
         )
         renamed = "cache" in signature(type(self.model).forward).parameters  # within version 5
         self._cache_keyword = "cache" if renamed else "past_key_values"
-        self._device, self._layers = device, layers
+        self._device = device
+        self._layers = layers
 
     def start(self, prefix: list[int], count: int, length: int) -> None:
-        self._kv, self._rows, self._held = self._new_cache(), [0], 1
+        self._kv = self._new_cache()
+        self._rows = [0]
+        self._held = 1
         if prefix:
             self.step([prefix])
-        self._rows, self._held = ([0] * count, 0) if prefix else ([*range(count)], count)
+        self._rows = [0] * count if prefix else [*range(count)]
+        self._held = 0 if prefix else count
 
     @torch.no_grad()
     def step(self, tokens: Sequence[Sequence[int]]) -> Tensor:
         if len(self._rows) != self._held:  # once a step, however many sequences have ended
             self._kv.reorder_cache(torch.tensor(self._rows))
-            self._rows, self._held = [*range(len(self._rows))], len(self._rows)
+            self._held = len(self._rows)
+            self._rows = [*range(self._held)]
         output = self.model(
             torch.tensor(tokens, device=self._device),
             use_cache=True,

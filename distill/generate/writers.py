@@ -1,4 +1,4 @@
-"""Who writes a batch: a server, the faster engine here, or that engine in every worker."""
+"""A batch is written by a server, by the faster engine here, or by that engine in every worker."""
 
 import time
 from abc import ABC, abstractmethod
@@ -44,7 +44,7 @@ class Writer(ABC):
 
     @abstractmethod
     def capacity(self, length: int) -> int:
-        """Conversations in a batch."""
+        """Says how many conversations a batch may have."""
 
     @abstractmethod
     def write(self, batch: ScriptBatch, go_on: GoOn) -> list[Sample]: ...
@@ -76,7 +76,8 @@ class _Served(Writer):
     name = "a server"
 
     def __init__(self, url: str, target: Model) -> None:
-        self._endpoint, self._ends = Endpoint(url, target), target.end_tokens
+        self._endpoint = Endpoint(url, target)
+        self._ends = target.end_tokens
         self.rate = 30 * self.capacity(0)  # a high guess: a batch that is cut short loses little
 
     def capacity(self, length: int) -> int:
@@ -97,7 +98,9 @@ class _Local(Writer):
         layers: Sequence[int],
         repeatable: bool,
     ) -> None:
-        self._teacher, self._ends, self._device = teacher, target.end_tokens, open_device(placement)
+        self._teacher = teacher
+        self._ends = target.end_tokens
+        self._device = open_device(placement)
         self._engine, self.rate = _fastest_engine(
             teacher, target, self._device, placement.threads, layers, repeatable
         )
@@ -113,7 +116,7 @@ class _Local(Writer):
 
 
 class _Shared(Writer):
-    """Made by the leader. Each worker writes an equal part of every batch, to its end."""
+    """The leader makes this. Each worker writes an equal part of every batch, to its end."""
 
     def __init__(
         self,
@@ -161,10 +164,8 @@ def _write_own(batch: ScriptBatch, go_on: GoOn = lambda written: True) -> list[S
         go_on(distributed.world_size() * written)
         return True
 
-    scripts, rng = (
-        batch.scripts[distributed.rank() :: distributed.world_size()],
-        batch.rng.spawn(distributed.world_size())[distributed.rank()],
-    )
+    scripts = batch.scripts[distributed.rank() :: distributed.world_size()]
+    rng = batch.rng.spawn(distributed.world_size())[distributed.rank()]
     samples = _own[0].write(replace(batch, scripts=scripts, rng=rng), shown) if scripts else []
     return [sample for part in distributed.all_gather(samples) for sample in part]
 
@@ -205,7 +206,7 @@ def _suits_torch(teacher: Weights, target: Model, device: torch.device) -> bool:
 
 
 def _spreads(teacher: Weights, target: Model, device: torch.device) -> bool:
-    """Whether accelerate should hold it: torch has the GPUs for it, and llama.cpp has none."""
+    """Says whether accelerate should hold it, because torch has GPUs and llama.cpp has none."""
     if not own_memory(device) or teacher.gguf or target.gpu_layers or not find_spec("accelerate"):
         return False
     size = compute_dtype(device).itemsize * teacher.shape.parameters
@@ -217,7 +218,7 @@ def _share_of_memory() -> int:
 
 
 def _probe(engine: Engine, sequences: int, held: int) -> float:
-    """After `held` tokens, since the engines differ most in attention."""
+    """Times steps after `held` tokens, since the engines differ most in attention."""
     engine.start([0] * held, sequences, held + 3)
     times = []
     for step in range(3):

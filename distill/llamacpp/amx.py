@@ -84,7 +84,7 @@ def _is_miscompiled() -> bool:
 
 
 def _trial() -> int:
-    """The exit status of another process that runs a batch through a tiny model."""
+    """Gives the exit status of another process that runs a batch through a tiny model."""
     norms = ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")
     parts = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
     layouts = dict.fromkeys(norms, ((_WIDTH,), Type.F32))

@@ -1,4 +1,4 @@
-"""llama.cpp's samplers, applied to a row of logits."""
+"""Applies llama.cpp's samplers to a row of logits."""
 
 import ctypes
 from typing import Any
@@ -15,14 +15,16 @@ class Chain:
     """`sampler` is llama-cpp-python's owner of a chain that ends in choosing a token."""
 
     def __init__(self, sampler: Any, vocab_size: int) -> None:
-        self._owner, self._handle = sampler, sampler.sampler
+        self._owner = sampler
+        self._handle = sampler.sampler
         self._ids = np.arange(vocab_size, dtype=np.intc)
         self._candidates = np.zeros(vocab_size, _CANDIDATE)
         self._address = self._candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
 
     def apply(self, logits: np.ndarray) -> tuple[int, np.ndarray]:
-        """Its choice, and the candidates that it was left with."""
-        self._candidates["id"], self._candidates["logit"] = self._ids, logits
+        """Gives its choice, and the candidates that it was left with."""
+        self._candidates["id"] = self._ids
+        self._candidates["logit"] = logits
         array: Any = llama_cpp.llama_token_data_array(self._address, len(logits), -1, False)
         llama_cpp.llama_sampler_apply(self._handle, ctypes.byref(array))
         if ctypes.addressof(array.data.contents) != self._candidates.ctypes.data:

@@ -1,4 +1,4 @@
-"""A KV cache and the calls that fill it."""
+"""A context is a KV cache and the calls that fill it."""
 
 import ctypes
 import weakref
@@ -29,11 +29,12 @@ class Interrupted(Exception):
 
 def allow_trees(params: llama_cpp.llama_context_params) -> None:
     """Each branch is a sequence, and all share one cache."""
-    params.n_seq_max, params.kv_unified = MOST_BRANCHES, True
+    params.n_seq_max = MOST_BRANCHES
+    params.kv_unified = True
 
 
 class Context:
-    """`sequences` independent sequences of up to `size` tokens. `tokens` mirrors the KV cache.
+    """Holds `sequences` sequences of up to `size` tokens each. `tokens` mirrors the KV cache.
 
     A lone sequence can also take a tree of tokens. `borrowed` is a context that someone else made
     with `allow_trees`, and frees. `other` lends its model's tables to a head that lacks them.
@@ -52,7 +53,8 @@ class Context:
             raise ValueError(f"no context holds {sequences} sequences of {size} tokens")
         # Beyond its trained context, a table of learned positions is read out of bounds.
         stretches = borrowed and not model.learned_positions
-        self.model, self.size = model, size if stretches else min(size, model.trained_context)
+        self.model = model
+        self.size = size if stretches else min(size, model.trained_context)
         self.tokens: list[list[int]] = [[] for _ in range(sequences)]
         # Asked before a batch, and during a long one.
         self.unwanted: Callable[[], bool] | None = None
@@ -78,7 +80,7 @@ class Context:
 
     @property
     def room(self) -> int:
-        """How many tokens the next tree may have."""
+        """Says how many tokens the next tree may have."""
         return min(self.size - len(self.tokens[0]), self._capacity)
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> np.ndarray:
@@ -108,7 +110,7 @@ class Context:
         return np.concatenate([self._append(batch).copy() for batch in batches])
 
     def feed_tree(self, tokens: list[int], parents: list[int]) -> np.ndarray:
-        """Logits for every row. The root, row 0, is kept, and the rows that you `follow`."""
+        """Gives logits for every row. It keeps the root, row 0, and the rows that you `follow`."""
         self.settle()
         self._check(0, tokens, 1)
         branches, positions = _lay_out(parents, len(self.tokens[0]))
@@ -130,10 +132,12 @@ class Context:
 
     def settle(self) -> None:
         """Drops what was not followed of the last tree."""
-        tree, self._tree = self._tree, []
+        tree = self._tree
+        self._tree = []
         if not tree:
             return
-        (_, start, branches, _), end = tree[0], len(self.tokens[0])
+        (_, start, branches, _) = tree[0]
+        end = len(self.tokens[0])
         if winner := tree[self._followed][2][0]:
             self._remove(0, start)
             llama_cpp.llama_memory_seq_cp(self._memory, winner, 0, start, end)
@@ -223,7 +227,9 @@ class Context:
         batch = self._batch
         batch.n_tokens = len(rows)
         for i, (token, position, sequences, wanted) in enumerate(rows):
-            batch.token[i], batch.pos[i], batch.logits[i] = token, position, wanted
+            batch.token[i] = token
+            batch.pos[i] = position
+            batch.logits[i] = wanted
             batch.n_seq_id[i] = len(sequences)
             for j, sequence in enumerate(sequences):
                 batch.seq_id[i][j] = sequence
@@ -231,10 +237,11 @@ class Context:
 
 
 def _lay_out(parents: list[int], start: int) -> tuple[list[list[int]], list[int]]:
-    """Each row's sequences, one for every leaf under it, and its position."""
+    """Gives each row's sequences, one for every leaf under it, and its position."""
     if not all(0 <= parent < row for row, parent in enumerate(parents[1:], 1)):
         raise ValueError("a parent must come before its children")
-    positions, inner = [start], set(parents)
+    positions = [start]
+    inner = set(parents)
     for parent in parents[1:]:
         positions.append(positions[parent] + 1)
     branches: list[list[int]] = [[] for _ in parents]
@@ -267,14 +274,16 @@ def _open(
     other: llama_cpp.llama_context_p | None,
 ) -> llama_cpp.llama_context_p:
     params = llama_cpp.llama_context_default_params()
-    params.n_ctx, params.n_seq_max = max(size * sequences, BATCH), sequences
+    params.n_ctx = max(size * sequences, BATCH)
+    params.n_seq_max = sequences
     if sequences == 1:
         allow_trees(params)
         if not (model.gpu_layers or workspace):
             params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
     params.n_batch = params.n_ubatch = BATCH
     params.n_threads = params.n_threads_batch = threads
-    params.swa_full, params.ctx_other = True, other
+    params.swa_full = True
+    params.ctx_other = other
     params.offload_kqv = params.op_offload = model.gpu_layers != 0
     if workspace:
         workspace.attach(params)

@@ -1,4 +1,4 @@
-"""An EAGLE-3 head's two passes: fusing the target's states, and guessing from them."""
+"""llama.cpp runs an EAGLE-3 head in two passes: it fuses the target's states, and then guesses."""
 
 from collections.abc import Sequence
 
@@ -24,11 +24,12 @@ class Eagle3Context(Context):
         require_fit(head, target.model)
         super().__init__(head, target.size, threads, other=target)
         self._target = target  # its model may hold the head's tables
-        self._vectors, self._width = VectorBatch(self._handle), head.setting("embedding_length")
+        self._vectors = VectorBatch(self._handle)
+        self._width = head.setting("embedding_length")
         llama_cpp.llama_set_embeddings_nextn(self._handle, True, True)
 
     def fuse(self, features: np.ndarray) -> np.ndarray:
-        """[positions, 3 x the target's width] -> [positions, width], for up to a batch."""
+        """Maps up to a batch of [positions, 3 x the target's width] to [positions, width]."""
         held = len(self.tokens[0])  # this pass uses no positions, but llama.cpp checks them
         rows = [(0, held + row, (0,), True) for row in range(len(features))]
         self._restore_tiles()
@@ -37,12 +38,12 @@ class Eagle3Context(Context):
         return self.own_states(len(rows))
 
     def feed_pairs(self, tokens: Sequence[int], states: np.ndarray, *, wanted: bool) -> np.ndarray:
-        """Logits for every row or none, which is all that llama.cpp offers here."""
+        """Gives logits for every row or none, which is all that llama.cpp offers here."""
         self._inputs = states
         return self.feed(tokens, len(tokens) * wanted)
 
     def own_states(self, count: int) -> np.ndarray:
-        """Of the last pass, if its rows were wanted."""
+        """Gives the head's states in the last pass, if its rows were wanted."""
         return as_rows(
             llama_cpp.llama_get_embeddings_nextn(self._handle), count, self._width
         ).copy()
@@ -52,8 +53,9 @@ class Eagle3Context(Context):
 
 
 def target_mismatches(head: GGUFFile, architecture: str, width: int, depth: int) -> list[str]:
-    """Why a head can't read the hidden states of such a target."""
-    layers, wanted = head.get("eagle3.target_layers", []), head.get("eagle3.target_hidden_size")
+    """Says why a head can't read the hidden states of such a target."""
+    layers = head.get("eagle3.target_layers", [])
+    wanted = head.get("eagle3.target_hidden_size")
     borrows = not {"token_embd.weight", "output.weight"} <= head.tensors.keys()
     if not capabilities_of(architecture).layer_inputs:
         return [f"llama.cpp does not give the hidden states of a {architecture} model"]
@@ -74,7 +76,8 @@ def require_fit(head: Model, target: Model) -> None:
     if problems := target_mismatches(head.file, target.file.architecture, *sizes):
         raise WrongTarget(target.name, head.name, problems)
     tensors = head.file.tensors
-    ids, table = tensors.get(DRAFT_IDS), tensors.get("token_embd.weight")
+    ids = tensors.get(DRAFT_IDS)
+    table = tensors.get("token_embd.weight")
     if (
         head.setting("block_count") != 1
         or head.setting("attention.key_length") != head.setting("attention.value_length")

@@ -1,4 +1,4 @@
-"""The few calls of ggml that llama-cpp-python does not bind."""
+"""Binds the few calls of ggml that llama-cpp-python does not."""
 
 import ctypes
 import weakref
@@ -19,7 +19,7 @@ _CPU = 0
 
 
 class RawTensor(ctypes.Structure):
-    """`struct ggml_tensor`, as far as its name."""
+    """Mirrors `struct ggml_tensor`, as far as its name."""
 
     _fields_ = (
         ("type", c_int),
@@ -79,7 +79,7 @@ def function(name: str) -> Any:
 
 
 class Product:
-    """A matrix of any type times a vector, on llama.cpp's CPU threads.
+    """Multiplies a matrix of any type by a vector, on llama.cpp's CPU threads.
 
     numpy has no quantised types, and its own threads would spin against llama.cpp's.
     """
@@ -87,7 +87,8 @@ class Product:
     def __init__(self, matrix: Tensor, threads: int) -> None:
         rows, width = matrix.dims
         self._matrix = np.ascontiguousarray(matrix.data)
-        self._vector, self._result = np.zeros(width, np.float32), np.zeros(rows, np.float32)
+        self._vector = np.zeros(width, np.float32)
+        self._result = np.zeros(rows, np.float32)
         context = function("ggml_init")(ContextParams(_GRAPH_BYTES, None, True))
         self._backend = function("ggml_backend_init_by_type")(_CPU, None)
         weakref.finalize(self, function("ggml_free"), context).atexit = False
@@ -107,7 +108,7 @@ class Product:
             self._workspace.take_over(result)
 
     def __call__(self, vector: np.ndarray) -> np.ndarray:
-        """Valid until the next call."""
+        """The result is valid until the next call."""
         self._vector[:] = vector
         function("ggml_backend_graph_compute")(self._backend, self._graph)
         return self._result

@@ -1,4 +1,4 @@
-"""Process-wide parts of llama.cpp: start-up, its log, GPU support and the quantiser."""
+"""Handles the process-wide parts of llama.cpp: its start-up, its log and the quantiser."""
 
 import ctypes
 import os

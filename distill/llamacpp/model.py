@@ -1,4 +1,4 @@
-"""A GGUF loaded by llama.cpp, with its tokenizer."""
+"""Loads a GGUF in llama.cpp, with its tokenizer."""
 
 import ctypes
 import os
@@ -31,7 +31,9 @@ class Model:
         name: str | None = None,
         own_kernel: bool = True,
     ) -> None:
-        self.name, self.file, self.gpu_layers = name or str(path), GGUFFile(path), gpu_layers
+        self.name = name or str(path)
+        self.file = GGUFFile(path)
+        self.gpu_layers = gpu_layers
         self._load(vocab_only, own_kernel)
 
     def _load(self, vocab_only: bool, own_kernel: bool = True) -> None:
@@ -49,7 +51,8 @@ class Model:
         self._lacks_bytes = sentencepiece and not {f"<0x{b:02X}>" for b in range(256)} <= {*tokens}
         prepare()
         params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers, params.vocab_only = self.gpu_layers, vocab_only
+        params.n_gpu_layers = self.gpu_layers
+        params.vocab_only = vocab_only
         on_kernel = own_kernel and not (vocab_only or self.gpu_layers)
         self.store = kernel.store_for(self.file.parts) if on_kernel else None
         if self.store:
@@ -78,7 +81,7 @@ class Model:
 
     @property
     def is_head(self) -> bool:
-        """Whether it is an EAGLE-3 head, which runs only beside its target."""
+        """Says whether it is an EAGLE-3 head, which runs only beside its target."""
         return self.file.architecture == "eagle3"
 
     @property
@@ -87,7 +90,7 @@ class Model:
 
     @property
     def step_bytes(self) -> int:
-        """The weights that one token's pass reads: the embedding only if it is the head too."""
+        """Counts the bytes that one token reads. The embedding counts only if it is the head too."""
         tensors = self.file.tensors
         unread = "token_embd.weight" if "output.weight" in tensors else None
         return sum(tensor.data.nbytes for name, tensor in tensors.items() if name != unread)

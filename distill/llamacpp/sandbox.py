@@ -1,4 +1,4 @@
-"""Where a model's chat template runs: it can reach nothing, and can't run or grow without end."""
+"""A model's chat template runs here. It can reach nothing, and can't run or grow without end."""
 
 import json
 from collections.abc import Sized
@@ -8,11 +8,13 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError, safe_range
 
-LONGEST_TEXT, MOST_STEPS, DEEPEST_CALL = 1 << 25, 1 << 21, 100
+LONGEST_TEXT = 1 << 25
+MOST_STEPS = 1 << 21
+DEEPEST_CALL = 100
 
 
 class _Generation(Extension):
-    """transformers' tag around an answer, which changes no text."""
+    """Accepts transformers' tag around an answer, which changes no text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -25,7 +27,9 @@ class _Bounded(jinja2.Template):
     environment: "Sandbox"
 
     def render(self, *args: Any, **values: Any) -> str:
-        self.environment.steps, parts, length = 0, [], 0
+        self.environment.steps = 0
+        parts = []
+        length = 0
         for part in self.generate(*args, **values):
             _require(length := length + len(part), LONGEST_TEXT)
             parts.append(part)
@@ -33,7 +37,8 @@ class _Bounded(jinja2.Template):
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops, template_class = frozenset({"*", "**", "+"}), _Bounded
+    intercepted_binops = frozenset({"*", "**", "+"})
+    template_class = _Bounded
 
     def __init__(self) -> None:
         super().__init__(
@@ -42,7 +47,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters["tojson"] = lambda value, **options: json.dumps(
             value, **({"ensure_ascii": False} | options)
         )
-        self.globals["range"], self.steps, self._depth = self._range, 0, 0
+        self.globals["range"] = self._range
+        self.steps = 0
+        self._depth = 0
 
     def call(self, context: Any, function: Any, /, *args: Any, **options: Any) -> Any:
         """At Python's own limit, a model that is collected just then could not be freed."""

@@ -1,4 +1,4 @@
-"""A model with some of its layers left out."""
+"""Loads a model with some of its layers left out."""
 
 import ctypes
 import os
@@ -30,7 +30,7 @@ _BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
 
 
 def require_skippable(file: GGUFFile, name: str) -> int:
-    """Gives its depth."""
+    """Raises unless its layers are all alike, and gives its depth."""
     depth = file.get(f"{file.architecture}.block_count", 0)
     blocks: list[set[tuple[str, tuple[int, ...]]]] = [set() for _ in range(depth)]
     for key, tensor in file.tensors.items():
@@ -87,7 +87,8 @@ class _Shared(Model):
     shares_weights = True
 
     def __init__(self, whole: GGUFFile, metadata: Metadata, tensors: dict[str, Tensor]) -> None:
-        self.name, self.gpu_layers = str(whole.parts[0]), 0
+        self.name = str(whole.parts[0])
+        self.gpu_layers = 0
         self.file = whole.altered(metadata, tensors)
         self._tensors = {"output.weight": tensors["token_embd.weight"]} | tensors
         self._names = {id(tensor): name.encode() for name, tensor in whole.tensors.items()}
@@ -101,7 +102,8 @@ class _Shared(Model):
 
     def _open(self, params: llama_cpp.llama_model_params) -> Any:
         with tempfile.TemporaryDirectory() as scratch:
-            path, file = Path(scratch, "header.gguf"), self.file
+            path = Path(scratch, "header.gguf")
+            file = self.file
             write_header(path, file.architecture, file.metadata, _lazy(self._tensors))
             header = ggml.function("gguf_init_from_file")(
                 os.fsencode(path), ggml.HeaderParams(True, None)
@@ -114,7 +116,8 @@ class _Shared(Model):
         return handle
 
     def _fill(self, tensor: Any, _: object) -> None:
-        raw, size = tensor.contents, ggml.function("ggml_nbytes")(tensor)
+        raw = tensor.contents
+        size = ggml.function("ggml_nbytes")(tensor)
         name = raw.name.decode()
         if (own := self._tensors.get(name)) and own.data.nbytes == size:
             raw.data = own.data.ctypes.data

@@ -1,4 +1,4 @@
-"""A model's hidden states, for drafts that read them."""
+"""Keeps a model's hidden states, for drafts that read them."""
 
 import ctypes
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from distill.util.errors import DistillError
 
 
 def as_rows(pointer: Any, count: int, width: int, owner: object = None) -> np.ndarray:
-    """A view of llama.cpp's own memory, valid until its next batch."""
+    """Gives a view of llama.cpp's own memory, valid until its next batch."""
     floats: Any = (ctypes.c_float * (count * width)).from_address(
         ctypes.addressof(pointer.contents)
     )
@@ -22,21 +22,23 @@ def as_rows(pointer: Any, count: int, width: int, owner: object = None) -> np.nd
 
 
 class States:
-    """What entered the watched layers: in the last batch, and at each position of a sequence.
+    """Holds what entered the watched layers, in the last batch and at each position.
 
     One past the last layer stands for what the head reads. Every architecture gives that, but only
     for a batch that has logits in all of its rows; it is zero for any other.
     """
 
     def __init__(self, handle: llama_cpp.llama_context_p, model: Model, size: int) -> None:
-        self._handle, self._model, self._size = handle, model, size
+        self._handle = handle
+        self._model = model
+        self._size = size
         self._kept: dict[int, np.ndarray] = {}
         self.layers: Sequence[int] = ()  # those last asked for
         self.final: int = model.setting("block_count", 0)
         self._final_shown = False
 
     def watch(self, layers: Sequence[int]) -> None:
-        """From the next batch on. Positions that it has not seen read as zeros."""
+        """Takes effect from the next batch on. Positions that it has not seen read as zeros."""
         model = self._model
         if set(layers) - {self.final} and not capabilities_of(model.file.architecture).layer_inputs:
             raise DistillError(
@@ -62,11 +64,11 @@ class States:
             self._final_shown = all_logits
 
     def of_batch(self, count: int) -> np.ndarray:
-        """[count, layers x width]"""
+        """Gives the last batch's states, as [count, layers x width]."""
         return np.hstack([self._entering(layer, count) for layer in self.layers])
 
     def at(self, layers: Sequence[int], start: int, end: int) -> np.ndarray:
-        """[positions, layers x width]"""
+        """Gives these positions' states, as [positions, layers x width]."""
         return np.concatenate([self._kept[layer][start:end] for layer in layers], 1)
 
     def keep(self, rows: slice, position: int) -> None:

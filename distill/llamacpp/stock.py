@@ -1,4 +1,4 @@
-"""llama-cpp-python's own classes, and the parts of `Llama` that a subclass must reach into."""
+"""Exposes llama-cpp-python's classes, and the parts of `Llama` that a subclass must reach into."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -33,7 +33,7 @@ _TEMPLATE = "tokenizer.chat_template"
 
 
 class SharedLlama(StockLlama):
-    """A stock Llama that lends its KV cache to a `Context`, and takes it back when it needs it."""
+    """This Llama lends its KV cache to a `Context`, and takes it back when it needs it."""
 
     _lent: Context | None = None
     _workspace: kernel.Workspace | None = None
@@ -93,7 +93,7 @@ class SharedLlama(StockLlama):
         return self._lent
 
     def _format_chats(self, render: Callable[..., str], bos: str, eos: str) -> None:
-        """In place of the stock class's own reading of the chat template."""
+        """Replaces the stock class's own reading of the chat template."""
 
         def formatter(*, messages: list[Any], **given: Any) -> ChatFormatterResponse:
             text = render(messages, **given)
@@ -116,9 +116,10 @@ class SharedLlama(StockLlama):
         return self._turn
 
     def _chain(self, grammar: LlamaGrammar | None, **settings: Any) -> Chain:
-        """The stock class's samplers, in its order."""
+        """Builds the stock class's samplers, in its order."""
         if grammar:
-            text, root = grammar._grammar.encode(), grammar._root.encode()
+            text = grammar._grammar.encode()
+            root = grammar._root.encode()
             if not (parsed := llama_cpp.llama_sampler_init_grammar(self._model.vocab, text, root)):
                 raise BadValue("llama.cpp can't parse the grammar. Give GBNF with a root rule.")
             llama_cpp.llama_sampler_free(parsed)

@@ -1,4 +1,4 @@
-"""Prompts as the target is served them: its own chat template, and one BOS."""
+"""Renders prompts as the target is served them, with its own chat template and one BOS."""
 
 from contextlib import suppress
 from datetime import datetime
@@ -77,12 +77,12 @@ class Template:
             raise self._broken(error) from None
 
     def around_user_turn(self) -> tuple[str, str]:
-        """The text before and after a lone user message."""
+        """Gives the text before and after a lone user message."""
         before, _, after = self.render([{"role": "user", "content": _SLOT}]).partition(_SLOT)
         return before, after
 
     def between_turns(self) -> str | None:
-        """The text from the end of an answer to the next user message, if the template has any."""
+        """Gives the text from the end of an answer to the next user message, if there is any."""
         roles = {"user": "first", "assistant": _SLOT}
         messages = [{"role": role, "content": content} for role, content in roles.items()]
         try:
@@ -95,12 +95,14 @@ class Template:
         return self.encode_start(self.render(messages))
 
     def encode_start(self, text: str) -> list[int]:
-        tokens, bos = self.model.tokenize(text), self.model.vocabulary.added_bos
+        tokens = self.model.tokenize(text)
+        bos = self.model.vocabulary.added_bos
         return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts at the start of a text."""
-        anchor, joined = self.model.tokenize("a"), self.model.tokenize("a" + text)
+        """Encodes it without the space that SentencePiece puts at the start of a text."""
+        anchor = self.model.tokenize("a")
+        joined = self.model.tokenize("a" + text)
         return (
             joined[len(anchor) :] if joined[: len(anchor)] == anchor else self.model.tokenize(text)
         )

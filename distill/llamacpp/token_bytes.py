@@ -1,4 +1,4 @@
-"""A vocabulary as bytes, which is where two tokenizers meet."""
+"""Gives each token's bytes, which is where two tokenizers meet."""
 
 import re
 from bisect import bisect_left
@@ -13,7 +13,8 @@ _ANCHOR = "\n"
 
 class TokenBytes:
     def __init__(self, model: Model) -> None:
-        self.model, self.control = model, model.control_tokens
+        self.model = model
+        self.control = model.control_tokens
         self.pieces = [model.piece(token) for token in range(model.vocab_size)]
         # A byte token has the text of an ordinary one, which comes later and so wins.
         self.ids = {p: token for token, p in enumerate(self.pieces) if token not in self.control}
@@ -24,12 +25,12 @@ class TokenBytes:
         self._longest = max(map(len, self._sorted), default=1)
 
     def encode(self, data: bytes) -> list[int]:
-        """Any bytes from the middle of a text, in ordinary tokens."""
+        """Encodes any bytes from the middle of a text, in ordinary tokens."""
         parts = _STRAY.split(data.decode(errors="surrogateescape"))
         return [token for part in parts if part for token in self._encode(part)]
 
     def extensions(self, token: int) -> np.ndarray:
-        """The longer tokens that start with this one's text."""
+        """Lists the longer tokens that start with this one's text."""
         if token in self.control or not (piece := self.pieces[token]):
             return self._sorted_ids[:0]
         start, end = (bisect_left(self._sorted, piece + x) for x in (b"\0", b"\xff" * 8))
@@ -46,7 +47,8 @@ class TokenBytes:
         return self._longest_first(data)
 
     def _longest_first(self, data: bytes) -> list[int]:
-        tokens, start = [], 0
+        tokens = []
+        start = 0
         while start < len(data):
             ends = range(min(start + self._longest, len(data)), start, -1)
             end = next((end for end in ends if data[start:end] in self.ids), None)

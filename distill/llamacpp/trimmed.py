@@ -1,4 +1,4 @@
-"""A plain draft that computes logits only for common tokens, and for those in its context.
+"""Runs a plain draft with logits only for common tokens, and for those in its context.
 
 llama.cpp gives a plain model one vocabulary for input and output. So it runs a copy that has only
 the common rows, and is fed vectors from the full embedding in place of tokens.
@@ -29,7 +29,7 @@ _MOST_RARE = 1024
 
 class TrimmedContext(Context):
     def __init__(self, full: Model, size: int, threads: int, folder: Path | None = None) -> None:
-        """The copy is kept in `folder`; by default, in the cache."""
+        """The copy is kept in `folder`, or else in the cache."""
         self._common = np.array(full.file.get(HEAD_TOKENS), int)
         ids = self._common
         trimmable = capabilities_of(full.file.architecture).trimmable
@@ -37,7 +37,8 @@ class TrimmedContext(Context):
             raise DistillError(f"{full.name} has an invalid {HEAD_TOKENS}. Export it again.")
         copy = _trimmed_copy(full.file, ids, folder or cache_home() / "trimmed")
         super().__init__(Model(copy, gpu_layers=full.gpu_layers, name=full.name), size, threads)
-        self.vocab_size, self._is_common = full.vocab_size, set(ids.tolist())
+        self.vocab_size = full.vocab_size
+        self._is_common = set(ids.tolist())
         self._embedding = full.file.tensors[_TABLES[0]]
         self._head = full.file.tensors.get(_TABLES[1], self._embedding)
         self._rare: dict[int, int] = {}  # where each other token of the context first stands
@@ -46,19 +47,21 @@ class TrimmedContext(Context):
         llama_cpp.llama_set_embeddings(self._handle, True)
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> np.ndarray:
-        """Logits over the whole vocabulary; minus infinity where they were not computed."""
+        """Gives logits for the whole vocabulary, with minus infinity where none was computed."""
         self._check(0, tokens, outputs)
         logits = np.full((outputs, self.vocab_size), -np.inf, np.float32)
         first = len(self.tokens[0]) + len(tokens) - outputs
         for start in range(0, len(tokens), BATCH):
-            part, held = tokens[start : start + BATCH], len(self.tokens[0])
+            part = tokens[start : start + BATCH]
+            held = len(self.tokens[0])
             common = super().feed(part, len(part))  # with embeddings on, every row is an output
             self._note_rare(part, held)
             hidden = as_rows(
                 llama_cpp.llama_get_embeddings(self._handle), len(part), self._head.dims[1]
             )
             for position in range(max(held, first), held + len(part)):
-                row, rare = position - held, [t for t, at in self._rare.items() if at <= position]
+                row = position - held
+                rare = [t for t, at in self._rare.items() if at <= position]
                 logits[position - first][self._common] = common[row]
                 # einsum, because BLAS would wake threads that then spin against llama.cpp's.
                 products = np.einsum("ij,j", self._rare_rows[: len(rare)], hidden[row])

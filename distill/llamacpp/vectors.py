@@ -1,4 +1,4 @@
-"""Batches whose rows carry vectors, beside their tokens or in place of them."""
+"""These batches' rows carry vectors, beside their tokens or in place of them."""
 
 import ctypes
 import weakref
@@ -16,15 +16,18 @@ class VectorBatch:
     def __init__(self, handle: llama_cpp.llama_context_p) -> None:
         batch = llama_cpp.llama_batch_ext_init(handle)
         assert batch
-        self._handle, self._batch = handle, batch
+        self._handle = handle
+        self._batch = batch
         weakref.finalize(self, llama_cpp.llama_batch_ext_free, batch).atexit = False
 
     def process(
         self, rows: Sequence[Row], vectors: np.ndarray, *, tokens: bool, encode: bool = False
     ) -> int:
         """Returns llama.cpp's status. All rows are of the first sequence."""
-        batch, vectors = self._batch, np.ascontiguousarray(vectors, np.float32)
-        address, width = vectors.ctypes.data, vectors.shape[1]
+        batch = self._batch
+        vectors = np.ascontiguousarray(vectors, np.float32)
+        address = vectors.ctypes.data
+        width = vectors.shape[1]
         assert len(vectors) == len(rows)
         llama_cpp.llama_batch_ext_clear(batch)
         for i, (token, position, _, wanted) in enumerate(rows):

@@ -1,4 +1,4 @@
-"""Comparing tokens: llama.cpp's rule for which drafts a target accepts, and how to meet it."""
+"""Applies llama.cpp's rule for which drafts a target accepts, and finds how to meet it."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ FIRST_COMPARED = 5  # llama.cpp ignores the text of lower ids
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """As llama.cpp sees it, with its defaults applied."""
+    """Holds a vocabulary as llama.cpp sees it, with its defaults applied."""
 
     kind: str
     tokens: list[str]
@@ -19,7 +19,7 @@ class Vocabulary:
 
 
 def mismatches(target: Vocabulary, draft: Vocabulary) -> list[str]:
-    """Every reason for which llama.cpp would refuse to speculate; none if it would."""
+    """Lists every reason for which llama.cpp would refuse to speculate."""
     found = []
     if target.kind != draft.kind:
         found.append(f"the tokenizer is {target.kind} in the target and {draft.kind} in the draft")
@@ -41,7 +41,8 @@ def mismatches(target: Vocabulary, draft: Vocabulary) -> list[str]:
         )
     shared = range(FIRST_COMPARED, min(len(target.tokens), len(draft.tokens)))
     if differing := [i for i in shared if target.tokens[i] != draft.tokens[i]]:
-        first, count = differing[0], len(differing)
+        first = differing[0]
+        count = len(differing)
         found.append(
             f"token {first} is {target.tokens[first]!r} in the target and {draft.tokens[first]!r} "
             f"in the draft ({count} {'token differs' if count == 1 else 'tokens differ'})"
@@ -50,7 +51,7 @@ def mismatches(target: Vocabulary, draft: Vocabulary) -> list[str]:
 
 
 def is_foreign(target: Vocabulary, draft: Vocabulary) -> bool:
-    """Whether most ids mean something else, so that only text can pass between the two."""
+    """Says whether most ids mean something else, so that only text can pass between the two."""
     if "none" in (target.kind, draft.kind):  # a stand-in
         return False
     same = sum(a == b for a, b in zip(target.tokens, draft.tokens, strict=False))
@@ -58,17 +59,18 @@ def is_foreign(target: Vocabulary, draft: Vocabulary) -> bool:
 
 
 def same_language(target: list[str], draft: list[str]) -> bool:
-    """Whether two vocabularies are variants of one tokenizer."""
+    """Says whether two vocabularies are variants of one tokenizer."""
     return len(set(target) & set(draft)) >= 0.9 * min(len(target), len(draft))
 
 
 def source_rows(target: list[str], draft: list[str]) -> np.ndarray:
-    """For each target token, the draft's row that stands for it, or -1.
+    """Gives the draft's row that stands for each target token, or -1.
 
     Between variants of one tokenizer, a token that the draft lacks takes the row with its own id
     if the target has no use for that row: fine-tunes rename reserved tokens in place.
     """
-    by_text, wanted = {text: row for row, text in enumerate(draft)}, set(target)
+    by_text = {text: row for row, text in enumerate(draft)}
+    wanted = set(target)
     renamed = {row for row, text in enumerate(draft) if text not in wanted}
     if not same_language(target, draft):
         renamed.clear()

@@ -123,7 +123,8 @@ class Drafting:
         model = drafter_for(target, draft, size, threads) if draft else None
         known = target or draft
         assert isinstance(known, Context | Model)
-        lookup, share = LookupDrafter(known.vocab_size), _USUAL_SHARE
+        lookup = LookupDrafter(known.vocab_size)
+        share = _USUAL_SHARE
         if target and draft:
             share = _OVERHEAD * draft.step_bytes / target.model.step_bytes
         self.drafter: Drafter = model or lookup

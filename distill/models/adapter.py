@@ -1,4 +1,4 @@
-"""A LoRA adapter and its base, merged once into a transformers folder in the cache."""
+"""Merges a LoRA adapter with its base, once, into a transformers folder in the cache."""
 
 import re
 import shutil
@@ -19,7 +19,8 @@ from distill.util.progress import note
 
 FORMAT = 1
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_CONFIG = "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
 _KEY = re.compile(r"base_model\.model\.(.+?)\.(?:lora_((?:embedding_)?[AB])(?:\.weight)?|(\w+))")
 _BESIDE = ("tokenizer*", "*.jinja", "*tokens*.json", "vocab.json", "merges.txt")
 _WAY_OUT = "Merge it with peft's merge_and_unload, and give the folder that you save."
@@ -33,7 +34,8 @@ def is_adapter(folder: Path) -> bool:
 
 def merged(adapter: Path, *, weights: bool) -> Path:
     settings = read_json(adapter / _CONFIG)
-    changes, name = _changes(adapter, settings), str(settings.get("base_model_name_or_path") or "")
+    changes = _changes(adapter, settings)
+    name = str(settings.get("base_model_name_or_path") or "")
     try:
         base = hub.fetch(name, weights=weights)
     except DistillError as error:
@@ -112,7 +114,8 @@ def _changed(
         return old.floats()
     table = "embedding_" * ("embedding_A" in change)
     a, b = (change[table + side].floats() for side in "AB")
-    module, patterns = name.removesuffix(".weight"), settings.get("alpha_pattern") or {}
+    module = name.removesuffix(".weight")
+    patterns = settings.get("alpha_pattern") or {}
     alphas = (value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
     alpha = next(alphas, settings.get("lora_alpha", 8))
     delta = b @ a * (alpha / len(a) ** (0.5 if settings.get("use_rslora") else 1))

@@ -1,4 +1,4 @@
-"""From what a user calls a model to a local folder or file."""
+"""Turns what a user calls a model into a local folder or file."""
 
 import glob
 import re
@@ -46,7 +46,7 @@ _PART = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 
 
 def sibling_of(name: str) -> str | None:
-    """The off-the-shelf draft for a model of this name, if one is known."""
+    """Names the off-the-shelf draft for a model of this name, if one is known."""
     for pattern, sibling in _SIBLINGS.items():
         if re.search(pattern, name, re.IGNORECASE):
             return None if sibling == SHORT_NAMES.get(name.lower(), name) else sibling
@@ -54,7 +54,7 @@ def sibling_of(name: str) -> str | None:
 
 
 def hub_id(model: str | Path) -> str | None:
-    """Of the repository that a name stands for, unless it is a local path."""
+    """Names the repository that a model stands for, unless it is a local path."""
     named = _NAME.fullmatch(SHORT_NAMES.get(str(model).lower(), str(model)))
     if not named or Path(model).exists() or named[1].lower().endswith(".gguf"):
         return None
@@ -62,7 +62,7 @@ def hub_id(model: str | Path) -> str | None:
 
 
 def fetch(model: str | Path, *, weights: bool = True) -> Path:
-    """A local path for `model`. A repository's safetensors are fetched only if asked for."""
+    """Gives a local path for `model`. A repository's safetensors are fetched only if asked for."""
     path = Path(model).expanduser()
     if str(model) and path.exists():
         return path
@@ -80,7 +80,7 @@ def fetch(model: str | Path, *, weights: bool = True) -> Path:
 
 
 def known_config(model: str | Path) -> Path | None:
-    """For a well-known model, a folder with only its shape."""
+    """Gives a folder with only the shape of a well-known model."""
     repo = SHORT_NAMES.get(str(model).lower(), str(model)).lower()
     known = tomllib.loads((files(__package__) / "known.toml").read_text("utf-8"))
     if not (config := {name.lower(): value for name, value in known.items()}.get(repo)):
@@ -90,7 +90,7 @@ def known_config(model: str | Path) -> Path | None:
 
 
 def _fetch_gguf(repo: str, wanted: str) -> Path:
-    """By its file's name or by its quantisation, with all of its parts."""
+    """Fetches all parts of a GGUF, by its file's name or by its quantisation."""
     if not wanted.lower().endswith(".gguf"):
         label = re.compile(rf"(?<![a-z\d]){re.escape(wanted)}[./-]", re.IGNORECASE)
         listed = _ggufs(repo)
@@ -108,7 +108,7 @@ def _fetch_gguf(repo: str, wanted: str) -> Path:
 
 
 def _ggufs(repo: str) -> list[str]:
-    """The models among its files, by their first parts."""
+    """Lists the models among its files, by their first parts."""
     names = (name for name in _listing(repo) if name.endswith(".gguf") and "mmproj" not in name)
     return [name for name in names if not _PART.search(name) or "-00001-of-" in name]
 
@@ -128,7 +128,7 @@ def _download(repo: str, *patterns: str) -> Path:
     from huggingface_hub.utils import filter_repo_objects, tqdm
 
     class DelayedBar(tqdm):
-        """Silent when everything is already in the cache."""
+        """Stays silent when everything is already in the cache."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 2, "leave": False})

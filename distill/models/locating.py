@@ -1,4 +1,4 @@
-"""From what a user calls a model to a GGUF or a transformers folder on this machine."""
+"""Turns what a user calls a model into a GGUF or a transformers folder on this machine."""
 
 from pathlib import Path
 

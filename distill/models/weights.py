@@ -1,4 +1,4 @@
-"""A model's tensors by name, one at a time, from safetensors shards or a GGUF."""
+"""Reads a model's tensors by name, one at a time, from safetensors shards or a GGUF."""
 
 import re
 from collections.abc import Callable
@@ -33,7 +33,8 @@ class Weights:
 
     def __init__(self, path: Path, name: str | None = None, head: Family | None = None) -> None:
         """A head's folder opens only if its family is given, as `head`."""
-        self.path, self.name = path, name or str(path)
+        self.path = path
+        self.name = name or str(path)
         self.gguf = open_gguf(path) if path.is_file() else None
         try:
             if self.gguf:
@@ -60,18 +61,20 @@ class Weights:
         self._stored = {part: stored for stored in layout(self.shape) for part in stored.parts}
 
     def read(self, name: str, rows: np.ndarray | None = None) -> np.ndarray:
-        """One of `shape.tensors()`, or those `rows` of it, as float32."""
+        """Reads one of `shape.tensors()`, or those `rows` of it, as float32."""
         stored = self._stored[name]
-        tensor, places = self._tensors[stored.name], stored.rows_of(name, self._dims)
+        tensor = self._tensors[stored.name]
+        places = stored.rows_of(name, self._dims)
         places = places if rows is None else places[rows]
         if stored.transposed:
             return np.ascontiguousarray(tensor.floats().T[places])
         return tensor.floats(places)
 
     def draft_ids(self) -> np.ndarray:
-        """Of a head: the token that each of its output rows stands for."""
+        """Gives the token that each output row of a head stands for."""
         assert isinstance(self.shape, HeadShape)
-        found, rows = map_shards(self.path).get(DRAFT_IDS), self.shape.draft_vocab
+        found = map_shards(self.path).get(DRAFT_IDS)
+        rows = self.shape.draft_vocab
         if not found or (found.type, found.dims) != (GGMLQuantizationType.I64, (rows,)):
             raise DistillError(f"{self.name} has no valid {DRAFT_IDS}. Download it again.")
         return found.data.view("<i8") + np.arange(rows)
@@ -101,15 +104,17 @@ class Weights:
 
 
 def open_model(model: str | Path) -> Weights:
-    """A model that writes text on its own. No weights are fetched."""
+    """Opens a model that writes text on its own. No weights are fetched."""
     return Weights(locate_config(model), str(model))
 
 
 class OpaqueModel(Weights):
-    """A GGUF that we can only run. Its shape is a plain model's that does as much for a token."""
+    """We can only run this GGUF. Its shape is that of a plain model with as much work a token."""
 
     def __init__(self, path: Path, name: str, reason: str) -> None:
-        self.path, self.name, self.opaque = path, name, reason
+        self.path = path
+        self.name = name
+        self.opaque = reason
         self.gguf = file = open_gguf(path)
         self.family = replace(
             LLAMA, name=file.architecture, capabilities=capabilities_of(file.architecture)
@@ -152,7 +157,7 @@ def is_whole(model: Path, head: Family | None = None) -> bool:
 
 
 def outline(model: Path) -> tuple[str, int, int]:
-    """Its architecture, width and depth."""
+    """Gives its architecture, width and depth."""
     if model.is_dir():
         weights = Weights(model)
         return weights.family.name, weights.shape.hidden, weights.shape.layers
@@ -162,7 +167,7 @@ def outline(model: Path) -> tuple[str, int, int]:
 
 
 def licence_of(model: Weights) -> str | None:
-    """As its GGUF or its own model card states it."""
+    """Gives the licence that its GGUF or its own model card states."""
     if model.gguf:
         return model.gguf.get("general.license")
     card = model.path / "README.md"

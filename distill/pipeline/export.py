@@ -61,7 +61,8 @@ def export(job: Job, state: RunState) -> Exported:
         best, tried = _search(job, options, write, out)
     else:
         write(options[0], out)
-        best, tried = _trial(options[0]), []
+        best = _trial(options[0])
+        tried = []
     remove_checkpoint(config.folder)
     for number in range(len(state.rounds)):
         remove(config.folder / f"start-{number + 1}")
@@ -112,9 +113,12 @@ def _trial(option: QuantOption, **figures: Any) -> QuantTrial:
 
 
 def _agreements(target: Context, drafters: list[Drafter], samples: list[Sample]) -> list[float]:
-    agreed, count, greedy = np.zeros(len(drafters)), 0, Sampler(0, 0)
+    agreed = np.zeros(len(drafters))
+    count = 0
+    greedy = Sampler(0, 0)
     for sample in samples:
-        tokens, answers = sample["token"].tolist(), sample["role"] == Role.ANSWER
+        tokens = sample["token"].tolist()
+        answers = sample["role"] == Role.ANSWER
         if target.states.layers:
             target.rewind(0)
             target.feed_for_states(tokens)

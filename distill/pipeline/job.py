@@ -1,4 +1,4 @@
-"""A run's inputs, fetched and checked before any long work starts."""
+"""A job holds a run's inputs, which are fetched and checked before any long work starts."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -96,19 +96,16 @@ class Job:
         )
 
     def with_vocabularies_checked(self) -> "Job":
-        """Also adds the known off-the-shelf draft to the rivals, if it fits."""
-        teacher, target = self.config.teacher, self.config.target
+        """Checks them, and adds the known off-the-shelf draft to the rivals if it fits."""
+        teacher = self.config.teacher
+        target = self.config.target
         name = target or teacher.name
         tokenizer = tokenizer_of(name)
-        vocabulary, limit = (
-            tokenizer.vocabulary,
-            min(self.eval_config.context, teacher.shape.context),
-        )
-        template, room, prompts = (
-            Template(tokenizer),
-            limit - self.eval_config.max_tokens,
-            self.prompts,
-        )
+        vocabulary = tokenizer.vocabulary
+        limit = min(self.eval_config.context, teacher.shape.context)
+        template = Template(tokenizer)
+        room = limit - self.eval_config.max_tokens
+        prompts = self.prompts
         if (
             prompts is self.data.held_out
             and sum(len(template.encode(p.messages)) <= room for p in prompts) < 2
@@ -176,7 +173,8 @@ def _covers(plan: Plan, stage: str) -> bool:
 
 def _require_same_ids(teacher: str, vocabulary: Vocabulary, target: str | Path) -> None:
     """The teacher reads text that the target tokenised."""
-    own, wanted = vocabulary_of(teacher).tokens, vocabulary.tokens
+    own = vocabulary_of(teacher).tokens
+    wanted = vocabulary.tokens
     if len(wanted) > len(own) or sum(
         a == b for a, b in zip(own, wanted, strict=False)
     ) < 0.99 * len(wanted):

@@ -1,1 +1,1 @@
-"""Chooses what to make, and how to pack it, by the speed that it should give here."""
+"""Chooses what to make by the speed that it should give here."""

@@ -1,4 +1,4 @@
-"""Models of zeros, which take as long as real ones, so that a shape is timed before it exists."""
+"""A model of zeros takes as long as a real one, so a shape can be timed before it exists."""
 
 from dataclasses import replace
 from math import gcd, prod
@@ -16,9 +16,11 @@ from distill.util.machine import require_disk
 
 
 def dummy_model(family: Family, shape: Shape, usual: Type, folder: Path) -> Path:
-    dims, tensors = shape.tensors(), {}
+    dims = shape.tensors()
+    tensors = {}
     for stored in family.gguf_tensors(shape):
-        size, kind = stored.dims(dims), usual
+        size = stored.dims(dims)
+        kind = usual
         if len(size) == 1 or stored.parts == ("positions.weight",):
             kind = Type.F32
         elif size[-1] % GGML_QUANT_SIZES[kind][0]:
@@ -35,7 +37,7 @@ def dummy_model(family: Family, shape: Shape, usual: Type, folder: Path) -> Path
 
 
 def reduced(shape: Shape, most: int) -> Shape:
-    """Shallower, and then narrower, until it has at most so many parameters."""
+    """Makes a shape shallower, and then narrower, until it has at most so many parameters."""
     while shape.parameters > most and shape.heads > 1:
         if shape.layers > 1 and shape.outer_parameters < 0.7 * most:
             shape = replace(shape, layers=shape.layers * 3 // 4)
@@ -52,7 +54,7 @@ def reduced(shape: Shape, most: int) -> Shape:
 
 
 def weights_read(shape: Shape) -> int:
-    """In one token's pass."""
+    """Counts the weights that one token's pass reads."""
     return shape.parameters - (0 if shape.tied else shape.vocab * shape.hidden)
 
 

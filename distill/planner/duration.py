@@ -1,4 +1,4 @@
-"""How long each stage of a run should take, and how many tokens it gets through."""
+"""Estimates how long each stage of a run takes, and how many tokens it gets through."""
 
 from dataclasses import dataclass
 
@@ -13,17 +13,25 @@ from distill.planner.hardware import Hardware
 from distill.planner.quant_options import quant_options
 from distill.util.budget import measuring_seconds
 
-MEASURED, ESTIMATED, BUDGET = "measured", "estimated", "budget"
+MEASURED = "measured"
+ESTIMATED = "estimated"
+BUDGET = "budget"
 
 # Seconds for a weight, on one core: to read it as float32, to write it as F16, and to quantise it.
-_READING, _WRITING, _QUANTISING = 3e-9, 8e-9, 15e-9
+_READING = 3e-9
+_WRITING = 8e-9
+_QUANTISING = 15e-9
 _K_QUANTISING = 180e-9  # which searches for its scales
 _RANKING = 5e-8  # seconds for each logit of a written token, on one core
-_OF_PEAK, _OF_A_GPUS_PEAK = 0.5, 0.3  # the share of the matmul rate that real work gets
+_OF_PEAK = 0.5
+_OF_A_GPUS_PEAK = 0.3  # the share of the matmul rate that real work gets
 _GIVEN = 1.35  # tokens of text for each that the teacher writes
-_MOST_PASSES, _SHARED = 8, 0.8  # generating and training have about that much of a budget
-_LEAST_WRITTEN, _LEAST_STEPS = 1000, 200
-_ANSWER, _PROMPT = 96, 80  # tokens
+_MOST_PASSES = 8
+_SHARED = 0.8  # generating and training have about that much of a budget
+_LEAST_WRITTEN = 1000
+_LEAST_STEPS = 200
+_ANSWER = 96
+_PROMPT = 80  # tokens
 _LOADING = 5  # seconds, in any stage
 
 
@@ -44,7 +52,7 @@ class Schedule:
 
     @property
     def generate_until(self) -> float:
-        """A share of the budget. It grows where training would pass over the text too often."""
+        """This share of the budget grows where training would pass over the text too often."""
         usual = self.candidate.method.generate_until
         if self.config.teacher_url:  # whose speed is not known
             return usual
@@ -52,14 +60,16 @@ class Schedule:
         return max(usual, _SHARED * writing / (writing + _MOST_PASSES * _GIVEN * self._training))
 
     def stages(self) -> dict[str, Duration]:
-        config, timed = self.config, ESTIMATED if self.hardware.described else MEASURED
+        config = self.config
+        timed = ESTIMATED if self.hardware.described else MEASURED
         convert = Duration(self._converting(config.teacher.shape, Q8_0) if config.converts else 0)
         budget = config.seconds or 0
         allowed = max(self.generate_until * budget - convert.seconds, 0)
         tokens = config.tokens or max(round(allowed / self._writing(10**9)), _LEAST_WRITTEN)
         writing = tokens * self._writing(tokens) + (_LOADING if config.tokens else 0)
         generate = Duration(writing, tokens, ESTIMATED if config.teacher_url else timed)
-        prune, export = self._initialise(tokens), self._export()
+        prune = self._initialise(tokens)
+        export = self._export()
         steps = config.measured_prompts * (3 + bool(config.sibling)) * self._round
         if config.tokens:
             trained = round(self.candidate.method.passes * _GIVEN * tokens)
@@ -69,7 +79,8 @@ class Schedule:
             kept = measuring_seconds(budget, self.timings.step)
             left = max(budget - kept - convert.seconds - writing - prune.seconds, 0)
             train = Duration(left, round(left / self._training), BUDGET)
-            least, most = _LEAST_STEPS * self.timings.step, _LOADING + steps * self.timings.step
+            least = _LEAST_STEPS * self.timings.step
+            most = _LOADING + steps * self.timings.step
             measure = Duration(min(max(kept - export.seconds, least), most), basis=BUDGET)
         return {
             "convert": convert,
@@ -81,8 +92,9 @@ class Schedule:
         }
 
     def _writing(self, tokens: int) -> float:
-        """Seconds for a token. Each step reads the weights once, for all of the batch."""
-        teacher, hardware = self.config.teacher.shape, self.hardware
+        """Gives the seconds for a token. Each step reads the weights once, for all of the batch."""
+        teacher = self.config.teacher.shape
+        hardware = self.hardware
         room = hardware.processor.memory or hardware.memory or 0
         at_once = capacity.sequences_at_once(
             teacher, capacity.CONVERSATION, room, bool(hardware.gpus)
@@ -115,13 +127,14 @@ class Schedule:
 
     @property
     def _round(self) -> float:
-        """A prompt and its answer, in plain steps."""
+        """Gives the time of a prompt and its answer, in plain steps."""
         return _ANSWER + _PROMPT / self.reading_rate / self.timings.step
 
     @property
     def _training(self) -> float:
-        """Seconds for a token."""
-        student, hardware = self.candidate.shape, self.hardware
+        """Gives the seconds for a token."""
+        student = self.candidate.shape
+        hardware = self.hardware
         forwards = 2 if hardware.workers > 1 or student.parameters > 10**9 else 1
         weights = forwards * student.layers * student.block_parameters
         columns = min(student.vocab, 8192) * student.hidden

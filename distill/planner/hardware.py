@@ -1,4 +1,4 @@
-"""The machine that a plan is for: this one, timed, or one that is only described."""
+"""A plan is for this machine, which is timed, or for one that is only described."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from distill.util.errors import DistillError
 
 @dataclass(frozen=True)
 class Processor:
-    """One GPU, or all of a CPU."""
+    """This is one GPU, or all of a CPU."""
 
     flops: float  # of large products, in the training precision
     exact_flops: float  # in float32
@@ -38,7 +38,8 @@ _GPUS = {
     "RTX4090": (165, 82, 23, 1.0),
     "RTX3090": (71, 35, 23, 0.94),
 }
-_GPUS_IN_A_NODE, _CORES_FOR_A_GPU = 8, 8
+_GPUS_IN_A_NODE = 8
+_CORES_FOR_A_GPU = 8
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,14 @@ class Hardware:
 
 
 def described(gpus: str, threads: int | None, gpu_layers: int | None) -> Hardware:
-    """With a worker on each GPU, and a llama.cpp that is built for them."""
+    """Assumes a worker on each GPU, and a llama.cpp that is built for them."""
     match = re.fullmatch(r"(?:([1-9]\d{0,3})[X*])?(.+)", gpus.upper().replace(" ", ""))
     if not match or match[2] not in _GPUS:
         raise DistillError(
             f"--gpus {gpus} is unknown. Write it like 8xH100, with one of: {', '.join(_GPUS)}."
         )
-    count, (flops, exact, memory, bandwidth) = int(match[1] or 1), _GPUS[match[2]]
+    count = int(match[1] or 1)
+    (flops, exact, memory, bandwidth) = _GPUS[match[2]]
     near = min(count, _GPUS_IN_A_NODE)
     return Hardware(
         name=f"{count}x{match[2]}",
@@ -94,7 +96,7 @@ def this_machine(placement: Placement, folder: Path) -> Hardware:
 
 @cache
 def _timed(placement: Placement) -> tuple[Processor, int]:
-    """On torch's device. Planning needs no torch, and then numpy stands in."""
+    """Times torch's device. Planning needs no torch, and then numpy stands in."""
     with suppress(ImportError, DistillError):
         from distill.compute.device import gpu_memory, matmul_rate, open_device
         from distill.compute.linear import weight_bytes

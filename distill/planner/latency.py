@@ -1,4 +1,4 @@
-"""How fast the target and each draft step: timed here, or reckoned from a data sheet."""
+"""Finds the latency of the target and of each draft, by timing them or from a data sheet."""
 
 from dataclasses import dataclass, replace
 from time import perf_counter
@@ -19,10 +19,12 @@ from distill.planner.space import stored_parameters, target_bytes
 from distill.util import machine
 from distill.util.files import cache_home, scratch_folder
 
-_MOST_TARGET, _MOST_DRAFT = 1 << 30, 1 << 28  # parameters; beyond these, time goes by size
+_MOST_TARGET = 1 << 30
+_MOST_DRAFT = 1 << 28  # parameters; beyond these, time goes by size
 _TEXT = 160  # tokens of context while timing
 _LAYER_SECONDS = 44e-6  # however small the layer: from SmolLM2-360M on an H200
-_OF_BANDWIDTH, _OF_FLOPS = 0.7, 0.3
+_OF_BANDWIDTH = 0.7
+_OF_FLOPS = 0.3
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Option:
 
 
 def estimated(config: RunConfig, options: list[Option], gpu: Processor) -> tuple[Timings, float]:
-    """As `timed` gives them. A model that spans GPUs has only one at work at a time."""
+    """Estimates what `timed` measures. A model that spans GPUs has only one at work at a time."""
 
     def step(shape: Shape, weight_bytes: float) -> float:
         reading = weights_read(shape) * weight_bytes / (_OF_BANDWIDTH * gpu.bandwidth)
@@ -47,7 +49,7 @@ def estimated(config: RunConfig, options: list[Option], gpu: Processor) -> tuple
 
 
 def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
-    """Also how many tokens the target reads in a second."""
+    """Gives the timings, and how many tokens of a prompt the target reads in a second."""
     teacher = config.teacher
     placement = config.placement
     size = _TEXT + ROOM
@@ -61,7 +63,8 @@ def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
             )
         target = Context(Model(path, gpu_layers=placement.gpu_layers), size, placement.threads)
         scale = weights_read(teacher.shape) / weights_read(shape)
-        drafters, scales = [], []
+        drafters = []
+        scales = []
         for option in options:
             candidate = option.candidate
             if isinstance(candidate.method, HeadMethod):

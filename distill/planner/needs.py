@@ -1,4 +1,4 @@
-"""What a run needs stage by stage, what the machine lacks, and the ways out."""
+"""Works out what a run needs stage by stage, what the machine lacks, and the ways out."""
 
 from distill.formats.cache import cache_bytes
 from distill.formats.plan import Needs, StageNeeds
@@ -60,8 +60,9 @@ def _stage_needs(name: str, space: Space, duration: Duration) -> StageNeeds:
 
 
 def ways_out(schedule: Schedule) -> list[str]:
-    """For a run that does not fit."""
-    config, ways = schedule.config, []
+    """Suggests what to change in a run that does not fit."""
+    config = schedule.config
+    ways = []
     quantised = _Q4_K_M_BYTES * stored_parameters(config.teacher)
     if not config.teacher.gguf or target_bytes(config) > 1.2 * quantised:
         ways.append(

@@ -1,4 +1,4 @@
-"""The memory and disk that each stage of a run should take at its peak, in bytes."""
+"""Estimates the memory and disk that each stage of a run takes at its peak, in bytes."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,12 +37,13 @@ class Footprint:
         return Space(0, self._downloads)
 
     def convert(self) -> Space:
-        """Through F16, a tensor at a time."""
+        """The teacher goes through F16, a tensor at a time."""
         teacher = self.config.teacher.shape
         return Space(_PROCESS + 6 * teacher.largest_tensor, self._models + 2 * teacher.parameters)
 
     def generate(self) -> Space:
-        teacher, hardware = self.config.teacher.shape, self.hardware
+        teacher = self.config.teacher.shape
+        hardware = self.hardware
         disk = self._models + self.cache
         if self.config.teacher_url:
             return Space(_PROCESS, disk)
@@ -71,8 +72,11 @@ class Footprint:
         return Space(_PROCESS + work.memory, disk, work.gpu_memory if self.hardware.gpus else 0)
 
     def train(self) -> Space:
-        student, hardware, trained = self.candidate.shape, self.hardware, self._trained
-        weights, copies = 4 * student.parameters, self._near
+        student = self.candidate.shape
+        hardware = self.hardware
+        trained = self._trained
+        weights = 4 * student.parameters
+        copies = self._near
         # A checkpoint holds the current and the best weights and two moments, and replaces another.
         disk = self._models + self.cache + weights + max(32 * trained, 16 * trained + weights)
         per_token = 24 * student.hidden + 12 * student.ffn
@@ -109,7 +113,7 @@ class Footprint:
 
     @property
     def _near(self) -> int:
-        """Workers on the first machine."""
+        """Counts the workers on the first machine."""
         return min(self.hardware.workers, self.hardware.gpus or self.hardware.workers)
 
     @property
@@ -130,8 +134,9 @@ class Footprint:
 
     @cached_property
     def _target(self) -> tuple[float, float]:
-        """In main memory, and on each GPU."""
-        layers, size = self.hardware.gpu_layers, target_bytes(self.config)
+        """Gives the target's bytes in main memory, and on each GPU."""
+        layers = self.hardware.gpu_layers
+        size = target_bytes(self.config)
         offloaded = 1 if layers < 0 else min(layers / self.config.teacher.shape.layers, 1)
         host = (1 - offloaded) * size
         if self.hardware.repacks:  # the file's own pages go when memory is short
@@ -155,14 +160,14 @@ def target_bytes(config: RunConfig) -> float:
 
 
 def stored_parameters(model: Weights) -> int:
-    """With the experts that a token leaves idle."""
+    """Counts the experts that a token leaves idle too."""
     if model.opaque and model.gguf:
         return sum(prod(tensor.dims) for tensor in model.gguf.tensors.values())
     return model.shape.parameters
 
 
 def _missing(model: Weights) -> float:
-    """What is still to be fetched, at 16 bits."""
+    """Gives the bytes that are still to be fetched, at 16 bits a weight."""
     if model.gguf:
         return 0
     here = sum(file.stat().st_size for file in model.path.glob("*.safetensors"))

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server for one `Llama`."""
+"""Serves one `Llama` in OpenAI's protocol."""

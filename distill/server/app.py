@@ -1,4 +1,4 @@
-"""The routes."""
+"""Defines the routes."""
 
 import json
 import socket
@@ -19,7 +19,8 @@ from distill.server.requests import Chat, Completion, Request
 from distill.server.worker import Part, Worker
 from distill.util.errors import DistillError
 
-_LEAST_BODY, _BODY_PER_TOKEN = 1 << 20, 64  # bytes
+_LEAST_BODY = 1 << 20
+_BODY_PER_TOKEN = 64  # bytes
 _MOST_WAITING = 256
 _GRACE = 10  # seconds for open connections to close
 _STOPPING = 503, "the server is stopping. Try again later."  # or the client left

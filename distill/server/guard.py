@@ -1,4 +1,4 @@
-"""Refusals that need no model: a wrong key, and a body that is too large."""
+"""Refuses a wrong key or a body that is too large, neither of which needs the model."""
 
 import hmac
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from distill.util.progress import printable
 
 
 def error_body(status: int, message: str) -> dict[str, Any]:
-    """In OpenAI's form."""
+    """Puts an error in OpenAI's form."""
     kind = "authentication" if status == 401 else "invalid_request" if status < 500 else "server"
     return {"error": {"message": printable(message), "type": f"{kind}_error", "code": status}}
 

@@ -1,4 +1,4 @@
-"""What a request may hold, and the arguments that it becomes. Unknown fields are ignored."""
+"""Says what a request may hold, and turns it into arguments. Unknown fields are ignored."""
 
 import json
 from typing import Annotated, Any, Literal

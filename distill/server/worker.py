@@ -1,4 +1,4 @@
-"""The one thread that uses the model. Requests wait for it in order."""
+"""One thread uses the model, and requests wait for it in order."""
 
 import asyncio
 import threading
@@ -15,8 +15,12 @@ Part = dict[str, Any]  # a whole reply, or a chunk of a streamed one
 
 class Worker:
     def __init__(self, llama: Llama, name: str, seed: int | None) -> None:
-        self.name, self.context, self.waiting = name, llama.n_ctx(), 0
-        self._llama, self._draft_max, self._closing = llama, llama.draft_max, False
+        self.name = name
+        self.context = llama.n_ctx()
+        self.waiting = 0
+        self._llama = llama
+        self._draft_max = llama.draft_max
+        self._closing = False
         self._seed = -1 if seed is None else seed
         self._thread = ThreadPoolExecutor(1, "decoder")
 
@@ -24,7 +28,8 @@ class Worker:
         self, request: Request, hang_up: Callable[[], Awaitable[None]]
     ) -> AsyncIterator[Part]:
         """Raises `Interrupted` once `hang_up` has returned, which also stops the work."""
-        loop, gone = asyncio.get_running_loop(), threading.Event()
+        loop = asyncio.get_running_loop()
+        gone = threading.Event()
         parts: asyncio.Queue[Part | None] = asyncio.Queue()
 
         def work() -> None:
@@ -59,7 +64,8 @@ class Worker:
         self._thread.shutdown(cancel_futures=True)
 
     def _parts(self, request: Request) -> Iterator[Part]:
-        llama, asked = self._llama, request.draft_max
+        llama = self._llama
+        asked = request.draft_max
         llama.draft_max = self._draft_max if asked is None else None if asked == "auto" else asked
         create: Any = llama.create_chat_completion if isinstance(request, Chat) else llama
         seed = self._seed if request.seed is None else request.seed
@@ -75,6 +81,7 @@ class Worker:
 
 
 def _usage(timings: dict[str, float]) -> Part:
-    prompt, answer = timings["cache_n"] + timings["prompt_n"], timings["predicted_n"]
+    prompt = timings["cache_n"] + timings["prompt_n"]
+    answer = timings["predicted_n"]
     counts = {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
     return {"usage": counts}

@@ -1,4 +1,4 @@
-"""Samples as padded batches, in an order that depends only on the seed."""
+"""Makes padded batches of samples, in an order that depends only on the seed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Batch:
         least: Role = Role.ASKED,
         positions: np.ndarray | None = None,
     ) -> "Batch":
-        """Of every position, or of these, which may lie beyond the end."""
+        """Takes every position, or only these, which may lie beyond the end."""
         positions = np.arange(max(map(len, samples))) if positions is None else positions
         rows = np.zeros((len(samples), len(positions)), ROW)
         for row, sample in zip(rows, samples, strict=True):
@@ -44,7 +44,7 @@ class Batch:
 
 
 def grouped(samples: list[Sample], tokens: int) -> list[list[Sample]]:
-    """Groups of about `tokens`, each of like lengths."""
+    """Makes groups of about `tokens`, each of like lengths."""
     groups: list[list[Sample]] = [[]]
     for sample in sorted(samples, key=len):
         if sum(map(len, groups[-1])) + len(sample) / 2 > tokens and groups[-1]:

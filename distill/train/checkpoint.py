@@ -1,4 +1,4 @@
-"""Everything that training needs to go on, in a file for each worker."""
+"""A checkpoint holds everything that training needs to go on, in a file for each worker."""
 
 import json
 import shutil
@@ -59,7 +59,7 @@ def save(path: Path, state: TrainState, groups: Groups, sharded: set[str]) -> No
 
 
 def load(path: Path, sharded: set[str]) -> tuple[TrainState, Groups]:
-    """This worker's share, however many wrote it."""
+    """Loads this worker's share, however many workers wrote it."""
     groups: Groups = {}
     record, files = _opened(path)
     parts = [(file, {*file.keys()}) for file in files]
@@ -116,7 +116,7 @@ def _save(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> N
 
 
 def format_of(path: Path) -> int | None:
-    """None if there is no sound checkpoint."""
+    """Gives None if there is no sound checkpoint."""
     with suppress(SafetensorError, FileNotFoundError):
         return json.loads(safe_open(path, "pt").metadata()["draftsmith"])["format"]
     return None
@@ -132,7 +132,7 @@ def _is_among(key: str, weights: set[str]) -> bool:
 
 
 def save_student(source: Path, folder: Path, changed: dict[str, Tensor]) -> None:
-    """A copy of `source` with new values for those of these tensors that it has."""
+    """Copies `source`, with new values for those of these tensors that it has."""
     with atomic(folder) as scratch:
         shutil.copytree(source, scratch, ignore=shutil.ignore_patterns(_WEIGHTS))
         stored = load_file(source / _WEIGHTS)

@@ -1,4 +1,4 @@
-"""Losses against the teacher's top tokens, a few rows of logits at a time."""
+"""Computes losses against the teacher's top tokens, a few rows of logits at a time."""
 
 import math
 from collections.abc import Callable
@@ -10,14 +10,15 @@ from torch import Tensor
 
 _MOST_LOGITS = 1 << 22  # held at once
 _SAMPLED = 2048
-_POWER, _TEMPERATURE = 0.25, 0.7
+_POWER = 0.25
+_TEMPERATURE = 0.7
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The part of the head that a batch is scored on."""
+    """Holds the part of the head that a batch is scored on."""
 
     head: Tensor  # [columns, width]
     log_weight: Tensor  # [columns]: how many tokens each stands for
@@ -29,7 +30,7 @@ def all_columns(head: Tensor, top: Tensor) -> Columns:
 
 
 def sampled_columns(head: Tensor, top: Tensor, rng: np.random.Generator) -> Columns:
-    """Every token that the teacher ranks anywhere in the batch, and a weighted draw of the rest.
+    """Takes every token that the teacher ranks in the batch, and a weighted draw of the rest.
 
     The full head would be most of a small student's cost.
     """
@@ -48,8 +49,9 @@ def _logprobs_at(top: Tensor, logits: Tensor) -> Tensor:
 
 
 def kl_loss(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
-    """KL by row from the `teacher` log-probabilities; tokens outside `top` are one outcome."""
-    student, wanted = _logprobs_at(top, logits), teacher.exp() * (top >= 0)
+    """Gives each row's KL from the `teacher` log-probabilities. The tail counts as one outcome."""
+    student = _logprobs_at(top, logits)
+    wanted = teacher.exp() * (top >= 0)
     tail = (1 - teacher.exp().sum(1)).clamp_min(0)
     student_tail = 1 - (student.exp() * (top >= 0)).sum(1)
     in_top = torch.xlogy(wanted, wanted) - wanted * student
@@ -57,7 +59,7 @@ def kl_loss(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
 
 
 def generalised_cross_entropy(logits: Tensor, top: Tensor, teacher: Tensor) -> Tensor:
-    """Generalised cross-entropy by row (arXiv 1805.07836), to a sharpened teacher.
+    """Gives each row's generalised cross-entropy (arXiv 1805.07836) to a sharpened teacher.
 
     KL spends a weak student on tokens that it will never get right; this gives up on those.
     """
@@ -69,9 +71,11 @@ def generalised_cross_entropy(logits: Tensor, top: Tensor, teacher: Tensor) -> T
 def loss_and_gradient(
     loss: Loss, hidden: Tensor, columns: Columns, teacher: Tensor, dtype: torch.dtype
 ) -> tuple[float, Tensor]:
-    """The mean loss, and its gradient for `hidden` [rows, width]. The head is frozen."""
-    head, step = columns.head.to(dtype), max(_MOST_LOGITS // len(columns.head), 16)
-    total, gradients = hidden.new_zeros(()), []
+    """Gives the mean loss, and its gradient for `hidden` [rows, width]. The head is frozen."""
+    head = columns.head.to(dtype)
+    step = max(_MOST_LOGITS // len(columns.head), 16)
+    total = hidden.new_zeros(())
+    gradients = []
     for part, top, wanted in zip(
         *(x.split(step) for x in (hidden, columns.top, teacher)), strict=True
     ):

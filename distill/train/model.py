@@ -1,4 +1,4 @@
-"""A transformers model, set up for distillation."""
+"""Distils a transformers model."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,8 +29,11 @@ class ModelLearner:
     def __init__(self, folder: Path, device: torch.device, frozen_layers: int = 0) -> None:
         logging.disable_progress_bar()
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        self.model, self.device, self.dtype = model, device, compute_dtype(device)
-        self._source, self.batch_tokens = folder, 700 if is_cpu(device) else 4096
+        self.model = model
+        self.device = device
+        self.dtype = compute_dtype(device)
+        self._source = folder
+        self.batch_tokens = 700 if is_cpu(device) else 4096
         for module in model.modules():
             if isinstance(module, nn.Embedding):
                 module.requires_grad_(False)
@@ -57,7 +60,7 @@ class ModelLearner:
         }
 
     def hidden(self, batch: Batch) -> Tensor:
-        """[has_loss positions, width], as the head reads them."""
+        """Gives what the head reads at the positions that take a loss, as [positions, width]."""
         with autocast(self.device, self.dtype):
             output = self.model.base_model(batch.tokens, use_cache=False)
         hidden: Tensor = output.last_hidden_state[batch.has_loss].float()
@@ -71,13 +74,16 @@ class ModelLearner:
     ) -> tuple[float, float]:
         length = min(-(-max(map(len, samples)) // _TILE) * _TILE, self.context)
         batch = Batch.of(samples, self.device, positions=np.arange(length))
-        hidden, columns = self.hidden(batch), sampled_columns(self.head, batch.top, rng)
+        hidden = self.hidden(batch)
+        columns = sampled_columns(self.head, batch.top, rng)
         value, gradient = loss_and_gradient(loss, hidden, columns, batch.logprob, self.dtype)
         hidden.backward(gradient)
         for name in self.sharded:  # FSDP leaves the team's mean on its own view of the weight
-            weight, part = self._weights[name], self.trained[name]
+            weight = self._weights[name]
+            part = self.trained[name]
             assert weight.grad is not None
-            new, weight.grad = sharding.own_part(weight.grad), None
+            new = sharding.own_part(weight.grad)
+            weight.grad = None
             part.grad = new if part.grad is None else part.grad.add_(new)
         weights = sum(weight.numel() for weight in self._weights.values())
         return value, 6 * weights * sum(map(len, samples)) + 4 * columns.head.numel() * len(hidden)

@@ -1,4 +1,4 @@
-"""Adam for students that start from a teacher's weights, and Muon for fresh heads."""
+"""Adam trains students that start from a teacher's weights, and Muon trains fresh heads."""
 
 import re
 from math import gcd
@@ -10,13 +10,14 @@ from torch import Tensor
 _FIRST_LAYER_SHARE = 0.1  # all later layers depend on the early ones, so those move least
 _VECTOR_FACTOR = 3.0
 _MOMENTUM = 0.9
-_QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
+_QUINTIC = (3.4445, -4.775, 2.0315)
+_ITERATIONS = 5
 _BLOCK = 512
 
 
 class Optimiser(Protocol):
     def step(self, rate: float) -> None:
-        """Also clears the gradients."""
+        """Updates the weights, and clears the gradients."""
 
     def state(self) -> dict[str, Tensor]: ...
 
@@ -24,13 +25,14 @@ class Optimiser(Protocol):
 
 
 class Muon:
-    """Momentum with its singular values levelled (Jordan et al., 2024), scaled like Adam's step.
+    """Steps along orthogonalised momentum (Jordan et al., 2024), scaled like Adam's step.
 
     torch's own insists on bfloat16, which most CPUs only emulate.
     """
 
     def __init__(self, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
-        self._weights, self._dtype = weights, dtype
+        self._weights = weights
+        self._dtype = dtype
         self._momenta = {name: torch.zeros_like(weight) for name, weight in weights.items()}
 
     @torch.no_grad()
@@ -51,14 +53,15 @@ class Muon:
 
 
 def _newton_schulz(matrix: Tensor) -> Tensor:
-    """Newton-Schulz iteration toward orthogonality, in blocks, which costs under half as much."""
+    """Iterates toward an orthogonal matrix in blocks, which costs under half as much."""
     if matrix.shape[0] >= matrix.shape[1]:
         return _newton_schulz_rows(matrix.T.contiguous()).T
     return _newton_schulz_rows(matrix)
 
 
 def _newton_schulz_rows(matrix: Tensor) -> Tensor:
-    blocks, (a, b, c) = matrix.unflatten(0, (-1, gcd(len(matrix), _BLOCK))), _QUINTIC
+    blocks = matrix.unflatten(0, (-1, gcd(len(matrix), _BLOCK)))
+    (a, b, c) = _QUINTIC
     blocks = blocks / blocks.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
     for _ in range(_ITERATIONS):
         gram = blocks @ blocks.mT
@@ -73,7 +76,8 @@ class RelativeAdam:
     """
 
     def __init__(self, weights: dict[str, Tensor], scales: dict[str, Tensor]) -> None:
-        self._weights, self._scales = weights, scales
+        self._weights = weights
+        self._scales = scales
         self._steps = {name: torch.zeros_like(weight) for name, weight in weights.items()}
         # At a rate and a decay of 1, torch's fused kernel leaves just Adam's step in `_steps`.
         self._adam = torch.optim.AdamW(
@@ -83,7 +87,8 @@ class RelativeAdam:
     @torch.no_grad()
     def step(self, rate: float) -> None:
         for name, weight in self._weights.items():
-            self._steps[name].grad, weight.grad = weight.grad, None
+            self._steps[name].grad = weight.grad
+            weight.grad = None
         self._adam.step()
         self._adam.zero_grad()
         for name, weight in self._weights.items():
@@ -104,7 +109,7 @@ class RelativeAdam:
 
 
 def step_scale(name: str, weight: Tensor, layers: int) -> Tensor:
-    """For each row."""
+    """Gives the size of a step for each row."""
     layer = re.search(r"\.(\d+)\.", name)
     depth = _FIRST_LAYER_SHARE ** (1 - int(layer[1]) / (layers - 1)) if layer and layers > 1 else 1
     if weight.dim() > 1:

@@ -1,4 +1,4 @@
-"""Spreads a transformers model over the team with FSDP2. The model knows nothing of it."""
+"""Shards a transformers model over the workers with FSDP2. The model knows nothing of it."""
 
 from typing import Any
 
@@ -23,7 +23,8 @@ def recompute_activations(model: Any) -> None:
 
 def shard(body: nn.Module, device: torch.device) -> None:
     """The blocks are sharded. The frozen tables and the last norm stay whole in every worker."""
-    mesh, blocks = init_device_mesh(device.type, (distributed.world_size(),)), blocks_of(body)
+    mesh = init_device_mesh(device.type, (distributed.world_size(),))
+    blocks = blocks_of(body)
     for block in blocks:
         fully_shard(block, mesh=mesh)
     fully_shard(body, mesh=mesh, ignored_params={*body.parameters()} - {*blocks.parameters()})
@@ -34,7 +35,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def own_part(tensor: Tensor) -> Tensor:
-    """Shares its memory."""
+    """Gives this worker's shard, which shares the tensor's memory."""
     return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
 
 

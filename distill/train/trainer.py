@@ -1,4 +1,4 @@
-"""The training loop."""
+"""This is the training loop."""
 
 import math
 import time
@@ -24,7 +24,8 @@ from distill.util.budget import Allowance
 from distill.util.progress import note, progress
 from distill.util.units import show_count
 
-_FEWEST_STEPS, _LEAST_BATCH = 32, 700
+_FEWEST_STEPS = 32
+_LEAST_BATCH = 700
 _CHECKS = 5
 _MOST_SECONDS_UNSAVED = 600
 
@@ -43,7 +44,7 @@ class Learner(Protocol):
         """Adds to the gradients on `trained`. Returns the loss, and the FLOPs that it took."""
 
     def predictions(self, samples: list[Sample]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """On answers: logits, the columns of the teacher's top tokens, and its log-probs."""
+        """Yields answers' logits, the columns of the teacher's top tokens, and its log-probs."""
 
     def save(self, folder: Path) -> None: ...
 
@@ -59,7 +60,10 @@ class Trainer:
         seed: int,
         accumulate: int | None = None,
     ) -> None:
-        self._learner, self._samples, self._held_out, self._seed = learner, samples, held_out, seed
+        self._learner = learner
+        self._samples = samples
+        self._held_out = held_out
+        self._seed = seed
         self._optimiser = learner.optimiser()
         self._state = TrainState(accumulate or distributed.world_size())
         self._best: dict[str, torch.Tensor] = {}
@@ -70,7 +74,8 @@ class Trainer:
             self._restore(saved)
         else:
             self._check()
-        state, checked = self._state, time.monotonic()
+        state = self._state
+        checked = time.monotonic()
         already = state.done
         far = recipe.is_far(state.curve[0]["kl"])
         loss = generalised_cross_entropy if far else kl_loss
@@ -86,7 +91,8 @@ class Trainer:
                 if not self._step(list(islice(batches, state.accumulate)), loss, rate):
                     note("warning: the loss is no longer finite. Keeping the best weights so far.")
                     break
-                before, done = state.done, min(allowance.used(state.tokens, already), 1)
+                before = state.done
+                done = min(allowance.used(state.tokens, already), 1)
                 overdue = time.monotonic() - checked > _MOST_SECONDS_UNSAVED
                 state.done, overdue = distributed.broadcast((done, overdue))  # their clocks differ
                 if int(state.done * _CHECKS) > int(before * _CHECKS) or overdue:
@@ -113,7 +119,9 @@ class Trainer:
         return min(self._learner.batch_tokens, max(short, _LEAST_BATCH))
 
     def _step(self, batches: list[list[Sample]], loss: Loss, rate: float) -> bool:
-        began, state, learner = time.monotonic(), self._state, self._learner
+        began = time.monotonic()
+        state = self._state
+        learner = self._learner
         value, flops = np.sum(distributed.all_gather(self._learn_own(batches, loss)), 0).tolist()
         if not math.isfinite(value):
             return False
@@ -132,8 +140,9 @@ class Trainer:
         return True
 
     def _learn_own(self, batches: list[list[Sample]], loss: Loss) -> np.ndarray:
-        """The sums of loss and FLOPs over this worker's share of a step."""
-        sums, first = np.zeros(2), self._state.step * len(batches)
+        """Sums the loss and the FLOPs over this worker's share of a step."""
+        sums = np.zeros(2)
+        first = self._state.step * len(batches)
         for turn in range(0, len(batches), distributed.world_size()):
             rng = np.random.default_rng([self._seed, first + (number := turn + distributed.rank())])
             if number < len(batches):
@@ -145,7 +154,9 @@ class Trainer:
     @torch.no_grad()
     def _check(self) -> None:
         """Scores the held-out answers, and keeps the weights if they are the best yet."""
-        learner, agreed, losses = self._learner, [], []
+        learner = self._learner
+        agreed = []
+        losses = []
         for samples in grouped(self._held_out, self._batch_tokens):
             for logits, top, logprob in learner.predictions(samples):
                 agreed.append(logits.argmax(1) == top[:, 0])
@@ -174,5 +185,6 @@ class Trainer:
         self._best = {name: weight.clone() for name, weight in groups["best"].items()}
 
     def _status(self) -> str:
-        tokens, agreement = self._state.tokens, self._state.curve[-1]["agreement"]
+        tokens = self._state.tokens
+        agreement = self._state.curve[-1]["agreement"]
         return f"{show_count(tokens)} tokens, held-out agreement {agreement:.3f}"

@@ -1,4 +1,4 @@
-"""How much a stage may spend."""
+"""Says how much a stage may spend."""
 
 import time
 from collections.abc import Callable
@@ -8,13 +8,13 @@ _MEASURING_STEPS = 4000
 
 
 def measuring_seconds(budget: float, step: float) -> float:
-    """Kept for export and eval, by the seconds of the target's `step`. A verdict needs prompts."""
+    """Reserves time for export and eval. A slower `step` needs more, to fit enough prompts in."""
     return max(0.1 * budget, min(0.25 * budget, max(150, _MEASURING_STEPS * step)))
 
 
 @dataclass
 class Allowance:
-    """Tokens if given, which makes a stage repeatable; otherwise seconds from now."""
+    """Allows `tokens` if they are given, which makes a stage repeatable, or else `seconds`."""
 
     seconds: float = 0
     tokens: int | None = None
@@ -26,7 +26,7 @@ class Allowance:
         return time.monotonic() - self.began
 
     def used(self, tokens: int, already: float = 0) -> float:
-        """The share used. A resumed stage spreads its seconds over what `already` leaves."""
+        """Gives the share used. A resumed stage spreads its seconds over what `already` leaves."""
         if self.tokens is not None:
             return tokens / max(self.tokens, 1)
         return already + (1 - already) * self.elapsed / max(self.seconds, 1e-3)

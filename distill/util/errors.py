@@ -1,4 +1,4 @@
-"""The one exception that users are meant to see."""
+"""Users are meant to see these exceptions, and no others."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -9,7 +9,7 @@ class DistillError(Exception):
 
 
 class BadValue(DistillError, ValueError):
-    """Where code written for llama-cpp-python catches ValueError."""
+    """This is raised where code that was written for llama-cpp-python catches ValueError."""
 
 
 class Damaged(DistillError):
@@ -17,7 +17,7 @@ class Damaged(DistillError):
 
 
 class Unsupported(DistillError):
-    """A model that llama.cpp may run, but that we can't take apart."""
+    """llama.cpp may run this model, but we can't take it apart."""
 
 
 class WrongTarget(DistillError):

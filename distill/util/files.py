@@ -1,4 +1,4 @@
-"""Writing that either completes or leaves the old state alone."""
+"""A write here either completes or leaves the old state alone."""
 
 import hashlib
 import json
@@ -76,7 +76,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def require_fetched(path: Path) -> None:
-    """For a file that can't be read: says so if it only stands for one."""
+    """Raises if a file that could not be read is only a Git LFS pointer."""
     with path.open("rb") as file:
         if file.read(24).startswith(b"version https://git-lfs"):
             raise DistillError(f"{path} is a Git LFS pointer. Fetch the real file: git lfs pull")

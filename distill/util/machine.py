@@ -1,4 +1,4 @@
-"""What this machine has."""
+"""Finds what this machine has."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ def under_torchrun() -> bool:
 
 
 def cores() -> int:
-    """Physical cores that this process may use: hyperthreads slow matrix kernels down."""
+    """Counts the physical cores that we may use. Hyperthreads slow matrix kernels down."""
     physical = psutil.cpu_count(logical=False) or 1
     if hasattr(os, "sched_getaffinity"):
         return min(physical, len(os.sched_getaffinity(0)))
@@ -70,7 +70,7 @@ def release_memory() -> None:
 
 
 class StealMeter:
-    """The share of CPU time that a virtual machine's host took since this was made."""
+    """Measures the share of CPU time that a virtual machine's host took since this was made."""
 
     def __init__(self) -> None:
         self._start = psutil.cpu_times()

@@ -1,4 +1,4 @@
-"""Notes and progress, on stderr."""
+"""Shows notes and progress on stderr."""
 
 import re
 import time
@@ -17,7 +17,7 @@ _LOG_INTERVAL = 30.0
 
 
 def printable(text: str) -> str:
-    """Users' text with its control characters disarmed."""
+    """Disarms the control characters in users' text."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
 
 
@@ -36,7 +36,7 @@ def silenced() -> Iterator[None]:
 
 @contextmanager
 def progress(title: str) -> Iterator[Advance]:
-    """A bar with a time estimate on a terminal; a line now and then in a log."""
+    """Shows a bar with a time estimate on a terminal, and a line now and then in a log."""
     began = logged = time.monotonic()
     first: tuple[float, float] | None = None  # a resumed job does not start from zero
     text = TextColumn("{task.description}", markup=False)
@@ -49,7 +49,9 @@ def progress(title: str) -> Iterator[Advance]:
 
         def advance(done: float, detail: str) -> None:
             nonlocal first, logged, state
-            now, done, state = time.monotonic(), min(done, 1), printable(detail)
+            now = time.monotonic()
+            done = min(done, 1)
+            state = printable(detail)
             first = first or (now, done)
             line = f"{done:4.0%} {state}"
             if done > first[1]:

@@ -1,4 +1,4 @@
-"""Choices that go by timings, kept so that a run sized by tokens repeats on this machine."""
+"""Remembers choices that go by timings, so that a run sized by tokens repeats on this machine."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ FORMAT = 1
 
 
 def remembered(question: Any, options: Sequence[str], choose: Callable[[], int]) -> int:
-    """Which of the `options` was chosen the first time that this `question` came up."""
+    """Says which of the `options` was chosen the first time that this `question` came up."""
     path = cache_home() / "choices" / f"{digest(machine.describe(), question, options)}.json"
     with suppress(OSError, DistillError, KeyError, ValueError):
         if (stored := read_json(path))["format"] == FORMAT:

@@ -4,6 +4,6 @@ from collections.abc import Sequence
 
 
 def shared_prefix(sequences: Sequence[Sequence[int]]) -> int:
-    """How many tokens at the start are the same in all."""
+    """Counts the tokens at the start that are the same in all."""
     columns = enumerate(zip(*sequences, strict=False))
     return next((i for i, column in columns if len(set(column)) > 1), min(map(len, sequences)))

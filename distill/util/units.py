@@ -1,4 +1,4 @@
-"""Sizes, counts and durations as people write them."""
+"""Reads and shows sizes, counts and durations as people write them."""
 
 import re
 
@@ -16,7 +16,7 @@ def _parse(text: str | float, units: dict[str, float], what: str, examples: str)
 
 
 def parse_size(text: str | int, whole: int) -> int:
-    """A parameter count; a percentage is taken of `whole`."""
+    """Reads a parameter count. A percentage is taken of `whole`."""
     return round(_parse(text, {**_COUNTS, "%": whole / 100}, "size", "7b, 135M or 25%"))
 
 

@@ -1,4 +1,4 @@
-"""A run's model card, in the hub's form."""
+"""Writes a run's model card, in the hub's form."""
 
 import json
 import re
@@ -18,7 +18,8 @@ def write_card(path: Path, report: Report, licence: str | None) -> None:
         note(f"{path} is not as we wrote it, so it is left alone.")
         return
     assert report.run
-    name, own = report.run.name, report.drafts[0]
+    name = report.run.name
+    own = report.drafts[0]
     header = {
         "base_model": hub_id(name),
         "license": licence,

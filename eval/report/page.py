@@ -1,4 +1,4 @@
-"""The report as one HTML file that needs nothing else."""
+"""Writes the report as one HTML file that needs nothing else."""
 
 from importlib.resources import files
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A plan's tables as rows of text."""
+"""Gives a plan's tables as rows of text."""
 
 from distill.eval.report.tables import Rows
 from distill.formats.plan import Plan, RunPrediction, StageNeeds

@@ -1,11 +1,15 @@
-"""Geometry for the report's SVG plots. The page's template draws it, and escapes the labels."""
+"""Lays out the report's SVG plots. The page's template draws them, and escapes the labels."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-WIDTH, HEIGHT = 520, 250
-LEFT, RIGHT, TOP, BOTTOM = 48, 505, 12, 208
+WIDTH = 520
+HEIGHT = 250
+LEFT = 48
+RIGHT = 505
+TOP = 12
+BOTTOM = 208
 
 Points = Sequence[tuple[float, float]]
 

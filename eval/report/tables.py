@@ -1,4 +1,4 @@
-"""The report's tables as rows of text, for the terminal and the page alike."""
+"""Gives the report's tables as rows of text, for the terminal and the page alike."""
 
 from distill.formats.record import ShapeSummary
 from distill.formats.report import BreakEven, Report
@@ -45,7 +45,8 @@ def categories_table(report: Report) -> Rows:
 
 
 def conditions(report: Report) -> str:
-    machine, plain = report.machine, report.plain
+    machine = report.machine
+    plain = report.plain
     sampling = f"temperature {report.temperature:g}" if report.temperature else "greedy"
     offload = f", GPU layers {machine.gpu_layers}" if machine.gpu_layers else ""
     bound = ""
@@ -71,7 +72,7 @@ def shape_line(shape: ShapeSummary) -> str:
 
 
 def run_card(report: Report) -> Rows:
-    """How the run's draft was made, as label and value."""
+    """Says how the run's draft was made, as label and value."""
     run = report.run
     assert run and run.stages.generate and run.stages.train and run.stages.export
     text = run.stages.generate

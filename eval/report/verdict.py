@@ -1,4 +1,4 @@
-"""What a report comes to, in words and in commands to paste."""
+"""Says what a report comes to, in words and in commands to paste."""
 
 import shlex
 from pathlib import Path
@@ -7,7 +7,8 @@ from distill.formats.report import DraftReport, Report
 from distill.methods import heads
 from distill.methods.drafting import LOOKUP, SELF, TRANSLATED, Source, spec_type
 
-_LITTLE_USE, _PROMISING = 0.25, 1.15
+_LITTLE_USE = 0.25
+_PROMISING = 1.15
 _ONLY_OURS = {
     SELF: "skips layers of the target, which stock llama.cpp can't do.",
     TRANSLATED: "has another vocabulary, and was translated through text. Stock llama.cpp needs "
@@ -16,7 +17,8 @@ _ONLY_OURS = {
 
 
 def verdict(report: Report) -> str:
-    drafts, plain = report.drafts, report.plain.tokens_per_second
+    drafts = report.drafts
+    plain = report.plain.tokens_per_second
     draft = max(drafts, key=lambda d: (d.name == report.best, d.speedup))
     low, high = draft.speedup_ci95
     figure = f"{draft.speedup:.2f}x (95% interval {low:.2f} to {high:.2f})"
@@ -68,14 +70,14 @@ def cautions(report: Report) -> list[str]:
 
 
 def worth_running(report: Report) -> list[DraftReport]:
-    """The first draft, which is a run's own, and the best."""
+    """Picks the first draft, which is a run's own, and the best."""
     return [d for i, d in enumerate(report.drafts) if i == 0 or d.name == report.best]
 
 
 def commands(
     target: Path, draft: Source, kind: str, fixed: int | None, length: int
 ) -> dict[str, str]:
-    """How to run a draft. llama-server needs a `length` even if none is `fixed`."""
+    """Says how to run a draft. llama-server needs a `length` even if none is `fixed`."""
     ours: list[object] = ["distill", "serve", "--target", target, "--draft", draft]
     found = {"draftsmith": ours + (["--draft-max", fixed] if fixed else [])}
     if spec := spec_type(kind):

@@ -1,1 +1,1 @@
-"""Users' data in any container, as a stream of rows."""
+"""Reads users' data from any container, as a stream of rows."""

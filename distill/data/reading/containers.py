@@ -1,4 +1,4 @@
-"""From a file, a folder or a hub data set to its rows."""
+"""Finds the rows of a file, a folder or a hub data set."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,8 @@ from distill.data.reading.table_rows import table_rows
 from distill.data.reading.text import NotText, lines, opened
 from distill.util.errors import DistillError, require_extra
 
-_JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+_JSON = (".json", ".jsonl", ".ndjson")
+_TABLES = (".csv", ".tsv")
 _STRUCTURED = (*_JSON, *_TABLES, ".parquet")
 _HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]*))?(?::([\w.-]+))?")
 _PASSAGE = 2000  # characters of a document
@@ -45,7 +46,8 @@ def _file_rows(path: Path, skipped: Skipped) -> Iterator[Row]:
             yield from _dataset_rows(str(path), None, "parquet", data_files=_literal(path))
             return
     with opened(path) as text:
-        suffix, start = _suffix(path), text.read(4096).lstrip()[:1]
+        suffix = _suffix(path)
+        start = text.read(4096).lstrip()[:1]
     with opened(path) as text:
         if suffix in _TABLES:
             yield from table_rows(lines(text, path), path, skipped)

@@ -1,4 +1,4 @@
-"""JSON Lines or a JSON array, a value at a time."""
+"""Reads JSON Lines or a JSON array, a value at a time."""
 
 import json
 import re
@@ -16,23 +16,33 @@ _DECODER = json.JSONDecoder()
 
 
 def json_rows(text: TextIO, path: Path, skipped: Skipped) -> Iterator[Row]:
-    buffer, at, line, ended, inside = "", 0, 1, False, False
+    buffer = ""
+    at = 0
+    line = 1
+    ended = False
+    inside = False
     while True:
         gap: Any = _BETWEEN.match(buffer, at)
-        at, line, inside = gap.end(), line + gap[0].count("\n"), inside and "]" not in gap[0]
+        at = gap.end()
+        line = line + gap[0].count("\n")
+        inside = inside and "]" not in gap[0]
         place = f"{path}, line {line}"
         if not inside and buffer.startswith("[", at):
-            at, inside = at + 1, True
+            at = at + 1
+            inside = True
         elif found := _value(buffer, at, path, line):
             if found[1] - at > LONGEST_ROW:
                 raise too_long(place)
             yield Row(place, found[0])
-            at, line = found[1], line + buffer.count("\n", at, found[1])
+            line += buffer.count("\n", at, found[1])
+            at = found[1]
         elif len(buffer) - at > LONGEST_ROW:
             raise too_long(place)
         elif not ended:
             more = text.read(max(_CHUNK, len(buffer) - at))
-            buffer, at, ended = buffer[at:] + more, 0, not more
+            buffer = buffer[at:] + more
+            at = 0
+            ended = not more
         else:
             if at < len(buffer) or inside:
                 skipped.add("cut short", place)
@@ -40,13 +50,14 @@ def json_rows(text: TextIO, path: Path, skipped: Skipped) -> Iterator[Row]:
 
 
 def _value(buffer: str, at: int, path: Path, line: int) -> tuple[Any, int] | None:
-    """And its end. None if the buffer ends first."""
+    """Gives a value and its end, or None if the buffer ends first."""
     try:
         value, end = _DECODER.raw_decode(buffer, at)
     except RecursionError:
         raise too_deep(f"{path}, line {line}") from None
     except ValueError as error:
-        fault, cause = getattr(error, "pos", at), getattr(error, "msg", str(error))
+        fault = getattr(error, "pos", at)
+        cause = getattr(error, "msg", str(error))
         if cause.startswith("Unterminated") or len(buffer.rstrip()) - fault < _LONGEST_TOKEN:
             return None
         line += buffer.count("\n", at, fault)

@@ -1,4 +1,4 @@
-"""What every container gives, and the limits on it."""
+"""Every container gives rows of this form, within these limits."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""From a row, in any of the usual shapes, to a conversation that ends in a user's turn."""
+"""Turns a row, in any of the usual shapes, into a conversation that ends in a user's turn."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def fields_of(row: Any) -> dict[str, Any]:
 
 
 def conversation(fields: dict[str, Any]) -> list[dict[str, str]]:
-    """Empty if there is no prompt in it."""
+    """Gives no messages if there is no prompt in the row."""
     try:
         messages = _messages(fields)
     except (KeyError, IndexError, TypeError, AttributeError, StopIteration):

@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets and pandas save them."""
+"""Reads CSV and TSV, as spreadsheets and pandas save them."""
 
 import ast
 import csv
@@ -18,7 +18,8 @@ _LONGEST_LITERAL = 1 << 18  # Python's parser takes far more memory than JSON's
 
 
 def table_rows(lines: Iterator[str], path: Path, skipped: Skipped) -> Iterator[Row]:
-    top, last = list(islice(lines, _MOST_ABOVE + 1)), ""
+    top = list(islice(lines, _MOST_ABOVE + 1))
+    last = ""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     start, delimiter, names = _header(top, path)
 
@@ -56,7 +57,7 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _header(top: list[str], path: Path) -> tuple[int, str, list[str]]:
-    """The first of the widest lines that name a known column."""
+    """Finds the first of the widest lines that name a known column."""
     readings = [
         (number, delimiter, _names(cells))
         for number, line in enumerate(top)

@@ -1,4 +1,4 @@
-"""Bytes as text, however they were saved."""
+"""Reads bytes as text, however they were saved."""
 
 import codecs
 import gzip

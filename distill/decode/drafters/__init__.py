@@ -1,4 +1,4 @@
-"""Whatever can guess the target's next token: one file for each kind."""
+"""A drafter guesses the target's next token. A head's drafter is in its method's folder."""
 
 from typing import Protocol, runtime_checkable
 
@@ -17,18 +17,18 @@ class Drafter(Protocol):
         """Takes in a prompt, so that its cost can be told apart from drafting's."""
 
     def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
-        """At the token after `context`."""
+        """Guesses the token after `context`."""
 
     def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
-        """[rows, vocabulary]: its distribution after each of the last `rows` tokens."""
+        """Gives its distribution after each of the last `rows` tokens, as [rows, vocabulary]."""
 
 
 @runtime_checkable
 class NeuralDrafter(Drafter, Protocol):
-    """One whose guesses and reading take time."""
+    """This drafter's guesses and reading take time."""
 
     def backlog(self, context: list[int]) -> int:
-        """How many tokens it must read before it can guess."""
+        """Says how many tokens it must read before it can guess."""
 
     def skip_to_last(self, context: list[int], last: int) -> None:
         """Goes on from the `last` tokens, if that is less to read."""

@@ -1,4 +1,4 @@
-"""A model with another vocabulary than the target's."""
+"""Drafts with a model that has another vocabulary than the target's."""
 
 from collections import defaultdict
 
@@ -20,8 +20,11 @@ class ForeignDrafter:
     """
 
     def __init__(self, model: ModelDrafter, target: TokenBytes, draft: TokenBytes) -> None:
-        self._model, self._draft, self._vocab = model, draft, len(target.pieces)
-        self._translation, self._settled = Translation(target, draft), 0
+        self._model = model
+        self._draft = draft
+        self._vocab = len(target.pieces)
+        self._translation = Translation(target, draft)
+        self._settled = 0
 
     def align(self, context: list[int], settled: int) -> None:
         self._settled = min(self._settled, settled)

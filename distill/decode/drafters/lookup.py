@@ -1,4 +1,4 @@
-"""No model: what followed the last few tokens when they were last seen."""
+"""Drafts with no model, from what followed the last few tokens when they were last seen."""
 
 from typing import NamedTuple
 
@@ -21,27 +21,33 @@ class LookupDrafter:
     """The context is kept as a string, a character a token, so searching it runs in C."""
 
     def __init__(self, target_vocab: int) -> None:
-        self._vocab, self._text = target_vocab, ""
+        self._vocab = target_vocab
+        self._text = ""
 
     def align(self, context: list[int], settled: int) -> None:
         self._text = self._text[:settled]
 
     def read(self, context: list[int]) -> None:
         # Where an image is, llama-cpp-python's context holds any numbers at all.
-        unread, vocab = context[len(self._text) :], self._vocab
+        unread = context[len(self._text) :]
+        vocab = self._vocab
         self._text += "".join([chr(token if 0 <= token < vocab else 0) for token in unread])
 
     def match(self, context: list[int]) -> Match | None:
         self.read(context)
-        text, length, end = self._text, 0, len(context) - 1
+        text = self._text
+        length = 0
+        end = len(context) - 1
         start = max(end - _WINDOW, 0)
         while length < _LONGEST and (at := text.rfind(text[-length - 1 :], start, end)) >= 0:
             length += 1
             end = at + length
         if not length:
             return None
-        ending, follower = text[-length:], text[end]
-        seen, followed = text.count(ending, start, -1), text.count(ending + follower, start)
+        ending = text[-length:]
+        follower = text[end]
+        seen = text.count(ending, start, -1)
+        followed = text.count(ending + follower, start)
         return Match(ord(follower), length, seen, followed)
 
     def guess(self, context: list[int], sampler: Sampler) -> Guess | None:

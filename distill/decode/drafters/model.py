@@ -1,4 +1,4 @@
-"""A small model with the target's vocabulary."""
+"""Drafts with a small model that has the target's vocabulary."""
 
 import numpy as np
 
@@ -13,8 +13,10 @@ class ModelDrafter:
     """Where the context is longer than its own, it skips the middle."""
 
     def __init__(self, context: Context, target_vocab: int) -> None:
-        self._context, self._vocab = context, target_vocab
-        self._opening, self._skipped = min(_OPENING, context.size // 4), 0
+        self._context = context
+        self._vocab = target_vocab
+        self._opening = min(_OPENING, context.size // 4)
+        self._skipped = 0
 
     def align(self, context: list[int], settled: int) -> None:
         if self._skipped and settled < self._opening + self._skipped:
@@ -50,8 +52,9 @@ class ModelDrafter:
         self._context.rewind(self._opening)
 
     def logits(self, context: list[int], outputs: int) -> np.ndarray:
-        """After each of the last `outputs`. Hides a small difference in vocabulary size."""
-        size, own = self._context.size, self._context.vocab_size
+        """Gives logits after each of the last `outputs`, cut to the target's vocabulary."""
+        size = self._context.size
+        own = self._context.vocab_size
         if len(context) - self._skipped > size:
             self._skip(len(context) - size * 3 // 4)
         self._context.rewind(len(context) - self._skipped - outputs)

@@ -1,4 +1,4 @@
-"""A target's tokens in a draft's vocabulary, and back, by way of their bytes."""
+"""Translates a target's tokens into a draft's vocabulary, and back, by way of their bytes."""
 
 from functools import lru_cache
 from itertools import accumulate
@@ -18,7 +18,8 @@ class Translation:
     """
 
     def __init__(self, target: TokenBytes, draft: TokenBytes) -> None:
-        self._target, self._draft = target, draft
+        self._target = target
+        self._draft = draft
         bos = draft.model.vocabulary.added_bos
         self.tokens = [] if bos is None else [bos]
         self._context: list[int] = []
@@ -27,7 +28,7 @@ class Translation:
         self.in_target = lru_cache(_REMEMBERED)(self._in_target)
 
     def follow(self, context: list[int], settled: int) -> int:
-        """Of `context`, `settled` tokens have not changed. Gives the same count for `tokens`."""
+        """Takes a context with `settled` unchanged tokens, and gives that count for `tokens`."""
         same = min(settled, len(self._context))
         same += shared_prefix([self._context[same:], context[same : len(self._context)]])
         while len(self._starts) > 1 and self._starts[-1][0] >= same:
@@ -44,7 +45,8 @@ class Translation:
 
     def _starts_word(self, at: int, length: int) -> bool:
         before, token = self._context[at - 1 : at + 1]
-        piece, control = self._target.pieces[token], self._target.control
+        piece = self._target.pieces[token]
+        control = self._target.control
         if before in control or token in control:
             return True
         if piece.startswith(b" "):
@@ -60,8 +62,9 @@ class Translation:
         return [] if own in (None, self._draft.model.vocabulary.added_bos) else [own]
 
     def _in_target(self, token: int) -> dict[int, int]:
-        """The target's tokens for one of the draft's, by the byte at which each starts."""
-        piece, target = self._draft.pieces[token], self._target
+        """Maps one of the draft's tokens to the target's, by the byte at which each starts."""
+        piece = self._draft.pieces[token]
+        target = self._target
         if token in self._draft.model.end_tokens and target.model.eos >= 0:
             return {0: target.model.eos}
         if token in self._draft.control:

@@ -1,4 +1,4 @@
-"""Whatever decides which tokens to verify in each step."""
+"""A proposer decides which tokens to verify in each step."""
 
 from distill.decode.sampling import Sampler
 from distill.decode.tree import Node
@@ -19,7 +19,7 @@ class Proposer:
         """An answer of up to `left` tokens starts. From here on, each context extends the last."""
 
     def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
-        """The root, then up to `room` drafted tokens, at depths under `left`. Parents come first.
+        """Gives the root, then up to `room` tokens at depths under `left`, parents first.
 
         A node that has a draw must be among them: leaving it out after seeing the draw would bias
         the sampling.
@@ -27,4 +27,4 @@ class Proposer:
         return [Node(context[-1])]
 
     def verified(self, nodes: list[Node], seconds: float) -> None:
-        """How long the target took over them."""
+        """Learns how long the target took to verify these nodes."""

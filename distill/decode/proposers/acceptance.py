@@ -1,4 +1,4 @@
-"""The chance that a guess is accepted, learnt from every token that the target chooses."""
+"""Learns the chance that a guess is accepted, from every token that the target chooses."""
 
 import math
 from collections.abc import Sequence
@@ -14,15 +14,17 @@ _LOOKUP = (-2.7, 1.0, 1.9, 0.35)
 _FAVOURITE = (0.35, 1.3, 0.15, 0.1), (0.1, 1.15, 0.15, 0.35)
 _DRAWN = (-0.85, 0.9, 1.15, 0.15), (-1.05, 0.7, 1.75, 0.2)
 
-_TRUST, _MOST_TRUST = 20.0, 300.0  # in a weight, as its precision: at first, and for ever
+_TRUST = 20.0
+_MOST_TRUST = 300.0  # in a weight, as its precision: at first, and for ever
 _UNRANKED = 0.02  # the confidence of a token that the model did not name
 
 
 class Logistic:
-    """Online regression by Newton steps, which soon correct an overconfident draft."""
+    """Fits a regression online by Newton steps, which soon correct an overconfident draft."""
 
     def __init__(self, weights: Sequence[float]) -> None:
-        self._weights, self._trust = list(weights), [_TRUST] * len(weights)
+        self._weights = list(weights)
+        self._trust = [_TRUST] * len(weights)
 
     def chance(self, features: Sequence[float]) -> float:
         score = sum(map(mul, self._weights, features))
@@ -30,7 +32,8 @@ class Logistic:
 
     def learn(self, features: Sequence[float], hit: bool) -> None:
         chance = self.chance(features)
-        curvature, error = chance * (1 - chance), hit - chance
+        curvature = chance * (1 - chance)
+        error = hit - chance
         for i, x in enumerate(features):
             if x:
                 self._trust[i] = min(self._trust[i] + curvature * x * x, _MOST_TRUST)
@@ -38,7 +41,7 @@ class Logistic:
 
 
 class AcceptanceModel:
-    """For one way of sampling. Each method also has `node` learn from the token that follows it."""
+    """Serves one way of sampling. Each method also learns from the token that follows `node`."""
 
     def __init__(self, drawn: bool) -> None:
         self._lookup = Logistic(_LOOKUP)
@@ -58,7 +61,8 @@ class AcceptanceModel:
 
         Lookup's token has a regression of its own, which soon learns to ignore a weak model.
         """
-        evidence, chances = sum(copied.values()), {}
+        evidence = sum(copied.values())
+        chances = {}
         for token, confidence in (dict.fromkeys(copied, _UNRANKED) | guess.confidence).items():
             view = 1, _log_odds(confidence), token == guess.token
             if token in copied:

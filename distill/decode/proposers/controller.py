@@ -25,7 +25,8 @@ _LOOKAHEAD = 3  # passes of the draft that are planned ahead
 _RUNNER_UP = 0.4  # how often the second guess is right, where the first is not
 _COPY_GOES_ON = 0.7
 _SMOOTHING = 0.015
-_TYPICAL_ANSWER, _RECENT = 200, 24  # tokens
+_TYPICAL_ANSWER = 200
+_RECENT = 24  # tokens
 
 
 class Controller(Proposer):
@@ -38,10 +39,15 @@ class Controller(Proposer):
         costs: Costs,
         branches: bool = True,
     ) -> None:
-        self.costs, self.stats = costs, DraftStats()
-        self._lookup, self._model, self.branches = lookup, model, branches
+        self.costs = costs
+        self.stats = DraftStats()
+        self._lookup = lookup
+        self._model = model
+        self.branches = branches
         self._acceptance = cache(lambda greedy, drawn: AcceptanceModel(drawn))
-        self._tokens_per_step, self._cost_per_step, self._passes = 1.0, 1.0, 0
+        self._tokens_per_step = 1.0
+        self._cost_per_step = 1.0
+        self._passes = 0
         self._prices: list[float] = []  # of verifying, in tokens, by how many are drafted
         self._start = self._settled = 0
 
@@ -52,7 +58,8 @@ class Controller(Proposer):
         self._lookup.read(prompt)
         self._set_prices(LARGEST_BATCH)
         if self._model and self._pays_to_read(self._model, prompt, left - 1):
-            began, backlog = perf_counter(), self._model.backlog(prompt)
+            began = perf_counter()
+            backlog = self._model.backlog(prompt)
             self._model.read(prompt)
             if backlog > 2:
                 self.costs.timed_draft(backlog, perf_counter() - began)
@@ -60,13 +67,13 @@ class Controller(Proposer):
     def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
         self._align(context)
         self._set_prices(room)
-        acceptance, model = (
-            self._acceptance(sampler.greedy, sampler.draws),
-            self._ready_model(context, left),
-        )
+        acceptance = self._acceptance(sampler.greedy, sampler.draws)
+        model = self._ready_model(context, left)
         root = tip = Node(context[-1])
         drafted: list[Node] = []
-        line, drawn, self._passes = [root], 0, 0
+        line = [root]
+        drawn = 0
+        self._passes = 0
         while tip.depth < (deepest := min(left, len(self._prices)) - 1) and tip.chance > _HOPELESS:
             match = self._lookup.match(context)
             chances = {match.token: acceptance.of_match(tip, match)} if match else {}
@@ -98,7 +105,7 @@ class Controller(Proposer):
 
     @property
     def _speedup(self) -> float:
-        """Tokens in the time of a plain step."""
+        """Gives tokens in the time of a plain step."""
         return max(self._tokens_per_step / self._cost_per_step, 1.0)
 
     def _align(self, context: list[int]) -> None:
@@ -112,7 +119,7 @@ class Controller(Proposer):
         self._prices = [speedup * cost for cost in self.costs.verify[: room + 1]]
 
     def _best_batch(self, required: list[Node], drafted: list[Node]) -> list[Node]:
-        """The likeliest nodes, as many as pay. No child is likelier than its parent."""
+        """Keeps the likeliest nodes, as many as pay. No child is likelier than its parent."""
         rest = sorted((n for n in drafted if n not in required), key=lambda n: -n.chance)
         nodes = required + rest
         worths = list(map(sub, accumulate(node.chance for node in nodes), self._prices))
@@ -122,18 +129,22 @@ class Controller(Proposer):
         return max(map(sub, accumulate(sorted(chances, reverse=True), initial=1), self._prices))
 
     def _gain(self, drafted: list[Node], tip: Node, copied: float, depth: int) -> float:
-        """What asking the model at `tip` should add to taking lookup's word, with its chance."""
-        known, accuracy = [node.chance for node in drafted], self.stats.accuracy
+        """Estimates what asking the model at `tip` adds to lookup's guess, of chance `copied`."""
+        known = [node.chance for node in drafted]
+        accuracy = self.stats.accuracy
         without = self._worth(
             known + [tip.chance * copied * _COPY_GOES_ON**n for n in range(min(depth, 3))]
         )
-        right, price = copied + (1 - copied) * accuracy, self._speedup * self.costs.draft
+        right = copied + (1 - copied) * accuracy
+        price = self._speedup * self.costs.draft
         spread = accuracy * (
             1 - right
         )  # A model without accuracy can't judge lookup's token either.
         gain = 0.0
         for first in (right + spread, right - spread):  # its confidence will show which
-            chances, reach, best = list(known), tip.chance, -math.inf
+            chances = list(known)
+            reach = tip.chance
+            best = -math.inf
             for passes, chance in enumerate([first, *[accuracy] * (min(depth, _LOOKAHEAD) - 1)], 1):
                 second = (1 - chance) * accuracy * _RUNNER_UP * self.branches
                 chances += (reach * chance, reach * second)
@@ -143,7 +154,7 @@ class Controller(Proposer):
         return gain
 
     def _pays_to_read(self, model: NeuralDrafter, context: list[int], left: int) -> bool:
-        """Whether the rest of the answer should repay the model's catching up."""
+        """Says whether the rest of the answer should repay the model's catching up."""
         expected = min(left, max(_TYPICAL_ANSWER, len(context) - self._start))
         steps = expected / max(self._tokens_per_step, 1 + self.stats.accuracy)
         price = self._speedup * self.costs.read * (model.backlog(context) - 1)
@@ -171,7 +182,8 @@ class Controller(Proposer):
         node: Node,
         copied: dict[int, float],
     ) -> dict[int, float]:
-        began, backlog = perf_counter(), model.backlog(context)
+        began = perf_counter()
+        backlog = model.backlog(context)
         guess = model.guess(context, sampler)
         self.costs.timed_draft(backlog, perf_counter() - began)
         self._passes += 1
@@ -179,5 +191,6 @@ class Controller(Proposer):
         node.observers.append(lambda token: self.stats.judge(token == first))
         if not guess:
             return copied
-        node.asked, node.draw = True, guess.draw
+        node.asked = True
+        node.draw = guess.draw
         return acceptance.of_guess(node, guess, copied)

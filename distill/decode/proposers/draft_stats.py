@@ -1,15 +1,18 @@
-"""How well the draft model has guessed of late, and when to give an idle one another try."""
+"""A draft that stops helping is switched off. Up to 1% of the time goes to trying it again."""
 
-_PRIOR, _PRIOR_WEIGHT = 0.7, 8.0
+_PRIOR = 0.7
+_PRIOR_WEIGHT = 8.0
 _MEMORY = 128  # guesses
 _TRIAL_SHARE = 0.01  # of the time
-_TRIAL_MISSES, _TRIAL_GUESSES = 3, 8
+_TRIAL_MISSES = 3
+_TRIAL_GUESSES = 8
 
 
 class DraftStats:
     def __init__(self) -> None:
         self.accuracy = _PRIOR  # the share of its guesses that were right
-        self._weight, self._savings = _PRIOR_WEIGHT, 0.0
+        self._weight = _PRIOR_WEIGHT
+        self._savings = 0.0
         self._misses_left = self._guesses_left = 0
 
     @property
@@ -27,10 +30,12 @@ class DraftStats:
         self._savings += _TRIAL_SHARE * cost
 
     def start_trial(self, reading: float, guessing: float) -> bool:
-        """Starts one if idle time has paid for it. Old evidence then counts for little."""
+        """Starts a trial if the idle time has paid for it. Old evidence then counts for little."""
         cost = reading + _TRIAL_MISSES * guessing
         if self._savings < cost:
             return False
-        self._savings, self._weight = 0.0, _PRIOR_WEIGHT
-        self._misses_left, self._guesses_left = _TRIAL_MISSES, _TRIAL_GUESSES
+        self._savings = 0.0
+        self._weight = _PRIOR_WEIGHT
+        self._misses_left = _TRIAL_MISSES
+        self._guesses_left = _TRIAL_GUESSES
         return True

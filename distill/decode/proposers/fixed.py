@@ -1,4 +1,4 @@
-"""A chain of one length from one drafter, as llama-server drafts."""
+"""Proposes a chain of one length from one drafter, as llama-server does."""
 
 from distill.decode.drafters import Drafter, NeuralDrafter
 from distill.decode.proposers import Proposer
@@ -8,7 +8,9 @@ from distill.decode.tree import Node
 
 class FixedLength(Proposer):
     def __init__(self, drafter: Drafter, length: int) -> None:
-        self._drafter, self._length, self._settled = drafter, length, 0
+        self._drafter = drafter
+        self._length = length
+        self._settled = 0
         self._neural = isinstance(drafter, NeuralDrafter)
 
     def begin(self, prompt: list[int], left: int, sampler: Sampler) -> None:
@@ -18,11 +20,13 @@ class FixedLength(Proposer):
 
     def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
         self._drafter.align(context, self._settled)
-        self._settled, nodes = len(context), [Node(context[-1])]
+        self._settled = len(context)
+        nodes = [Node(context[-1])]
         for _ in range(min(self._length, left - 1, room)):
             if not (guess := self._drafter.guess(context, sampler)):
                 break
-            nodes[-1].draw, nodes[-1].asked = guess.draw, self._neural
+            nodes[-1].draw = guess.draw
+            nodes[-1].asked = self._neural
             nodes.append(nodes[-1].grow(guess.token))
             context.append(guess.token)
         del context[self._settled :]

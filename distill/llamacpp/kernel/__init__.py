@@ -1,4 +1,4 @@
-"""Our CPU kernel for products and attention. It is built on first use, and is optional."""
+"""Our CPU kernel for products and attention is built on first use, and is optional."""
 
 import ctypes
 import os
@@ -35,16 +35,17 @@ _note_once = cache(note)
 
 
 class Store:
-    """A model's weights, packed for the kernel as they are first used."""
+    """Holds a model's weights, packed for the kernel as they are first used."""
 
     def __init__(self, kind: str) -> None:
-        self.kind, self.library = kind, library(kind)
+        self.kind = kind
+        self.library = library(kind)
         self.handle = _require(self.library.open_store())
         weakref.finalize(self, self.library.close_store, self.handle).atexit = False
 
 
 class Workspace:
-    """What one context needs to run on the kernel. It must outlive that context's last batch."""
+    """Holds what one context needs to run on the kernel, and must outlive its last batch."""
 
     def __init__(self, store: Store, threads: int) -> None:
         self._store = store
@@ -57,7 +58,7 @@ class Workspace:
         params.cb_eval_user_data = ctypes.c_void_p(self._handle)
 
     def take_over(self, node: Any) -> None:
-        """For a node of a graph that is ours, and not llama.cpp's."""
+        """Puts one node of a graph of our own on the kernel."""
         self._store.library.take_over(node, True, self._handle)
 
 
@@ -65,7 +66,7 @@ _stores: "weakref.WeakValueDictionary[object, Store]" = weakref.WeakValueDiction
 
 
 def store_for(parts: Sequence[Path]) -> Store | None:
-    """One for all models that are open on these files. None leaves them to llama.cpp's code."""
+    """Models that are open on the same files share one. None leaves them to llama.cpp's code."""
     if not (kind := in_use()):
         if (reason := _obstacle()) and os.environ.get(SWITCH) != "off":
             _note_once(f"Models will run slower, as our kernel {reason}.")
@@ -92,7 +93,7 @@ def leave_weights_alone(params: llama_cpp.llama_model_params) -> None:
 
 
 def in_use() -> str | None:
-    """The kind of kernel that new models get."""
+    """Names the kind of kernel that new models get."""
     asked = os.environ.get(SWITCH)
     kind = next((kind for kind in suitable() if not asked or kind == asked), None)
     return kind if kind and library(kind) else None
@@ -100,7 +101,7 @@ def in_use() -> str | None:
 
 @cache
 def suitable() -> list[str]:
-    """The kinds that use only instructions which this llama.cpp uses too."""
+    """Lists the kinds that use only instructions which this llama.cpp uses too."""
     if _wrong_build():
         return []
     features = llama_cpp.llama_print_system_info().decode()
@@ -109,7 +110,7 @@ def suitable() -> list[str]:
 
 @cache
 def library(kind: str) -> Any:
-    """None if it can't be built."""
+    """Gives None if it can't be built."""
     sources = sorted(Path(__file__).parent.glob("*.[ch]"))
     try:
         built = build(
@@ -147,7 +148,7 @@ def _wrong_build() -> str | None:
 
 
 def _obstacle() -> str | None:
-    """Why no kernel is in use, unless building it failed and has said so."""
+    """Says why no kernel is in use, unless building it failed and has said so."""
     if not suitable():
         return _wrong_build() or "needs an x86 CPU with AVX2, and a llama-cpp-python built for it"
     if (asked := os.environ.get(SWITCH)) and asked not in suitable():

@@ -1,4 +1,4 @@
-"""An EAGLE-3 head: one block that goes on from the target's hidden states."""
+"""Drafts with an EAGLE-3 head, which goes on from the target's hidden states."""
 
 import numpy as np
 
@@ -18,7 +18,9 @@ class Eagle3Drafter:
     """
 
     def __init__(self, head: Eagle3Context, target: Context) -> None:
-        self._head, self._target, self._layers = head, target, head.model.setting("target_layers")
+        self._head = head
+        self._target = target
+        self._layers = head.model.setting("target_layers")
         target.states.watch(self._layers)
         self._first = 0  # pair that it holds
         self._text: list[int] = []  # the context, as far as its pairs have the target's states
@@ -92,8 +94,9 @@ class Eagle3Drafter:
         return logits
 
     def _keep(self, pairs: int) -> None:
-        """At most these, and none that rests on its own state."""
-        pairs, self._state = min(pairs, len(self._text) - 1), None
+        """Keeps at most this many pairs, and none that rests on the head's own state."""
+        pairs = min(pairs, len(self._text) - 1)
+        self._state = None
         if pairs <= self._first:
             self._restart([], self._first if pairs == self._first else 0)
         else:
@@ -106,5 +109,6 @@ class Eagle3Drafter:
 
     def _restart(self, context: list[int], first: int) -> None:
         self._head.rewind(0)
-        self._first, self._state = max(first, 0), None
+        self._first = max(first, 0)
+        self._state = None
         self._text = (context or self._text)[: self._first + 1 if self._first else 0]

@@ -28,7 +28,7 @@ class Eagle3Shape(HeadShape):
         }
 
     def metadata(self) -> Metadata:
-        """Beyond the keys that every family has."""
+        """Gives its GGUF keys beyond those that every family has."""
         layers = GGUFValue(list(self.target_layers), GGUFValueType.ARRAY, GGUFValueType.INT32)
         return {
             "eagle3.target_layers": layers,
@@ -39,10 +39,11 @@ class Eagle3Shape(HeadShape):
 
 
 def shape_for(teacher: Shape) -> Eagle3Shape:
-    """No wider than a short run can train, unless that would be a small part of the teacher."""
+    """It is no wider than a short run can train, unless the teacher is far wider."""
     wanted = max(teacher.hidden, _HEAD_SIZE) + _HEAD_SIZE  # with room for the tokens' codes
     heads = min(wanted, max(1024, teacher.hidden // 2)) // _HEAD_SIZE
-    hidden, last = heads * _HEAD_SIZE, teacher.layers - 1
+    hidden = heads * _HEAD_SIZE
+    last = teacher.layers - 1
     return Eagle3Shape(
         layers=1,
         hidden=hidden,

@@ -1,4 +1,4 @@
-"""An EAGLE-3 head, set up for distillation."""
+"""Distils an EAGLE-3 head."""
 
 from collections.abc import Iterator
 
@@ -42,7 +42,10 @@ class Eagle3Learner(HeadLearner):
     def learn(
         self, samples: list[Sample], loss: Loss, rng: np.random.Generator
     ) -> tuple[float, float]:
-        total, flops, outputs, gradients = 0.0, 0.0, [], []
+        total = 0.0
+        flops = 0.0
+        outputs = []
+        gradients = []
         block = sum(weight.numel() for weight in self.trained.values())
         for weight, (hidden, batch) in zip(
             _STEP_WEIGHTS, self._guesses(samples, Role.ASKED, rng), strict=False
@@ -52,7 +55,8 @@ class Eagle3Learner(HeadLearner):
                 value, gradient = loss_and_gradient(
                     loss, hidden, columns, batch.logprob, self.dtype
                 )
-                total, flops = total + value, flops + 4 * self._head.numel() * len(hidden)
+                total = total + value
+                flops = flops + 4 * self._head.numel() * len(hidden)
                 outputs.append(hidden)
                 gradients.append(weight * gradient)
             flops += 6 * block * batch.tokens.numel()
@@ -74,8 +78,10 @@ class Eagle3Learner(HeadLearner):
     def _guesses(
         self, samples: list[Sample], least: Role, rng: np.random.Generator
     ) -> Iterator[tuple[Tensor, Batch]]:
-        """For each step: the has_loss slots as the head reads them, and what they should say."""
-        shape, tensors, device = self.shape, self.tensors, self.device
+        """Yields, for each step, the hidden states that take a loss and what they should predict."""
+        shape = self.shape
+        tensors = self.tensors
+        device = self.device
         length = max(map(len, samples))
         features = np.zeros((len(samples), length, self._fc.shape[1]), np.float16)
         for rows, sample in zip(features, samples, strict=True):
@@ -91,4 +97,5 @@ class Eagle3Learner(HeadLearner):
                 hidden = final @ self.trained["mixing"].T
             yield hidden.float(), batch
             kept = slice(int(rng.integers(min(_THINNING, len(slots)))), None, _THINNING)
-            states, slots = states[:, kept], slots[kept]
+            states = states[:, kept]
+            slots = slots[kept]

@@ -1,4 +1,4 @@
-"""An EAGLE-3 head's first weights: the best linear guess, laid out for training to refine.
+"""An EAGLE-3 head starts as the best linear guess, laid out for training to refine.
 
 Its state is the input of the teacher's last layer, partly whitened, and its tables are the
 teacher's in the same coordinates. The last channels hold codes of the token and of the one before.
@@ -22,18 +22,22 @@ _ROWS = 16_000  # to fit on
 _WHITENING = 0.5  # of the state's directions
 _CARRIED = 0.5  # of the state, on the residual path
 _DOUBT = 0.5  # on the logits: a linear guess is far less sure than the teacher
-_SELF_ATTENTION, _LEAST_GAIN = 1.2, 0.2
+_SELF_ATTENTION = 1.2
+_LEAST_GAIN = 0.2
 
 _COPYING_HEADS = 3
 _TURNING_PAIRS = 10  # of a head's rotary pairs; the others barely turn, and do the matching
 _BEFORE = 15  # channels that code the token before
-_MATCHING, _MATCHING_BEFORE = 1.57, 1.25
+_MATCHING = 1.57
+_MATCHING_BEFORE = 1.25
 _COPY_LOGITS = 12.0  # before the doubt
 
 
 def first_weights(shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
     device = materials.device
-    outer, width, coded = load_outer(materials.teacher, device), shape.hidden, shape.head_size
+    outer = load_outer(materials.teacher, device)
+    width = shape.hidden
+    coded = shape.head_size
     features, next_features, tokens = (x.to(device) for x in _some_features(materials.samples))
     random = torch.Generator().manual_seed(materials.seed)
 
@@ -70,7 +74,8 @@ def first_weights(shape: HeadShape, draft_ids: np.ndarray, materials: Materials)
     change = fit(inputs, widened(next_last @ into) - _CARRIED * states)
     left, gains, v = torch.linalg.svd(change, full_matrices=False)
     q = _SELF_ATTENTION * noise(width, 2 * width)
-    k, o = q.clone(), left * gains.clamp_min(_LEAST_GAIN)
+    k = q.clone()
+    o = left * gains.clamp_min(_LEAST_GAIN)
 
     copying = min(_COPYING_HEADS, shape.heads // 2) * coded
     if copying:
@@ -100,9 +105,11 @@ def first_weights(shape: HeadShape, draft_ids: np.ndarray, materials: Materials)
 
 def _match_tokens(q: Tensor, k: Tensor, code: Tensor, shape: HeadShape) -> None:
     """A query has the next token and its own; a key has its own token and the one before."""
-    size, width = shape.head_size, shape.hidden
+    size = shape.head_size
+    width = shape.hidden
     still = torch.arange(size).view(2, -1)[:, _TURNING_PAIRS:].flatten()
-    first, second = still[:-_BEFORE], still[-_BEFORE:]
+    first = still[:-_BEFORE]
+    second = still[-_BEFORE:]
     own = 2 * width - size + torch.arange(size - _BEFORE)
     before = 2 * width - _BEFORE + torch.arange(_BEFORE)
     for queries, keys in zip(q.mul_(0.05).split(size), k.mul_(0.05).split(size), strict=True):
@@ -112,19 +119,20 @@ def _match_tokens(q: Tensor, k: Tensor, code: Tensor, shape: HeadShape) -> None:
 
 
 def _raising(values: Tensor, rows: Tensor) -> Tensor:
-    """The map from a token's value to a state that raises its own row of the head most."""
+    """Fits the map from a token's value to a state that raises its own row of the head most."""
     into = whitening(rows, rows.shape[1])[0]
     matrix = fit(values, rows @ into @ into.T)
     return matrix * _COPY_LOGITS / ((values @ matrix.T) * rows).sum(1).mean()
 
 
 def _some_features(samples: list[Sample]) -> tuple[Tensor, Tensor, Tensor]:
-    """From all over the text: features at a position, at the next, and the tokens around it.
+    """Samples the features at a position and at the next, and the tokens around it.
 
     The tokens are [rows, 3]: the one before, its own, and the next.
     """
     share = min(_ROWS / sum(int(np.count_nonzero(sample["role"])) for sample in samples), 1)
-    rng, parts = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    parts = []
     for sample in samples:
         at = np.flatnonzero(sample["role"][1:] * (rng.random(len(sample) - 1) < share))
         around = np.maximum(at[:, None] + [-1, 0, 1], 0)

@@ -1,4 +1,4 @@
-"""An EAGLE-3 head's block, run for several guesses in a row as it will be when it drafts."""
+"""Runs an EAGLE-3 head's block for several guesses in a row, as it will run when it drafts."""
 
 import torch
 from torch import Tensor
@@ -17,13 +17,15 @@ class Unroll:
     """
 
     def __init__(self, shape: Shape, block: Tensors) -> None:
-        self._shape, self._block = shape, block
+        self._shape = shape
+        self._block = block
         self._qkv = torch.cat([block[f"{name}.weight"] for name in "qkv"])
         self._steps: list[tuple[Tensor, Tensor, Tensor]] = []  # slots, keys and values
 
     def step(self, embedded: Tensor, states: Tensor, slots: Tensor) -> Tensor:
-        """[sequences, slots, width], all three. The first step has every slot."""
-        shape, block = self._shape, self._block
+        """Takes and gives [sequences, slots, width]. The first step has every slot."""
+        shape = self._shape
+        block = self._block
         both = torch.cat([standardise(x.float(), shape) for x in (embedded, states)], -1)
         x = both[..., shape.hidden :] * block["state_norm.weight"]
         q, k, v = (both @ self._qkv.T).unflatten(-1, (3, shape.heads, -1)).unbind(2)

@@ -1,4 +1,4 @@
-"""Medusa heads: each guesses further on from the target's last state. They keep no context."""
+"""Drafts with Medusa heads, which keep no context of their own."""
 
 import numpy as np
 
@@ -11,7 +11,9 @@ class MedusaDrafter:
     """`target` must hold a prefix of every context given."""
 
     def __init__(self, heads: MedusaHeads, target: Context) -> None:
-        self._heads, self._target, self._layers = heads, target, [target.states.final]
+        self._heads = heads
+        self._target = target
+        self._layers = [target.states.final]
         target.states.watch(self._layers)
 
     def align(self, context: list[int], settled: int) -> None:
@@ -38,7 +40,7 @@ class MedusaDrafter:
         return probs
 
     def _logits(self, context: list[int], end: int) -> np.ndarray | None:
-        """None straight after a prompt, whose states are not kept."""
+        """Gives None straight after a prompt, whose states are not kept."""
         known = min(len(self._target.tokens[0]), end - 1)
         state = self._target.states.at(self._layers, max(known - 1, 0), known)
         return self._heads.logits(state[0], context[end - 1], end - known) if state.any() else None

@@ -18,7 +18,8 @@ _MATRICES = ("linear", "ffn_up", "ffn_down")
 
 class MedusaFile:
     def __init__(self, path: Path) -> None:
-        self.name, self.file = str(path), GGUFFile(path)
+        self.name = str(path)
+        self.file = GGUFFile(path)
         try:
             self.count: int = self.file.get("medusa.block_count")
             self.width = self.file.tensors["token_embd.weight"].dims[1]
@@ -35,8 +36,10 @@ class MedusaFile:
 
     def _is_whole(self) -> bool:
         """ggml checks nothing before it reads memory."""
-        tensors, width = self.file.tensors, self.width
-        ids, ffn = tensors[DRAFT_IDS], tensors["blk.0.ffn_up.weight"].dims[0]
+        tensors = self.file.tensors
+        width = self.width
+        ids = tensors[DRAFT_IDS]
+        ffn = tensors["blk.0.ffn_up.weight"].dims[0]
         rows = prod(ids.dims)
         dims = {"output.weight": (rows, width), "output.bias": (rows,)}
         dims |= {f"state_norm.{kind}": (width,) for kind in ("weight", "bias")}
@@ -55,7 +58,8 @@ class MedusaHeads:
 
     def __init__(self, heads: MedusaFile, target: Model, threads: int) -> None:
         tensors = heads.file.tensors
-        self._table, self._ids = tensors["token_embd.weight"], tensors[DRAFT_IDS].data.view("<i8")
+        self._table = tensors["token_embd.weight"]
+        self._ids = tensors[DRAFT_IDS].data.view("<i8")
         if heads.width != (width := target.setting("embedding_length")):
             problem = f"it reads states of width {heads.width}; the target's is {width}"
             raise WrongTarget(target.name, heads.name, [problem])

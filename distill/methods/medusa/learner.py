@@ -27,7 +27,9 @@ class MedusaLearner(HeadLearner):
     def learn(
         self, samples: list[Sample], loss: Loss, rng: np.random.Generator
     ) -> tuple[float, float]:
-        total, flops, head = 0.0, 0.0, self.tensors["head.weight"]
+        total = 0.0
+        flops = 0.0
+        head = self.tensors["head.weight"]
         for number in range(self.shape.layers):
             hidden, top, logprob = self._guess(samples, number, Role.ASKED, rng)
             if len(hidden):
@@ -35,19 +37,22 @@ class MedusaLearner(HeadLearner):
                 value, gradient = loss_and_gradient(loss, hidden, columns, logprob, self.dtype)
                 hidden.backward(gradient)
                 each = 4 * (head.numel() + self.shape.block_parameters)
-                total, flops = total + value, flops + each * len(hidden)
+                total = total + value
+                flops = flops + each * len(hidden)
         return total, flops
 
     def predictions(self, samples: list[Sample]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         guesses = self._guess(samples, 0, Role.ANSWER, np.random.default_rng(0))
         for hidden, top, logprob in zip(*(x.split(512) for x in guesses), strict=True):
-            head, bias = self.tensors["head.weight"], self.tensors["head.bias"]
+            head = self.tensors["head.weight"]
+            bias = self.tensors["head.bias"]
             yield functional.linear(hidden, head, bias), top, logprob
 
     def _guess(
         self, samples: list[Sample], number: int, least: Role, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor, Tensor]:
-        tensors, device = self.tensors, self.device
+        tensors = self.tensors
+        device = self.device
         states, rows = pairs(samples, number + 1, least, _THINNING**-number, rng, device)
         states = states * tensors["state_norm.weight"] + tensors["state_norm.bias"]
         tokens = tensors["embed.weight"][column(rows, "token", device).long()]

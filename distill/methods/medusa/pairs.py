@@ -15,8 +15,9 @@ def pairs(
     rng: np.random.Generator,
     device: torch.device,
 ) -> tuple[Tensor, np.ndarray]:
-    """A `share` of the states from which the teacher wrote, and its rows so far `ahead` of each."""
-    states, rows = [], []
+    """Samples a `share` of the teacher's states, and its rows so far `ahead` of each."""
+    states = []
+    rows = []
     for sample in samples:
         has_loss = (sample["role"][:-ahead] > 0) & (sample["role"][ahead:] >= least)
         at = np.flatnonzero(has_loss & (rng.random(len(has_loss)) < share))

@@ -20,15 +20,14 @@ def first_weights(shape: HeadShape, draft_ids: np.ndarray, materials: Materials)
     """Each starts as the best linear guess at the teacher's later state, read by its own head."""
     samples = materials.samples
     device = materials.device
-    outer, random = (
-        load_outer(materials.teacher, device),
-        torch.Generator().manual_seed(materials.seed),
-    )
+    outer = load_outer(materials.teacher, device)
+    random = torch.Generator().manual_seed(materials.seed)
     share = min(_ROWS / sum(int(np.count_nonzero(sample["role"])) for sample in samples), 1)
     rng = np.random.default_rng(materials.seed)
     states, rows = pairs(samples, 1, Role.ASKED, share, rng, device)
     gain = 1 / states.std(0).clamp_min(1e-4)
-    mean, table = states.mean(0), standardise(outer["embed.weight"][: shape.vocab], shape)
+    mean = states.mean(0)
+    table = standardise(outer["embed.weight"][: shape.vocab], shape)
     seen = table[column(rows, "token", device).long()]
     table = table - seen.mean(0)
     into = whitening(torch.cat([seen - seen.mean(0), table[::4]]), shape.hidden, _WHITENING)[0]
@@ -54,7 +53,7 @@ def first_weights(shape: HeadShape, draft_ids: np.ndarray, materials: Materials)
 
 
 def _state_scale(head: Tensor, rows: np.ndarray, device: torch.device) -> Tensor:
-    """Cached states are normalised. This restores their usual size, from the teacher's odds."""
+    """Cached states are normalised. This finds their usual size, from the teacher's logits."""
     rows = rows[:: len(rows) // 512 + 1]
     top, logprob = (column(rows, name, device)[:, :4] for name in ("top", "logprob"))
     logits = torch.einsum("rkw,rw->rk", head[top.long()], column(rows, "features", device).float())

@@ -1,4 +1,4 @@
-"""A circuit that predicts what followed the last tokens when they were last seen.
+"""This circuit predicts what followed the last tokens when they were last seen.
 
 Teachers copy from their context with heads that depend on most of their layers, so a deep cut loses
 the skill, and a short training run can't bring it back. It can be written down, though, with three
@@ -33,9 +33,11 @@ _ONE, _ANCHOR, _PEAK = range(_BITS[0], _BITS[0] + 3)
 _SIGNATURES = (0, *accumulate(_BITS[:-1], initial=32))  # where each starts, by how far back it is
 _CODE = slice(64, CHANNELS)
 
-_POSITION_PAIRS, _POSITION_SHARPNESS = 10, 80.0
+_POSITION_PAIRS = 10
+_POSITION_SHARPNESS = 80.0
 _MATCH_SHARPNESS = 40.0
-_TYPICAL_DISTANCE, _MOST_TURN = 300, 0.7  # matches are best there, and still good close by
+_TYPICAL_DISTANCE = 300
+_MOST_TURN = 0.7  # matches are best there, and still good close by
 _CODE_GROWTH = 30 / 7  # for each unit of boost: the fetched code must drown out the token's own
 
 
@@ -49,7 +51,7 @@ _MATCHERS = (_Matcher(0.96, 4.5), _Matcher(0.9, 4), _Matcher(0.86, 2.5))  # of 1
 
 
 def anchor_token(samples: list[Sample]) -> int | None:
-    """A template token in every sample that the teacher hardly writes. Attention rests on it."""
+    """Finds a template token, in every sample and hardly ever written, for attention to rest on."""
     everywhere = set.intersection(*(set(sample["token"][1:].tolist()) for sample in samples))
     tokens = np.concatenate([sample["token"][1:] for sample in samples])
     written = np.concatenate([sample["role"][:-1] > 0 for sample in samples])
@@ -72,7 +74,7 @@ def output_channels(shape: Shape) -> list[int]:
 
 
 def host_shape(shape: Shape, second_layer_inputs: Iterable[Tensor]) -> Shape:
-    """The part of the student that is left to the teacher's weights.
+    """Gives the part of the student that is left to the teacher's weights.
 
     A large epsilon turns the first norms into constants, which keeps every signature the same size.
     """
@@ -110,7 +112,8 @@ def graft(
     tensors["1.attn_norm.weight"][width:] = divisors[1] * diluted / unit
     logit_of_a_match = _CODE_GROWTH * unit**2 * _CODE_BITS / (divisors[-1] * diluted)
     tensors["norm.weight"][width:][_CODE] = 1 / logit_of_a_match
-    first_head, size = shape.heads - reserved_kv_heads(shape) * shape.group, shape.head_size
+    first_head = shape.heads - reserved_kv_heads(shape) * shape.group
+    size = shape.head_size
     for layer, wire in enumerate((_fetch, _match)):
         for number, head in enumerate(range(first_head, first_head + len(_MATCHERS))):
             q, k, v, o = wire(number, frequencies(shape)[0], size)
@@ -136,20 +139,22 @@ def _blank(size: int) -> list[Tensor]:
 
 
 def _fetch(number: int, turns: Tensor, size: int) -> list[Tensor]:
-    """Constant queries and keys, whose fast rotary pairs line up `number` + 1 tokens back."""
+    """Wires constant queries and keys, whose fast rotary pairs line up `number` + 1 tokens back."""
     q, k, v, o = _blank(size)
     pairs = torch.arange(_POSITION_PAIRS)
     k[pairs, _ONE] = q[pairs, _ONE] = (_POSITION_SHARPNESS * size**0.5 / _POSITION_PAIRS) ** 0.5
     # Anchors attend to anchors, which have no signature: a fetched one would shift the thresholds.
     k[-1, _ANCHOR] = q[-1, _ANCHOR] = (_POSITION_SHARPNESS * size**0.5) ** 0.5
-    own, fetched = torch.arange(_BITS[0]), torch.arange(_BITS[number])
+    own = torch.arange(_BITS[0])
+    fetched = torch.arange(_BITS[number])
     v[own, own] = o[_SIGNATURES[number + 1] + fetched, fetched] = 1
     return [_turned_back(q, turns * (number + 1)), k, v, o]
 
 
 def _match(number: int, turns: Tensor, size: int) -> list[Tensor]:
     """Signatures are compared in the slowest rotary pairs, where distance hardly matters."""
-    matcher, (q, k, v, o) = _MATCHERS[number], _blank(size)
+    matcher = _MATCHERS[number]
+    (q, k, v, o) = _blank(size)
     slowest_first = torch.arange(size).view(2, -1).T.flip(0).flatten()
     rest, *places = slowest_first[: 2 + sum(_BITS)].split([2, *_BITS])
     for back, place in enumerate(places):
@@ -168,7 +173,8 @@ def _match(number: int, turns: Tensor, size: int) -> list[Tensor]:
 
 
 def _turned_back(q: Tensor, angles: Tensor) -> Tensor:
-    """Queries that RoPE brings into line with keys that far behind."""
+    """Gives queries that RoPE brings into line with keys that far behind."""
     first, second = q.chunk(2)
-    cos, sin = angles.cos()[:, None], angles.sin()[:, None]
+    cos = angles.cos()[:, None]
+    sin = angles.sin()[:, None]
     return torch.cat([first * cos + second * sin, second * cos - first * sin])

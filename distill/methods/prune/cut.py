@@ -1,4 +1,4 @@
-"""Pruning from end to end."""
+"""Prunes a model from end to end."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,7 +49,8 @@ def cut(
         trace.record(lambda done: advance(done / 3, "running the teacher"))
         importance = measure(trace, lambda done: advance((1 + done) / 3, "measuring importance"))
         reserved = 0 if anchor is None else copying.reserved_kv_heads(student)
-        selections, host = select(importance, teacher.shape, student, reserved), student
+        selections = select(importance, teacher.shape, student, reserved)
+        host = student
         if anchor is not None:
             states = (trace.entering(selections[0].span.stop, chunk) for chunk in trace.chunks)
             host = copying.host_shape(student, states)

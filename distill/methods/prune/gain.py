@@ -1,4 +1,4 @@
-"""How loudly some channels should speak in the logits, judged by agreement and not by the loss.
+"""Tunes the weight of some channels in the logits, by agreement and not by the loss.
 
 The loss keeps the copying circuit quiet, since a confident wrong guess costs it dearly. A draft
 pays the same for any wrong guess, so it does better to copy whenever that is likeliest to be right.
@@ -18,14 +18,13 @@ _GAINS = (1, 1.5, 2, 3, 4)
 def tune_gain(student: Learner, channels: slice, held_out: list[Sample]) -> tuple[float, float]:
     """Scales these channels of the final norm by the best gain; returns it and its agreement."""
     assert isinstance(student, ModelLearner)
-    agreed, count = torch.zeros(len(_GAINS)), 0
+    agreed = torch.zeros(len(_GAINS))
+    count = 0
     for sample in held_out:
         batch = Batch.of([sample], student.device, Role.ANSWER)
         for hidden, top in zip(student.hidden(batch).split(128), batch.top.split(128), strict=True):
-            logits, part = (
-                hidden @ student.head.T,
-                hidden[:, channels] @ student.head[:, channels].T,
-            )
+            logits = hidden @ student.head.T
+            part = hidden[:, channels] @ student.head[:, channels].T
             for index, gain in enumerate(_GAINS):
                 agreed[index] += int(
                     (logits.add(part, alpha=gain - 1).argmax(1) == top[:, 0]).sum()

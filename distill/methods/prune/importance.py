@@ -1,4 +1,4 @@
-"""How much the teacher's predictions depend on each layer, head, neuron and direction."""
+"""Measures how much the teacher's predictions depend on each layer, head and neuron."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _GRADIENT_SHARE = 0.2  # of the text: a backward pass costs several times a forw
 
 @dataclass(frozen=True)
 class Importance:
-    """Fisher information: the expected rise in loss if a unit's output were fixed at its mean."""
+    """Fisher information is the expected rise in loss if a unit's output were fixed at its mean."""
 
     layers: Tensor  # [layers]
     heads: Tensor  # [layers, heads]
@@ -26,11 +26,13 @@ class Importance:
 
 def measure(trace: Trace, done: Callable[[float], None]) -> Importance:
     """Runs backwards from the loss, recomputing one block at a time."""
-    shape, chunks = trace.teacher.shape, trace.chunks
+    shape = trace.teacher.shape
+    chunks = trace.chunks
     chunks = chunks[: math.ceil(_GRADIENT_SHARE * len(chunks))]
     gradients = _loss_gradients(trace, chunks)
     layers = torch.zeros(shape.layers)
-    heads, neurons = torch.zeros(shape.layers, shape.heads), torch.zeros(shape.layers, shape.ffn)
+    heads = torch.zeros(shape.layers, shape.heads)
+    neurons = torch.zeros(shape.layers, shape.ffn)
     for layer in reversed(range(shape.layers)):
         block = Block(shape, load_block(trace.teacher, layer, trace.device), differentiable_linear)
         for index, chunk in enumerate(chunks):
@@ -44,7 +46,7 @@ def measure(trace: Trace, done: Callable[[float], None]) -> Importance:
 
 
 def _backwards(block: Block, x: Tensor, chunk: Chunk, gradient: Tensor) -> tuple[Tensor, ...]:
-    """The gradient at `x`; then, by token, the effects of the block, its heads and its neurons."""
+    """Gives the gradient at `x`, then the effects of the block, its heads and its neurons."""
     heads, _, neurons, y = block(x.requires_grad_(), chunk.attend)
     by_input, by_head, by_neuron = torch.autograd.grad(y, (x, heads, neurons), gradient)
     per_head = _effect(heads, by_head).unflatten(1, (block.shape.heads, -1)).sum(2)
@@ -56,8 +58,9 @@ def _effect(output: Tensor, gradient: Tensor) -> Tensor:
 
 
 def _loss_gradients(trace: Trace, chunks: list[Chunk]) -> list[Tensor]:
-    """At the final state, for tokens drawn from the teacher's own distribution."""
-    shape, tensors = trace.teacher.shape, load_head(trace.teacher, trace.device)
+    """Gives gradients at the final state, for tokens drawn from the teacher's distribution."""
+    shape = trace.teacher.shape
+    tensors = load_head(trace.teacher, trace.device)
     generator = torch.Generator(trace.device).manual_seed(0)
 
     def gradient(state: Tensor) -> Tensor:

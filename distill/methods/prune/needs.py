@@ -21,12 +21,12 @@ def pruning_work(teacher: Shape, student: Shape, tokens: int) -> Work:
 
 
 def calibration_tokens(written: int, student: Shape) -> int:
-    """How much text to prune on: a share of what was written, so that it scales with the budget."""
+    """Prunes on a share of what was written, so that the work scales with the budget."""
     return min(max(written // 4, 2000), 32 * max(student.ffn, student.hidden), _MOST_CALIBRATION)
 
 
 def _memory(teacher: Shape, student: Shape, tokens: int) -> int:
-    """The largest of its steps: a block at work, the head, the basis, and the widest fit."""
+    """Gives the largest of its steps: a block at work, the head, the basis, and the widest fit."""
     block = 4 * teacher.block_parameters + 2048 * 16 * (teacher.ffn + teacher.hidden)
     head = (4 * teacher.hidden + 256 * 16 + 4 * student.hidden) * teacher.vocab
     basis = 20 * teacher.hidden**2
@@ -41,8 +41,10 @@ def _disk(teacher: Shape, student: Shape, tokens: int) -> int:
 
 
 def _repair(teacher: Shape, student: Shape, tokens: int) -> float:
-    """FLOPs in float32, for the basis and for every fit."""
-    wide, narrow, heads = teacher.hidden, student.hidden, student.heads * student.head_size
+    """Counts float32 FLOPs, for the basis and for every fit."""
+    wide = teacher.hidden
+    narrow = student.hidden
+    heads = student.heads * student.head_size
     rows = heads + 2 * student.kv_heads * student.head_size + (1 + student.gated) * student.ffn
     units = heads + student.ffn
     squares = 2 * narrow**2 + heads**2 + student.ffn**2

@@ -1,4 +1,4 @@
-"""Perplexity, with one block in memory at a time."""
+"""Measures perplexity, with one block in memory at a time."""
 
 import numpy as np
 import torch
@@ -12,17 +12,20 @@ from distill.models.weights import Weights
 
 @torch.no_grad()
 def perplexity(model: Weights, samples: list[Sample], device: torch.device) -> float:
-    """Of the tokens in the teacher's answers."""
-    chunks, tables = list(chunks_of(samples, model.shape, device)), load_embedding(model, device)
+    """Only the tokens in the teacher's answers count."""
+    chunks = list(chunks_of(samples, model.shape, device))
+    tables = load_embedding(model, device)
     states = [embed(tables, chunk.tokens, chunk.attend.positions) for chunk in chunks]
     del tables
     for layer in range(model.shape.layers):
         block = Block(model.shape, load_block(model, layer, device))
         states = [block(x, chunk.attend).output for x, chunk in zip(states, chunks, strict=True)]
         del block
-    x, tokens = torch.cat(states), torch.cat([chunk.tokens for chunk in chunks])
+    x = torch.cat(states)
+    tokens = torch.cat([chunk.tokens for chunk in chunks])
     answered = np.concatenate([np.append(s["role"][:-1] == Role.ANSWER, False) for s in samples])
-    rows, head = torch.from_numpy(np.flatnonzero(answered)).to(device), load_head(model, device)
+    rows = torch.from_numpy(np.flatnonzero(answered)).to(device)
+    head = load_head(model, device)
     losses = [
         functional.cross_entropy(
             normalise(x[part], model.shape, head, "norm") @ head["head.weight"].T,

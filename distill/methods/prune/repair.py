@@ -36,11 +36,14 @@ ByChunk = Callable[[Chunk], Tensor]
 
 
 class Repair:
-    """Puts the student's tensors on `tensors`."""
+    """Puts the student's tensors in `tensors`."""
 
     def __init__(self, trace: Trace, student: Shape, basis: Tensor, tensors: DiskTensors) -> None:
-        self._trace, self._basis, self._tensors = trace, basis, tensors
-        self._teacher, self._student = trace.teacher.shape, student
+        self._trace = trace
+        self._basis = basis
+        self._tensors = tensors
+        self._teacher = trace.teacher.shape
+        self._student = student
         self._outer = LazyTensors(trace.teacher, self._teacher.outer_tensors(), trace.device)
         tables = {name: self._outer[name] @ basis for name in self._outer if "norm" not in name}
         for name, table in tables.items():
@@ -75,7 +78,8 @@ class Repair:
         return float(energies.median() + self._student.norm_eps) ** 0.5
 
     def _attention(self, selection: Selection, normed: ByChunk, made: Tensors) -> None:
-        teacher, size = self._teacher, self._teacher.head_size
+        teacher = self._teacher
+        size = self._teacher.head_size
 
         def rows(heads: Tensor) -> Tensor:
             return (heads.flatten()[:, None] * size + torch.arange(size)).flatten()
@@ -84,7 +88,8 @@ class Repair:
             layer: {"q": rows(heads), **dict.fromkeys("kv", rows(heads[:, 0] // teacher.group))}
             for layer, heads in selection.heads.items()
         }
-        qkv, last = self._read(picks, normed, "attn_norm", self._trace.entering, made), max(picks)
+        qkv = self._read(picks, normed, "attn_norm", self._trace.entering, made)
+        last = max(picks)
         block = load_block(self._trace.teacher, last, self._trace.device)
         made |= {name: block[name] for name in ("q_norm.weight", "k_norm.weight") if name in block}
         kv_heads = sum(map(len, selection.heads.values()))
@@ -119,7 +124,8 @@ class Repair:
         made: Tensors,
     ) -> ByChunk:
         """Fits the picked rows to give what they gave in the teacher. Returns their outputs."""
-        names, blocks = list(picks[min(picks)]), {}
+        names = list(picks[min(picks)])
+        blocks = {}
         for layer, rows_of in picks.items():
             block = load_block(self._trace.teacher, layer, self._trace.device)
             blocks[layer] = {
@@ -150,7 +156,8 @@ class Repair:
 
     def _write(self, name: str, picks: Picks, units: ByChunk, goal: ByChunk, made: Tensors) -> None:
         """Fits a matrix that takes the stream to `goal`, whose direction is all that norms read."""
-        chunks, ones = self._trace.chunks, int(name in self._student.biased)
+        chunks = self._trace.chunks
+        ones = int(name in self._student.biased)
 
         def inherited(layer: int) -> Tensor:
             whole = load_block(self._trace.teacher, layer, self._trace.device)[f"{name}.weight"]
@@ -172,8 +179,9 @@ class Repair:
         self._x = [x + inputs(chunk) @ fitted.T for chunk, x in zip(chunks, self._x, strict=True)]
 
     def _final_norm(self) -> None:
-        """Each channel's gain, and bias, by regression on the teacher's normed state."""
-        sums, total = self._basis.new_zeros(4, self._student.hidden), 0.0
+        """Fits each channel's gain, and bias, by regression on the teacher's normed state."""
+        sums = self._basis.new_zeros(4, self._student.hidden)
+        total = 0.0
         for chunk, x in zip(self._trace.chunks, self._x, strict=True):
             final = self._trace.entering(self._teacher.layers, chunk)
             wanted = normalise(final, self._teacher, self._outer, "norm") @ self._basis

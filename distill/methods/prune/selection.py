@@ -1,4 +1,4 @@
-"""Which of the teacher's heads and neurons each student layer inherits."""
+"""Selects which of the teacher's heads and neurons each student layer inherits."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +12,7 @@ from distill.methods.prune.importance import Importance
 
 @dataclass(frozen=True)
 class Selection:
-    """One student layer. It stands for a span of teacher layers, and draws from any of them."""
+    """One student layer stands for a span of teacher layers, and draws from any of them."""
 
     span: range
     heads: dict[int, Tensor]  # by teacher layer: [kv heads, group] query heads
@@ -64,8 +64,9 @@ def select(
 
 
 def _top(scores: Tensor, span: range, count: int) -> tuple[float, dict[int, Tensor]]:
-    """The `count` best columns in these rows of `scores`, by row."""
+    """Finds the `count` best columns in these rows of `scores`, by row."""
     top = scores[span.start : span.stop].flatten().topk(count)
     order = top.indices.sort().values
-    rows, columns = order // scores.shape[1] + span.start, order % scores.shape[1]
+    rows = order // scores.shape[1] + span.start
+    columns = order % scores.shape[1]
     return float(top.values.sum()), {row: columns[rows == row] for row in rows.unique().tolist()}

@@ -1,4 +1,4 @@
-"""The teacher's residual stream on some text, kept on disk so that memory holds one block."""
+"""Keeps the teacher's residual stream on disk, so that memory holds only one block."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _CHUNK = 1024  # tokens at a time: small enough for the CPU's caches
 
 @dataclass(frozen=True)
 class Chunk:
-    """Whole samples, laid end to end."""
+    """Holds whole samples, laid end to end."""
 
     number: int
     samples: list[Sample]
@@ -50,7 +50,9 @@ class Trace:
     def __init__(
         self, teacher: Weights, samples: list[Sample], device: torch.device, folder: Path
     ) -> None:
-        self.teacher, self.device, self._states = teacher, device, DiskTensors(folder)
+        self.teacher = teacher
+        self.device = device
+        self._states = DiskTensors(folder)
         self.chunks = list(chunks_of(samples, teacher.shape, device))
 
     @torch.no_grad()
@@ -61,7 +63,7 @@ class Trace:
             done((layer + 1) / self.teacher.shape.layers)
 
     def entering(self, layer: int, chunk: Chunk) -> Tensor:
-        """[tokens, width] before a layer; one past the last is the final state."""
+        """Gives the [tokens, width] before a layer. One past the last is the final state."""
         return self._load(f"{layer}", chunk)
 
     def attended(self, layer: int, chunk: Chunk) -> Tensor:
@@ -76,7 +78,8 @@ class Trace:
             self._save("0", chunk, embed(tables, chunk.tokens, chunk.attend.positions))
 
     def _record_block(self, layer: int) -> None:
-        shape, tensors = self.teacher.shape, load_block(self.teacher, layer, self.device)
+        shape = self.teacher.shape
+        tensors = load_block(self.teacher, layer, self.device)
         block = Block(shape, tensors, fastest_linear(self.device))
         for chunk in self.chunks:
             activations = block(self.entering(layer, chunk), chunk.attend)

@@ -1,4 +1,4 @@
-"""Which directions of the residual stream a narrower student keeps."""
+"""Chooses which directions of the residual stream a narrower student keeps."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ _MOST_HEAD = 1 << 28  # weights; of a larger head, evenly spaced rows stand for 
 
 
 def principal_directions(trace: Trace, width: int) -> Tensor:
-    """An orthonormal [teacher width, width] basis for the stream and the head together."""
+    """Gives an orthonormal [teacher width, width] basis for the stream and the head together."""
     if width == trace.teacher.shape.hidden:
         return torch.eye(width, device=trace.device)
     basis = _eigenvectors(_moments(trace))[:, -width:]
@@ -35,13 +35,16 @@ def _moments(trace: Trace) -> Tensor:
 
 
 def _spread(batches: Iterable[Tensor]) -> Tensor:
-    """Second moments, in units of a typical channel's: a few huge ones must not set the scale."""
+    """Gives second moments in units of a typical channel's, so that outliers set no scale."""
     rest = iter(batches)
     first = next(rest)
-    products, sums, count = first.T @ first, first.sum(0), len(first)
+    products = first.T @ first
+    sums = first.sum(0)
+    count = len(first)
     for rows in rest:
         products.addmm_(rows.T, rows)
-        sums, count = sums + rows.sum(0), count + len(rows)
+        sums = sums + rows.sum(0)
+        count = count + len(rows)
     return products.div_((products.diagonal() - sums.square() / count).median())
 
 
