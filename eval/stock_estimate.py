@@ -30,7 +30,7 @@ def batch_seconds(model: Model, threads: int, largest: int) -> list[float]:
 
 
 def draft_seconds(draft: Model, threads: int, head_pass: float) -> float:
-    """Times one guess. A head can't run alone, so it goes by `head_pass`, its time in our decoder."""
+    """Times one guess. A head can't run alone, so `head_pass` gives its time in our decoder."""
     if draft.is_head:
         return _REREADS * head_pass
     return batch_seconds(draft, threads, 1)[0]

@@ -95,10 +95,11 @@ def _sentencepiece(model: Model) -> list[Tokenizer]:
         if token[:cut] in ids and token[cut:] in ids
     ]
     tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
-    spaced = model.file.get("tokenizer.ggml.add_space_prefix", True)
-    tokenizer.normalizer = normalizers.Sequence(
-        [*[normalizers.Prepend(_SPACE)] * spaced, normalizers.Replace(" ", _SPACE)]
-    )
+    spaces = [normalizers.Replace(" ", _SPACE)]
     joins = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(joins + [decoders.Strip(" ", 1, 0)] * spaced)
+    if model.file.get("tokenizer.ggml.add_space_prefix", True):
+        spaces.insert(0, normalizers.Prepend(_SPACE))
+        joins.append(decoders.Strip(" ", 1, 0))
+    tokenizer.normalizer = normalizers.Sequence(spaces)
+    tokenizer.decoder = decoders.Sequence(joins)
     return [tokenizer]

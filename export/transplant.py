@@ -39,7 +39,7 @@ class Transplant:
                 self.rows[token] = draft.control_ids.get(piece, -1)
                 read = draft.encode(b"\n")  # it parts two turns, and the text goes on
                 ends = token == target.model.eos and draft.model.eos >= 0
-                written = [draft.model.eos] * ends
+                written = [draft.model.eos] if ends else []
             else:
                 self.rows[token] = draft.ids.get(piece, -1)
                 read = written = draft.encode(piece) if self.rows[token] < 0 else []

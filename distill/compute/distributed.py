@@ -1,6 +1,6 @@
 """Coordinates torchrun's workers. The first is the leader, which runs the pipeline.
 
-Outside torchrun there is a team of one, and every function here does the obvious.
+Outside torchrun there is one worker, and every function here does the obvious.
 """
 
 import gc

@@ -91,7 +91,9 @@ def _fingerprint(prompts: Iterable[Prompt]) -> str:
     """Gives the `digest` of a list of their messages, without making the list."""
     state = hashlib.sha256(b"[[")
     for number, prompt in enumerate(prompts):
-        state.update(b", " * bool(number) + json.dumps(prompt.messages, sort_keys=True).encode())
+        if number:
+            state.update(b", ")
+        state.update(json.dumps(prompt.messages, sort_keys=True).encode())
     state.update(b"]]")
     return state.hexdigest()[:16]
 

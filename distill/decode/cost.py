@@ -20,18 +20,18 @@ _COLD_PASSES = 2  # A draft's first reading and first guess also load its weight
 
 # Standard deviations, all of log seconds.
 _NOISE = 0.15  # of one timing
-_SHARED_DRIFT = 0.05
-_OWN_DRIFT = 0.004  # between timings: of the machine, and of one cost
+_SHARED_DRIFT = 0.05  # The whole machine's speed drifts this much between timings.
+_OWN_DRIFT = 0.004  # One cost alone drifts this much.
 _STEPS = 0.25  # of one batch size from a smooth curve
 _OUTLIER = 2.0  # a timing can be too slow by accident, but not too fast
 _OPTIMISM = 0.4
 
 # Of decoding in general, checked against SmolLM2-360M on the built-in prompts.
-_COPYING = 0.15
-_COPY = 0.7  # the share of steps that follow an n-gram, and each token's chance
+_COPYING = 0.15  # This share of steps follows an n-gram.
+_COPY = 0.7  # Each token of an n-gram has this chance.
 _DOUBT = 0.6  # how far the draft's confidence tells a likely guess from an unlikely one
-_DEEPER = 0.95
-_RUNNER_UP = 0.45  # as shares of the agreement
+_DEEPER = 0.95  # A deeper guess keeps this share of the agreement.
+_RUNNER_UP = 0.45  # A runner-up has this share of it.
 _OVERHEAD = 0.03  # of a step, outside llama.cpp
 
 

@@ -63,7 +63,7 @@ class Sampler:
         return Guess(dict(zip(ids[ranked].tolist(), shares.tolist(), strict=True)), draw)
 
     def choose(self, logits: np.ndarray, draw: Draw | None) -> int:
-        """Chooses from the target's logits. The result has their distribution, whatever `draw` is."""
+        """Chooses a token, which has the distribution of these logits whatever `draw` is."""
         if self.greedy:
             return int(logits.argmax())
         p = self.probs(logits)

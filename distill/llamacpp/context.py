@@ -92,7 +92,7 @@ class Context:
         step = _ROWS_OF_LOGITS if self.states.needs_logits else BATCH
         for start in range(0, len(tokens), step):
             part = tokens[start : start + step]
-            self.feed(part, len(part) * self.states.needs_logits)
+            self.feed(part, len(part) if self.states.needs_logits else 0)
 
     def feed_each(self, feeds: dict[int, Sequence[int]], outputs: int = 1) -> np.ndarray:
         """Returns [len(feeds) * outputs, vocabulary], valid until the next call."""

@@ -90,7 +90,7 @@ class Model:
 
     @property
     def step_bytes(self) -> int:
-        """Counts the bytes that one token reads. The embedding counts only if it is the head too."""
+        """Counts the bytes that one token reads. Only a tied embedding is among them."""
         tensors = self.file.tensors
         unread = "token_embd.weight" if "output.weight" in tensors else None
         return sum(tensor.data.nbytes for name, tensor in tensors.items() if name != unread)

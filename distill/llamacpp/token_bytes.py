@@ -40,7 +40,7 @@ class TokenBytes:
         data = text.encode(errors="surrogateescape")
         if not _STRAY.match(text):
             # SentencePiece puts a space before a text, so the text goes after an anchor.
-            anchor = _ANCHOR * (self.model.vocabulary.kind == "llama")
+            anchor = _ANCHOR if self.model.vocabulary.kind == "llama" else ""
             tokens = self.model.tokenize(anchor + text)[len(self.model.tokenize(anchor)) :]
             if self.control.isdisjoint(tokens) and b"".join(self.pieces[t] for t in tokens) == data:
                 return tokens

@@ -52,7 +52,7 @@ def mismatches(target: Vocabulary, draft: Vocabulary) -> list[str]:
 
 def is_foreign(target: Vocabulary, draft: Vocabulary) -> bool:
     """Says whether most ids mean something else, so that only text can pass between the two."""
-    if "none" in (target.kind, draft.kind):  # a stand-in
+    if "none" in (target.kind, draft.kind):  # A dummy model has no tokenizer.
         return False
     same = sum(a == b for a, b in zip(target.tokens, draft.tokens, strict=False))
     return same < 0.9 * min(len(target.tokens), len(draft.tokens))

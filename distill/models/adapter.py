@@ -112,7 +112,7 @@ def _changed(
 ) -> np.ndarray:
     if change.keys() == {"all"}:
         return old.floats()
-    table = "embedding_" * ("embedding_A" in change)
+    table = "embedding_" if "embedding_A" in change else ""
     a, b = (change[table + side].floats() for side in "AB")
     module = name.removesuffix(".weight")
     patterns = settings.get("alpha_pattern") or {}

@@ -73,7 +73,8 @@ def fetch(model: str | Path, *, weights: bool = True) -> Path:
         )
     if str(model).startswith(repo) and (file := str(model)[len(repo) + 1 :]):
         return _fetch_gguf(repo, file)
-    folder = _download(repo, *_METADATA, *["model*.safetensors"] * weights)
+    patterns = [*_METADATA, "model*.safetensors"] if weights else _METADATA
+    folder = _download(repo, *patterns)
     if not any(folder.glob("*config.json")) and _ggufs(repo):
         return _fetch_gguf(repo, "")
     return folder

@@ -19,8 +19,9 @@ from distill.planner.space import stored_parameters, target_bytes
 from distill.util import machine
 from distill.util.files import cache_home, scratch_folder
 
+# A model with more parameters is timed at this size, and its time is scaled.
 _MOST_TARGET = 1 << 30
-_MOST_DRAFT = 1 << 28  # parameters; beyond these, time goes by size
+_MOST_DRAFT = 1 << 28
 _TEXT = 160  # tokens of context while timing
 _LAYER_SECONDS = 44e-6  # however small the layer: from SmolLM2-360M on an H200
 _OF_BANDWIDTH = 0.7

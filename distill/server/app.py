@@ -19,7 +19,7 @@ from distill.server.requests import Chat, Completion, Request
 from distill.server.worker import Part, Worker
 from distill.util.errors import DistillError
 
-_LEAST_BODY = 1 << 20
+_LEAST_BODY = 1 << 20  # bytes
 _BODY_PER_TOKEN = 64  # bytes
 _MOST_WAITING = 256
 _GRACE = 10  # seconds for open connections to close

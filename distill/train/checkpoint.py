@@ -28,7 +28,7 @@ Groups = dict[str, dict[str, Tensor]]
 
 @dataclass
 class TrainState:
-    accumulate: int = 1  # batches in a step, whatever the size of the team
+    accumulate: int = 1  # A step has this many batches, however many workers there are.
     step: int = 0
     tokens: int = 0
     flops: float = 0

@@ -78,7 +78,7 @@ class ModelLearner:
         columns = sampled_columns(self.head, batch.top, rng)
         value, gradient = loss_and_gradient(loss, hidden, columns, batch.logprob, self.dtype)
         hidden.backward(gradient)
-        for name in self.sharded:  # FSDP leaves the team's mean on its own view of the weight
+        for name in self.sharded:  # FSDP leaves the workers' mean on its view of the weight.
             weight = self._weights[name]
             part = self.trained[name]
             assert weight.grad is not None

@@ -14,8 +14,8 @@ _LOOKUP = (-2.7, 1.0, 1.9, 0.35)
 _FAVOURITE = (0.35, 1.3, 0.15, 0.1), (0.1, 1.15, 0.15, 0.35)
 _DRAWN = (-0.85, 0.9, 1.15, 0.15), (-1.05, 0.7, 1.75, 0.2)
 
-_TRUST = 20.0
-_MOST_TRUST = 300.0  # in a weight, as its precision: at first, and for ever
+_TRUST = 20.0  # A weight starts with this precision.
+_MOST_TRUST = 300.0  # Its precision grows no further, so that it goes on learning.
 _UNRANKED = 0.02  # the confidence of a token that the model did not name
 
 

@@ -25,7 +25,7 @@ _LOOKAHEAD = 3  # passes of the draft that are planned ahead
 _RUNNER_UP = 0.4  # how often the second guess is right, where the first is not
 _COPY_GOES_ON = 0.7
 _SMOOTHING = 0.015
-_TYPICAL_ANSWER = 200
+_TYPICAL_ANSWER = 200  # tokens
 _RECENT = 24  # tokens
 
 

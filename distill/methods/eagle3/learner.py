@@ -78,7 +78,7 @@ class Eagle3Learner(HeadLearner):
     def _guesses(
         self, samples: list[Sample], least: Role, rng: np.random.Generator
     ) -> Iterator[tuple[Tensor, Batch]]:
-        """Yields, for each step, the hidden states that take a loss and what they should predict."""
+        """Yields each step's hidden states that take a loss, and what they should predict."""
         shape = self.shape
         tensors = self.tensors
         device = self.device

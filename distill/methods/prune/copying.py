@@ -36,8 +36,8 @@ _CODE = slice(64, CHANNELS)
 _POSITION_PAIRS = 10
 _POSITION_SHARPNESS = 80.0
 _MATCH_SHARPNESS = 40.0
-_TYPICAL_DISTANCE = 300
-_MOST_TURN = 0.7  # matches are best there, and still good close by
+_TYPICAL_DISTANCE = 300  # Matches are best this many tokens back.
+_MOST_TURN = 0.7  # Within this angle, close matches are still good.
 _CODE_GROWTH = 30 / 7  # for each unit of boost: the fetched code must drown out the token's own
 
 
