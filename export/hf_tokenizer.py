@@ -95,7 +95,7 @@ def _sentencepiece(model: Model) -> list[Tokenizer]:
         if token[:cut] in ids and token[cut:] in ids
     ]
     tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
-    spaces = [normalizers.Replace(" ", _SPACE)]
+    spaces: list[Any] = [normalizers.Replace(" ", _SPACE)]
     joins = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if model.file.get("tokenizer.ggml.add_space_prefix", True):
         spaces.insert(0, normalizers.Prepend(_SPACE))
