@@ -13,6 +13,7 @@ from distill.eval import figures
 from distill.eval.race import Contender, Race, Round, answer
 from distill.eval.report.verdict import commands
 from distill.eval.stock_estimate import LONGEST, batch_seconds, draft_seconds
+from distill.formats.record import Json
 from distill.formats.report import FORMAT, DraftReport, MeasuredMachine, Report
 from distill.llamacpp import Context, Model, Placement, kernel
 from distill.llamacpp.template import Template
@@ -41,6 +42,7 @@ class EvalConfig:
     draft_max: int | None = None
     context: int = 4096
     seed: int = 0
+    thinking: bool | None = None
 
     def __post_init__(self) -> None:
         for flag, value, least, most in (
@@ -66,7 +68,7 @@ def measure(
     began = time.monotonic()
     model = Model(target[1], gpu_layers=placement.gpu_layers)
     model.require_rollback()
-    template = Template(model)
+    template = Template(model, config.thinking)
     limit = min(config.context, model.trained_context)
     prompts = fitting(prompts, template, limit - config.max_tokens)
     encoded = [template.encode(prompt.messages) for prompt in prompts]
@@ -118,7 +120,9 @@ def measure(
             commands=commands(target[1], source, kinds[name], config.draft_max, length),
         )
         results.append(result)
+    chosen: Json = {} if config.thinking is None else {"thinking": config.thinking}
     return Report(
+        **chosen,
         format=FORMAT,
         target=target[0],
         prompts=len(rounds),

@@ -16,7 +16,7 @@ from distill.export.transplant import Transplant
 from distill.families import FAMILIES, capabilities_of
 from distill.families.family import Family
 from distill.families.metadata import ROPE_DIVISORS, write_metadata
-from distill.families.rope import llama3_divisors
+from distill.families.rope import YARN_RAMP, llama3_divisors
 from distill.families.shape import DRAFT_IDS, HeadShape
 from distill.formats.gguf_file import Metadata
 from distill.formats.gguf_writer import LazyTensor, write_gguf
@@ -121,6 +121,10 @@ def _from_folder(weights: Weights, matrices: Type, name: str) -> _Contents:
     if shape.rope.get("rope_type") == "llama3":
         divisors = llama3_divisors(shape.rope, shape.head_size)
         tensors[ROPE_DIVISORS] = LazyTensor(divisors.shape, Type.F32, lambda: divisors)
+    if ignored := ", ".join(key for key in YARN_RAMP if key in shape.rope):
+        note(
+            f"warning: llama.cpp ignores YaRN's {ignored}, so it runs {name} a little differently."
+        )
     for stored in family.gguf_tensors(shape):
         dims = stored.dims(all_dims)
         kind = Type.F32 if len(dims) == 1 or stored.parts == ("positions.weight",) else matrices

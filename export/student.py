@@ -19,7 +19,10 @@ from distill.llamacpp import Model
 from distill.models.weights import Read, Weights
 from distill.util.files import atomic, write_json
 
-_TOKENIZER_FILES = ("tokenizer*", "*.jinja", "special_tokens_map.json", "vocab.json", "merges.txt")
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "vocab.json", "merges.txt", "generation_config.json"),
+)
 
 
 def write_student(
@@ -43,13 +46,13 @@ def write_student(
     if draft_ids is not None:
         offsets = draft_ids - np.arange(len(draft_ids))
         tensors[DRAFT_IDS] = LazyTensor(offsets.shape, Type.I64, lambda: offsets)
-    with atomic(folder) as scratch:
+    with atomic(folder, TOKENIZER_FILES) as scratch:
         scratch.mkdir()
         write_safetensors(scratch / "model.safetensors", tensors)
         write_json(scratch / "config.json", family.write_config(shape) | ids | {"dtype": "float32"})
         if tokenizer_source.is_file():
             write_tokenizer(target, scratch)
-        for file in (f for pattern in _TOKENIZER_FILES for f in tokenizer_source.glob(pattern)):
+        for file in (f for pattern in TOKENIZER_FILES for f in tokenizer_source.glob(pattern)):
             shutil.copyfile(file, scratch / file.name)
 
 

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 from gguf import GGUFValue, GGUFValueType, TokenType
 from tokenizers import Tokenizer
 
 from distill.formats.gguf_file import Metadata
 from distill.formats.gguf_writer import write_gguf
 from distill.llamacpp import Model
+from distill.llamacpp.model import END_TOKENS
 from distill.llamacpp.vocab import Vocabulary
 from distill.models.locating import locate
 from distill.models.weights import Weights, head_config, open_gguf
@@ -66,11 +68,13 @@ def tokenizer_keys(folder: Path, vocab_size: int) -> Metadata:
     if spec.get("model", {}).get("type", "BPE") != "BPE":
         raise DistillError(f"{file} is not a BPE tokenizer. Use a GGUF of the model.")
     try:
-        original = Tokenizer.from_file(str(file))
+        original = Tokenizer.from_str(file.read_text("utf-8-sig"))
     except Exception as error:  # the library raises nothing narrower
         raise DistillError(f"{file} can't be read ({error}). Download it again.") from None
-    keys = _keys(folder, spec, vocab_size)
-    return _best_reading(keys, original, folder)
+    original.no_padding()  # Training leaves these in the file, and transformers turns them off.
+    original.no_truncation()
+    keys = _best_reading(_keys(folder, spec, vocab_size), original, folder)
+    return keys | _end_keys(folder, keys)
 
 
 def load_vocabulary(keys: Metadata, name: str = "the model") -> Model:
@@ -108,12 +112,34 @@ def _keys(folder: Path, spec: dict[str, Any], vocab_size: int) -> Metadata:
     special = gguf.SpecialVocab(folder, load_merges=not sentencepiece, n_vocab=vocab_size)
     if "'ByteLevel'" in repr(spec.get("post_processor")):
         special.add_special_token.setdefault("eos", False)
+    if (main := folder / "chat_template.jinja").is_file():
+        others = sorted(folder.glob("additional_chat_templates/*.jinja"))
+        files = {"default": main} | {file.stem: file for file in others}
+        special.chat_template = [
+            {"name": name, "template": file.read_text("utf-8")} for name, file in files.items()
+        ]
     special.add_to_gguf(writer, quiet=True)
     if isinstance(clean := config.get("clean_up_tokenization_spaces"), bool):
         writer.add_bool("tokenizer.ggml.clean_spaces", clean)
     if "'NFC'" in repr(spec.get("normalizer")):
         writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
     return {key: value for key, value in writer.kv_data[0].items() if key.startswith("tokenizer.")}
+
+
+def _end_keys(folder: Path, keys: Metadata) -> Metadata:
+    """Adds the end tokens that llama.cpp would miss. It has room for two; we keep them all."""
+    files = filter(Path.is_file, (folder / "generation_config.json", folder / "config.json"))
+    listed = next((read_json(file).get("eos_token_id") for file in files), None)
+    ids = {i for i in np.ravel([listed]).tolist() if i in range(len(keys[TOKENS].value))}
+    if eos := keys.get("tokenizer.ggml.eos_token_id"):
+        ids.discard(eos.value)
+    if not (missed := ids and sorted(ids - load_vocabulary(keys, str(folder)).end_tokens)):
+        return {}
+    slots = [f"tokenizer.ggml.{name}_token_id" for name in ("eot", "eom")]
+    free = zip((slot for slot in slots if slot not in keys), missed, strict=False)
+    return {slot: GGUFValue(token, GGUFValueType.UINT32) for slot, token in free} | {
+        END_TOKENS: GGUFValue(missed, GGUFValueType.ARRAY, GGUFValueType.INT32)
+    }
 
 
 def _merge_scores(model: dict[str, Any], vocab_size: int) -> list[float]:

@@ -1,7 +1,9 @@
 import os
 import sys
 from functools import cache
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 from hypothesis import settings
 
@@ -9,6 +11,7 @@ import distill
 from distill import cli
 from distill.llamacpp import amx
 from distill.models.locating import locate
+from distill.models.repository import repository
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -63,6 +66,29 @@ def steady_target(pretrained, tmp_path_factory):
     path = tmp_path_factory.mktemp("steady") / "135m.gguf"
     distill.export_gguf(pretrained("smollm2-135m"), path, quant="F16")
     return path
+
+
+@pytest.fixture
+def hub_with(monkeypatch, tmp_path):
+    """Puts these files on a mock hub. Gives the list of those that are fetched."""
+    fetched = []
+
+    def publish(names, download=None):
+        def info(repo, revision, timeout):
+            files = [SimpleNamespace(rfilename=name) for name in names]
+            return SimpleNamespace(sha=f"{revision}-{tmp_path.name}", siblings=files)
+
+        def fetch(repo, name, revision, **options):
+            fetched.append(name)
+            return download(repo, name, revision) if download else tmp_path / name
+
+        monkeypatch.setattr(huggingface_hub, "model_info", info)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
+        repository.cache_clear()
+        return fetched
+
+    yield publish
+    repository.cache_clear()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Tiny random models, made by transformers and tokenizers alone."""
 
+import json
 from functools import cache
 from importlib.resources import files
 
@@ -80,6 +81,10 @@ def make(
         chat_template=template,
     ).save_pretrained(folder)
     return folder
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def samples(count=8, length=96, seed=0):

@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 import distill
+from distill.cli.faults import explain
 from distill.util.errors import DistillError, DoesNotFit
 from distill.util.progress import note
 
@@ -54,6 +55,7 @@ TeacherUrl = Annotated[str | None, Option(help="A server to write its text.", me
 Quant = Annotated[str, Option(help="The draft's quantisation, or auto: the fastest here.")]
 Against = Annotated[list[str] | None, Option(help="Measure it too.", metavar="DRAFT")]
 Accumulate = Annotated[int | None, Option(help="Batches in a step; by default, one a worker.")]
+Thinking = Annotated[bool | None, Option(help="By default, as the chat template has it.")]
 Until = Annotated[str, Option(help="generate, prune, train, export or eval.")]
 
 
@@ -81,11 +83,12 @@ def plan(
     draft_gpu_layers: DraftGpuLayers = None,
     context: Context = 4096,
     seed: int = 0,
+    thinking: Thinking = None,
     as_json: Json = False,
 ) -> None:
     """Show what run would make with the same options, and why."""
     options = _options(locals())
-    for name in ("data", "against", "accumulate", "context", "seed"):
+    for name in ("data", "against", "accumulate", "context", "seed", "thinking"):
         del options[name]  # none changes the plan
     _print(distill.plan_run(**options), "show_plan", as_json)
 
@@ -113,6 +116,7 @@ def run(
     draft_gpu_layers: DraftGpuLayers = None,
     context: Context = 4096,
     seed: int = 0,
+    thinking: Thinking = None,
     as_json: Json = False,
 ) -> None:
     """Make a draft for a model and measure it. The same command resumes."""
@@ -183,6 +187,7 @@ def evaluate(
     draft_gpu_layers: DraftGpuLayers = None,
     context: Context = 4096,
     seed: int = 0,
+    thinking: Thinking = None,
     as_json: Json = False,
 ) -> None:
     """Race drafts against plain decoding."""
@@ -262,9 +267,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # a model may say what the locale can't spell
     try:
         app(prog_name="distill")  # typer turns Ctrl-C into exit 130
-    except DistillError as error:
-        note(f"error: {error}")
-        sys.exit(2)
-    except OSError as error:
-        note(f"error: {error}. Check the path, its permissions and the free disk, then repeat.")
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        note(f"error: {message}")
         sys.exit(2)

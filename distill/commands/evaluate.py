@@ -29,13 +29,14 @@ def evaluate(
     draft_gpu_layers: int | None = None,
     context: int = 4096,
     seed: int = 0,
+    thinking: bool | None = None,
 ) -> dict[str, Any]:
     """Races `drafts` (models, "lookup" or "self") against plain decoding, and returns the report.
 
     Without `draft_max`, the controller decides in each step what to draft. `report` is a path
     for the HTML page.
     """
-    config = EvalConfig(max_tokens, temperature, draft_max, context, seed)
+    config = EvalConfig(max_tokens, temperature, draft_max, context, seed, thinking)
     placement = place(device, threads, gpu_layers, draft_gpu_layers)
     names = [str(drafts)] if isinstance(drafts, str | Path) else list(map(str, drafts))
     if not names:

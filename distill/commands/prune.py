@@ -35,6 +35,7 @@ def prune_model(
     The teacher writes `tokens` of text to measure on, answering the prompts in `data` first.
     Returns both shapes, `layer_importance`, and `perplexity` on held-out text before and after.
     """
+    options = dict(locals())
     out = Path(out)
     count = parse_count(tokens)
     placement = place(device, threads, gpu_layers, 0)
@@ -52,6 +53,8 @@ def prune_model(
     require_memory(work.memory, "pruning", "Lower --size or --tokens.")
     require_disk(work.disk, out)
     require_extra("train", "pruning")
+    if weights.fetch():
+        return prune_model(**options)
 
     from distill.compute.device import open_device
     from distill.generate.generate import fill_cache

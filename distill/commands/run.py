@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from distill.data.prompts import built_in_prompts, read_prompts
+from distill.data.released import released_conversation
 from distill.data.split import Data
 from distill.eval.measure import EvalConfig
 from distill.export.tokenizer import tokenizer_of
@@ -43,6 +44,7 @@ def run(
     draft_gpu_layers: int | None = None,
     context: int = 4096,
     seed: int = 0,
+    thinking: bool | None = None,
 ) -> dict[str, Any]:
     """Makes a draft for `teacher` in the folder `out`, measures it, and returns the report.
 
@@ -66,9 +68,14 @@ def run(
     given = read_prompts(prompts) if prompts else None
     config = run_config(**options, measured=given, placement=placement)
     stored = stored_run(config.folder)
-    eval_config = EvalConfig(context=context, seed=seed)
+    eval_config = EvalConfig(context=context, seed=seed, thinking=thinking)
     spare = stored.held_out_rows if stored else 0 if given else None
     rows = Data(data, given or built_in_prompts(), spare)
+    if stored and stored.fingerprints.data != rows.fingerprint:
+        earlier = Data(data, given or built_in_prompts(), spare, released_conversation)
+        if stored.fingerprints.data == earlier.fingerprint:
+            note("This run goes on reading --data as the release that started it did.")
+            rows = earlier
     held_out = rows.held_out
     began = time.monotonic()
     config, candidate, plan = decide(config, stored)
@@ -90,7 +97,8 @@ def run(
 
         Endpoint(teacher_url, tokenizer_of(config.target or teacher))  # before any download
     job = job.with_vocabularies_checked()
-    job.fetch_weights()
+    if job.fetch_weights():
+        return run(**options)
     began = time.monotonic() - planning
 
     from distill.compute.device import open_device

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distill.families.rope import llama3_divisors
+from distill.families.rope import YARN_RAMP, llama3_divisors, yarn_gain
 from distill.families.shape import Shape
 
 
@@ -56,7 +56,11 @@ def frequencies(shape: Shape) -> tuple[Tensor, float]:
         context = rope.get("original_max_position_embeddings", shape.context)
         return size / 2 * math.log(context / (2 * math.pi * turns), rope["rope_theta"])
 
-    low = max(math.floor(pair_turning(32)), 0)
-    high = min(math.ceil(pair_turning(1)), size - 1)
+    ramp = YARN_RAMP | rope
+    low = pair_turning(ramp["beta_fast"])
+    high = pair_turning(ramp["beta_slow"])
+    low = max(math.floor(low) if ramp["truncate"] else low, 0)
+    high = min(math.ceil(high) if ramp["truncate"] else high, size - 1)
     scaled = ((torch.arange(size // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
-    return plain * (1 - scaled + scaled / rope["factor"]), 1 + 0.1 * math.log(rope["factor"])
+    gain = rope.get("attention_factor", yarn_gain(rope["factor"]))
+    return plain * (1 - scaled + scaled / rope["factor"]), gain

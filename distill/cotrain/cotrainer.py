@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from distill.cotrain.samples import samples_of
-from distill.export.student import in_vocabulary, write_student
+from distill.export.student import TOKENIZER_FILES, in_vocabulary, write_student
 from distill.export.tokenizer import load_vocabulary, tokenizer_keys
 from distill.formats.cache import Sample
 from distill.methods.align import Align
@@ -113,7 +113,7 @@ class CoTrainer:
     def save_draft(self, folder: str | os.PathLike[str]) -> None:
         """Writes a transformers folder, which `distill export` takes."""
         require_replaceable(out := Path(folder))
-        with atomic(out) as scratch:
+        with atomic(out, TOKENIZER_FILES) as scratch:
             self._student.save(scratch)
             counts = {"steps": self._state.step, "tokens": self._state.tokens}
             write_json(scratch / _MARK, {"format": FORMAT, **counts, "seconds": self.seconds})

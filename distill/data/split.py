@@ -8,7 +8,8 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from distill.data.prompts import Prompt, stream_prompts
+from distill.data.prompts import Prompt, Reading, stream_prompts
+from distill.data.reading.shapes import conversation
 from distill.util.files import cache_home, digest
 from distill.util.progress import note
 
@@ -47,6 +48,7 @@ class Data:
         sources: Sequence[str | Path],
         measured: Sequence[Prompt] = (),
         held_out_rows: int | None = 0,
+        reading: Reading = conversation,
     ) -> None:
         exact = {repr(prompt.messages) for prompt in measured}
         copies = 0
@@ -54,7 +56,7 @@ class Data:
         def others() -> Iterator[Prompt]:
             nonlocal copies
             for source in [sources] if isinstance(sources, str | Path) else sources:
-                for prompt in stream_prompts(source):
+                for prompt in stream_prompts(source, reading=reading):
                     copies += (is_copy := repr(prompt.messages) in exact)
                     if not is_copy:
                         yield prompt

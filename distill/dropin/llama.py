@@ -3,7 +3,6 @@
 import inspect
 import os
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,14 @@ import numpy as np
 from distill.decode.decoder import decode
 from distill.decode.proposers import Proposer, require_length
 from distill.decode.speculation import Speculation
+from distill.dropin.completion import Call, complete
 from distill.dropin.gguf_draft import GGUFDraft, StockDraft
 from distill.dropin.loading import DraftModel, drafting_for, open_target, tuned
 from distill.dropin.logprobs import Logprobs
 from distill.dropin.sampler import ChainSampler
 from distill.formats.gguf_file import split_parts
 from distill.llamacpp import Context
-from distill.llamacpp.stock import NO_SEEDS, LlamaDraftModel, SharedLlama, StockLlama
+from distill.llamacpp.stock import NO_SEEDS, LlamaDraftModel, SharedLlama, StockLlama, exclusive
 from distill.methods.drafting import Drafting
 from distill.util.errors import BadValue
 from distill.util.tokens import shared_prefix
@@ -28,23 +28,14 @@ _COMPLETE = inspect.signature(StockLlama._create_completion)
 _SCORED_ROWS = 64  # of a prompt's logits, held at once
 
 
-@dataclass
-class _Call:
-    """Holds what a completion knows and the stock class does not pass on to `generate`."""
-
-    max_tokens: int | None = None
-    seeded: bool = False
-    logprobs: Logprobs | None = None
-    echo: bool = False
-    filled_the_context: bool = False
-
-
 class Llama(SharedLlama):
     """Extends `llama_cpp.Llama`, so that `draft_model` may be a path, a Llama, "lookup" or "self".
 
     `draft_max` fixes the draft length, and 0 turns drafting off; by default it follows the measured
     speed. It can be changed between calls. `draft_gpu_layers` offloads the draft, by default wholly
     if any of the target is. `speculation` has the counts of the latest call.
+
+    Calls from several threads take turns. A stream that another call cuts into raises ValueError.
     """
 
     def __init__(
@@ -61,7 +52,7 @@ class Llama(SharedLlama):
         self.speculation = Speculation()
         self._draft_gpu_layers = draft_gpu_layers
         self._seeded = options.get("seed") not in NO_SEEDS
-        self._call: _Call | None = None
+        self._call: Call | None = None
         self._drafted = draft_model is not None
         model = open_target(Path(model_path), options, drafted=self._drafted)
         first = split_parts(Path(model_path))[0]
@@ -72,14 +63,31 @@ class Llama(SharedLlama):
         self._loaded: DraftModel = None
         if isinstance(draft_model, GGUFDraft) and draft_max is None:
             self.draft_max = draft_model.draft_max
+        self._ends = model.end_tokens if model else None
         if model and not (self._is_recurrent or self._is_hybrid):
             self._load_draft(self._lend(model))
 
     def generate(
         self, tokens: Sequence[int], *args: Any, **options: Any
     ) -> Generator[int, Sequence[int] | None, None]:
-        completing = bool(self._call)
-        call = self._call or _Call()
+        steps = self._generate(tokens, *args, **options)
+        sent = None
+        turn = None
+        while True:
+            with self._lock:
+                if turn not in (None, self._turn):
+                    raise BadValue("this Llama was used since this stream's last token. Ask again.")
+                try:
+                    token = steps.send(sent)
+                except StopIteration:
+                    return
+                turn = self._turn
+            sent = yield token
+
+    def _generate(
+        self, tokens: Sequence[int], *args: Any, **options: Any
+    ) -> Generator[int, Sequence[int] | None, None]:
+        call = self._call or Call()
         self._call = None
         if not (target := self._lent):
             return (yield from super().generate(tokens, *args, **options))
@@ -89,7 +97,7 @@ class Llama(SharedLlama):
             context = self._input_ids.tolist() + context
         stops = settings.pop("stopping_criteria")
         seeded = call.seeded or self._seeded
-        turn = self._take_turn()
+        self._take_turn()
         self.speculation = Speculation()
         sampler = self._sampler_for(settings, seeded)
         proposer = self._proposer(target, seeded, sampler.greedy)
@@ -107,23 +115,20 @@ class Llama(SharedLlama):
                 if stops and stops(self._input_ids, self._scores[-1]):
                     return
                 sent = yield token.id
-                if self._turn != turn:
-                    raise BadValue("this Llama was used since this stream's last token. Ask again.")
                 context = [*self._input_ids.tolist(), token.id] if sent else context
                 if sent or self.n_tokens == target.size:
                     break
                 self.input_ids[self.n_tokens] = token.id
                 self.n_tokens += 1
             sent = sent or None
-        if completing:  # the stock class drops an answer that just runs out
-            call.filled_the_context = True
-            yield self.token_eos()
 
+    @exclusive
     def set_seed(self, seed: int) -> None:
         if not self._call:  # a completion sets one too, given or not
             self._seeded = seed not in NO_SEEDS
         super().set_seed(seed)
 
+    @exclusive
     def close(self) -> None:
         self._drafting = None
         super().close()
@@ -140,34 +145,33 @@ class Llama(SharedLlama):
         return super()._scores if self._logits_all else self.scores[:1]
 
     def _create_completion(self, *args: Any, **options: Any) -> Iterator[Any]:
-        if not self._lent:
-            yield from super()._create_completion(*args, **options)
+        parts = self._parts(_arguments(_COMPLETE, self, *args, **options))
+        while True:
+            with self._lock:  # An abandoned stream must not keep it.
+                part = next(parts, None)
+            if part is None:
+                return
+            yield part
+
+    def _parts(self, given: dict[str, Any]) -> Iterator[Any]:
+        self._require_open()
+        count = given["logprobs"]
+        if self._ends is None or (count is not None and not self._lent):
+            yield from super()._create_completion(**given)
             return
-        given = _arguments(_COMPLETE, self, *args, **options)
-        call = _Call(max(given["max_tokens"] or 0, 0), given["seed"] not in NO_SEEDS)
-        if (count := given.pop("logprobs")) is not None:
+        call = Call(max(given["max_tokens"] or 0, 0), given["seed"] not in NO_SEEDS)
+        if count is not None:
             call.echo = given["echo"] and not given["stream"]
             offset = 0 if call.echo else len(given["prompt"])
             call.logprobs = Logprobs(count, self.detokenize, self.token_bos(), offset)
         self._call = call
         try:
-            parts: Iterator[Any] = super()._create_completion(**given)
-            for part in parts:
-                choice = part["choices"][0]
-                usage = part.get("usage")
-                if call.logprobs and usage:
-                    counted = usage["total_tokens" if call.echo else "completion_tokens"]
-                    choice["logprobs"] = call.logprobs.take(counted)
-                elif call.logprobs and not choice["finish_reason"]:
-                    choice["logprobs"] = call.logprobs.for_chunk(choice["text"])
-                if call.filled_the_context and choice["finish_reason"]:
-                    choice["finish_reason"] = "length"
-                yield part
+            yield from complete(self, given, call, self._ends)
         finally:
-            if self._call is call:  # it failed before `generate`
+            if self._call is call:  # It failed before `generate`.
                 self._call = None
 
-    def _read(self, target: Context, prompt: list[int], call: _Call) -> None:
+    def _read(self, target: Context, prompt: list[int], call: Call) -> None:
         """Makes `prompt` the context. The decoder reads it, unless its logits are wanted."""
         if not 0 < len(prompt) <= target.size:
             raise BadValue(f"the prompt has {len(prompt)} tokens. Give 1 to {target.size}.")

@@ -36,15 +36,6 @@ class Logprobs:
         top = {self._text([i]): float(shifted[i] - total) for i in ranked}
         self._waiting.append(_Scored(token, float(shifted[token] - total), top))
 
-    def for_chunk(self, text: str) -> dict[str, Any]:
-        """Takes as many of the next tokens as spell this text. A character may need several."""
-        tokens: list[int] = []
-        for scored in self._waiting:
-            tokens.append(scored.token)
-            if len(self._text(tokens)) >= len(text):
-                break
-        return self.take(len(tokens))
-
     def take(self, count: int) -> dict[str, Any]:
         taken = [self._waiting.popleft() for _ in range(min(count, len(self._waiting)))]
         taken = [scored for scored in taken if scored.token != self._bos]

@@ -1,5 +1,6 @@
 """Opens a `Llama` with the options that commands take."""
 
+from datetime import datetime
 from pathlib import Path
 
 from distill.decode.proposers import require_length
@@ -47,5 +48,6 @@ def open_llama(
     if not llama._lent:
         raise DistillError(f"{target} can't take back tokens. Use a plain attention model.")
     model = llama._lent.model
-    llama._format_chats(Template(model).render, model.text([model.bos]), model.text([model.eos]))
+    template = Template(model, clock=datetime.now)
+    llama._format_chats(template.render, model.text([model.bos]), model.text([model.eos]))
     return llama

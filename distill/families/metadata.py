@@ -8,7 +8,7 @@ import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
 from distill.families.family import Config, Family
-from distill.families.rope import llama3_settings
+from distill.families.rope import llama3_settings, yarn_gain
 from distill.families.shape import Shape
 from distill.formats.gguf_file import GGUFFile, Metadata
 from distill.util.errors import Unsupported
@@ -29,6 +29,7 @@ _ROPE_SCALING = {
     "factor": "rope.scaling.factor",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
 }
+_EXTRA_GAIN = "rope.scaling.attn_factor"
 _TYPES = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
 
 
@@ -47,6 +48,8 @@ def write_metadata(family: Family, shape: Shape) -> Metadata:
     if shape.rope.get("rope_type") in ("linear", "yarn"):
         rope = shape.rope | {"factor": float(shape.rope["factor"])}
         values |= {key: rope[name] for name, key in _ROPE_SCALING.items() if name in rope}
+        if "attention_factor" in rope:  # llama.cpp multiplies its own gain by this.
+            values[_EXTRA_GAIN] = rope["attention_factor"] / yarn_gain(rope["factor"])
     keys = {f"{family.name}.{key}": GGUFValue(v, _TYPES[type(v)]) for key, v in values.items()}
     return keys | shape.metadata()
 
@@ -114,4 +117,6 @@ def _read_rope(values: dict[str, Any], file: GGUFFile) -> Config:
     rope = {"rope_type": "default", "rope_theta": theta}
     if values.get(_ROPE_SCALING["rope_type"]) in ("linear", "yarn"):
         rope |= {name: values[key] for name, key in _ROPE_SCALING.items() if key in values}
+        if rope["rope_type"] == "yarn" and _EXTRA_GAIN in values:
+            rope["attention_factor"] = values[_EXTRA_GAIN] * yarn_gain(rope["factor"])
     return rope

@@ -1,11 +1,14 @@
 """Converts rotary position settings between transformers' form and llama.cpp's."""
 
+import math
 from itertools import product
 
 import numpy as np
 
 from distill.families.family import Config
 from distill.util.errors import DistillError
+
+YARN_RAMP = {"beta_fast": 32, "beta_slow": 1, "truncate": True}  # llama.cpp always uses these.
 
 _PLAIN_KEYS = {"rope_type", "rope_theta", "factor", "original_max_position_embeddings"}
 
@@ -17,12 +20,32 @@ def read_rope(config: Config) -> Config:
     kind = rope["rope_type"]
     if kind in ("default", "dynamic"):  # dynamic scaling starts beyond the trained context
         return {"rope_type": "default", "rope_theta": rope["rope_theta"]}
-    if kind == "llama3" or (kind in ("linear", "yarn") and set(rope) <= _PLAIN_KEYS):
+    if kind == "llama3":
         return rope
-    raise DistillError(
-        f"the RoPE scaling {rope} is not supported. "
-        "Use a model with none, or with llama3, linear or plain yarn scaling."
-    )
+    if kind not in ("linear", "yarn") or rope.get("partial_rotary_factor", 1) != 1:
+        raise DistillError(
+            f"the RoPE scaling {rope} is not supported. "
+            "Use a model with none, or with llama3, linear or yarn scaling."
+        )
+    plain = {key: value for key, value in rope.items() if key in _PLAIN_KEYS}
+    return plain | _yarn_settings(rope) if kind == "yarn" else plain
+
+
+def yarn_gain(factor: float, scale: float = 1) -> float:
+    return 1 + 0.1 * scale * math.log(max(factor, 1))
+
+
+def _yarn_settings(rope: Config) -> Config:
+    """Keeps what transformers heeds, where it is not the default. It ignores `attn_factor`."""
+    kept = {
+        key: rope[key] for key, usual in YARN_RAMP.items() if rope.get(key) not in (None, usual)
+    }
+    if rope.get("attention_factor") is not None:
+        kept["attention_factor"] = float(rope["attention_factor"])
+    elif rope.get("mscale") and rope.get("mscale_all_dim"):
+        gains = [yarn_gain(rope["factor"], rope[key]) for key in ("mscale", "mscale_all_dim")]
+        kept["attention_factor"] = gains[0] / gains[1]
+    return kept
 
 
 def write_rope(rope: Config) -> Config:

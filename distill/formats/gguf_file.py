@@ -10,6 +10,7 @@ import struct
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
+from enum import IntEnum
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 
-from distill.util.errors import DistillError
+from distill.util.errors import DistillError, Unsupported
 from distill.util.files import require_fetched
 
 Dims = tuple[int, ...]
@@ -35,6 +36,18 @@ MOST_ITEMS = 1 << 22
 LARGEST_HEADER = 1 << 28
 
 
+class NewerType(IntEnum):
+    """Our llama.cpp runs these, and the gguf package does not list them yet."""
+
+    Q2_0 = 42
+    F8_E4M3 = 43
+
+
+_TYPES: dict[int, Any] = {kind.value: kind for kind in (*NewerType, *GGMLQuantizationType)}
+gguf.GGML_QUANT_SIZES.setdefault(_TYPES[NewerType.Q2_0], (64, 18))
+gguf.GGML_QUANT_SIZES.setdefault(_TYPES[NewerType.F8_E4M3], (1, 1))
+
+
 @dataclass(frozen=True)
 class Tensor:
     dims: tuple[int, ...]  # outermost first, as in numpy
@@ -42,8 +55,31 @@ class Tensor:
     data: np.ndarray  # bytes, with one row of the tensor in each row
     mapping: mmap.mmap | None = None  # the file that `data` lies in
 
+    @property
+    def is_readable(self) -> bool:
+        try:
+            gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[self.type][1], np.uint8), self.type)
+        except NotImplementedError:
+            return False
+        return True
+
+    def equals(self, other: "Tensor") -> bool:
+        if self.dims != other.dims:
+            return False
+        for rows in np.array_split(np.arange(self.dims[0]), prod(self.dims) // _PIECE + 1):
+            pieces = [
+                t.data[rows] if self.type == other.type else t.floats(rows) for t in (self, other)
+            ]
+            self._let_go()
+            other._let_go()
+            if not np.array_equal(*pieces):
+                return False
+        return True
+
     def floats(self, rows: np.ndarray | None = None) -> np.ndarray:
         """Reads those `rows`, or all, as float32. It takes little memory beside the result."""
+        if not self.is_readable:
+            raise Unsupported(f"{self.type.name} weights can't be read. Use another quantisation.")
         if len(self.dims) == 1:
             whole = np.array(gguf.dequantize(self.data, self.type), np.float32).reshape(self.dims)
             return whole if rows is None else whole[rows]
@@ -219,4 +255,9 @@ class _Parser:
         if not 1 <= rank <= 4:
             raise ValueError(f"tensor {name} has {rank} dimensions")
         *dims, kind, offset = self.unpack(f"{rank}QIQ")
-        return name, tuple(reversed(dims)), GGMLQuantizationType(kind), offset
+        if kind not in _TYPES:
+            raise DistillError(
+                f"{self.path} has weights of type {kind}, which our llama.cpp does not run. "
+                "If it is from a fork or a newer llama.cpp, use another quantisation of the model."
+            )
+        return name, tuple(reversed(dims)), _TYPES[kind], offset

@@ -8,7 +8,7 @@ from distill.formats.record import Json
 
 def migrate_run(run: Json) -> Json:
     run = {"plan": None, "held_out_rows": 0, "rounds": []} | run
-    run["settings"] = {"accumulate": None} | run.get("settings", {})
+    run["settings"] = {"accumulate": None, "thinking": None} | run.get("settings", {})
     if plan := run["plan"]:
         needs: Json = {"generate_until": None, "gpu_bytes": 0, "stages": []}
         run["plan"] = needs | {"ways_out": []} | plan

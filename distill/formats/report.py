@@ -87,6 +87,7 @@ class Report(Record):
     prompts: int
     max_tokens: int
     temperature: float
+    thinking: bool | None = None
     machine: MeasuredMachine
     plain: PlainFigures
     drafts: list[DraftReport]

@@ -18,6 +18,7 @@ class Settings(Record):
     quant: str
     seed: int
     accumulate: int | None
+    thinking: bool | None
 
 
 class Fingerprints(Record):

@@ -5,6 +5,7 @@ The library's own reader needs torch for bfloat16, and its writer needs every te
 
 import json
 import mmap
+import re
 import struct
 from math import prod
 from pathlib import Path
@@ -19,11 +20,16 @@ from distill.formats.gguf_writer import LazyTensor
 from distill.util.errors import DistillError
 from distill.util.files import read_json, require_fetched
 
+HEAD = "lm_head.weight"
+EMBEDDING = re.compile(r"\b(embed_tokens|word_embeddings|wte)\.weight$")
+
 _TYPES = {name: GGMLQuantizationType[name] for name in ("F32", "F16", "BF16", "I64")}
 
 
 def map_shards(folder: Path) -> dict[str, Tensor]:
-    if (index := folder / "model.safetensors.index.json").exists():
+    if (whole := folder / "model.safetensors").exists():  # An index beside it is an older save's.
+        shards = [whole]
+    elif (index := folder / "model.safetensors.index.json").exists():
         shards = [folder / name for name in sorted({*read_json(index)["weight_map"].values()})]
     else:
         shards = sorted(folder.glob("*.safetensors"))

@@ -8,7 +8,7 @@ from random import Random
 
 import numpy as np
 
-from distill.data.prompts import Prompt
+from distill.data.prompts import Encoder, Prompt
 from distill.data.split import DiskPrompts
 from distill.formats.cache import Cache
 from distill.formats.run import Generated
@@ -42,12 +42,13 @@ def fill_cache(
     seed: int,
     layers: Sequence[int] = (),
     url: str | None = None,
+    thinking: bool | None = None,
 ) -> Generated:
     """The user's prompts come first. The cache's features are the inputs of `layers`."""
     writer = writer_for(teacher, target, placement, layers, url, repeatable=bool(allowance.tokens))
     rate = writer.rate
     room = min(target.trained_context, _LONGEST) - ANSWER.most // 4
-    source = _Scripts(Template(target), prompts, room)
+    source = _Scripts(Template(target, thinking), prompts, room)
     taken = cache.scripts
     scripts = islice(source.in_order(seed), taken, None)
     began = time.monotonic()
@@ -85,8 +86,8 @@ def fill_cache(
                 )
         advance(1, f"{show_count(cache.written)} tokens, {rate:.0f} a second on {writer.name}")
     writer.close()
-    if source.too_long:
-        note(f"Skipped {source.too_long} rows of --data, of over {room} tokens.")
+    if skipped := str(source.first_pass.skipped):
+        note(f"In --data:{skipped}")
     return Generated(engine=writer.name, tokens=cache.written, tokens_per_second=rate)
 
 
@@ -110,10 +111,10 @@ class _Scripts:
         self._template = template
         self._prompts = prompts
         self._room = room
-        self.too_long = 0
-        numbers = range(len(prompts))
-        if numbers and not any(self._encoded(number) for number in numbers):
-            raise DistillError(
+        self.first_pass = Encoder(template, room)
+        encode = Encoder(template, room)
+        if len(prompts) and not any(map(encode, prompts)):
+            raise encode.refusal or DistillError(
                 f"no prompt of --data fits in the teacher's {max(room, 0)} tokens. Shorten them."
             )
 
@@ -122,9 +123,9 @@ class _Scripts:
         prompter = SelfPrompter(self._template)
         for answers in range(_MOST_ANSWERS):
             order = array("I", rng.sample(range(len(self._prompts)), len(self._prompts)))
+            encode = Encoder(self._template, self._room) if answers else self.first_pass
             for start in range(0, len(order), 256):
-                encoded = list(map(self._encoded, order[start : start + 256]))
-                self.too_long += 0 if answers else encoded.count([])
+                encoded = [encode(self._prompts[number]) for number in order[start : start + 256]]
                 # Prompts of like length share a batch, so that they are read many tokens a step.
                 fitting = sorted(filter(None, encoded), key=len)
                 for tokens in fitting:
@@ -133,7 +134,3 @@ class _Scripts:
                     yield from (prompter.script(rng) for _ in fitting)
         while True:
             yield prompter.script(rng)
-
-    def _encoded(self, number: int) -> list[int]:
-        tokens = self._template.encode(self._prompts[number].messages)
-        return tokens if len(tokens) <= self._room else []

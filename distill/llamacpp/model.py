@@ -16,6 +16,8 @@ from distill.llamacpp.library import last_error, prepare
 from distill.llamacpp.vocab import Vocabulary
 from distill.util.errors import DistillError
 
+END_TOKENS = "tokenizer.draftsmith.end_token_ids"
+
 
 class Model:
     """Without `own_kernel` it runs as it would in llama-server."""
@@ -119,7 +121,8 @@ class Model:
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         is_end = llama_cpp.llama_vocab_is_eog
-        return frozenset(i for i in range(self.vocab_size) if is_end(self._vocab, i))
+        known = (i for i in range(self.vocab_size) if is_end(self._vocab, i))
+        return frozenset([*known, *self.file.get(END_TOKENS, ())])
 
     def require_rollback(self) -> None:
         """Refuses models whose state can't forget a rejected token."""

@@ -44,9 +44,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
         )
-        self.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **({"ensure_ascii": False} | options)
-        )
+        self.filters |= {"tojson": _to_json, "from_json": json.loads}
         self.globals["range"] = self._range
         self.steps = 0
         self._depth = 0
@@ -72,6 +70,19 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.steps += len(numbers := safe_range(*bounds))
         _require(self.steps, MOST_STEPS)
         return numbers
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Takes its arguments in transformers' order."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _require(count: float, most: int) -> None:

@@ -1,9 +1,10 @@
 """Exposes llama-cpp-python's classes, and the parts of `Llama` that a subclass must reach into."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
-from typing import Any
+from threading import RLock
+from typing import Any, Self
 
 import llama_cpp
 from llama_cpp import Llama as StockLlama
@@ -25,11 +26,22 @@ from distill.llamacpp.model import Model
 from distill.llamacpp.sandbox import Sandbox
 from distill.util.errors import BadValue
 
-__all__ = ["NO_SEEDS", "LlamaDraftModel", "LlamaGrammar", "SharedLlama", "StockLlama"]
+__all__ = ["NO_SEEDS", "LlamaDraftModel", "LlamaGrammar", "SharedLlama", "StockLlama", "exclusive"]
 
 NO_SEEDS = (None, -1, llama_cpp.LLAMA_DEFAULT_SEED)
 
 _TEMPLATE = "tokenizer.chat_template"
+
+
+def exclusive(method: Callable[..., Any]) -> Any:
+    """Makes a method wait for any other thread that is using the Llama."""
+
+    @wraps(method)
+    def in_turn(self: "SharedLlama", *args: Any, **options: Any) -> Any:
+        with self._lock:
+            return method(self, *args, **options)
+
+    return in_turn
 
 
 class SharedLlama(StockLlama):
@@ -39,6 +51,14 @@ class SharedLlama(StockLlama):
     _workspace: kernel.Workspace | None = None
     _drafted = False
     _turn = 0  # changes whenever the cache changes hands
+    _lock: RLock
+
+    embed = exclusive(StockLlama.embed)
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        made = super().__new__(cls)
+        made._lock = RLock()  # `close` needs it even if the constructor fails.
+        return made
 
     def __init__(self, model_path: str, **options: Any) -> None:
         self._templates: dict[str, str] = {}
@@ -107,13 +127,15 @@ class SharedLlama(StockLlama):
         assert self._lent
         self._lent.unwanted = unwanted
 
-    def _take_turn(self) -> int:
+    def _require_open(self) -> None:
+        if self._ctx.ctx is None:
+            raise BadValue("this Llama is closed. Make a new one.")
+
+    def _take_turn(self) -> None:
+        self._require_open()
         if self._lent:
-            if self._ctx.ctx is None:
-                raise BadValue("this Llama is closed. Make a new one.")
             self._lent.settle()
         self._turn += 1
-        return self._turn
 
     def _chain(self, grammar: LlamaGrammar | None, **settings: Any) -> Chain:
         """Builds the stock class's samplers, in its order."""
@@ -125,6 +147,7 @@ class SharedLlama(StockLlama):
             llama_cpp.llama_sampler_free(parsed)
         return Chain(self._init_sampler(grammar=grammar, **settings), self.n_vocab())
 
+    @exclusive
     def eval(self, tokens: Sequence[int]) -> None:
         self._take_turn()
         if self._lent:
@@ -133,26 +156,31 @@ class SharedLlama(StockLlama):
             amx.restore_tiles(max(self.n_threads, self.n_threads_batch))
         super().eval(tokens)
 
+    @exclusive
     def sample(self, *args: Any, **options: Any) -> int:
         if self._requires_eval and self.n_tokens:  # the last logits may be a rejected token's
             self.n_tokens -= 1
             self.eval([int(self.input_ids[self.n_tokens])])
         return super().sample(*args, **options)
 
+    @exclusive
     def reset(self) -> None:
         self._take_turn()
         super().reset()
 
+    @exclusive
     def save_state(self) -> LlamaState:
         if self._lent:
             self._take_turn()
             self._lent.adopt(self._input_ids.tolist())
         return super().save_state()
 
+    @exclusive
     def load_state(self, state: LlamaState) -> None:
         self._take_turn()
         super().load_state(state)
 
+    @exclusive
     def close(self) -> None:
         self._turn += 1
         if hasattr(self, "_stack"):

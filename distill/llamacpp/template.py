@@ -1,5 +1,6 @@
 """Renders prompts as the target is served them, with its own chat template and one BOS."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -30,13 +31,31 @@ def _refuse(message: str) -> NoReturn:
 
 
 class Template:
-    """A base model has no template: its prompts are plain text to continue."""
+    """A base model has no template: its prompts are plain text to continue.
 
-    def __init__(self, model: Model) -> None:
+    The date is fixed unless a `clock` is given, so that a run gives the same text on any day.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        thinking: bool | None = None,
+        clock: Callable[[], datetime] = lambda: datetime(2026, 1, 1),
+    ) -> None:
         self.model = model
-        source = model.file.get("tokenizer.chat_template")
+        self._clock = clock
+        self._values: dict[str, Any] = {"tools": None, "documents": None}  # as in transformers
+        if thinking is not None:
+            self._values["enable_thinking"] = thinking
+        self._jinja = self._compiled("tokenizer.chat_template")
+
+    @cached_property
+    def _with_tools(self) -> jinja2.Template | None:
+        return self._compiled("tokenizer.chat_template.tool_use") or self._jinja
+
+    def _compiled(self, key: str) -> jinja2.Template | None:
         try:
-            self._jinja = Sandbox().from_string(source) if source else None
+            return Sandbox().from_string(source) if (source := self.model.file.get(key)) else None
         except _FAILURES as error:
             raise self._broken(error) from None
 
@@ -61,17 +80,17 @@ class Template:
         return self._rendered(self.adapted(messages), **values)
 
     def _rendered(self, messages: Messages, **values: Any) -> str:
-        if self._jinja is None:
+        if not (template := self._with_tools if values.get("tools") else self._jinja):
             return "\n\n".join(message["content"] for message in messages)
         try:
-            return self._jinja.render(
+            return template.render(
                 messages=messages,
                 add_generation_prompt=True,
                 bos_token=self.model.text([self.model.bos]),
                 eos_token=self.model.text([self.model.eos]),
                 raise_exception=_refuse,
-                strftime_now=datetime.now().strftime,
-                **values,
+                strftime_now=self._clock().strftime,
+                **self._values | values,
             )
         except _FAILURES as error:
             raise self._broken(error) from None

@@ -10,14 +10,20 @@ import numpy as np
 
 from distill.formats.gguf_file import Tensor
 from distill.formats.gguf_writer import LazyTensor
-from distill.formats.safetensors_file import map_shard, map_shards, write_safetensors
+from distill.formats.safetensors_file import (
+    EMBEDDING,
+    HEAD,
+    map_shard,
+    map_shards,
+    write_safetensors,
+)
 from distill.models import hub
 from distill.util.errors import DistillError
 from distill.util.files import atomic, cache_home, digest, fingerprint, read_json, write_json
 from distill.util.machine import require_disk
 from distill.util.progress import note
 
-FORMAT = 1
+FORMAT = 2
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
@@ -47,7 +53,7 @@ def merged(adapter: Path, *, weights: bool) -> Path:
     inputs = [*(f for f in sorted(adapter.iterdir()) if _is_input(f)), base / "config.json", *own]
     folder = cache_home() / f"merged-{FORMAT}" / digest(base.name, fingerprint(inputs))
     if not folder.exists():
-        _write_settings(folder, adapter, base, changes)
+        _write_settings(folder, adapter, base, changes, settings)
     if weights and not (folder / "model.safetensors").exists():
         note(f"Merging {adapter} with {name}, once, into {folder}")
         tensors = _tensors(adapter, map_shards(base), changes, settings)
@@ -77,18 +83,33 @@ def _changes(adapter: Path, settings: dict[str, Any]) -> Changes:
     return changes
 
 
-def _write_settings(folder: Path, adapter: Path, base: Path, changes: Changes) -> None:
+def _unties(changes: Changes, settings: dict[str, Any]) -> bool:
+    """In peft, a change to the embedding or to the head leaves the other as it was."""
+    embedding = any(map(EMBEDDING.search, changes)) and not settings.get("ensure_weight_tying")
+    return embedding or HEAD in changes
+
+
+def _tied_head(base: dict[str, Tensor], changes: Changes, settings: dict[str, Any]) -> Tensor:
+    """A saved embedding replaces the shared weights, unless it is a copy in `modules_to_save`."""
+    copies = tuple(f"{module}.weight" for module in settings.get("modules_to_save") or ())
+    saved = {n: c["all"] for n, c in changes.items() if "all" in c and not n.endswith(copies)}
+    return next(table for name, table in (*saved.items(), *base.items()) if EMBEDDING.search(name))
+
+
+def _write_settings(
+    folder: Path, adapter: Path, base: Path, changes: Changes, settings: dict[str, Any]
+) -> None:
     config = read_json(base / "config.json")
     for name, change in changes.items():
-        if "all" in change and re.search(r"(embed_tokens|word_embeddings|wte)\.weight", name):
+        if "all" in change and EMBEDDING.search(name):
             config["vocab_size"] = change["all"].dims[0]
-    if "all" in changes.get("lm_head.weight", {}):
+    if _unties(changes, settings):
         config["tie_word_embeddings"] = False
     words = adapter if (adapter / "tokenizer.json").is_file() else base
     with atomic(folder) as scratch:
         scratch.mkdir()
         beside = [file for pattern in _BESIDE for file in words.glob(pattern)]
-        for file in (*beside, *base.glob("README.md")):
+        for file in (*beside, *base.glob("README.md"), *base.glob("generation_config.json")):
             shutil.copyfile(file, scratch / file.name)
         write_json(scratch / "config.json", config)
 
@@ -96,6 +117,8 @@ def _write_settings(folder: Path, adapter: Path, base: Path, changes: Changes) -
 def _tensors(
     adapter: Path, base: dict[str, Tensor], changes: Changes, settings: dict[str, Any]
 ) -> dict[str, LazyTensor]:
+    if _unties(changes, settings) and HEAD not in base and any(map(EMBEDDING.search, base)):
+        base = base | {HEAD: _tied_head(base, changes, settings)}
     tensors = {name: LazyTensor(old.dims, old.type, old.copy) for name, old in base.items()}
     for name, change in changes.items():
         # Checkpoints of a bare base model lack the outermost prefix.

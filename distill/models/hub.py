@@ -6,10 +6,11 @@ import tomllib
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
+from distill.models.repository import Repository, repository
 from distill.util.errors import DistillError
 from distill.util.files import cache_home, write_json
+from distill.util.progress import note
 
 SHORT_NAMES = {
     "falcon-180b": "tiiuae/falcon-180B",
@@ -40,8 +41,11 @@ _SIBLINGS = {
 _METADATA = [
     *("*config.json", "*.index.json", "tokenizer*", "*tokens*.json", "chat_template.*"),
     *("vocab.json", "merges.txt", "README.md", "adapter_model.safetensors"),
+    "additional_chat_templates/*.jinja",
 ]
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:[\w.-]+|/.+\.gguf)?")  # perhaps with one of its GGUFs
+_REVISION = re.compile(r"@([\w.-]+)")
+_SIDECAR = re.compile(r"(mtp|eagle3|dflash|dspark)-[^/]*$|(^|[/.])imatrix[^/]*$")
 _PART = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 
 
@@ -55,10 +59,15 @@ def sibling_of(name: str) -> str | None:
 
 def hub_id(model: str | Path) -> str | None:
     """Names the repository that a model stands for, unless it is a local path."""
-    named = _NAME.fullmatch(SHORT_NAMES.get(str(model).lower(), str(model)))
+    named = _parsed(model)
     if not named or Path(model).exists() or named[1].lower().endswith(".gguf"):
         return None
     return None if named[2] and Path(Path(model).parts[0]).exists() else named[1]
+
+
+def _parsed(model: str | Path) -> re.Match[str] | None:
+    name = _REVISION.sub("", str(model), 1)
+    return _NAME.fullmatch(SHORT_NAMES.get(name.lower(), name))
 
 
 def fetch(model: str | Path, *, weights: bool = True) -> Path:
@@ -66,18 +75,18 @@ def fetch(model: str | Path, *, weights: bool = True) -> Path:
     path = Path(model).expanduser()
     if str(model) and path.exists():
         return path
-    if not (repo := hub_id(model)):
+    if not (hub_id(model) and (named := _parsed(model))):
         raise DistillError(
             f"there is no model at {model}. "
             "Give a GGUF file, a transformers folder, or a hub id such as owner/name."
         )
-    if str(model).startswith(repo) and (file := str(model)[len(repo) + 1 :]):
-        return _fetch_gguf(repo, file)
-    patterns = [*_METADATA, "model*.safetensors"] if weights else _METADATA
-    folder = _download(repo, *patterns)
-    if not any(folder.glob("*config.json")) and _ggufs(repo):
-        return _fetch_gguf(repo, "")
-    return folder
+    revision = _REVISION.search(str(model))
+    repo = repository(named[1], revision[1] if revision else "main")
+    if named[2] or (_ggufs(repo) and not repo.matching("*.safetensors")):
+        return _fetch_gguf(repo, (named[2] or "")[1:])
+    if weights and repo.failure and not repo.matching("*.safetensors"):
+        raise repo.failure
+    return repo.download(*_METADATA, *["model*.safetensors"] * weights)
 
 
 def known_config(model: str | Path) -> Path | None:
@@ -90,68 +99,38 @@ def known_config(model: str | Path) -> Path | None:
     return folder
 
 
-def _fetch_gguf(repo: str, wanted: str) -> Path:
+def _fetch_gguf(repo: Repository, wanted: str) -> Path:
     """Fetches all parts of a GGUF, by its file's name or by its quantisation."""
     if not wanted.lower().endswith(".gguf"):
-        label = re.compile(rf"(?<![a-z\d]){re.escape(wanted)}[./-]", re.IGNORECASE)
-        listed = _ggufs(repo)
-        found = [name for name in listed if not wanted or label.search(name)]
-        if len(found) != 1:
-            raise DistillError(
-                f"{repo} has these GGUFs: {', '.join(listed) or 'none that could be listed'}. "
-                f"Name one, as {repo}/FILE.gguf"
-            )
-        wanted = found[0]
-    path = _download(repo, _PART.sub(r"-?????\1", glob.escape(wanted))) / wanted
-    if not path.is_file():
-        raise DistillError(f"{repo} has no file {wanted}. Give {repo} alone to see its GGUFs.")
-    return path
-
-
-def _ggufs(repo: str) -> list[str]:
-    """Lists the models among its files, by their first parts."""
-    names = (name for name in _listing(repo) if name.endswith(".gguf") and "mmproj" not in name)
-    return [name for name in names if not _PART.search(name) or "-00001-of-" in name]
-
-
-def _listing(repo: str) -> list[str]:
-    from huggingface_hub import model_info
-
-    try:
-        return [file.rfilename for file in model_info(repo).siblings or []]
-    except Exception:  # offline or refused: `snapshot_download` tries the cache, and says which
-        return []
+        wanted = _chosen(repo, wanted)
+    parts = _PART.sub(r"-?????\1", glob.escape(wanted))
+    if wanted not in repo.matching(parts):
+        raise repo.failure or DistillError(
+            f"{repo.name} has no file {wanted}. Give {repo.name} alone to see its GGUFs."
+        )
+    return repo.download(parts) / wanted
 
 
 @cache
-def _download(repo: str, *patterns: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
-    from huggingface_hub.utils import filter_repo_objects, tqdm
+def _chosen(repo: Repository, quant: str) -> str:
+    """Takes the first file of that quantisation, as llama.cpp does."""
+    label = re.compile(rf"(?<![a-z\d]){re.escape(quant)}[./-]", re.IGNORECASE)
+    listed = _ggufs(repo)
+    found = [name for name in listed if not quant or label.search(name)]
+    if not found or (len(found) > 1 and not quant):
+        raise repo.failure or DistillError(
+            f"{repo.name} has these GGUFs: {', '.join(listed) or 'none'}. "
+            f"Name one, as {repo.name}/FILE.gguf"
+        )
+    if len(found) > 1:
+        note(f"{repo.name} has {len(found)} {quant} files. The first is used: {found[0]}")
+    if heads := [name for name in repo.matching("*eagle3-*.gguf") if name not in listed]:
+        note(f"{repo.name} has a draft for it. Try --draft {repo.name}/{heads[0]}")
+    return found[0]
 
-    class DelayedBar(tqdm):
-        """Stays silent when everything is already in the cache."""
 
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 2, "leave": False})
-
-    nested = [] if "/" in patterns[0] else ["*/*"]
-    wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": nested}
-    try:
-        # File by file, since some mirrors lack the listing that `snapshot_download` asks for.
-        if names := list(filter_repo_objects(_listing(repo), **wanted)):
-            paths = [hf_hub_download(repo, name, tqdm_class=DelayedBar) for name in names]
-            return Path(paths[0]).parents[names[0].count("/")]
-        return Path(snapshot_download(repo, tqdm_class=DelayedBar, **wanted))
-    except errors.GatedRepoError:
-        raise DistillError(
-            f"{repo} is gated. To gain access:\n"
-            f"  1. Accept its terms at https://huggingface.co/{repo}, and wait for any approval.\n"
-            "  2. Make a read token at https://huggingface.co/settings/tokens\n"
-            "  3. Run `hf auth login`, or set $HF_TOKEN, and repeat this command."
-        ) from None
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, ValueError) as error:
-        raise DistillError(
-            f"{repo} is not a local path, and the hub did not serve it "
-            f"({str(error).strip().splitlines()[0]}). "
-            "Check the name and the connection; for a private model, run: hf auth login"
-        ) from None
+def _ggufs(repo: Repository) -> list[str]:
+    """Lists the models among its files, by their first parts. A repository may hold only drafts."""
+    names = [name for name in repo.files if name.endswith(".gguf") and "mmproj" not in name]
+    names = [name for name in names if not _PART.search(name) or "-00001-of-" in name]
+    return [name for name in names if not _SIDECAR.search(name)] or names

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +16,8 @@ from distill.families.llama import LLAMA
 from distill.families.metadata import active_shape, read_metadata
 from distill.families.shape import DRAFT_IDS, HeadShape
 from distill.formats.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, split_parts
-from distill.formats.safetensors_file import map_shards
-from distill.models.locating import locate_config
+from distill.formats.safetensors_file import EMBEDDING, HEAD, map_shards
+from distill.models.locating import locate, locate_config
 from distill.util.errors import DistillError, Unsupported
 from distill.util.files import fingerprint, read_json, require_fetched
 
@@ -40,12 +40,15 @@ class Weights:
             if self.gguf:
                 self.family = family_of(self.gguf.architecture)
                 self.shape = read_metadata(self.family, self.gguf)
+                _require_readable(self.gguf)
             else:
                 config = _read_config(path)
                 if is_head(config) and not head:
                     raise DistillError("it is only a head. Give a whole language model.")
                 self.family = head or family_of(str(config.get("model_type")))
                 self.shape = self.family.read_config(config)
+                if self.shape.tied and _has_own_head(path):
+                    self.shape = replace(self.shape, tied=False)
             if not 0 < self.shape.layers <= MOST_LAYERS:
                 raise DistillError(
                     f"it has {self.shape.layers} layers; the limit is {MOST_LAYERS}."
@@ -79,6 +82,12 @@ class Weights:
             raise DistillError(f"{self.name} has no valid {DRAFT_IDS}. Download it again.")
         return found.data.view("<i8") + np.arange(rows)
 
+    def fetch(self) -> bool:
+        """Fetches and checks the tensors, and says whether they belie a config that says "tied"."""
+        locate(self.name)
+        self.verify()
+        return self.shape.tied and not self.gguf and _has_own_head(self.path)
+
     def verify(self) -> None:
         """Raises unless every tensor is there, whole and of the right shape."""
         _ = self._tensors
@@ -90,6 +99,8 @@ class Weights:
         for stored in self._stored.values():
             # Checkpoints of a bare base model lack the outermost prefix.
             tensor = found.get(stored.name) or found.get(stored.name.partition(".")[2])
+            if self.shape.tied and stored.parts == ("embed.weight",):
+                tensor = tensor or found.get(HEAD)  # Either name may be the one that was saved.
             if (
                 not tensor
                 or tensor.type == GGMLQuantizationType.I64
@@ -191,6 +202,28 @@ def head_config(folder: Path) -> Config | None:
     """Gives a folder's config if it holds a head, of whatever kind."""
     file = folder / "config.json"
     return config if file.is_file() and is_head(config := read_json(file)) else None
+
+
+def _require_readable(file: GGUFFile) -> None:
+    for tensor in {tensor.type: tensor for tensor in file.tensors.values()}.values():
+        if not tensor.is_readable:
+            raise Unsupported(f"{tensor.type.name} weights can't be cut. Give it a --student.")
+
+
+def _has_own_head(folder: Path) -> bool:
+    """transformers unties a head that differs from the embedding, whatever the config says."""
+    stats = (file.stat() for file in folder.glob("*.safetensors") if file.exists())
+    return _head_differs(folder, frozenset((stat.st_size, stat.st_mtime_ns) for stat in stats))
+
+
+@cache
+def _head_differs(folder: Path, version: object) -> bool:
+    try:
+        found = map_shards(folder)
+    except DistillError:  # The weights are not here yet, or `verify` will name the fault.
+        return False
+    tables = (tensor for name, tensor in found.items() if EMBEDDING.search(name))
+    return HEAD in found and any(not found[HEAD].equals(table) for table in tables)
 
 
 def _read_config(folder: Path) -> Config:

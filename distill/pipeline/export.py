@@ -22,7 +22,7 @@ from distill.models.locating import short_name
 from distill.models.weights import Weights, model_fingerprint
 from distill.pipeline.job import Job
 from distill.planner.quant_options import QuantOption, quant_options
-from distill.util.files import remove, scratch_folder
+from distill.util.files import atomic, remove, scratch_folder
 from distill.util.machine import free_memory
 from distill.util.progress import progress
 from distill.util.timed_choices import remembered
@@ -101,7 +101,8 @@ def _search(
         question = ["packing", *models, placement.key]
         best = remembered(question, [o.key for o in options], lambda: int(np.argmax(scores)))
         del drafters, draft
-        (scratch / f"{best}.gguf").replace(out)
+        with atomic(out) as result:
+            (scratch / f"{best}.gguf").replace(result)
         advance(1, f"{tried[best].body}, head {tried[best].head}")
     return tried[best], tried
 

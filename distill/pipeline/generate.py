@@ -33,6 +33,7 @@ def generate(job: Job, allowance: Allowance) -> Generated:
         seed=job.eval_config.seed,
         layers=job.candidate.captured_layers,
         url=config.teacher_url,
+        thinking=job.eval_config.thinking,
     )
 
 

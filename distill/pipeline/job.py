@@ -1,10 +1,11 @@
 """A job holds a run's inputs, which are fetched and checked before any long work starts."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from distill.data.prompts import Prompt, built_in_prompts, fitting
+from distill.data.prompts import Encoder, Prompt, built_in_prompts, fitting
 from distill.data.split import Data
 from distill.eval.measure import EvalConfig
 from distill.export.tokenizer import tokenizer_of, vocabulary_of
@@ -15,7 +16,7 @@ from distill.formats.run import FORMAT, Fingerprints, RunState, Settings, Stages
 from distill.llamacpp import Model
 from distill.llamacpp.template import Template
 from distill.llamacpp.vocab import Vocabulary, mismatches
-from distill.methods import heads
+from distill.methods import METHODS, heads
 from distill.methods.compatibility import require_compatible
 from distill.methods.drafting import FILELESS, LOOKUP
 from distill.methods.method import Candidate
@@ -83,6 +84,7 @@ class Job:
             quant=self.config.quant.name if self.config.quant else AUTO,
             seed=self.eval_config.seed,
             accumulate=self.accumulate,
+            thinking=self.eval_config.thinking,
         )
         return RunState(
             format=FORMAT,
@@ -103,14 +105,13 @@ class Job:
         tokenizer = tokenizer_of(name)
         vocabulary = tokenizer.vocabulary
         limit = min(self.eval_config.context, teacher.shape.context)
-        template = Template(tokenizer)
+        template = Template(tokenizer, self.eval_config.thinking)
         room = limit - self.eval_config.max_tokens
         prompts = self.prompts
-        if (
-            prompts is self.data.held_out
-            and sum(len(template.encode(p.messages)) <= room for p in prompts) < 2
-        ):
-            note("The held-out rows are too long for --context, so the built-in prompts are used.")
+        encode = Encoder(template, room)
+        if prompts is self.data.held_out and len(list(filter(encode, prompts))) < 2:
+            cause = "refused by the chat template" if encode.refusal else "too long for --context"
+            note(f"The held-out rows are {cause}, so the built-in prompts are used.")
             prompts = built_in_prompts()
         prompts = fitting(prompts, template, room)
         if target and target != teacher.path:
@@ -122,13 +123,14 @@ class Job:
         rivals = [*self._sibling(vocabulary), *self.rivals, LOOKUP]
         return replace(self, prompts=prompts, rivals=list(dict.fromkeys(rivals)))
 
-    def fetch_weights(self) -> None:
-        for weights in filter(None, (self.config.teacher, self.student)):
-            locate(weights.name)
-            weights.verify()
+    def fetch_weights(self) -> bool:
+        """Says whether they show a shape other than their config's, which needs a new plan."""
+        models = filter(None, (self.config.teacher, self.student))
+        reshaped = [weights.fetch() for weights in models]
         for rival in self.rivals:
             if rival not in FILELESS:
                 locate(rival)
+        return any(reshaped)
 
     def _sibling(self, vocabulary: Vocabulary) -> list[str]:
         if not (sibling := self.config.sibling):
@@ -147,6 +149,7 @@ def decide(config: RunConfig, stored: RunState | None) -> tuple[RunConfig, Candi
     """Chooses what to make. A `stored` run has already settled whatever the options leave open."""
     if stored and not config.quant and stored.settings.quant != AUTO:
         config = replace(config, quant=quant_named(stored.settings.quant))
+    config = _as_stored(config, stored.settings) if stored else config
     found, notes = candidates(config)
     if stored:
         was = stored.settings
@@ -155,8 +158,7 @@ def decide(config: RunConfig, stored: RunState | None) -> tuple[RunConfig, Candi
                 f"{config.folder} makes a head, and a server gives no hidden states. "
                 "Drop --teacher-url, or choose another --out."
             )
-        same = [c for c in found if (c.method.name, c.shape.parameters) == (was.method, was.size)]
-        found = (same or found)[:1]
+        found = (_matching(found, was) or found)[:1]
         same_length = (was.budget, was.tokens) == (config.seconds, config.tokens)
         if stored.plan and same_length and _covers(stored.plan, config.until):
             return config, found[0], stored.plan
@@ -164,6 +166,24 @@ def decide(config: RunConfig, stored: RunState | None) -> tuple[RunConfig, Candi
     if not plan.fits:
         raise DoesNotFit(plan.to_json())
     return config, candidate, plan
+
+
+def _as_stored(config: RunConfig, was: Settings) -> RunConfig:
+    """Fills in as much of the stored method and size as it takes to make the same draft."""
+    method = METHODS.get(was.method if config.method == AUTO else config.method)
+    given = {"student": bool(config.student), "size": bool(config.size)}
+    if not method or method.conflict(**given, quant=config.quant):
+        return config
+    named = replace(config, method=method.name)
+    for filled in (config, named, replace(named, size=config.size or was.size)):
+        with suppress(DistillError):
+            if _matching(candidates(filled)[0], was):
+                return filled
+    return config
+
+
+def _matching(found: list[Candidate], was: Settings) -> list[Candidate]:
+    return [c for c in found if (c.method.name, c.shape.parameters) == (was.method, was.size)]
 
 
 def _covers(plan: Plan, stage: str) -> bool:

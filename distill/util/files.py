@@ -1,12 +1,14 @@
 """A write here either completes or leaves the old state alone."""
 
+import ctypes
+import errno
 import hashlib
 import json
 import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,9 @@ from typing import Any
 from distill.util.errors import Damaged, DistillError
 
 LARGEST_JSON = 256 << 20
+
+_AT_FDCWD = -100
+_EXCHANGE = 2
 
 
 def cache_home() -> Path:
@@ -23,17 +28,71 @@ def cache_home() -> Path:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a scratch path; the file or folder made there becomes `path` on success."""
+def atomic(path: Path, ours: Sequence[str] = ()) -> Iterator[Path]:
+    """Yields a scratch path; the file or folder made there becomes `path` on success.
+
+    A folder keeps what else was in it, except for files whose names match a pattern in `ours`.
+    """
+    path = path.resolve() if path.is_dir() else path
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield scratch
-        if scratch.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        scratch.replace(path)
+        for made in (*scratch.rglob("*"), scratch):
+            _sync(made)
+        if scratch.is_dir() and path.is_dir():
+            _carry_over(path, scratch, ours)
+            _exchange(scratch, path)
+        else:
+            scratch.replace(path)
+        _sync(path.parent)
+    except OSError as error:
+        if error.filename:
+            raise
+        number = error.errno or errno.ENOSPC  # numpy says only that it wrote too little.
+        raise OSError(number, os.strerror(number), str(path)) from error
     finally:
         remove(scratch)
+
+
+def _sync(path: Path) -> None:
+    """Without this, a power cut could leave empty what `run.json` calls done."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems can't.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _carry_over(old: Path, new: Path, ours: Sequence[str]) -> None:
+    def replaced(folder: str, names: list[str]) -> list[str]:
+        patterns = ours if Path(folder) == old else ()
+        there = new / Path(folder).relative_to(old)
+        return [n for n in names if (there / n).is_file() or any(map(Path(n).match, patterns))]
+
+    def link(source: str, copy: str) -> None:
+        try:
+            os.link(source, copy)
+        except OSError:
+            shutil.copy2(source, copy)
+
+    shutil.copytree(old, new, True, replaced, link, dirs_exist_ok=True)
+
+
+def _exchange(new: Path, old: Path) -> None:
+    """Linux swaps two folders in one step. Elsewhere a crash can leave the old one aside, whole."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
+    if not swap or swap(_AT_FDCWD, os.fsencode(new), _AT_FDCWD, os.fsencode(old), _EXCHANGE):
+        aside = old.rename(new.with_suffix(".old"))
+        try:
+            new.rename(old)
+        finally:
+            aside.rename(new if old.exists() else old)
 
 
 @contextmanager
@@ -52,10 +111,8 @@ def remove(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as scratch, scratch.open("w", encoding="utf-8", errors="replace") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())  # or a power cut could leave it empty
+    with atomic(path) as scratch:
+        scratch.write_text(text, "utf-8", "replace")
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from distill.util import cgroups
 from distill.util.errors import DistillError
 from distill.util.units import show_bytes
 
@@ -20,8 +21,8 @@ def cores() -> int:
     """Counts the physical cores that we may use. Hyperthreads slow matrix kernels down."""
     physical = psutil.cpu_count(logical=False) or 1
     if hasattr(os, "sched_getaffinity"):
-        return min(physical, len(os.sched_getaffinity(0)))
-    return physical
+        physical = min(physical, len(os.sched_getaffinity(0)))
+    return max(int(min(physical, cgroups.cpu_quota())), 1)
 
 
 def describe() -> str:
@@ -33,12 +34,7 @@ def describe() -> str:
 
 
 def free_memory() -> int:
-    free = int(psutil.virtual_memory().available)
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroups, versions 2 and 1
-        limit = Path("/sys/fs/cgroup", name)
-        if limit.exists() and (text := limit.read_text().strip()).isdigit():
-            free = min(free, int(text))
-    return free
+    return int(min(psutil.virtual_memory().available, cgroups.memory_left()))
 
 
 def free_disk(path: Path) -> int:

@@ -7,6 +7,7 @@ import json
 import re
 import tempfile
 import tracemalloc
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import datasets
@@ -16,7 +17,6 @@ from hypothesis import strategies as st
 
 from distill import DistillError
 from distill.data.prompts import Prompt, built_in_prompts, read_prompts
-from distill.data.reading import json_rows
 from distill.data.split import Data
 from distill.util.files import digest
 
@@ -34,6 +34,9 @@ SHAPES = {
     "completion": lambda t: {"prompt": t, "completion": "Là"},
     "question": lambda t: {"Question": t, "id": 7},
     "text": lambda t: {"TEXT": t},
+    "lmsys": lambda t: {"conversation": [{"role": "user", "content": t}]},
+    "arena-hard": lambda t: {"turns": [{"content": t}]},
+    "trl": lambda t: {"prompt": [{"role": "user", "content": t}]},
 }
 
 
@@ -55,12 +58,18 @@ def as_lines(rows):
 CONTAINERS = {
     "a.jsonl": as_lines,
     "no-suffix": as_lines,
+    "lines.txt": as_lines,
+    "jq.json": lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows),
+    "columns.json": lambda rows: json.dumps(
+        {key: {n: row[key] for n, row in enumerate(rows)} for key in rows[0]}
+    ),
     "a.json": lambda rows: json.dumps(rows, ensure_ascii=False, indent=1),
     "a.csv": as_table,
     "a.TSV": lambda rows: as_table(rows, "\t"),
     "semicolons.csv": lambda rows: as_table(rows, ";"),
     "pandas.csv": lambda rows: as_table(rows, cell=repr),
     "titled.csv": lambda rows: "Prompts, for March\n\n" + as_table(rows),
+    "titled-text.csv": lambda rows: "Text\n" + as_table([row | {"n": 1} for row in rows]),
     "a.txt": lambda rows: "\n".join(TEXTS),
 }
 SAVINGS = {
@@ -68,6 +77,7 @@ SAVINGS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "windows": lambda text: text.encode("cp1252"),
     "blank rows": lambda text: text.replace("\n", "\n\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
@@ -98,10 +108,12 @@ def test_a_folder_of_documents(tmp_path, capsys):
     assert "\n\n".join(passages) == long and max(map(len, passages)) < 2500
 
 
-def test_a_hub_data_set(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt"])
+def test_a_hub_data_set(tmp_path, monkeypatch, name):
     """The library reads a folder as it does a repository."""
     for split, text in zip(("train", "test"), TEXTS, strict=True):
-        (tmp_path / f"{split}.jsonl").write_text(as_lines([{"prompt": text}]))
+        content = text if name == "a.txt" else CONTAINERS[name]([{"prompt": text}])
+        (tmp_path / name).with_stem(split).write_text(content)
     load, folders = datasets.load_dataset, {"owner/name": str(tmp_path), "a/b": str(tmp_path / "x")}
     (tmp_path / "x").mkdir()
     monkeypatch.setattr(datasets, "load_dataset", lambda n, *a, **o: load(folders[n], *a, **o))
@@ -114,17 +126,15 @@ def test_a_hub_data_set(tmp_path, monkeypatch):
 
 @given(
     texts=st.lists(st.text(min_size=1).filter(str.strip), min_size=2, max_size=5),
-    chunk=st.integers(1, 40),
     array=st.booleans(),
     data=st.data(),
 )
-def test_json_cut_anywhere_gives_its_whole_rows(texts, chunk, array, data):
+def test_json_cut_anywhere_gives_its_whole_rows(texts, array, data):
     rows = [json.dumps({"prompt": text, "ok": False, "n": -1.5e3}) for text in texts]
     whole = f"[{', '.join(rows)}]" if array else "\n".join(rows)
     end = data.draw(st.integers(len(rows[0]) + 1, len(whole)))
     count = sum(array + len((", " if array else "\n").join(rows[: n + 1])) <= end for n in range(5))
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", chunk)
+    with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "a.json")).write_text(whole[:end])
         assert read_prompts(path) == asked(*texts[:count])
 
@@ -161,7 +171,15 @@ def test_nothing_is_dropped_silently(tmp_path, capsys, name, text, said):
     [
         ("a.jsonl", b'{"id": 1, "q": "a"}', "line 1 has no prompt.*id, q"),
         ("a.jsonl", b'"a"\n{"pro\n{"prompt": "b"}', "line 2 is not valid"),
+        ("a.json", b'[\n"a",\n{"pro" 1},\n"b"]', "line 3 is not valid"),
         ("a.jsonl", b"\n", "no prompts"),
+        ("a.jsonl", b'{"prompt": [1]}', r"its prompt is \[1\]"),
+        ("a.csv", b'prompt,id\na,0\n"b,1\nc,2\nd,3', "line 3 opens a quote"),
+        ("a.tsv", b'id\tprompt\n1\t"a\n2\tb\n3\ta 5" nail\n4\tc\n', "line 2 opens a quote"),
+        ("a.csv", b"id;query\n1;audio, text, video\n2;a, b, c\n", "line 1 has the columns"),
+        ("a.csv", b'id,query\n1,"See\n| id | text |\n| 1 | a |"\n', "line 1 has the columns"),
+        ("a.txt", "é\n".encode() * 9999 + b"\xe9\n", "not all UTF-8"),
+        ("a.json", b"[" + '"é",\n'.encode() * 9999 + b'"\xe9"]', "not all UTF-8"),
         ("a.csv", b"id;query\n1;a", "line 1 has the columns: id, query"),
         ("a.csv", b"text,Text\na,b", "line 1 has the columns: text, text"),
         ("a.csv", b"id,text\n1,a, b\n", "line 2 has 3 cells, and the columns are: id, text"),
@@ -169,6 +187,7 @@ def test_nothing_is_dropped_silently(tmp_path, capsys, name, text, said):
         ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "cut short or damaged"),
         ("a.parquet", b"PAR1 cut", "can't be read"),
     ],
+    ids=lambda value: repr(value)[:30],
 )
 def test_a_bad_file_is_named(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
@@ -206,3 +225,105 @@ def test_data_stays_on_disk(tmp_path):
 def test_the_first_built_in_prompts_cover_every_category():
     prompts = built_in_prompts()
     assert {p.category for p in prompts[:6]} == {p.category for p in prompts}
+
+
+def said(*turns):
+    return [{"role": role, "content": text} for role, text in turns]
+
+
+PICTURE = {"type": "image_url", "image_url": {"url": "a.png"}}
+PARTS = [{"type": "text", "text": "Sum up"}, PICTURE, {"type": "text", "text": "Briefly"}]
+BRIEF = said(("system", "Be brief"), ("user", "Sum up"))
+
+
+@pytest.mark.parametrize(
+    ("row", "messages"),
+    [
+        ({"instruction": "Sum up", "context": "The Po"}, said(("user", "Sum up\n\nThe Po"))),
+        ({"question": "Which?", "context": ["A", "B"]}, said(("user", "Which?\n\nA\n\nB"))),
+        ({"instruction": "Double a", "input": "a"}, said(("user", "Double a\n\na"))),
+        ({"instruction": "Sum up", "input": float("nan")}, said(("user", "Sum up"))),
+        ({"instruction": "Say", "input": "Po", "prompt": "Say: Po"}, said(("user", "Say: Po"))),
+        ({"messages": said(("user", PARTS))}, said(("user", "Sum up\nBriefly"))),
+        ({"system": "Be brief", "messages": BRIEF[1:]}, BRIEF),
+        ({"system": "Be brief", "messages": BRIEF}, BRIEF),
+        ({"body": {"system": [{"text": "Be brief"}], "messages": BRIEF[1:]}}, BRIEF),
+        ({"system_prompt": "Be brief", "question": "Sum up"}, BRIEF),
+        ({"prompt": {"text": "Sum up", "role": "prompter", "replies": []}}, BRIEF[1:]),
+    ],
+)
+def test_a_prompt_keeps_all_its_parts(tmp_path, row, messages):
+    for name, text in {"a.jsonl": json.dumps(row), "a.json": json.dumps([row])}.items():
+        (tmp_path / name).write_text(text)
+        assert read_prompts(tmp_path / name) == [Prompt(messages)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("prompts", "[Urgent] a\nb\n", ["[Urgent] a", "b"]),
+        ("a.txt", '{"a": 1}\nb\n', ['{"a": 1}', "b"]),
+        ("a.tsv", 'id\tprompt\n1\t"Hi" he said\n2\tb\n', ['"Hi" he said', "b"]),
+        ("a.csv", "prompt\naudio, text, video\nb\n", ["audio, text, video", "b"]),
+    ],
+)
+def test_typed_text_is_not_taken_for_markup(tmp_path, name, text, prompts):
+    (tmp_path / name).write_text(text)
+    assert read_prompts(tmp_path / name) == asked(*prompts)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Почему лёд скользкий?\nНазови самую длинную реку."),  # noqa: RUF001
+        ("cp932", "氷はなぜ滑るのですか。\n①番長い川を教えてください。"),
+        ("gbk", "冰为什么是滑的。\n请说出世界上最长的河流。"),
+        ("cp950", "冰為什麼是滑的。\n請說出世界上最長的河流。"),
+        ("cp949", "얼음은 왜 미끄러운가요?\n가장 긴 강을 알려 주세요."),
+        ("cp1252", "Café"),
+        ("cp1252", "Größe in €?"),
+        ("cp1252", "ASCII\n" * 9999 + "¿Qué año?"),
+        ("utf-8", "é"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_a_windows_code_page_is_read_rightly(tmp_path, encoding, text):
+    (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert read_prompts(path) == asked(*text.split("\n"))
+
+
+def test_an_unrelated_file_does_not_stop_a_folder(tmp_path, capsys):
+    files = {"a.txt": '{"prompt": "a"}', "sales.csv": "day,sum\n1,2", "ts.json": "{\n// no\n}"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert read_prompts(tmp_path) == asked("a")
+    assert re.search("Skipped 2 files .*sales.csv", capsys.readouterr().err)
+
+
+PIECES = [
+    *("Name a river", "prompt", "Text", "audio, text, and video", "id;prompt", "id,text,label"),
+    *("| id | text |\n|---|---|", "run(model, prompt, seed)", 'a 5" nail', '"Hello', "a\tb"),
+    *("[Urgent]", '{"prompt": 1}', "SELECT id, text FROM posts;", "\n", ", ", " ", "é"),
+]
+
+
+@given(
+    texts=st.lists(st.lists(st.sampled_from(PIECES), min_size=1).map("".join), max_size=6),
+    columns=st.sampled_from([["prompt"], ["id", "prompt"], ["prompt", "id", "note"]]),
+    delimiter=st.sampled_from(",;\t|"),
+    title=st.sampled_from(["", "Questions for March\n"]),
+    name=st.sampled_from(["a.csv", "a.json", "a.jsonl"]),
+)
+def test_every_row_is_used_or_counted(texts, columns, delimiter, title, name):
+    rows = [{c: text if c == "prompt" else "1" for c in columns} for text in ["First", *texts]]
+    title *= name == "a.csv"
+    content = title + as_table(rows, delimiter) if name == "a.csv" else CONTAINERS[name](rows)
+    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()) as notes:
+        (path := Path(folder, name)).write_text(content)
+        used = [prompt.messages[0]["content"] for prompt in read_prompts(path)]
+    counted = sum(map(int, re.findall(r"Skipped (\d+)", notes.getvalue())))
+    lone = name == "a.csv" and len(columns) == 1
+    wanted = [t for t in texts if t.strip() and not (lone and t.strip() == "prompt")]
+    empty_rows = sum(not text.strip() for text in texts) * lone
+    assert used == ["First", *wanted]
+    assert len(used) + counted + empty_rows == len(rows) + bool(title)

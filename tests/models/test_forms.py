@@ -3,9 +3,7 @@
 import json
 import shlex
 import shutil
-from types import SimpleNamespace
 
-import huggingface_hub
 import peft
 import pytest
 import torch
@@ -48,16 +46,12 @@ def test_an_ollama_blob_and_any_part_of_a_split(gguf_of, tmp_path, few_prompts):
         greedy_chat(last)
 
 
-def test_a_gguf_in_a_hub_repository(gguf_of, tmp_path, monkeypatch):
+def test_a_gguf_in_a_hub_repository(gguf_of, tmp_path, hub_with):
     (folder := tmp_path / "Q8_0").mkdir()
-    parts, fetched = odd.split(gguf_of(), folder), []
+    parts = odd.split(gguf_of(), folder)
     shutil.copy(gguf_of(), tmp_path / "m.Q4_K_M.gguf")
     names = ["README.md", "mmproj-Q8_0.gguf", "m.Q4_K_M.gguf", *(f"Q8_0/{p.name}" for p in parts)]
-    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda _: listing)
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda _, n, **__: fetched.append(n) or tmp_path / n
-    )
+    fetched = hub_with(names)
     assert locate("owner/repo/m.Q4_K_M.gguf") == locate("owner/repo:q4_k_m") == tmp_path / names[2]
     assert fetched == [names[2]]
     assert locate("owner/repo:Q8_0") == locate(f"owner/repo/{names[-1]}") == parts[0]
@@ -73,6 +67,12 @@ def test_a_gguf_in_a_hub_repository(gguf_of, tmp_path, monkeypatch):
         ("llama", {"target_modules": "all-linear", "alpha_pattern": {"o_proj": 3}}),
         ("qwen2", {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["lm_head"]}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "use_rslora": True}),
+        ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}),
+        ("llama", {"target_modules": ["embed_tokens"]}),
+        ("llama", {"target_modules": ["lm_head"]}),
+        ("gpt2", {"target_modules": ["c_attn"], "modules_to_save": ["wte"]}),
+        ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     ],
 )
 def test_a_lora_adapter_is_pefts_model(folder_of, tmp_path, kind, settings):

@@ -122,3 +122,24 @@ def test_a_finished_run_redoes_only_what_has_changed(
 def test_a_choice_by_timing_is_made_once():
     assert [remembered("which", ["a", "b"], lambda n=n: n) for n in (1, 0)] == [1, 1]
     assert remembered("which", ["a", "c"], lambda: 0) == 0
+
+
+@pytest.mark.parametrize("first", [{"size": "40%"}, {"method": "medusa"}, {"method": "prune"}])
+def test_a_repeat_keeps_the_method_and_the_size(gguf_of, tmp_path, first):
+    options = {"tokens": "1k", "out": tmp_path, "thinking": False}
+    began = distill.run(gguf_of(), until="generate", **first, **options)["run"]
+    again = distill.run(gguf_of(), until="prune", **options)["run"]
+    assert again["stages"]["generate"] == began["stages"]["generate"] and again["stages"]["prune"]
+    with pytest.raises(distill.DistillError, match="was started with"):
+        distill.run(gguf_of(), size="70%", **options)
+    with pytest.raises(distill.DistillError, match="started with thinking False, not True"):
+        distill.run(gguf_of(), **options | {"thinking": True})
+
+
+def test_a_run_keeps_the_reading_of_its_release(gguf_of, tmp_path, capsys):
+    (data := tmp_path / "rows.jsonl").write_text('{"question": "Which?", "context": "The Po"}')
+    (as_read := tmp_path / "rows.txt").write_text("Which?")
+    options = {"size": "50%", "tokens": "1k", "out": tmp_path / "run", "until": "generate"}
+    distill.run(gguf_of(), data=[as_read], **options)
+    distill.run(gguf_of(), data=[data], **options)
+    assert "as the release that started it" in capsys.readouterr().err

@@ -5,7 +5,6 @@ from fnmatch import fnmatch
 from itertools import pairwise
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 from huggingface_hub import errors
 
@@ -29,17 +28,13 @@ GIB = 2**30
 
 
 @pytest.fixture(autouse=True)
-def asked_for(monkeypatch):
-    """The hub has every model gated. Gives the patterns of the files that were asked for."""
-    patterns = []
+def asked_for(hub_with):
+    """The hub has every model gated. Gives the files that were asked for."""
 
-    def refuse(repo, allow_patterns=(), **options):
-        patterns.extend(allow_patterns)
+    def refuse(*_):
         raise errors.GatedRepoError("gated", response=SimpleNamespace(headers={}, request=None))
 
-    monkeypatch.setattr(huggingface_hub, "model_info", refuse)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
-    return patterns
+    return hub_with(["model.safetensors", "config.json"], refuse)
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from distill.data.reading.json_rows import json_rows
-from distill.data.reading.rows import Row, Skipped
+from distill.data.reading.rows import CHAT_KEYS, TEXT_KEYS, Row, Skipped
 from distill.data.reading.table_rows import table_rows
 from distill.data.reading.text import NotText, lines, opened
 from distill.util.errors import DistillError, require_extra
@@ -16,6 +16,8 @@ _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv")
 _STRUCTURED = (*_JSON, *_TABLES, ".parquet")
 _HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]*))?(?::([\w.-]+))?")
+_OPENS_JSON = re.compile(r'\s*[\[{]\s*[{"]')
+_KNOWN_KEY = re.compile(f'"({"|".join(CHAT_KEYS + TEXT_KEYS)})" *:', re.IGNORECASE)
 _PASSAGE = 2000  # characters of a document
 
 
@@ -38,7 +40,7 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _file_rows(path: Path, skipped: Skipped) -> Iterator[Row]:
+def _file_rows(path: Path, skipped: Skipped, documents: bool = False) -> Iterator[Row]:
     if not path.is_file():
         raise DistillError(f"{path} is not a plain file. Save it as one first.")
     with path.open("rb") as file:
@@ -46,17 +48,36 @@ def _file_rows(path: Path, skipped: Skipped) -> Iterator[Row]:
             yield from _dataset_rows(str(path), None, "parquet", data_files=_literal(path))
             return
     with opened(path) as text:
-        suffix = _suffix(path)
-        start = text.read(4096).lstrip()[:1]
-    with opened(path) as text:
-        if suffix in _TABLES:
+        if _suffix(path) in _TABLES:
             yield from table_rows(lines(text, path), path, skipped)
-        elif suffix in _JSON or (suffix != ".txt" and start in ("[", "{")):
-            yield from json_rows(text, path, skipped)
+        elif _is_json(text, _suffix(path), documents):
+            for row in json_rows(text, path, skipped):
+                yield from _by_row(row)
+        elif documents:
+            yield from _passages(text, path)
         else:
             for number, line in enumerate(lines(text, path), 1):
                 if line.strip():
                     yield Row(f"{path}, line {number}", line.removesuffix("\n"))
+
+
+def _is_json(text: TextIO, suffix: str, documents: bool) -> bool:
+    start = text.read(4096)
+    text.seek(0)
+    looks_it = _OPENS_JSON.match(start) and (
+        _KNOWN_KEY.search(start) or not (documents or suffix == ".txt")
+    )
+    return suffix in _JSON or bool(looks_it)
+
+
+def _by_row(row: Row) -> Iterator[Row]:
+    """By default pandas saves a table as one object of columns, each keyed by the row's number."""
+    columns = row.value if isinstance(row.value, dict) else {}
+    if columns and all(isinstance(c, dict) and "".join(c).isdigit() for c in columns.values()):
+        for n in next(iter(columns.values())):
+            yield Row(f"{row.place}, row {n}", {name: c.get(n) for name, c in columns.items()})
+    else:
+        yield row
 
 
 def _literal(path: Path) -> str:
@@ -68,23 +89,27 @@ def _folder_rows(folder: Path, skipped: Skipped) -> Iterator[Row]:
     for path in sorted(folder.rglob("*")):
         if not path.is_file() or any(p.startswith(".") for p in path.relative_to(folder).parts):
             continue
+        row = None
         try:
-            structured = _suffix(path) in _STRUCTURED
-            yield from _file_rows(path, skipped) if structured else _passages(path)
+            for row in _file_rows(path, skipped, documents=True):
+                yield row
         except NotText:
             skipped.add("files that are not text", str(path))
+        except DistillError as error:
+            if row:  # It is a file of prompts, with a fault to mend.
+                raise
+            skipped.add("files with no rows to read", str(error).removesuffix("."))
 
 
-def _passages(path: Path) -> Iterator[Row]:
+def _passages(text: TextIO, path: Path) -> Iterator[Row]:
     """A long document is parted between paragraphs, or failing that between lines."""
     passage = ""
-    with opened(path) as text:
-        for line in chain(iter(lambda: text.readline(_PASSAGE), ""), [""]):
-            passage += line
-            if not line or len(passage) > _PASSAGE * (2 if line.strip() else 1):
-                if passage.strip():
-                    yield Row(str(path), passage.strip("\n"))
-                passage = ""
+    for line in chain(iter(lambda: text.readline(_PASSAGE), ""), [""]):
+        passage += line
+        if not line or len(passage) > _PASSAGE * (2 if line.strip() else 1):
+            if passage.strip():
+                yield Row(str(path), passage.strip("\n"))
+            passage = ""
 
 
 def _dataset_rows(name: str, split: str | None, *what: Any, **options: Any) -> Iterator[Row]:
@@ -94,7 +119,9 @@ def _dataset_rows(name: str, split: str | None, *what: Any, **options: Any) -> I
     try:
         splits = datasets.load_dataset(*what, streaming=True, **options)
         split = split or ("train" if "train" in splits else next(iter(splits)))
-        for number, row in enumerate(splits[split].decode(False), 1):
+        rows = splits[split]
+        # Pictures and sound stay as bytes. CSV, text and JSON arrays declare no features.
+        for number, row in enumerate(rows.decode(False) if rows.features else rows, 1):
             yield Row(f"{name}, row {number}", row)
     except Exception as error:  # the library and pyarrow raise many kinds
         cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]

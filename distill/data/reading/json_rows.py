@@ -1,69 +1,84 @@
-"""Reads JSON Lines or a JSON array, a value at a time."""
+"""Reads JSON Lines, or a JSON array, a row at a time."""
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from distill.data.reading.rows import LONGEST_ROW, Row, Skipped, is_too_deep, too_deep, too_long
+import json_stream
+
+from distill.data.reading.rows import DEEPEST_ROW, LONGEST_ROW, Row, Skipped, too_deep, too_long
+from distill.data.reading.text import lines
 from distill.util.errors import DistillError
 
-_CHUNK = 1 << 16
-_LONGEST_TOKEN = 8  # such as an escape: a fault nearer than that to the end may be a cut
-_BETWEEN = re.compile(r"[\s,\]\ufeff]*")  # joined files leave marks inside
-_DECODER = json.JSONDecoder()
+_AROUND = " \t\n,\ufeff"  # Joined files leave their marks inside.
 
 
 def json_rows(text: TextIO, path: Path, skipped: Skipped) -> Iterator[Row]:
-    buffer = ""
-    at = 0
+    first = next(filter(str.strip, iter(lambda: text.readline(LONGEST_ROW), "")), "").strip(_AROUND)
+    text.seek(0)
+    is_a_row = first.startswith('"') or (first[:1] + first[-1:] == "{}" and "}{" not in first)
+    return (_by_line if is_a_row else _streamed)(text, path, skipped)
+
+
+def _by_line(text: TextIO, path: Path, skipped: Skipped) -> Iterator[Row]:
+    for number, line in enumerate(lines(text, path), 1):
+        place = f"{path}, line {number}"
+        try:
+            if row := line.strip(_AROUND):
+                yield Row(place, _whole(json.loads(row), place))
+        except RecursionError:
+            raise too_deep(place) from None
+        except ValueError as error:
+            if text.read(4096).strip():
+                raise _invalid(place, getattr(error, "msg", error)) from None
+            skipped.add("cut short", place)
+
+
+def _streamed(text: TextIO, path: Path, skipped: Skipped) -> Iterator[Row]:
     line = 1
+    unread = 0  # These characters belong to a row that is not yet whole.
     ended = False
-    inside = False
-    while True:
-        gap: Any = _BETWEEN.match(buffer, at)
-        at = gap.end()
-        line = line + gap[0].count("\n")
-        inside = inside and "]" not in gap[0]
-        place = f"{path}, line {line}"
-        if not inside and buffer.startswith("[", at):
-            at = at + 1
-            inside = True
-        elif found := _value(buffer, at, path, line):
-            if found[1] - at > LONGEST_ROW:
-                raise too_long(place)
-            yield Row(place, found[0])
-            line += buffer.count("\n", at, found[1])
-            at = found[1]
-        elif len(buffer) - at > LONGEST_ROW:
-            raise too_long(place)
-        elif not ended:
-            more = text.read(max(_CHUNK, len(buffer) - at))
-            buffer = buffer[at:] + more
-            at = 0
-            ended = not more
-        else:
-            if at < len(buffer) or inside:
-                skipped.add("cut short", place)
-            return
+    failure: Exception | None = None
 
+    def pieces() -> Iterator[bytes]:
+        nonlocal line, unread, ended, failure
+        try:
+            while unread <= LONGEST_ROW and (piece := text.readline(4096)):
+                unread += len(piece)
+                yield piece.removeprefix("\ufeff").encode()
+                line += piece.endswith("\n")
+            ended = True
+        except Exception as error:  # The parser would pass it on as a fault in the JSON.
+            failure = error
 
-def _value(buffer: str, at: int, path: Path, line: int) -> tuple[Any, int] | None:
-    """Gives a value and its end, or None if the buffer ends first."""
     try:
-        value, end = _DECODER.raw_decode(buffer, at)
-    except RecursionError:
-        raise too_deep(f"{path}, line {line}") from None
+        for document in json_stream.load_many(pieces()):
+            for row in document if _is_list(document) else [document]:
+                place = f"{path}, line {line}"
+                yield Row(place, _whole(row, place))
+                unread = 0
     except ValueError as error:
-        fault = getattr(error, "pos", at)
-        cause = getattr(error, "msg", str(error))
-        if cause.startswith("Unterminated") or len(buffer.rstrip()) - fault < _LONGEST_TOKEN:
-            return None
-        line += buffer.count("\n", at, fault)
-        raise DistillError(
-            f"{path}, line {line} is not valid JSON ({cause}). Mend or remove it."
-        ) from None
-    if is_too_deep(value):
-        raise too_deep(f"{path}, line {line}")
-    return value, end
+        if not (ended or failure):
+            raise _invalid(f"{path}, line {line}", str(error).partition(" at index")[0]) from None
+        skipped.add("cut short", f"{path}, line {line}")
+    if failure:
+        raise failure
+    if unread > LONGEST_ROW:
+        raise too_long(f"{path}, line {line}")
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str)
+
+
+def _whole(value: Any, place: str, depth: int = 0) -> Any:
+    if depth > DEEPEST_ROW:
+        raise too_deep(place)
+    if isinstance(value, Mapping):
+        return {key: _whole(item, place, depth + 1) for key, item in value.items()}
+    return [_whole(item, place, depth + 1) for item in value] if _is_list(value) else value
+
+
+def _invalid(place: str, cause: object) -> DistillError:
+    return DistillError(f"{place} is not valid JSON ({cause}). Mend or remove it.")

@@ -9,7 +9,7 @@ from distill.util.errors import DistillError
 LONGEST_ROW = 1 << 23  # characters
 DEEPEST_ROW = 64
 
-CHAT_KEYS = ("messages", "conversations", "turns", "body")
+CHAT_KEYS = ("messages", "conversations", "conversation", "turns", "body")
 TEXT_KEYS = ("prompt", "question", "instruction", "text")
 
 

@@ -1,0 +1,138 @@
+"""Makes a completion in the stock class's form. Its own loop mishandles characters of several tokens."""
+
+import time
+import uuid
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from distill.dropin.answer import Answer
+from distill.dropin.logprobs import Logprobs
+from distill.llamacpp.stock import SharedLlama
+from distill.util.errors import BadValue
+from distill.util.tokens import shared_prefix
+
+_SAMPLING = (
+    *("top_k", "top_p", "min_p", "typical_p", "tfs_z", "grammar", "stopping_criteria"),
+    *("mirostat_mode", "mirostat_tau", "mirostat_eta"),
+    *("frequency_penalty", "presence_penalty", "repeat_penalty"),
+)
+
+
+@dataclass
+class Call:
+    """Holds what a completion knows and `generate` has no arguments for."""
+
+    max_tokens: int | None = None
+    seeded: bool = False
+    logprobs: Logprobs | None = None
+    echo: bool = False
+
+
+def complete(
+    llama: SharedLlama, given: dict[str, Any], call: Call, ends: frozenset[int]
+) -> Iterator[dict[str, Any]]:
+    """`given` has the arguments of `create_completion`, and `ends` the tokens that end an answer."""
+    prompt = _prompt_tokens(llama, given["prompt"], given["suffix"])
+    if (room := llama.n_ctx() - len(prompt)) <= 0:
+        raise BadValue(f"Requested tokens ({len(prompt)}) exceed context window of {llama.n_ctx()}")
+    most = min(call.max_tokens or room, room)
+    head = {
+        "id": f"cmpl-{uuid.uuid4()}",
+        "object": "text_completion",
+        "created": int(time.time()),
+        "model": llama.model_path if given["model"] is None else given["model"],
+    }
+
+    def reply(text: str, tokens: int, reason: str | None = None) -> dict[str, Any]:
+        scored = call.logprobs and not (reason and given["stream"])
+        logprobs = call.logprobs.take(tokens) if call.logprobs and scored else None
+        choice = {"text": text, "index": 0, "logprobs": logprobs, "finish_reason": reason}
+        return head | {"choices": [choice]}
+
+    stops = [given["stop"]] if isinstance(given["stop"], str) else list(given["stop"] or ())
+    # After a BOS, the space that opens a SentencePiece text is left out.
+    lead = [] if len(given["prompt"]) else [llama.token_bos()]
+    answer = Answer(lambda tokens: llama.detokenize(lead + tokens, prev_tokens=prompt), stops)
+    reason = "length"
+    for token in _tokens(llama, prompt, given):
+        if token not in ends:
+            answer.add(token)
+        if token in ends or answer.stopped:
+            reason = "stop"
+        if reason == "stop" or len(answer.tokens) >= most:
+            break
+        if given["stream"]:
+            yield from (reply(*piece) for piece in answer.ready())
+    if (criteria := given["stopping_criteria"]) and criteria(llama._input_ids, llama._scores[-1]):
+        reason = "stop"
+    if llama.cache:
+        llama.cache[prompt + answer.tokens] = llama.save_state()
+    if given["stream"]:
+        yield from (reply(*piece) for piece in answer.rest())
+        yield reply("", 0, reason)
+        return
+    echoed = given["prompt"] if given["echo"] else ""
+    if not isinstance(echoed, str):
+        echoed = llama.detokenize(prompt).decode(errors="ignore")
+    count = len(answer.tokens)
+    total = len(prompt) + count
+    usage = {"prompt_tokens": len(prompt), "completion_tokens": count, "total_tokens": total}
+    text = echoed + answer.text + (given["suffix"] or "")
+    yield reply(text, total if call.echo else count, reason) | {"usage": usage}
+
+
+def _tokens(llama: SharedLlama, prompt: list[int], given: dict[str, Any]) -> Iterator[int]:
+    with suppress(KeyError):
+        if state := llama.cache and llama.cache[prompt]:
+            now = shared_prefix([llama._input_ids.tolist(), prompt])
+            if shared_prefix([state.input_ids.tolist(), prompt]) > now:
+                llama.load_state(state)
+    seed = given["seed"]
+    llama.set_seed(Random(llama._seed).randint(0, 2**32) if seed is None else seed)
+    biases = {int(token): float(bias) for token, bias in (given["logit_bias"] or {}).items()}
+
+    def biased(_: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        logits = logits.copy()
+        logits[list(biases)] += np.array(list(biases.values()), logits.dtype)
+        return logits
+
+    processors: Any = [*(given["logits_processor"] or ()), *[biased] * bool(biases)] or None
+    settings = {name: given[name] for name in _SAMPLING}
+    return llama.generate(
+        prompt, temp=given["temperature"], logits_processor=processors, **settings
+    )
+
+
+def _prompt_tokens(llama: SharedLlama, prompt: str | list[int], suffix: str | None) -> list[int]:
+    """Gives the tokens that the stock class does, which marks the parts of an infill with token 0."""
+    model = llama._model
+    is_text = isinstance(prompt, str)
+    tokens = (
+        llama.tokenize(prompt.encode(), False, suffix is None)
+        if isinstance(prompt, str)
+        else prompt
+    )
+    if suffix is not None:
+        spaced = llama.metadata.get("tokenizer.ggml.add_space_prefix", "true") == "true"
+        after = (
+            llama.tokenize(("☺" * spaced + suffix).encode(), False)[2 * spaced :] if suffix else []
+        )
+        first, second = (after, tokens) if llama.spm_infill else (tokens, after)
+        tokens = [0, *first, 0, *second, 0]
+    if is_text or suffix is not None:
+        bos = model.token_cls() if model.token_cls() != -1 else llama.token_bos()
+        eos = model.token_sep() if model.token_sep() != -1 else llama.token_eos()
+        opens = model.add_bos_token() and bos != -1
+        closes = model.add_eos_token() or model.token_sep() != -1
+        tokens = [bos] * opens + tokens + [eos] * closes
+    if list(tokens[:2]) == [llama.token_bos()] * 2:
+        bos_text = model.token_get_text(llama.token_bos())
+        warning = f'Detected duplicate leading "{bos_text}" in prompt. Remove one.'
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+    return list(tokens)
