@@ -1,7 +1,6 @@
 """Planning for teachers that are not here, on machines that may not be."""
 
 import json
-from fnmatch import fnmatch
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -103,7 +102,7 @@ def test_a_small_machine_gets_the_plan_and_no_download(machine_with, asked_for, 
     assert code == 2 and "time is from" in shown and "80.0 GiB is free" in said
     assert all(way in said for way in ("quantised GGUF", "--teacher-url", "smaller --size"))
     assert not json.loads(command(*arguments, "--json")[1])["fits"]
-    assert not any(fnmatch("model-00001-of-00081.safetensors", wanted) for wanted in asked_for)
+    assert set(asked_for) == {"config.json"}
     assert not [*tmp_path.iterdir()]
 
 
