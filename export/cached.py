@@ -24,6 +24,7 @@ def as_gguf(model: str | Path, head: Family | None = None) -> Path:
     converted = cache_home() / f"gguf-{FORMAT}" / key / f"{name}-Q8_0.gguf"
     if not converted.exists():
         Weights(path, str(model), head).verify()
+        converted.parent.mkdir(parents=True, exist_ok=True)
         note(f"Converting {model} to Q8_0, once, into {converted}")
         convert(path, converted, Q8_0, name=name, family=head)
     return converted

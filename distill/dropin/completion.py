@@ -1,4 +1,4 @@
-"""Makes a completion in the stock class's form. Its own loop mishandles characters of several tokens."""
+"""Completes a prompt as the stock class does, but is right about characters of several tokens."""
 
 import time
 import uuid
@@ -37,7 +37,7 @@ class Call:
 def complete(
     llama: SharedLlama, given: dict[str, Any], call: Call, ends: frozenset[int]
 ) -> Iterator[dict[str, Any]]:
-    """`given` has the arguments of `create_completion`, and `ends` the tokens that end an answer."""
+    """`given` has the arguments of `create_completion`, and `ends` are the end tokens."""
     prompt = _prompt_tokens(llama, given["prompt"], given["suffix"])
     if (room := llama.n_ctx() - len(prompt)) <= 0:
         raise BadValue(f"Requested tokens ({len(prompt)}) exceed context window of {llama.n_ctx()}")
@@ -83,8 +83,7 @@ def complete(
     count = len(answer.tokens)
     total = len(prompt) + count
     usage = {"prompt_tokens": len(prompt), "completion_tokens": count, "total_tokens": total}
-    text = echoed + answer.text + (given["suffix"] or "")
-    yield reply(text, total if call.echo else count, reason) | {"usage": usage}
+    yield reply(echoed + answer.text, total if call.echo else count, reason) | {"usage": usage}
 
 
 def _tokens(llama: SharedLlama, prompt: list[int], given: dict[str, Any]) -> Iterator[int]:
@@ -110,7 +109,7 @@ def _tokens(llama: SharedLlama, prompt: list[int], given: dict[str, Any]) -> Ite
 
 
 def _prompt_tokens(llama: SharedLlama, prompt: str | list[int], suffix: str | None) -> list[int]:
-    """Gives the tokens that the stock class does, which marks the parts of an infill with token 0."""
+    """Follows the stock class, which marks the parts of an infill with token 0."""
     model = llama._model
     is_text = isinstance(prompt, str)
     tokens = (

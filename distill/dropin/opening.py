@@ -40,7 +40,7 @@ def open_llama(
             verbose=False,
         )
     except ValueError as error:
-        if isinstance(error, DistillError):
+        if isinstance(error, DistillError | UnicodeError):
             raise
         raise DistillError(
             f"llama.cpp can't load {target}: {error}. Lower --context or --gpu-layers."

@@ -67,12 +67,12 @@ class Tensor:
         if self.dims != other.dims:
             return False
         for rows in np.array_split(np.arange(self.dims[0]), prod(self.dims) // _PIECE + 1):
-            pieces = [
+            ours, theirs = [
                 t.data[rows] if self.type == other.type else t.floats(rows) for t in (self, other)
             ]
             self._let_go()
             other._let_go()
-            if not np.array_equal(*pieces):
+            if not np.array_equal(ours, theirs):
                 return False
         return True
 

@@ -15,10 +15,20 @@ _AROUND = " \t\n,\ufeff"  # Joined files leave their marks inside.
 
 
 def json_rows(text: TextIO, path: Path, skipped: Skipped) -> Iterator[Row]:
-    first = next(filter(str.strip, iter(lambda: text.readline(LONGEST_ROW), "")), "").strip(_AROUND)
+    is_array = text.read(4096).lstrip().startswith("[")
     text.seek(0)
-    is_a_row = first.startswith('"') or (first[:1] + first[-1:] == "{}" and "}{" not in first)
+    first = "" if is_array else next(filter(str.strip, lines(text, path)), "").strip(_AROUND)
+    text.seek(0)
+    is_a_row = first.startswith('"') or (first[:1] + first[-1:] == "{}" and _is_one_value(first))
     return (_by_line if is_a_row else _streamed)(text, path, skipped)
+
+
+def _is_one_value(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError) as error:
+        return "Extra data" not in str(error)
+    return True
 
 
 def _by_line(text: TextIO, path: Path, skipped: Skipped) -> Iterator[Row]:
