@@ -172,6 +172,7 @@ def test_nothing_is_dropped_silently(tmp_path, capsys, name, text, said):
         ("a.jsonl", b'{"id": 1, "q": "a"}', "line 1 has no prompt.*id, q"),
         ("a.jsonl", b'"a"\n{"pro\n{"prompt": "b"}', "line 2 is not valid"),
         ("a.json", b'[\n"a",\n{"pro" 1},\n"b"]', "line 3 is not valid"),
+        ("a.jsonl", b'"a"\n{"prompt": "b",}\n', "line 2 is not valid"),
         ("a.jsonl", b"\n", "no prompts"),
         ("a.jsonl", b'{"prompt": [1]}', r"its prompt is \[1\]"),
         ("a.csv", b'prompt,id\na,0\n"b,1\nc,2\nd,3', "line 3 opens a quote"),
@@ -261,6 +262,8 @@ def test_a_prompt_keeps_all_its_parts(tmp_path, row, messages):
 @pytest.mark.parametrize(
     ("name", "text", "prompts"),
     [
+        ("a.json", '[\n"a",\n"b",\n]\n', ["a", "b"]),
+        ("a.jsonl", '{"text": "a"}{"text": "b"}', ["a", "b"]),
         ("prompts", "[Urgent] a\nb\n", ["[Urgent] a", "b"]),
         ("a.txt", '{"a": 1}\nb\n', ['{"a": 1}', "b"]),
         ("a.tsv", 'id\tprompt\n1\t"Hi" he said\n2\tb\n', ['"Hi" he said', "b"]),

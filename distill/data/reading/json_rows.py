@@ -40,7 +40,7 @@ def _by_line(text: TextIO, path: Path, skipped: Skipped) -> Iterator[Row]:
         except RecursionError:
             raise too_deep(place) from None
         except ValueError as error:
-            if text.read(4096).strip():
+            if text.read(4096).strip() or line.endswith("}\n"):
                 raise _invalid(place, getattr(error, "msg", error)) from None
             skipped.add("cut short", place)
 
@@ -69,6 +69,8 @@ def _streamed(text: TextIO, path: Path, skipped: Skipped) -> Iterator[Row]:
                 yield Row(place, _whole(row, place))
                 unread = 0
     except ValueError as error:
+        if str(error).endswith("operator ]") and not text.read(4096).strip():
+            return  # People leave a comma after the last row.
         if not (ended or failure):
             raise _invalid(f"{path}, line {line}", str(error).partition(" at index")[0]) from None
         skipped.add("cut short", f"{path}, line {line}")
