@@ -31,5 +31,5 @@ def explain(error: Exception) -> str | None:
     in_cache = name and (path.is_relative_to(cache) or cache.is_relative_to(path))
     move = f" The cache is {cache}; $DISTILL_CACHE moves it." if in_cache else ""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"the disk is full ({error}). Free some space, then repeat.{move}"
+        return f"the disk is full ({error}). Make more free disk space, then repeat.{move}"
     return f"{error}. Check the path, its permissions and the free disk, then repeat.{move}"

@@ -199,8 +199,11 @@ class TestOnTinyModels:
 
             return {"temperature": 0, "logits_processor": [process]}
 
-        mine, theirs = (essence(llama([5, 6], max_tokens=5, **cut_at(7))) for llama in pair)
-        assert mine == theirs and mine[0][0]["text"]
+        # The stock class writes past `max_tokens` here, so it is right only one token sooner.
+        mine = pair[0]([5, 6], max_tokens=5, **cut_at(7))
+        (theirs,) = pair[1]([5, 6], max_tokens=4, **cut_at(7))["choices"]
+        assert mine["choices"] == [theirs] and theirs["text"] == "dddd"
+        assert mine["usage"]["completion_tokens"] == 5
         short = distill.Llama(gguf_of("gpt2"), draft_model="lookup", n_ctx=1024, verbose=False)
         (choice,) = short([5] * 500, max_tokens=None, **cut_at(513))["choices"]
         assert len(choice["text"]) >= 12 and choice["finish_reason"] == "length"
