@@ -102,7 +102,9 @@ def test_a_falcon_of_80_layers_goes_through_every_stage(folder_of, tmp_path, few
     report = distill.run(teacher, out=tmp_path / "run", **options)
     spans = report["run"]["stages"]["prune"]["spans"]
     assert [layer for span in spans for layer in range(*span)] == list(range(80))
-    assert len(spans) == Weights(tmp_path / "run/draft.gguf").shape.layers < 40
+    whole, cut = Weights(teacher).shape, Weights(tmp_path / "run/draft.gguf").shape
+    assert len(spans) == cut.layers < whole.layers
+    assert cut.parameters == pytest.approx(0.1 * whole.parameters, rel=0.1)
 
 
 def test_align_starts_from_the_student_and_takes_the_targets_vocabulary(

@@ -109,11 +109,11 @@ def test_greedy_output_is_the_targets(loaded, prompt, length, most):
 
 def test_first_guesses_are_accepted_as_agreement_says(loaded):
     (target, drafting), prompt = loaded, tiny.TOKENS[:9]
-    plain = answer(target, prompt, 150, GREEDY, Proposer()).tokens
+    plain = answer(target, prompt, 350, GREEDY, Proposer()).tokens
     agreed, at, accepted = agreement(target, [drafting.drafter], prompt, plain, 0)[0], 1, 0
     while at < len(plain) - 1:
         accepted, at = accepted + agreed[at], at + 1 + int(agreed[at])
-    fast = answer(target, prompt, 150, GREEDY, drafting.proposer(1))
+    fast = answer(target, prompt, 350, GREEDY, drafting.proposer(1))
     assert accepted > 10 and abs(fast.counts.accepted - accepted) <= 2
 
 
