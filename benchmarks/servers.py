@@ -27,8 +27,8 @@ class Reply:
 
     @property
     def tokens(self) -> int:
-        """After the first."""
-        return self.timings["predicted_n"] - 1
+        """After the first. An answer without text shows no first token, so it counts none."""
+        return self.timings["predicted_n"] - 1 if self.text else 0
 
 
 def peer_flags(context: int) -> list[object]:
@@ -60,7 +60,7 @@ def serving(command: Sequence[object]) -> Iterator[str]:
 
 
 def ask(url: str, messages: Messages, temperature: float, max_tokens: int, **fields: Any) -> Reply:
-    body = {"messages": messages, "temperature": temperature, "max_tokens": max_tokens}
+    body = {"messages": messages, "temperature": temperature, "max_tokens": max_tokens, "seed": 0}
     data = json.dumps(body | _SAMPLING | fields | {"stream": True}).encode()
     request = Request(f"{url}/v1/chat/completions", data, {"Content-Type": "application/json"})
     text = ""
@@ -72,9 +72,11 @@ def ask(url: str, messages: Messages, temperature: float, max_tokens: int, **fie
             if line.startswith(b"data: {"):
                 chunk = json.loads(line[5:])
                 timings = chunk.get("timings", timings)
-                delta = chunk["choices"][0]["delta"]
-                if piece := delta.get("content") or delta.get("reasoning_content"):
-                    text = text + piece
+                (choice,) = chunk["choices"]
+                piece = choice["delta"].get("content") or choice["delta"].get("reasoning_content")
+                if piece or choice["finish_reason"]:
+                    text += piece or ""
                     first = first or time.perf_counter()
-    ended = time.perf_counter()
-    return Reply(text, (first or ended) - began, ended - (first or ended), timings)
+    if first is None:
+        raise RuntimeError(f"{url} ended its stream without an answer.")
+    return Reply(text, first - began, time.perf_counter() - first, timings)

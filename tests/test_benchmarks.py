@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import falcon, fidelity, loading, passes, race
+from benchmarks.servers import ask, serving
 from benchmarks.watch import watched
 from distill.llamacpp import kernel
 from distill.models.weights import Weights
@@ -36,6 +37,13 @@ def test_a_race_fails_when_its_ratio_is_out_of_reach(figures, gguf_of, few_promp
     ours, lookup = (found[name]["tokens a second"][0] for name in ("ours", "lookup"))
     assert found["prompts"] == 2 and found["at 0.0"]["ratio"] == pytest.approx(ours / lookup)
     assert found["targets"] == {"1000.0x at 0.0": False, "1000.0x at 0.7": False}
+
+
+def test_an_answer_that_ends_at_once_counts_no_tokens(gguf_of):
+    command = [sys.executable, "-m", "distill", "serve", "--target", gguf_of(), "--draft", "lookup"]
+    with serving(command) as url:
+        reply = ask(url, [{"role": "user", "content": "Hello"}], 0, 16, logit_bias={"2": 100})
+    assert (reply.text, reply.tokens, race.speed(reply)) == ("", 0, 0)
 
 
 @needs_the_kernel
