@@ -7,7 +7,15 @@ from typing import Any, TextIO
 
 import json_stream
 
-from distill.data.reading.rows import DEEPEST_ROW, LONGEST_ROW, Row, Skipped, too_deep, too_long
+from distill.data.reading.rows import (
+    DEEPEST_ROW,
+    LONGEST_ROW,
+    Row,
+    Skipped,
+    is_too_deep,
+    too_deep,
+    too_long,
+)
 from distill.data.reading.text import lines
 from distill.util.errors import DistillError
 
@@ -36,7 +44,9 @@ def _by_line(text: TextIO, path: Path, skipped: Skipped) -> Iterator[Row]:
         place = f"{path}, line {number}"
         try:
             if row := line.strip(_AROUND):
-                yield Row(place, _whole(json.loads(row), place))
+                if is_too_deep(value := json.loads(row)):
+                    raise too_deep(place)
+                yield Row(place, value)
         except RecursionError:
             raise too_deep(place) from None
         except ValueError as error:
