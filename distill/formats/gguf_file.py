@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -48,20 +49,21 @@ gguf.GGML_QUANT_SIZES.setdefault(_TYPES[NewerType.Q2_0], (64, 18))
 gguf.GGML_QUANT_SIZES.setdefault(_TYPES[NewerType.F8_E4M3], (1, 1))
 
 
+@cache
+def is_readable(kind: GGMLQuantizationType) -> bool:
+    try:
+        gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
 @dataclass(frozen=True)
 class Tensor:
     dims: tuple[int, ...]  # outermost first, as in numpy
     type: GGMLQuantizationType
     data: np.ndarray  # bytes, with one row of the tensor in each row
     mapping: mmap.mmap | None = None  # the file that `data` lies in
-
-    @property
-    def is_readable(self) -> bool:
-        try:
-            gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[self.type][1], np.uint8), self.type)
-        except NotImplementedError:
-            return False
-        return True
 
     def equals(self, other: "Tensor") -> bool:
         if self.dims != other.dims:
@@ -78,7 +80,7 @@ class Tensor:
 
     def floats(self, rows: np.ndarray | None = None) -> np.ndarray:
         """Reads those `rows`, or all, as float32. It takes little memory beside the result."""
-        if not self.is_readable:
+        if not is_readable(self.type):
             raise Unsupported(f"{self.type.name} weights can't be read. Use another quantisation.")
         if len(self.dims) == 1:
             whole = np.array(gguf.dequantize(self.data, self.type), np.float32).reshape(self.dims)

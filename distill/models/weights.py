@@ -15,7 +15,7 @@ from distill.families.family import Config, Family
 from distill.families.llama import LLAMA
 from distill.families.metadata import active_shape, read_metadata
 from distill.families.shape import DRAFT_IDS, HeadShape
-from distill.formats.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, split_parts
+from distill.formats.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, is_readable, split_parts
 from distill.formats.safetensors_file import EMBEDDING, HEAD, map_shards
 from distill.models.locating import locate, locate_config
 from distill.util.errors import DistillError, Unsupported
@@ -205,8 +205,8 @@ def head_config(folder: Path) -> Config | None:
 
 
 def _require_readable(file: GGUFFile) -> None:
-    for tensor in {tensor.type: tensor for tensor in file.tensors.values()}.values():
-        if not tensor.is_readable:
+    for tensor in file.tensors.values():
+        if not is_readable(tensor.type):
             raise Unsupported(f"{tensor.type.name} weights can't be cut. Give it a --student.")
 
 
