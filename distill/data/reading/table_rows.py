@@ -78,22 +78,22 @@ def _header(top: list[str], path: Path) -> tuple[int, str, list[str]]:
             readings.append(max(splits, key=lambda s: (bool(_KNOWN & {*s[2]}), len(s[2]))))
     first = readings[0] if readings else (0, "", [])
     at = next((n for n, reading in enumerate(readings) if _KNOWN & {*reading[2]}), 0)
-    number, delimiter, names = found = readings[at] if readings else first
+    number, delimiter, names = readings[at] if readings else first
     for below, other, wider in readings[at + 1 : at + 2]:
         # Prose has a space after its commas, so this is the header under a title such as "Text".
         plain = f"{other} " not in top[below] and not top[below].count('"') % 2
         if plain and _KNOWN & {*wider} and sum(map(bool, wider)) > sum(map(bool, names)):
-            number, delimiter, names = found = below, other, wider
+            number, delimiter, names = below, other, wider
     in_a_cell = "".join(top[:number]).count('"') % 2
     if in_a_cell or (first[1] != delimiter and len(_names(top[number], first[1])) > 1):
-        number, delimiter, names = found = first
+        number, delimiter, names = first
     meant = [name for name in names if name in _KNOWN]
     if not meant or len(meant) > len(set(meant)):
         raise DistillError(
             f"{path}, line {number + 1} has the columns: {', '.join(names)[:300]}. "
             f"Name just one of them {', '.join(TEXT_KEYS)} or messages."
         )
-    return found
+    return number, delimiter, names
 
 
 def _parsed(name: str, cell: str) -> Any:
