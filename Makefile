@@ -23,7 +23,7 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/distill run --teacher HuggingFaceTB/SmolLM2-360M-Instruct --budget 10m --out runs/demo
+	$(BIN)/distill run --teacher HuggingFaceTB/SmolLM2-360M-Instruct --budget 10m --out runs/demo --yes
 
 # Tests compare our GGUFs with those of llama.cpp's converter, which only its source has.
 $(UPSTREAM): $(INSTALLED)

@@ -15,10 +15,11 @@ from distill.eval.report.verdict import commands
 from distill.eval.stock_estimate import LONGEST, batch_seconds, draft_seconds
 from distill.formats.record import Json
 from distill.formats.report import FORMAT, DraftReport, MeasuredMachine, Report
-from distill.llamacpp import Context, Model, Placement, kernel
+from distill.llamacpp import Context, Model, Placement, kernel, open_context
 from distill.llamacpp.template import Template
-from distill.methods.drafting import SELF, Drafting, Source, kind_of, load_for, spec_type
+from distill.methods.drafting import MTP, SELF, Drafting, Source, kind_of, load_for, spec_type
 from distill.methods.head import Draft
+from distill.methods.mtp import OwnHead
 from distill.util import machine
 from distill.util.errors import DistillError
 from distill.util.progress import progress
@@ -66,8 +67,8 @@ def measure(
 ) -> Report:
     """`drafts` are by name. To fit `seconds`, it measures less."""
     began = time.monotonic()
-    model = Model(target[1], gpu_layers=placement.gpu_layers)
-    model.require_rollback()
+    model = Model(target[1], gpu_layers=placement.gpu_layers, mtp=MTP in drafts.values())
+    model.require_causal()
     template = Template(model, config.thinking)
     limit = min(config.context, model.trained_context)
     prompts = fitting(prompts, template, limit - config.max_tokens)
@@ -75,7 +76,7 @@ def measure(
     size = min(max(max(map(len, encoded)) + config.max_tokens, 256), limit)
     threads = placement.threads
     stock_verify = batch_seconds(model, threads, LONGEST + 1)
-    context = Context(model, size, threads)
+    context = open_context(model, size, threads)
     layers = placement.draft_gpu_layers
     models = {name: load_for(model, source, layers, threads) for name, source in drafts.items()}
     kinds = {n: SELF if drafts[n] == SELF else kind_of(m, model) for n, m in models.items()}
@@ -87,7 +88,7 @@ def measure(
     stock_steps = {
         name: draft_seconds(draft, threads, share * stock_verify[0])
         for (name, draft), share in zip(models.items(), timings.drafts, strict=True)
-        if isinstance(draft, Model) and spec_type(kinds[name])
+        if draft and spec_type(kinds[name])
     }
     if seconds is not None:
         steps = (seconds - (time.monotonic() - began)) / timings.step
@@ -104,6 +105,7 @@ def measure(
             advance(max(number / len(prompts), spent), f"{number} prompts")
             rounds.append(race.run_round(number, tokens, prompt.category, redo=spent < 0.8))
         advance(1, f"{len(rounds)} prompts")
+    modes = config.thinking, template.thinks
     results = []
     for index, (name, source) in enumerate(drafts.items()):
         found = figures.draft_figures(rounds, index, config.temperature == 0)
@@ -117,10 +119,11 @@ def measure(
             cost=timings.drafts[index],
             weight_bytes=_own_bytes(models[name]),
             break_even=break_even(timings.verify, timings.drafts[index], config.draft_max),
-            commands=commands(target[1], source, kinds[name], config.draft_max, length),
+            commands=commands(target[1], source, kinds[name], config.draft_max, length, modes),
         )
         results.append(result)
-    chosen: Json = {} if config.thinking is None else {"thinking": config.thinking}
+    thinking = template.thinks if config.thinking is None else config.thinking
+    chosen: Json = {} if thinking is None else {"thinking": thinking}
     return Report(
         **chosen,
         format=FORMAT,
@@ -146,6 +149,8 @@ def measure(
 def _own_bytes(draft: Draft | None) -> int:
     if not draft or (isinstance(draft, Model) and draft.shares_weights):
         return 0
+    if isinstance(draft, OwnHead):  # Its tables are the target's.
+        return sum(t.data.nbytes for name, t in draft.file.tensors.items() if "blk." in name)
     return sum(tensor.data.nbytes for tensor in draft.file.tensors.values())
 
 

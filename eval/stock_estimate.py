@@ -6,6 +6,7 @@ import numpy as np
 
 from distill.llamacpp import Context, Model
 from distill.llamacpp.trimmed import HEAD_TOKENS
+from distill.methods.head import Draft
 
 LONGEST = 7
 
@@ -22,15 +23,15 @@ def batch_seconds(model: Model, threads: int, largest: int) -> list[float]:
     def timed(tokens: int) -> float:
         context.rewind(0)
         began = perf_counter()
-        context.feed([0] * tokens, tokens)
+        context.feed(list(range(tokens)), tokens)  # Equal tokens would share their experts.
         return perf_counter() - began
 
     rounds = [[timed(size + 1) for size in range(context.size)] for _ in range(_TIMINGS)]
     return np.min(rounds, 0).tolist()
 
 
-def draft_seconds(draft: Model, threads: int, head_pass: float) -> float:
+def draft_seconds(draft: Draft, threads: int, head_pass: float) -> float:
     """Times one guess. A head can't run alone, so `head_pass` gives its time in our decoder."""
-    if draft.is_head:
+    if not isinstance(draft, Model) or draft.is_head:
         return _REREADS * head_pass
     return batch_seconds(draft, threads, 1)[0]

@@ -3,28 +3,35 @@
 from pathlib import Path
 
 from distill.export.convert import convert
+from distill.export.tokenizer import vocabulary_keys
 from distill.families.family import Family
 from distill.formats.quant import Q8_0
 from distill.models.locating import locate, short_name
-from distill.models.weights import Weights, model_fingerprint, open_gguf
+from distill.models.weights import Weights, model_fingerprint, open_gguf, takes_targets_tokenizer
 from distill.util.files import cache_home, digest, fingerprint
 from distill.util.progress import note
 
 FORMAT = 2  # Raise it when a folder converts otherwise, so that no older result is used.
 
 
-def as_gguf(model: str | Path, head: Family | None = None) -> Path:
-    """Anything but a GGUF is converted once, into the cache."""
+def as_gguf(model: str | Path, head: Family | None = None, target: Path | None = None) -> Path:
+    """Anything but a GGUF is converted once, into the cache. A head may depend on its `target`."""
     path = locate(model)
     if path.is_file():
         return open_gguf(path).parts[0]
-    name = short_name(model)
-    beside = sorted([*path.glob("generation_config.json"), *path.glob("*/*.jinja")])
-    key = digest(model_fingerprint(path), fingerprint(beside))
-    converted = cache_home() / f"gguf-{FORMAT}" / key / f"{name}-Q8_0.gguf"
+    converted = cached_path(model, path, target if head else None)
     if not converted.exists():
         Weights(path, str(model), head).verify()
         converted.parent.mkdir(parents=True, exist_ok=True)
         note(f"Converting {model} to Q8_0, once, into {converted}")
-        convert(path, converted, Q8_0, name=name, family=head)
+        keys = vocabulary_keys(target) if target and takes_targets_tokenizer(path) else None
+        convert(path, converted, Q8_0, name=short_name(model), family=head, match=keys)
     return converted
+
+
+def cached_path(model: str | Path, folder: Path, target: Path | None = None) -> Path:
+    """Says where the GGUF of a model's `folder` is kept, once it has been made."""
+    beside = sorted([*folder.glob("generation_config.json"), *folder.glob("*/*.jinja")])
+    targets = [model_fingerprint(target)] if target else []
+    key = digest(model_fingerprint(folder), fingerprint(beside), *targets)
+    return cache_home() / f"gguf-{FORMAT}" / key / f"{short_name(model)}-Q8_0.gguf"

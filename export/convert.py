@@ -18,13 +18,13 @@ from distill.families.family import Family
 from distill.families.metadata import ROPE_DIVISORS, write_metadata
 from distill.families.rope import YARN_RAMP, llama3_divisors
 from distill.families.shape import DRAFT_IDS, HeadShape
-from distill.formats.gguf_file import Metadata
+from distill.formats.gguf_file import GGUFFile, Metadata
 from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.formats.quant import BLOCK, WRITABLE, Quant
 from distill.llamacpp.library import quantise
 from distill.llamacpp.trimmed import HEAD_TOKENS
-from distill.models.weights import Weights, open_gguf
-from distill.util.errors import DistillError
+from distill.models.weights import Weights, open_gguf, takes_targets_tokenizer
+from distill.util.errors import DistillError, WrongTarget
 from distill.util.files import atomic, scratch_folder
 from distill.util.machine import require_disk
 from distill.util.progress import note
@@ -65,7 +65,8 @@ def convert(
     if model.is_file():
         contents = _from_gguf(model)
     else:
-        contents = _from_folder(Weights(model, head=family), floats, name or model.name)
+        keys = match if takes_targets_tokenizer(model) else None
+        contents = _from_folder(Weights(model, head=family), floats, name or model.name, keys)
     if match:
         contents = _matched(contents, match)
     metadata = contents.metadata | {MADE_BY: GGUFValue(FORMAT, GGUFValueType.UINT32)}
@@ -84,7 +85,7 @@ def convert(
             write_gguf(result, contents.architecture, metadata, tensors)
         return
     require_disk(2 * size, out)
-    if tensors["token_embd.weight"].dims[-1] % quant.block:
+    if head and tensors["token_embd.weight"].dims[-1] % quant.block:
         head = None
     with atomic(out) as result, scratch_folder(out.parent) as scratch:
         write_gguf(scratch / "wide.gguf", contents.architecture, metadata, tensors)
@@ -103,16 +104,16 @@ def _require_trimmable(model: Path, architecture: str) -> None:
         )
 
 
-def tensor_types(path: Path) -> dict[str, float]:
+def tensor_types(model: Path | GGUFFile) -> dict[str, float]:
     """Gives the share of a GGUF's matrix weights in each type."""
     counts: Counter[str] = Counter()
-    for tensor in open_gguf(path).tensors.values():
+    for tensor in (open_gguf(model) if isinstance(model, Path) else model).tensors.values():
         if len(tensor.dims) > 1:
             counts[tensor.type.name] += prod(tensor.dims)
     return {kind: count / counts.total() for kind, count in counts.most_common()}
 
 
-def _from_folder(weights: Weights, matrices: Type, name: str) -> _Contents:
+def _from_folder(weights: Weights, matrices: Type, name: str, keys: Metadata | None) -> _Contents:
     weights.verify()
     family = weights.family
     shape = weights.shape
@@ -127,16 +128,20 @@ def _from_folder(weights: Weights, matrices: Type, name: str) -> _Contents:
         )
     for stored in family.gguf_tensors(shape):
         dims = stored.dims(all_dims)
-        kind = Type.F32 if len(dims) == 1 or stored.parts == ("positions.weight",) else matrices
+        kind = Type.F32 if stored.stays_f32(all_dims) else matrices
         tensors[stored.name] = LazyTensor.of_floats(dims, kind, partial(stored.pack, weights.read))
-    if isinstance(shape, HeadShape):
+    if isinstance(shape, HeadShape) and "head.weight" in all_dims:
         tensors[DRAFT_IDS] = LazyTensor((shape.draft_vocab,), Type.I64, weights.draft_ids)
     file_type = LlamaFileType.ALL_F32 if matrices == Type.F32 else LlamaFileType.MOSTLY_F16
     general = {
         "general.name": GGUFValue(name, GGUFValueType.STRING),
         "general.file_type": GGUFValue(int(file_type), GGUFValueType.UINT32),
     }
-    metadata = general | write_metadata(family, shape) | tokenizer_keys(weights.path, shape.vocab)
+    if keys and len(keys[TOKENS].value) > shape.vocab:
+        problem = f"it has {shape.vocab} tokens, and the target has {len(keys[TOKENS].value)}"
+        raise WrongTarget("this target", name, [problem])
+    keys = keys or tokenizer_keys(weights.path, shape.vocab)
+    metadata = general | write_metadata(family, shape) | keys
     return _Contents(family.name, metadata, tensors)
 
 

@@ -91,6 +91,8 @@ def _keys(folder: Path, spec: dict[str, Any], vocab_size: int) -> Metadata:
     if sentencepiece:
         types |= {i: TokenType.BYTE for i, x in texts.items() if re.fullmatch("<0x[0-9A-F]{2}>", x)}
     for added in spec.get("added_tokens", []):
+        if added["special"] and added["id"] >= vocab_size:  # Gemma 3's image token has no row.
+            continue
         control = added["special"] or re.fullmatch(r"<[|｜].*[|｜]>", added["content"])
         texts[added["id"]] = added["content"]
         types[added["id"]] = TokenType.CONTROL if control else TokenType.USER_DEFINED

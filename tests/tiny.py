@@ -30,6 +30,23 @@ _COMMON = {
 _LLAMA = _COMMON | {"num_key_value_heads": 2, "intermediate_size": 256}
 _SCALED = {"factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 5000.0}
 _LLAMA3 = _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_GRANITE = _LLAMA | {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+_QWEN3_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+_GEMMA = _LLAMA | {
+    "head_dim": 64,
+    "query_pre_attn_scalar": 48,
+    "sliding_window": 12,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    },
+}
 CONFIGS = {
     "llama": ("llama", _LLAMA | {"tie_word_embeddings": True}),
     "llama3": ("llama", _LLAMA | {"rope_parameters": _LLAMA3, "head_dim": 64}),
@@ -38,6 +55,14 @@ CONFIGS = {
     "qwen2": ("qwen2", _LLAMA),
     "qwen2-yarn": ("qwen2", _LLAMA | {"rope_parameters": _SCALED | {"rope_type": "yarn"}}),
     "qwen3": ("qwen3", _LLAMA | {"head_dim": 64}),
+    "qwen3-moe": ("qwen3_moe", _LLAMA | _QWEN3_MOE | {"head_dim": 64, "norm_topk_prob": True}),
+    "smollm3": ("smollm3", _LLAMA | {"pad_token_id": None}),
+    "granite": ("granite", _GRANITE),
+    "granite-moe": (
+        "granitemoe",
+        _GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": True},
+    ),
+    "gemma3": ("gemma3_text", _GEMMA),
     "falcon-7b": ("falcon", _COMMON | {"multi_query": True}),
     "falcon-40b": ("falcon", _COMMON | {"new_decoder_architecture": True, "num_kv_heads": 2}),
     "gpt2": ("gpt2", {"n_embd": 128, "n_layer": 4, "n_head": 4, "n_positions": 512}),

@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -23,7 +24,7 @@ app = typer.Typer(
     epilog=_examples(
         "plan --teacher model.gguf",
         "run --teacher model.gguf --budget 30m --out runs/mine",
-        "serve --target model.gguf --draft runs/mine/draft.gguf",
+        "serve --target model.gguf --draft runs/mine",
     ),
     no_args_is_help=True,
     add_completion=False,
@@ -42,7 +43,8 @@ Threads = Annotated[int | None, Option(help="By default, the physical cores.")]
 GpuLayers = Annotated[int | None, Option(help="Layers to offload; -1 is all.")]
 DraftGpuLayers = Annotated[int | None, Option(help="The same for the draft.")]
 Context = Annotated[int, Option(help="The most tokens in a prompt and its answer.")]
-Draft = Annotated[str | None, Option(help="A model, lookup or self.")]
+_DRAFT = "A model, a run's folder, auto, mtp, lookup or self."
+Draft = Annotated[str | None, Option(help=_DRAFT)]
 DraftMax = Annotated[str, Option(help="Tokens drafted a step.", metavar="N|auto")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Out = Annotated[str | None, Option(help="The run folder; by default runs/TEACHER.")]
@@ -88,7 +90,7 @@ def plan(
 ) -> None:
     """Show what run would make with the same options, and why."""
     options = _options(locals())
-    for name in ("data", "against", "accumulate", "context", "seed", "thinking"):
+    for name in ("data", "against", "accumulate", "context", "seed"):
         del options[name]  # none changes the plan
     _print(distill.plan_run(**options), "show_plan", as_json)
 
@@ -117,10 +119,13 @@ def run(
     context: Context = 4096,
     seed: int = 0,
     thinking: Thinking = None,
+    yes: Annotated[bool, Option("--yes", help="Don't ask, even if no gain is expected.")] = False,
     as_json: Json = False,
 ) -> None:
     """Make a draft for a model and measure it. The same command resumes."""
     options = _options(locals(), data=data or (), against=against or ())
+    if not options.pop("yes") and sys.stdin.isatty() and sys.stderr.isatty():
+        options["confirm"] = partial(typer.confirm, err=True)
     try:
         report = distill.run(**options)
     except DoesNotFit as error:
@@ -172,9 +177,7 @@ def check(target: Model, draft: Model, as_json: Json = False) -> None:
 @app.command("eval", epilog=_examples("eval --target model.gguf --draft draft.gguf --draft self"))
 def evaluate(
     target: Model,
-    drafts: Annotated[
-        list[str], Option("--draft", help="A model, lookup or self.", metavar="DRAFT")
-    ],
+    drafts: Annotated[list[str], Option("--draft", help=_DRAFT, metavar="DRAFT")],
     prompts: Prompts = None,
     limit: Annotated[int | None, Option(help="Use only the first N prompts.")] = None,
     max_tokens: int = 96,
@@ -215,6 +218,7 @@ def chat(
     draft_gpu_layers: DraftGpuLayers = None,
     context: Context = 4096,
     seed: int | None = None,
+    thinking: Thinking = None,
     as_json: Json = False,
 ) -> None:
     """Talk to a model, and see how fast it answers."""
@@ -237,6 +241,7 @@ def serve(
     draft_gpu_layers: DraftGpuLayers = None,
     context: Context = 4096,
     seed: Annotated[int | None, Option(help="For requests that give none.")] = None,
+    thinking: Thinking = None,
 ) -> None:
     """Serve a model with its draft, in OpenAI's protocol."""
     distill.serve(**_options(locals(), draft_max=_length(draft_max)))

@@ -29,6 +29,7 @@ def chat(
     draft_gpu_layers: int | None = None,
     context: int = 4096,
     seed: int | None = None,
+    thinking: bool | None = None,
 ) -> dict[str, Any]:
     """Answers `prompt`, or else each line of standard input, printing as it goes unless `quiet`.
 
@@ -40,7 +41,7 @@ def chat(
     if max_tokens is not None and max_tokens < 1:
         raise DistillError(f"--max-tokens is {max_tokens}. Give 1 or more.")
     placement = place(device, threads, gpu_layers, draft_gpu_layers)
-    llama = open_llama(target, draft, draft_max, placement, context, seed)
+    llama = open_llama(target, draft, draft_max, placement, context, seed, thinking)
     messages = [{"role": "system", "content": system}] if system else []
     timings = []
     for turn in _typed() if prompt is None else [prompt]:

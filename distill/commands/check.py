@@ -2,10 +2,12 @@ from pathlib import Path
 from typing import Any
 
 from distill.export.tokenizer import vocabulary_of
+from distill.formats.rundir import run_draft
 from distill.llamacpp.vocab import mismatches
 from distill.methods import head_of
+from distill.methods.drafting import draft_gguf
 from distill.models.locating import locate
-from distill.models.weights import open_gguf, outline
+from distill.models.weights import open_gguf, outline, takes_targets_tokenizer
 
 
 def check_draft(target: str | Path, draft: str | Path) -> dict[str, Any]:
@@ -13,13 +15,16 @@ def check_draft(target: str | Path, draft: str | Path) -> dict[str, Any]:
 
     Returns `compatible`, and `problems`: a sentence for each differing token or flag.
     """
-    problems = mismatches(vocabulary_of(target), vocabulary_of(draft))
-    path = locate(draft, weights=False)
+    model = locate(target, weights=False)
+    path = locate(file := run_draft(draft), weights=False)
+    if takes_targets_tokenizer(path):
+        file = path = draft_gguf(file, model)
+    problems = mismatches(vocabulary_of(target), vocabulary_of(file))
     head = head_of(path)
     if head and not head.spec_type:
         problems.append(f"stock llama.cpp can't load {head.title}, which only our decoder runs")
     elif head and path.is_file():
-        problems += head.mismatches(open_gguf(path), *outline(locate(target, weights=False)))
+        problems += head.mismatches(open_gguf(path), outline(model))
     return {
         "format": 1,
         "target": str(target),

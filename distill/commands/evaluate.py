@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from distill.data.prompts import built_in_prompts, read_prompts
+from distill.eval.choosing import chosen_draft
 from distill.eval.measure import EvalConfig, measure
 from distill.eval.report.page import require_replaceable, write_page
 from distill.export.cached import as_gguf
@@ -31,10 +32,10 @@ def evaluate(
     seed: int = 0,
     thinking: bool | None = None,
 ) -> dict[str, Any]:
-    """Races `drafts` (models, "lookup" or "self") against plain decoding, and returns the report.
+    """Races `drafts` against plain decoding, and returns the report.
 
-    Without `draft_max`, the controller decides in each step what to draft. `report` is a path
-    for the HTML page.
+    A draft is a model, a run's folder, "auto", "mtp", "lookup" or "self". Without `draft_max`, the
+    controller decides in each step what to draft. `report` is a path for the HTML page.
     """
     config = EvalConfig(max_tokens, temperature, draft_max, context, seed, thinking)
     placement = place(device, threads, gpu_layers, draft_gpu_layers)
@@ -49,8 +50,10 @@ def evaluate(
     vocabulary = vocabulary_of(target)
     for name in names:
         require_compatible(target, vocabulary, name)
-    files = {name: draft_source(name) for name in names}
-    results = measure((str(target), as_gguf(target)), files, chosen, config, placement)
+    path = as_gguf(target)
+    names = [str(chosen_draft(name, target, path, placement, thinking)) for name in names]
+    files = {name: draft_source(name, path) for name in names}
+    results = measure((str(target), path), files, chosen, config, placement)
     if report:
         write_page(results, Path(report))
     return results.to_json()

@@ -34,14 +34,15 @@ def export_gguf(
         Path(given).exists() and out.samefile(given) for given in (model, match) if given
     ):
         raise DistillError(f"{out} is one of the inputs. Choose another --out.")
-    keys = vocabulary_keys(locate(match, weights=False)) if match else None
+    target = locate(match, weights=False) if match else None
+    keys = vocabulary_keys(target) if target else None
     count = 0 if head_tokens is None else parse_count(head_tokens)
     path = locate(model)
     convert(
         path,
         out,
         asked or (None if path.is_file() else Q8_0),
-        family=head_family(path),
+        family=head_family(path, target),
         match=keys,
         name=short_name(model),
         head=asked if count else None,

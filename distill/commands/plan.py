@@ -28,8 +28,11 @@ def plan_run(
     threads: int | None = None,
     gpu_layers: int | None = None,
     draft_gpu_layers: int | None = None,
+    thinking: bool | None = None,
 ) -> dict[str, Any]:
-    """Says what `run` would make with these options, and why. It needs only a config.
+    """Says what `run` would make with these options, and why.
+
+    It needs only a config. Where a GGUF of the target is here, it also tries donors on its text.
 
     Returns the winner's `method`, `student`, `quant` and predicted `speedup`, whether it `fits`
     this machine, its `stages`, and all of the `candidates`. With `gpus`, such as "8xH100", the plan

@@ -1,5 +1,5 @@
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from distill.data.prompts import built_in_prompts, read_prompts
 from distill.data.released import released_conversation
 from distill.data.split import Data
 from distill.eval.measure import EvalConfig
+from distill.export.cached import as_gguf
 from distill.export.tokenizer import tokenizer_of
 from distill.formats.rundir import RunDir, stored_run
 from distill.llamacpp import place
@@ -45,13 +46,15 @@ def run(
     context: int = 4096,
     seed: int = 0,
     thinking: bool | None = None,
+    confirm: Callable[[str], bool] | None = None,
 ) -> dict[str, Any]:
     """Makes a draft for `teacher` in the folder `out`, measures it, and returns the report.
 
     The run is sized by `budget` (wall-clock; 30 minutes by default) or by `tokens` for the teacher
     to write. The same call resumes an interrupted run, and a larger `budget` or `tokens` carries a
     finished one further. Stopped early by `until`, the report holds only `run`. With `teacher_url`,
-    an OpenAI-compatible server of the teacher writes the text.
+    an OpenAI-compatible server of the teacher writes the text. If the plan expects no gain,
+    `confirm` is asked whether to go on.
 
     Under torchrun the workers share generating and training. All but the first return `{}`.
     """
@@ -79,7 +82,20 @@ def run(
     held_out = rows.held_out
     began = time.monotonic()
     config, candidate, plan = decide(config, stored)
+    if config.donors and config.converts and not (stored or config.runnable):
+        # The run fits, so the teacher is worth fetching, and the donors can be tried on its text.
+        require_extra("train", "making a draft")
+        planning = time.monotonic() - began
+        if config.teacher.fetch():
+            return run(**options)
+        began = time.monotonic() - planning
+        as_gguf(config.teacher.name)
+        config, candidate, plan = decide(config, stored)
     planning = time.monotonic() - began
+    if not (stored or plan.gains):
+        note(f"The plan expects no gain from a run. {' '.join(plan.why)}")
+        if confirm and not confirm("Run it anyway?"):
+            raise DistillError("the run was not started. Try distill serve with --draft auto.")
     longest = min(eval_config.max_tokens, context // 3, config.teacher.shape.context // 3)
     job = Job(
         config=config,

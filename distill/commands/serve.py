@@ -25,11 +25,12 @@ def serve(
     draft_gpu_layers: int | None = None,
     context: int = 4096,
     seed: int | None = None,
+    thinking: bool | None = None,
 ) -> None:
     """Answers OpenAI's completion and chat requests until interrupted.
 
-    `draft` is a model, "lookup" or "self". Without `draft_max`, drafting follows the measured
-    speed. `seed` is for requests that give none.
+    `draft` is a model, a run's folder, "auto", "mtp", "lookup" or "self". Without `draft_max`,
+    drafting follows the measured speed. `seed` is for requests that give none.
     """
     require_extra("serve", "distill serve")
     from distill.server import app
@@ -41,7 +42,8 @@ def serve(
     with _listen(host, port) as listener:
         # Loading can start OpenMP threads. Left beside the decoder's, they would slow every step.
         with ThreadPoolExecutor(1) as loader:
-            llama = loader.submit(open_llama, target, draft, draft_max, placement, context).result()
+            settings = target, draft, draft_max, placement, context
+            llama = loader.submit(open_llama, *settings, thinking=thinking).result()
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             note("Anyone who can reach this machine can use the model. --api-key prevents that.")

@@ -1,6 +1,8 @@
 """Applies rotary positions, and causal attention over sequences that are laid end to end."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,12 +13,12 @@ from distill.families.shape import Shape
 
 
 class Rotation:
-    """Applies RoPE at given positions. A model with learned positions is left alone."""
+    """Applies a layer's RoPE at given positions, if it has any."""
 
-    def __init__(self, shape: Shape, positions: Tensor) -> None:
-        self.active = bool(shape.rope)
+    def __init__(self, shape: Shape, positions: Tensor, layer: int = 0) -> None:
+        self.active = bool(shape.rope_at(layer))
         if self.active:
-            turns, gain = frequencies(shape)
+            turns, gain = frequencies(shape, layer)
             angles = (positions[:, None] * turns.to(positions.device))[:, None]
             self.cos = gain * torch.cat([angles.cos(), angles.cos()], -1)
             self.sin = gain * torch.cat([-angles.sin(), angles.sin()], -1)
@@ -25,26 +27,44 @@ class Rotation:
         return x * self.cos + x.roll(x.shape[-1] // 2, -1) * self.sin if self.active else x
 
 
+def rotations(shape: Shape, positions: Tensor) -> Callable[[int], Rotation]:
+    """Gives the rotation of any layer. Layers of one kind share theirs."""
+    kinds = {shape.is_global(layer): layer for layer in range(shape.global_every)}
+    made = {kind: Rotation(shape, positions, layer) for kind, layer in kinds.items()}
+    return lambda layer: made[shape.is_global(layer)]
+
+
+def visibility(start: int, end: int, window: int, device: torch.device | None = None) -> Tensor:
+    """Says which of `end` keys each query from `start` on may see. A `window` of 0 is none."""
+    keys = torch.arange(end, device=device)
+    behind = keys[start:, None] - keys
+    return (behind >= 0) & (behind < (window or end))
+
+
 class PackedAttention:
     def __init__(self, shape: Shape, lengths: list[int], device: torch.device) -> None:
         self.lengths = lengths
         self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
-        self._rotate = Rotation(shape, self.positions)
+        self._shape = shape
+        self._rotation = rotations(shape, self.positions)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        by_sequence = (
-            x.transpose(0, 1)[None].split(self.lengths, 2)
-            for x in (self._rotate(q), self._rotate(k), v)
-        )
-        outputs = [
-            functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-            for q, k, v in zip(*by_sequence, strict=True)
-        ]
-        return torch.cat([output[0].transpose(0, 1) for output in outputs])
+    def at(self, layer: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        return partial(self._attend, self._rotation(layer), self._shape.window_at(layer))
+
+    def _attend(self, rotate: Rotation, window: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        parts = (x.transpose(0, 1)[None].split(self.lengths, 2) for x in (rotate(q), rotate(k), v))
+        outputs = []
+        for length, q, k, v in zip(self.lengths, *parts, strict=True):
+            mask = visibility(0, length, window, q.device) if 0 < window < length else None
+            output = functional.scaled_dot_product_attention(
+                q, k, v, mask, is_causal=mask is None, enable_gqa=True
+            )
+            outputs.append(output[0].transpose(0, 1))
+        return torch.cat(outputs)
 
 
-def frequencies(shape: Shape) -> tuple[Tensor, float]:
-    rope = shape.rope
+def frequencies(shape: Shape, layer: int = 0) -> tuple[Tensor, float]:
+    rope = shape.rope_at(layer)
     size = shape.head_size
     plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
     if rope["rope_type"] == "llama3":

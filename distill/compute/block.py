@@ -1,12 +1,13 @@
 """One block serves every family. Its rows are tokens, whatever sequence they belong to."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distill.compute.experts import Routing, route
 from distill.compute.linear import Linear, MakeLinear, exact_linear
 from distill.families.shape import Shape
 from distill.models.weights import Weights
@@ -88,8 +89,9 @@ def normalise(x: Tensor, shape: Shape, tensors: Mapping[str, Tensor], name: str)
 class Activations(NamedTuple):
     heads: Tensor
     attended: Tensor
-    neurons: Tensor
+    neurons: Tensor  # With experts, it has a row for each of the `routing`.
     output: Tensor
+    routing: Routing | None
 
 
 class Block:
@@ -110,17 +112,32 @@ class Block:
         self.norms = {name: tensors[name] for name in tensors if "norm" in name}
         self.qkv = fused("q", "k", "v")
         self.o = fused("o")
-        self.down = fused("down")
-        self.up = fused("gate", "up") if shape.gated else fused("up")
+        if shape.experts:
+            self.router = exact_linear(tensors["router.weight"], None)
+            self.ups = [fused(f"gate_{e}", f"up_{e}") for e in range(shape.experts)]
+            self.downs = [fused(f"down_{e}") for e in range(shape.experts)]
+        else:
+            self.down = fused("down")
+            self.up = fused("gate", "up") if shape.gated else fused("up")
 
     def __call__(self, x: Tensor, attend: Attend) -> Activations:
         shape = self.shape
         qkv = self.qkv(normalise(x, shape, self.norms, "attn_norm"))
         heads = head_outputs(qkv, shape, self.norms, attend)
-        attended = x + self.o(heads)
+        attended = x + self._written(self.o(heads), "o_norm")
         normed = normalise(ffn_input(shape, x, attended), shape, self.norms, shape.ffn_norm)
-        neurons = activate(self.up(normed), shape)
-        return Activations(heads, attended, neurons, attended + self.down(neurons))
+        if shape.experts:
+            routing = route(self.router(normed), shape.used_experts)
+            neurons = expert_neurons(normed, routing, self.ups, shape)
+            output = routing.combine(self.downs, neurons)
+        else:
+            routing = None
+            neurons = activate(self.up(normed), shape)
+            output = self._written(self.down(neurons), "down_norm")
+        return Activations(heads, attended, neurons, attended + output, routing)
+
+    def _written(self, output: Tensor, norm: str) -> Tensor:
+        return normalise(output, self.shape, self.norms, norm) if self.shape.post_norms else output
 
 
 def ffn_input(shape: Shape, entering: Stream, attended: Stream) -> Stream:
@@ -141,4 +158,11 @@ def activate(up: Tensor, shape: Shape) -> Tensor:
     if not shape.gated:
         return functional.gelu(up, approximate="tanh")
     gate, value = up.chunk(2, -1)
+    if shape.gelu_gate:
+        return functional.gelu(gate, approximate="tanh") * value
     return functional.silu(gate) * value
+
+
+def expert_neurons(normed: Tensor, routing: Routing, ups: Sequence[Linear], shape: Shape) -> Tensor:
+    """Each row already has its expert's weight."""
+    return activate(routing.apply(ups, normed[routing.tokens]), shape) * routing.weights[:, None]

@@ -35,16 +35,20 @@ def decode(
     began = perf_counter()
     context = list(prompt)
     end = min(len(prompt) + wanted, target.size + 1)
-    target.rewind(held := shared_prefix([target.tokens[0], prompt[:-1]]))
+    held = shared_prefix([target.tokens[0], prompt[:-1]])
+    reused = target.resume_point(held)
+    target.rewind(held)
     logits = target.feed(prompt[held:])
     node = Node(prompt[-1])
+    nodes: list[Node] = []
     row = 0
+    verifying = 0.0
     proposer.begin(context, end - len(context), sampler)
     while True:
         child = node.reveal(sampler.choose(logits[row], node.draw))
         if len(context) == len(prompt):
-            counts.reused_tokens += held
-            counts.prompt_tokens += len(prompt) - held
+            counts.reused_tokens += reused
+            counts.prompt_tokens += len(prompt) - reused
             counts.prompt_seconds += perf_counter() - began
         else:
             count_token(counts, child, perf_counter() - began)
@@ -58,10 +62,13 @@ def decode(
             row = child.row
             target.follow(row)
         else:
+            if nodes:  # Taking back what was rejected is part of what that batch cost.
+                target.settle()
+                proposer.verified(nodes, verifying + perf_counter() - began)
             nodes = proposer.propose(context, max(end - len(context), 1), target.room - 1, sampler)
             started = perf_counter()
             logits = target.feed_tree(*as_batch(nodes))
+            verifying = perf_counter() - started
             node = nodes[0]
             row = 0
-            proposer.verified(nodes, perf_counter() - started)
             count_step(counts, nodes)

@@ -9,7 +9,7 @@ import numpy as np
 from distill.decode.cost import best_length
 from distill.decode.timing import ROOM, time_steps
 from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp import Context, Model
+from distill.llamacpp import Context, Model, open_context
 from distill.llamacpp.skipping import require_skippable, without_layers
 from distill.llamacpp.template import Template
 from distill.util.errors import DistillError
@@ -77,7 +77,7 @@ class _Search:
         room = max(model.trained_context - _ANSWER - ROOM, 1)
         prompts = [template.encode([{"role": "user", "content": p}])[-room:] for p in _PROMPTS]
         self._size = max(map(len, prompts)) + _ANSWER + ROOM
-        context = Context(model, self._size, threads)
+        context = open_context(model, self._size, threads)
         self._texts = [self._answered(context, prompt) for prompt in prompts]
         self._verify = time_steps(context).verify
 

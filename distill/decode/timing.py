@@ -41,12 +41,15 @@ def time_steps(target: Context, drafters: Sequence[Drafter] = ()) -> Timings:
         drafter.align(text, 0)
         drafter.read(text)
     for turn in range(max(_ROUNDS * len(_SIZES), 5 * len(drafters))):
-        tokens = text[:1] * min(size := _SIZES[turn % len(_SIZES)], target.room)
+        size = _SIZES[turn % len(_SIZES)]
+        # The tokens differ, since equal ones would share their experts.
+        tokens = np.resize(text[-size:], min(size, target.room)).tolist()
+        target.mark()
         began = perf_counter()
         target.feed(tokens, len(tokens))
+        target.rewind(len(text) + 1)
         batches[size].append(perf_counter() - began)
         if drafters:
-            target.rewind(len(text) + 1)
             passes[turn % len(drafters)].append(_drafting(drafters[turn % len(drafters)], text))
         target.rewind(len(text))
     sizes = sorted(batches)

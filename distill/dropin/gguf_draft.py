@@ -12,6 +12,7 @@ from distill.decode.proposers import LONGEST_DRAFT, Proposer
 from distill.decode.sampling import Sampler
 from distill.decode.speculation import Speculation, count_step, count_token
 from distill.decode.tree import Node, as_batch, chain
+from distill.formats.rundir import run_draft
 from distill.llamacpp import Context
 from distill.llamacpp.placement import gpu_layers_for
 from distill.llamacpp.stock import LlamaDraftModel
@@ -37,7 +38,7 @@ class GGUFDraft(LlamaDraftModel):
         n_threads: int | None = None,
         n_gpu_layers: int = 0,
     ) -> None:
-        self.model_path = str(draft_gguf(os.fspath(model_path)))
+        self.model_path = str(draft_gguf(run_draft(os.fspath(model_path))))
         self.speculation = Speculation()
         self.draft_max = draft_max
         self.n_gpu_layers = n_gpu_layers

@@ -13,13 +13,13 @@ from distill.decode.proposers import Proposer, require_length
 from distill.decode.speculation import Speculation
 from distill.dropin.completion import Call, complete
 from distill.dropin.gguf_draft import GGUFDraft, StockDraft
-from distill.dropin.loading import DraftModel, drafting_for, open_target, tuned
+from distill.dropin.loading import DraftModel, drafting_for, open_target, resolved, tuned
 from distill.dropin.logprobs import Logprobs
 from distill.dropin.sampler import ChainSampler
 from distill.formats.gguf_file import split_parts
 from distill.llamacpp import Context
 from distill.llamacpp.stock import NO_SEEDS, LlamaDraftModel, SharedLlama, StockLlama, exclusive
-from distill.methods.drafting import Drafting
+from distill.methods.drafting import MTP, Drafting
 from distill.util.errors import BadValue
 from distill.util.tokens import shared_prefix
 
@@ -29,8 +29,9 @@ _SCORED_ROWS = 64  # of a prompt's logits, held at once
 
 
 class Llama(SharedLlama):
-    """Extends `llama_cpp.Llama`, so that `draft_model` may be a path, a Llama, "lookup" or "self".
+    """Extends `llama_cpp.Llama`, so that `draft_model` may be any of our drafts, or a Llama.
 
+    Ours are a path, a run's folder, "lookup", "self", "mtp" and "auto", which becomes its choice.
     `draft_max` fixes the draft length, and 0 turns drafting off; by default it follows the measured
     speed. It can be changed between calls. `draft_gpu_layers` offloads the draft, by default wholly
     if any of the target is. `speculation` has the counts of the latest call.
@@ -55,16 +56,22 @@ class Llama(SharedLlama):
         self._call: Call | None = None
         self._drafted = draft_model is not None
         model = open_target(Path(model_path), options, drafted=self._drafted)
+        options |= tuned(options, self._drafted)
+        if model:
+            where = options["n_threads_batch"], options.get("n_gpu_layers", 0), draft_gpu_layers
+            draft_model = resolved(draft_model, Path(model_path), *where)
+            model.mtp = draft_model == MTP
+        self._vocabulary = model
         first = split_parts(Path(model_path))[0]
         first_name = os.fspath(model_path if first == Path(model_path) else first)
-        super().__init__(first_name, **options | tuned(options, self._drafted))
+        super().__init__(first_name, **options)
         self.draft_model = draft_model  # type: ignore[assignment]
         self._drafting: Drafting | None = None
         self._loaded: DraftModel = None
         if isinstance(draft_model, GGUFDraft) and draft_max is None:
             self.draft_max = draft_model.draft_max
         self._ends = model.end_tokens if model else None
-        if model and not (self._is_recurrent or self._is_hybrid):
+        if model:
             self._load_draft(self._lend(model))
 
     def generate(
@@ -175,15 +182,17 @@ class Llama(SharedLlama):
         """Makes `prompt` the context. The decoder reads it, unless its logits are wanted."""
         if not 0 < len(prompt) <= target.size:
             raise BadValue(f"the prompt has {len(prompt)} tokens. Give 1 to {target.size}.")
-        kept = 0 if call.echo else shared_prefix([target.tokens[0], prompt[:-1]])
-        target.rewind(kept)
         self.input_ids[: len(prompt)] = prompt
         self.n_tokens = len(prompt)
         self._requires_eval = True
         echoed = call.logprobs if call.echo else None
+        if not (echoed or self._logits_all):
+            return
+        kept = 0 if echoed else shared_prefix([target.tokens[0], prompt[:-1]])
+        target.rewind(kept)
         if echoed:
             echoed.add(prompt[0], None)
-        while (echoed or self._logits_all) and kept < len(prompt) - 1:
+        while kept < len(prompt) - 1:
             part = prompt[kept : min(kept + _SCORED_ROWS, len(prompt) - 1)]
             for logits in target.feed(part, len(part)):
                 if self._logits_all:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from distill.dropin.gguf_draft import GGUFDraft
-from distill.llamacpp import Context, Model
+from distill.eval.choosing import chosen_draft
+from distill.llamacpp import Context, Model, place
 from distill.llamacpp.context import MOST_BRANCHES
 from distill.llamacpp.placement import gpu_layers_for, has_gpu
 from distill.llamacpp.stock import LlamaDraftModel, StockLlama
 from distill.methods.compatibility import require_compatible
-from distill.methods.drafting import LOOKUP, SELF, Drafting, draft_source, load_for
+from distill.methods.drafting import AUTO, LOOKUP, MTP, SELF, Drafting, draft_source, load_for
 from distill.util.errors import BadValue, DistillError
 from distill.util.machine import cores
 
@@ -45,9 +46,21 @@ def open_target(path: Path, options: dict[str, Any], *, drafted: bool) -> Model 
             return None
     with _as_bad_value():
         model = Model(path, vocab_only=True)
-        if drafted:
-            model.require_rollback()
+        if drafted or model.is_head:
+            model.require_causal()
     return model
+
+
+def resolved(
+    draft: DraftModel, target: Path, threads: int, offloaded: int, draft_gpu_layers: int | None
+) -> DraftModel:
+    """Turns "auto" and "mtp" into the draft that they stand for."""
+    if not isinstance(draft, str) or draft not in (AUTO, MTP):
+        return draft
+    with _as_bad_value():
+        layers = offloaded if has_gpu() else 0
+        placement = place("auto" if layers else "cpu", threads, layers, draft_gpu_layers)
+        return chosen_draft(draft, target, target, placement, None)
 
 
 def drafting_for(
@@ -55,6 +68,8 @@ def drafting_for(
 ) -> Drafting | None:
     """Gives None where there is no draft, or it is someone else's `LlamaDraftModel`."""
     offloaded = llama.model_params.n_gpu_layers
+    path = Path(llama.model_path)
+    draft = resolved(draft, path, llama.n_threads_batch, offloaded, gpu_layers)
     if isinstance(draft, StockLlama | GGUFDraft):
         if gpu_layers is None and has_gpu():
             own = draft if isinstance(draft, GGUFDraft) else draft.model_params
@@ -63,12 +78,15 @@ def drafting_for(
     if draft is None or isinstance(draft, LlamaDraftModel):
         return None
     if not isinstance(draft, str | os.PathLike):
-        raise BadValue(f'draft_model is {draft!r}. Give a path, a Llama, "{LOOKUP}" or "{SELF}".')
+        raise BadValue(
+            f'draft_model is {draft!r}. Give a path, a Llama, "{AUTO}", "{MTP}", "{LOOKUP}" or '
+            f'"{SELF}".'
+        )
     with _as_bad_value():
         name = draft if isinstance(draft, str) else Path(draft)  # a path is never a keyword
         require_compatible(llama.model_path, target.model.vocabulary, name)
         layers = gpu_layers_for("auto" if offloaded else "cpu", gpu_layers if name != LOOKUP else 0)
-        model = load_for(target.model, draft_source(name), layers, llama.n_threads_batch)
+        model = load_for(target.model, draft_source(name, path), layers, llama.n_threads_batch)
         return Drafting(
             target, model, target.size, llama.n_threads_batch, bool(offloaded) and has_gpu()
         )

@@ -5,10 +5,13 @@ from pathlib import Path
 
 from distill.decode.proposers import require_length
 from distill.dropin.llama import Llama
+from distill.eval.choosing import chosen_draft
 from distill.export.cached import as_gguf
+from distill.formats.rundir import run_draft, stored_run
 from distill.llamacpp import Placement, kernel
 from distill.llamacpp.template import Template
 from distill.util.errors import DistillError
+from distill.util.progress import note
 
 
 def open_llama(
@@ -18,12 +21,16 @@ def open_llama(
     placement: Placement,
     context: int,
     seed: int | None = None,
+    thinking: bool | None = None,
 ) -> Llama:
     require_length(draft_max)
     if not 32 <= context <= 1 << 22:
         raise DistillError(f"--context is {context}. Give a number from 32 to {1 << 22}.")
     layers = placement.gpu_layers
     path = as_gguf(target)
+    if draft is not None:
+        draft = chosen_draft(draft, target, path, placement, thinking)
+        _note_other_mode(draft, thinking)
     try:
         llama = Llama(
             path,
@@ -45,9 +52,15 @@ def open_llama(
         raise DistillError(
             f"llama.cpp can't load {target}: {error}. Lower --context or --gpu-layers."
         ) from None
-    if not llama._lent:
-        raise DistillError(f"{target} can't take back tokens. Use a plain attention model.")
+    assert llama._lent
     model = llama._lent.model
-    template = Template(model, clock=datetime.now)
+    template = Template(model, thinking, clock=datetime.now)
     llama._format_chats(template.render, model.text([model.bos]), model.text([model.eos]))
     return llama
+
+
+def _note_other_mode(draft: str | Path, thinking: bool | None) -> None:
+    state = stored_run(Path(draft).expanduser()) if run_draft(draft) != draft else None
+    if state and (made := state.settings.thinking) not in (None, thinking):
+        flag = "--thinking" if made else "--no-thinking"
+        note(f"{draft} was made with {flag}, and guesses best if it is served with that too.")

@@ -1,4 +1,4 @@
-"""This family covers Llama, Mistral and SmolLM. The Qwen families reuse its pieces."""
+"""This family covers Llama, Mistral and SmolLM2. Most other families reuse its pieces."""
 
 import numpy as np
 
@@ -73,7 +73,7 @@ def _interleaved(heads: int, head_size: int) -> np.ndarray:
     return np.arange(heads * head_size).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
 
 
-def _gguf_modules(shape: Shape) -> list[Stored]:
+def gguf_modules(shape: Shape) -> list[Stored]:
     return [
         *GGUF_COMMON,
         *GGUF_NORMS,
@@ -89,7 +89,7 @@ LLAMA = Family(
     read_config=read_config,
     write_config=lambda shape: write_config(shape, "llama"),
     hf_modules=lambda shape: HF_MODULES,
-    gguf_modules=_gguf_modules,
-    capabilities=Capabilities(layer_inputs=True, trimmable=True, shareable=True),
+    gguf_modules=gguf_modules,
+    capabilities=Capabilities(trimmable=True, shareable=True),
     free_heads=True,
 )

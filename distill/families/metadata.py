@@ -1,6 +1,7 @@
 """Writes a Shape as GGUF metadata, and reads it back. The keys are the same in every family."""
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -11,6 +12,7 @@ from distill.families.family import Config, Family
 from distill.families.rope import llama3_settings, yarn_gain
 from distill.families.shape import Shape
 from distill.formats.gguf_file import GGUFFile, Metadata
+from distill.formats.record import ShapeSummary
 from distill.util.errors import Unsupported
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -50,6 +52,9 @@ def write_metadata(family: Family, shape: Shape) -> Metadata:
         values |= {key: rope[name] for name, key in _ROPE_SCALING.items() if name in rope}
         if "attention_factor" in rope:  # llama.cpp multiplies its own gain by this.
             values[_EXTRA_GAIN] = rope["attention_factor"] / yarn_gain(rope["factor"])
+    if shape.experts:
+        values |= {"expert_count": shape.experts, "expert_used_count": shape.used_experts}
+    values |= family.write_keys(shape)
     keys = {f"{family.name}.{key}": GGUFValue(v, _TYPES[type(v)]) for key, v in values.items()}
     return keys | shape.metadata()
 
@@ -57,17 +62,17 @@ def write_metadata(family: Family, shape: Shape) -> Metadata:
 def read_metadata(family: Family, file: GGUFFile) -> Shape:
     prefix = f"{family.name}."
     values = {key.removeprefix(prefix): field.value for key, field in file.metadata.items()}
-    if values.get("expert_count"):
-        raise Unsupported("a mixture of experts can't be cut. Give it a draft with --student.")
     values.setdefault(_SIZES["kv_heads"], values[_SIZES["heads"]])
     values.setdefault(_SIZES["head_size"], values[_SIZES["hidden"]] // values[_SIZES["heads"]])
-    traits: Config = {"rope": _read_rope(values, file)} | family.traits
+    fields: Config = {name: values[key] for name, key in _SIZES.items()}
+    fields |= {"rope": _read_rope(values, file)} | family.traits | family.read_keys(values)
+    if values.get("expert_count") and "experts" not in fields:
+        raise Unsupported(f"a {family.name} model with experts can't be cut.")
     shape = Shape(
-        **{name: values[key] for name, key in _SIZES.items()},
         vocab=file.tensors["token_embd.weight"].dims[0],
         norm_eps=values[_epsilon_key(family.traits.get("layer_norm", False))],
         tied="output.weight" not in file.tensors,
-        **traits,
+        **fields,
     )
     shape = replace(
         shape, shared_norm=shape.parallel and "blk.0.attn_norm_2.weight" not in file.tensors
@@ -81,16 +86,30 @@ def read_metadata(family: Family, file: GGUFFile) -> Shape:
     return replace(shape, biased=tuple(x for x in (*"qkvo", "gate", "up", "down") if x in has_bias))
 
 
+def _size(file: GGUFFile, name: str, default: int = 0) -> int:
+    """Gives the largest, where layers differ."""
+    return int(np.max(file.setting(_SIZES.get(name, name), default)))
+
+
+def file_summary(file: GGUFFile) -> ShapeSummary:
+    """Describes any file, even a head without tables."""
+    return ShapeSummary(
+        parameters=sum(prod(tensor.dims) for tensor in file.tensors.values()),
+        layers=len({name.split(".")[1] for name in file.tensors if name.startswith("blk.")}),
+        hidden=_size(file, "hidden"),
+        heads=_size(file, "heads"),
+        kv_heads=_size(file, "kv_heads"),
+        ffn=_size(file, "ffn"),
+    )
+
+
 def active_shape(file: GGUFFile) -> Shape:
     """Describes any architecture. Its FFN stands for all that a token uses beside attention."""
-
-    def size(name: str, default: int = 0) -> int:
-        return int(np.max(file.get(f"{file.architecture}.{_SIZES.get(name, name)}", default)))
-
+    size = partial(_size, file)
     hidden = size("hidden")
     heads = max(size("heads"), 1)
     bare = Shape(
-        layers=size("layers"),
+        layers=file.depth,
         hidden=hidden,
         heads=heads,
         kv_heads=size("kv_heads") or heads,
@@ -101,6 +120,7 @@ def active_shape(file: GGUFFile) -> Shape:
         norm_eps=1e-5,
         tied="output.weight" not in file.tensors,
         rope={"rope_type": "default", "rope_theta": 10000.0},
+        recurrent_state=file.depth * size("ssm.inner_size") * size("ssm.state_size"),
     )
     used = size("expert_used_count", 1) / max(size("expert_count"), 1)
     active = sum(

@@ -20,7 +20,7 @@ QWEN3 = Family(
         *qwen2.GGUF_MODULES,
         *(module(f"blk.{{}}.attn_{name}", name) for name in _NORMS),
     ],
-    capabilities=Capabilities(layer_inputs=True, trimmable=True, shareable=True),
+    capabilities=Capabilities(trimmable=True, shareable=True),
     traits={"qk_norm": True},
     free_heads=True,
 )

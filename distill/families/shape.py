@@ -26,16 +26,39 @@ class Shape:
     # transformers' `rope_parameters`; empty where positions are a learned table.
     rope: dict[str, Any] = field(default_factory=dict, hash=False)
     gated: bool = True  # SwiGLU, else GELU
+    gelu_gate: bool = False  # GeGLU in place of SwiGLU
     layer_norm: bool = False  # LayerNorm with a bias, else RMSNorm
     parallel: bool = False  # attention and FFN both read the block's input
     shared_norm: bool = False  # ... through one norm
     qk_norm: bool = False
+    post_norms: bool = False  # Attention's and the FFN's outputs are normalised too.
     biased: tuple[str, ...] = ()  # the linear maps that have a bias
+    experts: int = 0  # Each is an FFN of the size `ffn`.
+    used_experts: int = 0
+    # Every so many layers, one sees all of the context with `rope`. The others are local.
+    global_every: int = 1
+    global_rope: bool = True
+    local_rope: dict[str, Any] = field(default_factory=dict, hash=False)  # if not `rope`
+    window: int = 0  # of a local layer, if it has one
+    recurrent_state: int = 0  # floats for each sequence
+    # A file's settings that scale a tensor's effect. Our tensors have them multiplied in.
+    multipliers: dict[str, float] = field(default_factory=dict, compare=False)
 
     @property
     def group(self) -> int:
         """Counts the query heads for each KV head."""
         return self.heads // self.kv_heads
+
+    def is_global(self, layer: int) -> bool:
+        return (layer + 1) % self.global_every == 0
+
+    def rope_at(self, layer: int) -> dict[str, Any]:
+        if self.is_global(layer):
+            return self.rope if self.global_rope else {}
+        return self.local_rope or self.rope
+
+    def window_at(self, layer: int) -> int:
+        return 0 if self.is_global(layer) else self.window
 
     def block_tensors(self) -> dict[str, Dims]:
         """Lists one block's tensors. Matrices are [out, in]."""
@@ -46,15 +69,21 @@ class Shape:
             "k": (keys, self.hidden),
             "v": (keys, self.hidden),
             "o": (self.hidden, queries),
-            **({"gate": (self.ffn, self.hidden)} if self.gated else {}),
-            "up": (self.ffn, self.hidden),
-            "down": (self.hidden, self.ffn),
         }
+        for suffix in [f"_{expert}" for expert in range(self.experts)] or [""]:
+            if self.gated:
+                linears[f"gate{suffix}"] = self.ffn, self.hidden
+            linears[f"up{suffix}"] = self.ffn, self.hidden
+            linears[f"down{suffix}"] = self.hidden, self.ffn
+        if self.experts:
+            linears["router"] = self.experts, self.hidden
         tensors = self._norm("attn_norm") | ({} if self.shared_norm else self._norm("ffn_norm"))
         tensors |= {f"{name}.weight": dims for name, dims in linears.items()}
         tensors |= {f"{name}.bias": linears[name][:1] for name in self.biased}
         if self.qk_norm:
             tensors |= dict.fromkeys(("q_norm.weight", "k_norm.weight"), (self.head_size,))
+        if self.post_norms:
+            tensors |= self._norm("o_norm") | self._norm("down_norm")
         return tensors
 
     def outer_tensors(self) -> dict[str, Dims]:
@@ -85,8 +114,16 @@ class Shape:
         return self.outer_parameters + self.layers * self.block_parameters
 
     @property
+    def active_parameters(self) -> int:
+        """Leaves out the experts that a token does not use."""
+        idle = self.experts - self.used_experts
+        return self.parameters - self.layers * idle * 3 * self.ffn * self.hidden
+
+    @property
     def largest_tensor(self) -> int:
-        return max(map(prod, (self.outer_tensors() | self.block_tensors()).values()))
+        """A file may stack all of a layer's experts."""
+        sizes = map(prod, (self.outer_tensors() | self.block_tensors()).values())
+        return max(*sizes, 2 * self.experts * self.ffn * self.hidden)
 
     @property
     def ffn_norm(self) -> str:

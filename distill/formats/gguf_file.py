@@ -97,6 +97,13 @@ class Tensor:
     def rows(self, numbers: Sequence[int] | np.ndarray) -> "Tensor":
         return Tensor((len(numbers), *self.dims[1:]), self.type, self.data[numbers])
 
+    def as_matrix(self) -> "Tensor":
+        """Lays a stack of matrices end to end."""
+        if len(self.dims) < 3:
+            return self
+        data = self.data.reshape(-1, self.data.shape[-1])
+        return Tensor((len(data), self.dims[-1]), self.type, data, self.mapping)
+
     def copy(self) -> np.ndarray:
         data = self.data.copy()
         self._let_go()
@@ -165,6 +172,26 @@ class GGUFFile:
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.metadata[key].value if key in self.metadata else default
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        return self.get(f"{self.architecture}.{key}", default)
+
+    @property
+    def depth(self) -> int:
+        """Counts the layers, without those of a multi-token head."""
+        return self.setting("block_count", 0) - self.setting("nextn_predict_layers", 0)
+
+    @property
+    def step_bytes(self) -> int:
+        """Counts the bytes that one token reads: its experts, and an embedding only if tied."""
+        used = self.setting("expert_used_count", 1)
+        shares = {"_exps": np.max(used) / max(self.setting("expert_count", 1), 1)}
+        shares |= {"per_layer_token_embd.": 0, "token_embd.": "output.weight" not in self.tensors}
+        sizes = (
+            tensor.data.nbytes * next((share for part, share in shares.items() if part in name), 1)
+            for name, tensor in self.tensors.items()
+        )
+        return round(sum(sizes))
 
     def altered(self, metadata: Metadata, tensors: dict[str, Tensor]) -> "GGUFFile":
         """Gives a view of the same files."""

@@ -3,6 +3,8 @@
 from distill.formats.record import Record, ShapeSummary
 
 FORMAT = 1
+OFF_THE_SHELF = "off the shelf"
+MARGIN = 1.02  # Speed-ups that are closer than this are a tie.
 
 
 class StageNeeds(Record):
@@ -67,3 +69,14 @@ class Plan(RunPrediction):
     machine: PlannedMachine
     candidates: list[RunPrediction | Prediction]
     why: list[str]
+    auditioned: list[str] = []  # noqa: RUF012
+
+    @property
+    def ready(self) -> list[Prediction]:
+        return [row for row in self.candidates if row.method == OFF_THE_SHELF]
+
+    @property
+    def gains(self) -> bool:
+        """Says whether a run should beat lookup, and keep up with what needs no training."""
+        rivals = (row.speedup / MARGIN for row in self.ready)
+        return self.speedup >= max([MARGIN * self.lookup_speedup, *rivals])

@@ -64,6 +64,7 @@ class QuantTrial(Record):
     body: str | None = None
     head: str | None = None
     head_tokens: int = 0
+    own_vocabulary: bool = False  # It is the donor, untrained and in its own tokens.
     cost: float | None = None
     agreement: float | None = None
     speedup: float | None = None
@@ -72,6 +73,7 @@ class QuantTrial(Record):
 class Exported(StageResult, QuantTrial):
     types: dict[str, float]
     tried: list[QuantTrial] = []  # noqa: RUF012
+    fastest: QuantTrial | None = None  # if that is not draft.gguf
 
 
 class Evaluated(StageResult):

@@ -13,6 +13,8 @@ from distill.util.errors import DistillError
 from distill.util.files import check_format, read_json, remove, write_json
 
 CHECKPOINT = "checkpoint.safetensors"
+DRAFT = "draft.gguf"  # It has the target's vocabulary.
+FASTEST = "fastest.gguf"  # A run has this only where it beats that in our decoder.
 
 _LOCK = ".lock"
 _MAY_GROW = ("budget", "tokens")
@@ -29,6 +31,19 @@ def stored_run(folder: Path) -> RunState | None:
     if "fingerprints" not in stored:
         raise DistillError(f"{index} is not ours. Choose another --out.")
     return RunState.from_json(check_format(stored, FORMAT, index), migrate_run, index)
+
+
+def run_draft(draft: str | Path, *, fastest: bool = False) -> str | Path:
+    """Gives the file that a run's folder stands for. Any other draft passes through."""
+    folder = Path(draft).expanduser()
+    if (folder / "config.json").exists() or not (folder / "run.json").is_file():
+        return draft
+    state = stored_run(folder)
+    exported = state and state.stages.export
+    file = folder / (FASTEST if fastest and exported and exported.fastest else DRAFT)
+    if not file.is_file():
+        raise DistillError(f"{folder} has no {file.name} yet. Repeat its distill run command.")
+    return file
 
 
 def remove_checkpoint(folder: Path) -> None:

@@ -12,12 +12,12 @@ def suits_torch(teacher: Shape, room: int) -> bool:
     return 4 * teacher.parameters < 0.6 * room
 
 
-def kv_bytes(shape: Shape) -> int:
-    """Gives the size of one token's keys and values."""
-    return 4 * shape.layers * shape.kv_heads * shape.head_size
+def sequence_bytes(shape: Shape, length: int) -> int:
+    """Gives the size of one sequence's keys, values and recurrent state."""
+    return 4 * (length * shape.layers * shape.kv_heads * shape.head_size + shape.recurrent_state)
 
 
 def sequences_at_once(teacher: Shape, length: int, memory: int, on_gpu: bool) -> int:
     """Allows enough to be bound by compute, if their KV cache fits."""
     room = memory // 4 if on_gpu else min(max(2 << 30, 4 * teacher.parameters), memory // 2)
-    return min(max(room // (kv_bytes(teacher) * length), 1), 256 if on_gpu else 120)
+    return min(max(room // sequence_bytes(teacher, length), 1), 256 if on_gpu else 120)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distill.compute.attention import Rotation
+from distill.compute.attention import rotations
 from distill.compute.block import Block, embed, head_of, load_block, load_outer, normalise
 from distill.compute.device import is_cpu
 from distill.compute.linear import PRECISIONS, MakeLinear, fastest_linear
@@ -114,9 +114,10 @@ class TorchEngine:
         self._length += fed
         self._kv.advance(count, start, self._length)
         positions = torch.arange(start, self._length, device=self._device).repeat(count)
-        rotate = Rotation(self._shape, positions)
+        rotation = rotations(self._shape, positions)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            rotate = rotation(layer)
             q, k, v = (
                 x.unflatten(0, (count, fed)).transpose(1, 2) for x in (rotate(q), rotate(k), v)
             )

@@ -27,6 +27,7 @@ from distill.util.units import show_count
 _MOST_ANSWERS = 8  # to each of the user's prompts
 _LONGEST = 4096
 _FEWEST = 6
+_USUAL_OPENING = 96  # tokens
 
 Prompts = DiskPrompts | list[Prompt]
 
@@ -69,7 +70,8 @@ def fill_cache(
 
         while go_on(0) and (not cache.shards or tokens_left() > _FEWEST * TYPICALLY_WRITTEN / 4):
             wanted = max(round(tokens_left() / TYPICALLY_WRITTEN), _FEWEST)
-            batch, length = _next_batch(scripts, wanted, writer, teacher.shape.context)
+            batch, length = _next_batch(scripts, wanted, writer, source.length)
+            length = min(length, teacher.shape.context)
             taken += len(batch)
             if not (batch := batch[: cache.room // length]):
                 note("The cache has reached its planned limit, so the teacher stops here.")
@@ -92,16 +94,15 @@ def fill_cache(
 
 
 def _next_batch(
-    scripts: Iterator[Script], wanted: int, writer: Writer, context: int
+    scripts: Iterator[Script], wanted: int, writer: Writer, length: int
 ) -> tuple[list[Script], int]:
     batch: list[Script] = []
-    length = CONVERSATION
     while len(batch) < min(wanted, writer.capacity(length)):
         batch.append(next(scripts))
         prompt = batch[-1][0]
         assert isinstance(prompt, list)
         length = max(length, len(prompt) + ANSWER.most)
-    return batch, min(length, context)
+    return batch, length
 
 
 class _Scripts:
@@ -111,6 +112,9 @@ class _Scripts:
         self._template = template
         self._prompts = prompts
         self._room = room
+        # A long system prompt, such as a thinking model's, must not crowd out the text.
+        opening = len(template.encode_start(template.around_user_turn()[0]))
+        self.length = CONVERSATION + max(opening - _USUAL_OPENING, 0)
         self.first_pass = Encoder(template, room)
         encode = Encoder(template, room)
         if len(prompts) and not any(map(encode, prompts)):

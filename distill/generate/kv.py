@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distill.compute.attention import visibility
 from distill.compute.device import compute_dtype
 from distill.families.shape import Shape
 
@@ -16,20 +17,25 @@ class DenseKV:
     def __init__(self, shape: Shape, count: int, length: int, device: torch.device) -> None:
         dims = (shape.layers, 2, count, shape.kv_heads, length, shape.head_size)
         self._kv = torch.empty(dims, dtype=compute_dtype(device), device=device)
+        self._shape = shape
 
     def advance(self, count: int, start: int, end: int) -> None:
         self._count = count
         self._start = start
         self._end = end
-        positions = torch.arange(end, device=self._kv.device)
-        self._visible = positions <= positions[start:, None] if end - start > 1 else None
+        self._visible: dict[int, Tensor] = {
+            window: visibility(start, end, window, self._kv.device)
+            for window in {0, self._shape.window}
+            if window or end - start > 1
+        }
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys, values = self._kv[layer, :, : self._count, :, : self._end]
         keys[:, :, self._start :] = k
         values[:, :, self._start :] = v
+        visible = self._visible.get(self._shape.window_at(layer))
         return functional.scaled_dot_product_attention(
-            q.to(keys.dtype), keys, values, self._visible, enable_gqa=True
+            q.to(keys.dtype), keys, values, visible, enable_gqa=True
         ).float()
 
     def copy(self, source: int, rows: slice) -> None:
@@ -52,7 +58,7 @@ class RowSumKV:
         self._values = torch.empty(*outer, length, size, dtype=torch.half)
         # Softmax ignores a shift common to all keys; without one, large biases would swamp float16.
         self._shifts: dict[int, Tensor] = {}
-        self._group = shape.group
+        self._shape = shape
 
     def advance(self, count: int, start: int, end: int) -> None:
         _, _, kv_heads, pages, size, _ = self._keys.shape
@@ -62,11 +68,11 @@ class RowSumKV:
         self._pages = -(-end // _PAGE)
         self._new = torch.arange(start, end)
         owner = torch.arange(count * kv_heads, dtype=torch.int32)[:, None]  # of each query
-        owner = owner.repeat_interleave(self._group * (end - start), 0)
+        owner = owner.repeat_interleave(self._shape.group * (end - start), 0)
         key_rows = torch.arange(self._pages * size, dtype=torch.int32)
         self._key_rows = (owner * pages * size + key_rows).view(-1, size)
         self._value_rows = owner * self._values.shape[3] + torch.arange(end, dtype=torch.int32)
-        self._hidden = torch.arange(end) > self._new[:, None]
+        self._hidden = {size: ~visibility(start, end, size) for size in {0, self._shape.window}}
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys = self._keys[layer]
@@ -79,7 +85,8 @@ class RowSumKV:
         values[: self._count, :, self._start : self._end] = v
         queries = (q * size**-0.5).half()[..., None, :].expand(-1, -1, -1, self._pages, -1)
         scores = _row_sums(keys, self._key_rows, queries).view(*q.shape[:3], -1)[..., : self._end]
-        attention = scores.float().masked_fill_(self._hidden, -torch.inf).softmax(-1)
+        hidden = self._hidden[self._shape.window_at(layer)]
+        attention = scores.float().masked_fill_(hidden, -torch.inf).softmax(-1)
         return _row_sums(values, self._value_rows, attention.half()).view(q.shape).float()
 
     def copy(self, source: int, rows: slice) -> None:

@@ -3,5 +3,6 @@
 from distill.llamacpp.context import Context, Interrupted
 from distill.llamacpp.model import Model
 from distill.llamacpp.placement import Placement, place
+from distill.llamacpp.recurrent import open_context
 
-__all__ = ["Context", "Interrupted", "Model", "Placement", "place"]
+__all__ = ["Context", "Interrupted", "Model", "Placement", "open_context", "place"]

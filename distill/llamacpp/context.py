@@ -40,6 +40,8 @@ class Context:
     with `allow_trees`, and frees. `other` lends its model's tables to a head that lacks them.
     """
 
+    takes_trees = True
+
     def __init__(
         self,
         model: Model,
@@ -59,17 +61,22 @@ class Context:
         # Asked before a batch, and during a long one.
         self.unwanted: Callable[[], bool] | None = None
         # A head's store would keep the tables of whichever target it met first.
-        store = model.store and (kernel.Store(model.store.kind) if other else model.store)
+        apart = other and not model.shares_weights
+        store = model.store and (kernel.Store(model.store.kind) if apart else model.store)
         self.workspace = kernel.Workspace(store, threads) if store else None
-        self._handle: llama_cpp.llama_context_p = borrowed or _open(
-            model, self.size, threads, sequences, self.workspace, other._handle if other else None
-        )
+        self._handle: llama_cpp.llama_context_p = borrowed or self._open(threads, other)
         self.states = States(self._handle, model, self.size)
         self.vocab_size = model.vocab_size  # of the tokens that it reads
         self._capacity: int = llama_cpp.llama_n_batch(self._handle)
         self._batch = llama_cpp.llama_batch_init(self._capacity, 0, MOST_BRANCHES)
         owned = None if borrowed else self._handle
-        weakref.finalize(self, _free, owned, self._batch, model).atexit = False
+        free = weakref.finalize(self, _free, owned, self._batch, model)
+        free.atexit = False
+        self._dependants: list[
+            Callable[[], None]
+        ] = []  # Each frees a context that relies on this one.
+        if other:
+            other._dependants.append(free)
         if not (memory := llama_cpp.llama_get_memory(self._handle)):
             raise DistillError(
                 f"{model.name} does not generate text. Give a causal language model."
@@ -77,6 +84,10 @@ class Context:
         self._memory = memory
         self._tree: list[Row] = []  # the last one fed, until it is settled
         self._followed = 0
+
+    @property
+    def handle(self) -> llama_cpp.llama_context_p:
+        return self._handle
 
     @property
     def room(self) -> int:
@@ -114,7 +125,8 @@ class Context:
         self.settle()
         self._check(0, tokens, 1)
         branches, positions = _lay_out(parents, len(self.tokens[0]))
-        if len(tokens) > self.room or len(branches[0]) > MOST_BRANCHES or len(self.tokens) > 1:
+        most = MOST_BRANCHES if self.takes_trees else 1
+        if len(tokens) > self.room or len(branches[0]) > most or len(self.tokens) > 1:
             raise ValueError("this context can't hold the tree")
         for branch in branches[0][1:]:
             llama_cpp.llama_memory_seq_cp(self._memory, 0, branch, -1, -1)
@@ -154,6 +166,18 @@ class Context:
             self._remove(sequence, length)
             del self.tokens[sequence][length:]
 
+    def mark(self) -> None:
+        """Makes it cheap to rewind to here, as it always is with attention."""
+
+    def resume_point(self, length: int) -> int:
+        """Gives the most tokens, up to `length`, that it can rewind to without reading again."""
+        return length
+
+    def free_dependants(self) -> None:
+        """Call before the owner of a borrowed context frees it."""
+        while self._dependants:
+            self._dependants.pop()()
+
     def adopt(self, tokens: list[int]) -> None:
         """Takes over a borrowed cache, whose owner says that it starts with these."""
         self.settle()
@@ -171,9 +195,42 @@ class Context:
             llama_cpp.llama_memory_seq_cp(self._memory, source, sequence, -1, -1)
         self.tokens[sequence] = list(self.tokens[source])
 
+    def _open(self, threads: int, other: "Context | None") -> llama_cpp.llama_context_p:
+        model = self.model
+        params = self.params = llama_cpp.llama_context_default_params()
+        params.n_seq_max = len(self.tokens)
+        params.n_ctx = max(self.size * params.n_seq_max, BATCH)
+        params.n_batch = params.n_ubatch = BATCH
+        params.n_threads = params.n_threads_batch = threads
+        params.swa_full = True
+        params.ctx_other = other.handle if other else None
+        params.offload_kqv = params.op_offload = model.gpu_layers != 0
+        if len(self.tokens) == 1:
+            if not (model.gpu_layers or self.workspace):
+                params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+            self._configure(params)
+        if self.workspace:
+            self.workspace.attach(params)
+        prepare()
+        if not (handle := llama_cpp.llama_init_from_model(model.handle, params)):
+            raise DistillError(
+                f"llama.cpp can't make a context for {model.name}: {last_error()}. "
+                "Try a smaller --context or fewer --gpu-layers."
+            )
+        return handle
+
+    def _configure(self, params: llama_cpp.llama_context_params) -> None:
+        """Sets up a context that has one sequence."""
+        allow_trees(params)
+
+    def _undo(self) -> None:
+        """Drops whatever a failed batch left in the cache."""
+        for sequence, held in enumerate(self.tokens):
+            llama_cpp.llama_memory_seq_rm(self._memory, sequence, len(held), -1)
+
     def _remove(self, sequence: int, start: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, -1):
-            raise DistillError(f"{self.model.name} can't roll back. Use an attention model.")
+            raise DistillError(f"{self.model.name} can't take back tokens. Use another model.")
 
     def _check(self, sequence: int, tokens: Sequence[int], outputs: int) -> None:
         if not 0 <= sequence < len(self.tokens):
@@ -210,14 +267,16 @@ class Context:
             if status:
                 raise DistillError(f"llama.cpp failed to decode (status {status}): {last_error()}")
         except BaseException:  # Ctrl-C too, which arrives once the cache has the batch
-            for sequence, held in enumerate(self.tokens):
-                self._remove(sequence, len(held))
+            self._undo()
             raise
         if not (outputs := sum(row[3] for row in rows)):
             llama_cpp.llama_synchronize(self._handle)
             return np.empty((0, self.model.vocab_size), np.float32)
-        logits = llama_cpp.llama_get_logits(self._handle)
-        return as_rows(logits, outputs, self.model.vocab_size, owner=self)
+        pointer = llama_cpp.llama_get_logits(self._handle)
+        logits = as_rows(pointer, outputs, self.model.vocab_size, owner=self)
+        if self.model.suppressed:
+            logits[:, self.model.suppressed] = -np.inf
+        return logits
 
     def _restore_tiles(self) -> None:
         if not self.workspace:
@@ -263,37 +322,6 @@ def _aborting(handle: llama_cpp.llama_context_p, unwanted: Callable[[], bool]) -
         llama_cpp.llama_set_abort_callback(
             handle, llama_cpp.ggml_abort_callback(), ctypes.c_void_p()
         )
-
-
-def _open(
-    model: Model,
-    size: int,
-    threads: int,
-    sequences: int,
-    workspace: kernel.Workspace | None,
-    other: llama_cpp.llama_context_p | None,
-) -> llama_cpp.llama_context_p:
-    params = llama_cpp.llama_context_default_params()
-    params.n_ctx = max(size * sequences, BATCH)
-    params.n_seq_max = sequences
-    if sequences == 1:
-        allow_trees(params)
-        if not (model.gpu_layers or workspace):
-            params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
-    params.n_batch = params.n_ubatch = BATCH
-    params.n_threads = params.n_threads_batch = threads
-    params.swa_full = True
-    params.ctx_other = other
-    params.offload_kqv = params.op_offload = model.gpu_layers != 0
-    if workspace:
-        workspace.attach(params)
-    prepare()
-    if not (handle := llama_cpp.llama_init_from_model(model.handle, params)):
-        raise DistillError(
-            f"llama.cpp can't make a context for {model.name}: {last_error()}. "
-            "Try a smaller --context or fewer --gpu-layers."
-        )
-    return handle
 
 
 def _free(handle: llama_cpp.llama_context_p | None, batch: llama_cpp.llama_batch, _: Model) -> None:

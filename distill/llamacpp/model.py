@@ -17,12 +17,21 @@ from distill.llamacpp.vocab import Vocabulary
 from distill.util.errors import DistillError
 
 END_TOKENS = "tokenizer.draftsmith.end_token_ids"
+ASSISTANT = "gemma4-assistant"
+
+
+def is_mtp_head(file: GGUFFile) -> bool:
+    """Says whether it holds a multi-token head without that head's model."""
+    has_head = file.setting("nextn_predict_layers")
+    return bool(has_head) and (not file.depth or not any("blk.0." in name for name in file.tensors))
 
 
 class Model:
-    """Without `own_kernel` it runs as it would in llama-server."""
+    """Without `own_kernel` it runs as it would in llama-server. `mtp` loads its own head too."""
 
     shares_weights = False  # with the model that it was made from
+    owner: "Model | None" = None  # That model, if it must be kept alive.
+    mtp = False
 
     def __init__(
         self,
@@ -32,7 +41,9 @@ class Model:
         vocab_only: bool = False,
         name: str | None = None,
         own_kernel: bool = True,
+        mtp: bool = False,
     ) -> None:
+        self.mtp = mtp
         self.name = name or str(path)
         self.file = GGUFFile(path)
         self.gpu_layers = gpu_layers
@@ -55,6 +66,7 @@ class Model:
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = self.gpu_layers
         params.vocab_only = vocab_only
+        params.load_mtp = self.mtp
         on_kernel = own_kernel and not (vocab_only or self.gpu_layers)
         self.store = kernel.store_for(self.file.parts) if on_kernel else None
         if self.store:
@@ -74,17 +86,25 @@ class Model:
         self.bos: int = llama_cpp.llama_vocab_bos(vocab)
         self.eos: int = llama_cpp.llama_vocab_eos(vocab)
         self.trained_context: int = self.setting("context_length", 2048)
+        banned = self.file.get("tokenizer.ggml.suppress_tokens", ())
+        self.suppressed = [token for token in banned if 0 <= token < self.vocab_size]
 
     def _open(self, params: llama_cpp.llama_model_params) -> Any:
         return llama_cpp.llama_model_load_from_file(os.fsencode(self.file.parts[0]), params)
 
     def setting(self, key: str, default: Any = None) -> Any:
-        return self.file.get(f"{self.file.architecture}.{key}", default)
+        return self.file.setting(key, default)
 
     @property
     def is_head(self) -> bool:
-        """Says whether it is an EAGLE-3 head, which runs only beside its target."""
-        return self.file.architecture == "eagle3"
+        """Says whether it runs only beside a target."""
+        return self.file.architecture in ("eagle3", "dflash") or is_mtp_head(self.file)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Says whether any of its layers has a state in place of a KV cache."""
+        kinds = llama_cpp.llama_model_is_recurrent, llama_cpp.llama_model_is_hybrid
+        return any(is_kind(self.handle) for is_kind in kinds)
 
     @property
     def learned_positions(self) -> bool:
@@ -92,10 +112,7 @@ class Model:
 
     @property
     def step_bytes(self) -> int:
-        """Counts the bytes that one token reads. Only a tied embedding is among them."""
-        tensors = self.file.tensors
-        unread = "token_embd.weight" if "output.weight" in tensors else None
-        return sum(tensor.data.nbytes for name, tensor in tensors.items() if name != unread)
+        return self.file.step_bytes
 
     @property
     def has_tokenizer(self) -> bool:
@@ -124,18 +141,16 @@ class Model:
         known = (i for i in range(self.vocab_size) if is_end(self._vocab, i))
         return frozenset([*known, *self.file.get(END_TOKENS, ())])
 
-    def require_rollback(self) -> None:
-        """Refuses models whose state can't forget a rejected token."""
+    def require_causal(self) -> None:
+        """Refuses a model that does not write one token after another, on its own."""
         if self.is_head:
+            raise DistillError(f"{self.name} is only a head. Give it as the draft of its target.")
+        kinds = llama_cpp.llama_model_is_diffusion, llama_cpp.llama_model_has_encoder
+        if any(is_kind(self.handle) for is_kind in kinds):
             raise DistillError(
-                f"{self.name} is an EAGLE-3 head. Give it as the draft of its target."
+                f"{self.name} ({self.file.architecture}) is a diffusion or encoder model, and "
+                "speculation needs one that writes token by token. Give a causal language model."
             )
-        for kind in ("is_recurrent", "is_hybrid", "is_diffusion", "has_encoder"):
-            if getattr(llama_cpp, f"llama_model_{kind}")(self.handle):
-                raise DistillError(
-                    f"{self.name} ({self.file.architecture}) can't take back rejected tokens, "
-                    "which speculation needs. Use a plain attention model."
-                )
 
     def tokenize(self, text: str) -> list[int]:
         """Special tokens in the text are recognised; none is added."""

@@ -23,6 +23,7 @@ from distill.llamacpp import amx, kernel
 from distill.llamacpp.chain import Chain
 from distill.llamacpp.context import Context, allow_trees
 from distill.llamacpp.model import Model
+from distill.llamacpp.recurrent import allow_chains, open_context
 from distill.llamacpp.sandbox import Sandbox
 from distill.util.errors import BadValue
 
@@ -50,6 +51,7 @@ class SharedLlama(StockLlama):
     _lent: Context | None = None
     _workspace: kernel.Workspace | None = None
     _drafted = False
+    _vocabulary: Model | None = None  # It says what the model is, before that is loaded.
     _turn = 0  # changes whenever the cache changes hands
     _lock: RLock
 
@@ -69,8 +71,9 @@ class SharedLlama(StockLlama):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "context_params":  # the constructor has no arguments for these
             self._use_kernel(value)
-            if self._drafted:
-                allow_trees(value)
+            if self._drafted and (model := self._vocabulary):
+                (allow_chains if model.is_recurrent else allow_trees)(value)
+                self.model_params.load_mtp = model.mtp
         elif name == "metadata" and not hasattr(self, name):
             # The stock sandbox has no limits, and works out `'a' * 10**10` as it loads a template.
             keys = [key for key in value if key.startswith(_TEMPLATE)]
@@ -106,7 +109,8 @@ class SharedLlama(StockLlama):
 
     def _lend(self, model: Model) -> Context:
         """`model` is this one's vocabulary."""
-        self._lent = Context(model, self.n_ctx(), self.n_threads, borrowed=self.ctx)
+        self._lent = open_context(model, self.n_ctx(), self.n_threads, borrowed=self.ctx)
+        self._lent.params = self.context_params
         self._lent.workspace = self._workspace
         if type(self.tokenizer_) is LlamaTokenizer:
             self.tokenizer_ = _PieceTokenizer(self, model)
@@ -151,6 +155,7 @@ class SharedLlama(StockLlama):
     def eval(self, tokens: Sequence[int]) -> None:
         self._take_turn()
         if self._lent:
+            self._lent.adopt(self._input_ids.tolist())
             self._lent.states.expect(all_logits=False)
         if not self._workspace:
             amx.restore_tiles(max(self.n_threads, self.n_threads_batch))
@@ -183,6 +188,8 @@ class SharedLlama(StockLlama):
     @exclusive
     def close(self) -> None:
         self._turn += 1
+        if self._lent:
+            self._lent.free_dependants()
         if hasattr(self, "_stack"):
             super().close()
         self._workspace = None  # Its store holds a copy of the weights.

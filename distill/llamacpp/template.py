@@ -60,6 +60,15 @@ class Template:
             raise self._broken(error) from None
 
     @cached_property
+    def thinks(self) -> bool | None:
+        """Says which mode it renders in, or None if the template has no switch for thinking."""
+        turn = [{"role": "user", "content": "Hello"}]
+        with suppress(DistillError):
+            on, off = (self.render(turn, enable_thinking=mode) for mode in (True, False))
+            return None if on == off else self.render(turn) == on
+        return None
+
+    @cached_property
     def takes_system_turn(self) -> bool:
         turns = [{"role": "system", "content": _SLOT}, {"role": "user", "content": "Hello"}]
         with suppress(DistillError):

@@ -10,6 +10,7 @@ import numpy as np
 from distill.llamacpp.context import Row
 
 _FLOATS = ctypes.POINTER(ctypes.c_float)
+_POSITION = llama_cpp.llama_pos * 4
 
 
 class VectorBatch:
@@ -21,9 +22,19 @@ class VectorBatch:
         weakref.finalize(self, llama_cpp.llama_batch_ext_free, batch).atexit = False
 
     def process(
-        self, rows: Sequence[Row], vectors: np.ndarray, *, tokens: bool, encode: bool = False
+        self,
+        rows: Sequence[Row],
+        vectors: np.ndarray,
+        *,
+        tokens: bool,
+        encode: bool = False,
+        as_state: bool = False,
     ) -> int:
-        """Returns llama.cpp's status. All rows are of the first sequence."""
+        """Returns llama.cpp's status. All rows are of the first sequence.
+
+        A multi-token head takes its vectors `as_state`, and any other as embeddings.
+        """
+        attach = getattr(llama_cpp, f"llama_batch_ext_set_embd_{'state' if as_state else 'token'}")
         batch = self._batch
         vectors = np.ascontiguousarray(vectors, np.float32)
         address = vectors.ctypes.data
@@ -36,9 +47,10 @@ class VectorBatch:
                 llama_cpp.llama_batch_ext_add_token(batch, 0, token)
             else:
                 llama_cpp.llama_batch_ext_add(batch, 0)
-            if not llama_cpp.llama_batch_ext_set_embd_token(batch, i, vector):
+            if not attach(batch, i, vector):
                 return -1
-            llama_cpp.llama_batch_ext_set_pos(batch, i, ctypes.byref(llama_cpp.llama_pos(position)))
+            axes = _POSITION(position, position, position, 0)  # M-RoPE reads all four.
+            llama_cpp.llama_batch_ext_set_pos(batch, i, axes)
             llama_cpp.llama_batch_ext_set_output_logits(batch, i, wanted)
         kind = (
             llama_cpp.LLAMA_PROCESS_TYPE_ENCODE if encode else llama_cpp.LLAMA_PROCESS_TYPE_DECODE

@@ -7,12 +7,14 @@ from distill.families.family import Family
 from distill.families.shape import DRAFT_IDS
 from distill.formats.gguf_file import GGUFFile
 from distill.methods.align import Align
+from distill.methods.dflash import DFlash
 from distill.methods.eagle3 import Eagle3
-from distill.methods.head import HeadMethod
+from distill.methods.head import HeadKind
 from distill.methods.medusa import Medusa
 from distill.methods.method import Method
+from distill.methods.mtp import Mtp
 from distill.methods.prune import Prune
-from distill.models.weights import head_config, open_gguf
+from distill.models.weights import head_config, open_gguf, outline
 from distill.util.errors import DistillError
 
 # Stored runs hold these names, and stored choices hash their order. Add a new one at the end.
@@ -22,21 +24,24 @@ METHODS: dict[str, Method] = {
     Align.name: Align(),
     Prune.name: Prune(),
 }
+# We run these kinds of head, and make none.
+PUBLISHED: dict[str, HeadKind] = {Mtp.name: Mtp(), DFlash.name: DFlash()}
 
 
-def heads() -> dict[str, HeadMethod]:
-    return {name: method for name, method in METHODS.items() if isinstance(method, HeadMethod)}
+def heads() -> dict[str, HeadKind]:
+    made = {name: method for name, method in METHODS.items() if isinstance(method, HeadKind)}
+    return PUBLISHED | made
 
 
-def head_of(model: Path | GGUFFile) -> HeadMethod | None:
-    """Finds the method that made a head's GGUF or folder. A whole language model has none."""
+def head_of(model: Path | GGUFFile) -> HeadKind | None:
+    """Finds the kind of a head's GGUF or folder. A whole language model has none."""
     if isinstance(model, Path) and model.is_dir():
         if not (config := head_config(model)):
             return None
         found = next((head for head in heads().values() if head.recognises(config)), None)
         return found or _refuse(model, config.get("model_type"))
     file = open_gguf(model) if isinstance(model, Path) else model
-    found = heads().get(file.architecture)
+    found = next((head for head in heads().values() if head.holds(file)), None)
     return (
         found
         if found or DRAFT_IDS not in file.tensors
@@ -44,8 +49,11 @@ def head_of(model: Path | GGUFFile) -> HeadMethod | None:
     )
 
 
-def head_family(model: Path) -> Family | None:
-    return head.family if (head := head_of(model)) else None
+def head_family(model: Path, target: Path | None = None) -> Family | None:
+    """Says how a head is laid out. Others' folders leave some of that to their `target`."""
+    if (head := head_of(model)) and model.is_dir():
+        return head.family_of(model, outline(target) if target else None)
+    return head.family if isinstance(head, Method) else None
 
 
 def _refuse(path: Path, kind: object) -> NoReturn:

@@ -4,10 +4,12 @@ import shlex
 from pathlib import Path
 
 from distill.export.tokenizer import vocabulary_of
+from distill.formats.rundir import run_draft
 from distill.llamacpp.vocab import Vocabulary, is_foreign, mismatches
 from distill.methods import head_of
-from distill.methods.drafting import FILELESS
+from distill.methods.drafting import is_fileless
 from distill.models.locating import locate
+from distill.models.weights import takes_targets_tokenizer
 from distill.util.errors import DistillError, WrongTarget
 
 
@@ -21,10 +23,13 @@ def refusal(target: str | Path, draft: str | Path, problems: list[str], head: bo
 
 def require_compatible(target: str | Path, vocabulary: Vocabulary, draft: str | Path) -> None:
     """A foreign draft is translated. A near miss is refused, since its repair loses nothing."""
-    if draft in FILELESS:
+    if is_fileless(draft):
+        return
+    draft = run_draft(draft)
+    if takes_targets_tokenizer(path := locate(draft, weights=False)):
         return
     own = vocabulary_of(draft)
     if problems := mismatches(vocabulary, own):
-        head = head_of(locate(draft, weights=False))
+        head = head_of(path)
         if head or not is_foreign(vocabulary, own):
             raise refusal(target, draft, problems, bool(head))

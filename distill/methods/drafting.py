@@ -3,8 +3,9 @@
 from functools import partial
 from pathlib import Path
 
-from distill.decode.cost import ON_CPU, ON_GPU, ON_KERNEL, AssumedCosts, Costs
+from distill.decode.cost import LARGEST_BATCH, ON_CPU, ON_GPU, ON_KERNEL, AssumedCosts, Costs
 from distill.decode.drafters import Drafter, NeuralDrafter
+from distill.decode.drafters.block import BlockDrafter
 from distill.decode.drafters.foreign import ForeignDrafter
 from distill.decode.drafters.lookup import LookupDrafter
 from distill.decode.drafters.model import ModelDrafter
@@ -14,12 +15,14 @@ from distill.decode.proposers.fixed import FixedLength
 from distill.decode.self_draft import self_draft
 from distill.export.cached import as_gguf
 from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp import Context, Model
+from distill.formats.rundir import run_draft
+from distill.llamacpp import Context, Model, open_context
 from distill.llamacpp.token_bytes import TokenBytes
 from distill.llamacpp.trimmed import HEAD_TOKENS, TrimmedContext
 from distill.llamacpp.vocab import is_foreign
 from distill.methods import head_family, head_of, heads
 from distill.methods.head import Draft
+from distill.methods.mtp import Mtp
 from distill.models.locating import locate
 from distill.util.errors import BadValue
 from distill.util.progress import note
@@ -29,21 +32,28 @@ LOOKUP = "lookup"
 SELF = "self"
 MODEL = "model"
 TRANSLATED = "translated"
-FILELESS = (LOOKUP, SELF)
+MTP = Mtp.name
+AUTO = "auto"  # `eval/choosing.py` turns this into one of the others.
 
 _USUAL_SHARE = 0.15  # A guess takes this share of an unknown target's step.
 _OVERHEAD = 1.3  # A small model takes longer than its size suggests.
 
-Source = Path | str  # This is a GGUF, or one of FILELESS.
+Source = Path | str  # This is a GGUF, or a word that needs no file.
 
 
-def draft_source(draft: str | Path) -> Source:
-    return draft if draft in FILELESS else draft_gguf(draft)
+def is_fileless(draft: object) -> bool:
+    """A folder that is called `mtp` or `auto` is still that folder."""
+    return draft in (LOOKUP, SELF) or (draft in (MTP, AUTO) and not Path(str(draft)).exists())
 
 
-def draft_gguf(draft: str | Path) -> Path:
+def draft_source(draft: str | Path, target: Path) -> Source:
+    """A run's folder stands for its fastest file."""
+    return draft if is_fileless(draft) else draft_gguf(run_draft(draft, fastest=True), target)
+
+
+def draft_gguf(draft: str | Path, target: Path | None = None) -> Path:
     path = locate(draft)
-    return as_gguf(draft, head_family(path) if path.is_dir() else None)
+    return as_gguf(draft, head_family(path, target) if path.is_dir() else None, target)
 
 
 def load(path: Path, gpu_layers: int) -> Draft:
@@ -51,7 +61,7 @@ def load(path: Path, gpu_layers: int) -> Draft:
     if head := head_of(file := GGUFFile(path)):
         return head.load(path, gpu_layers)
     model = Model(path, gpu_layers=gpu_layers, vocab_only=HEAD_TOKENS in file.metadata)
-    model.require_rollback()
+    model.require_causal()
     return model
 
 
@@ -60,6 +70,8 @@ def load_for(target: Model, source: Source, gpu_layers: int, threads: int) -> Dr
         return None
     if source == SELF:
         return self_draft(target, gpu_layers, threads)
+    if source == MTP:
+        return Mtp().own(target)
     draft = load(Path(source), gpu_layers)
     if kind_of(draft, target) == TRANSLATED:
         note(f"{draft.name} has another vocabulary, so its guesses are translated through text.")
@@ -102,7 +114,7 @@ def drafter_for(
     if HEAD_TOKENS in draft.file.metadata:
         context: Context = TrimmedContext(draft, size, threads, scratch)
     else:
-        context = Context(draft, size, threads)
+        context = open_context(draft, size, threads)
     if target and foreign:
         own = ModelDrafter(context, context.vocab_size)
         return ForeignDrafter(own, TokenBytes(target.model), TokenBytes(draft))
@@ -127,6 +139,7 @@ class Drafting:
         share = _USUAL_SHARE
         if target and draft:
             share = _OVERHEAD * draft.step_bytes / target.model.step_bytes
+        self._takes_trees = not target or target.takes_trees
         self.drafter: Drafter = model or lookup
         self.controller = Controller(lookup, model, Costs(share))
         on_cpu = ON_KERNEL if target and target.workspace else ON_CPU
@@ -141,7 +154,9 @@ class Drafting:
         Logits can vary with a batch's shape. Without `timed`, shapes depend on the text alone.
         """
         require_length(draft_max)
+        if isinstance(self.drafter, BlockDrafter):
+            self.drafter.draft_at_most(draft_max or LARGEST_BATCH - 1)
         if draft_max is None:
-            self.controller.branches = branches
+            self.controller.branches = branches and self._takes_trees
             return self.controller if timed else self._untimed()
         return FixedLength(self.drafter, int(draft_max)) if draft_max else Proposer()

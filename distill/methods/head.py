@@ -1,6 +1,6 @@
 """A head is a draft that reads the target's hidden states. Every kind has this much in common."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -15,6 +15,7 @@ from distill.formats.cache import token_uses
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.quant import BLOCK, Quant
 from distill.llamacpp import Context
+from distill.llamacpp.states import Outline
 from distill.methods.method import Candidate, DraftRequest, Materials, Method, Untrained, Work
 from distill.models.weights import Read, outline
 
@@ -32,20 +33,12 @@ class Draft(Protocol):
         """One guess reads this many bytes of weights."""
 
 
-class HeadMethod(Method):
-    """Its family's name is the method's own, and is the architecture of its GGUF."""
+class HeadKind(ABC):
+    """This is all that it takes to run a kind of head, whoever made it."""
 
-    family: Family
-    generate_until = 0.6
-    loss_at_4_bits = 0.005
+    name: str
+    title: str
     spec_type: str | None = None  # This is llama-server's `--spec-type`, if that can run it.
-
-    @abstractmethod
-    def shape(self, teacher: Shape) -> HeadShape: ...
-
-    @abstractmethod
-    def first_weights(self, shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
-        """`draft_ids` are the tokens that the head's output rows stand for."""
 
     @abstractmethod
     def load(self, path: Path, gpu_layers: int) -> Draft: ...
@@ -54,12 +47,37 @@ class HeadMethod(Method):
     def drafter(self, draft: Draft, target: Context, threads: int) -> NeuralDrafter:
         """Takes what `load` gave, and raises if that does not fit the target."""
 
-    def mismatches(self, head: GGUFFile, architecture: str, width: int, depth: int) -> list[str]:
+    def mismatches(self, head: GGUFFile, target: Outline) -> list[str]:
         """Says why stock llama.cpp could not run this head beside such a target."""
         return []
 
+    def holds(self, file: GGUFFile) -> bool:
+        return file.architecture == self.name
+
     def recognises(self, config: Config) -> bool:
         return config.get("model_type") == self.name
+
+    def family_of(self, folder: Path, target: Outline | None) -> Family:
+        """Says how a folder that it `recognises` is laid out."""
+        raise NotImplementedError
+
+
+class HeadMethod(HeadKind, Method):
+    """Its family's name is the method's own, and is the architecture of its GGUF."""
+
+    family: Family
+    generate_until = 0.6
+    loss_at_4_bits = 0.005
+
+    @abstractmethod
+    def shape(self, teacher: Shape) -> HeadShape: ...
+
+    @abstractmethod
+    def first_weights(self, shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
+        """`draft_ids` are the tokens that the head's output rows stand for."""
+
+    def family_of(self, folder: Path, target: Outline | None) -> Family:
+        return self.family
 
     def conflict(self, *, student: bool, size: bool, quant: Quant | None) -> str | None:
         if student or size:
@@ -73,10 +91,12 @@ class HeadMethod(Method):
             return "A server does not give its hidden states"
         if request.target and outline(request.target) != outline(request.teacher.path):
             return "The target has another shape than the teacher"
+        if not request.teacher.has_readable_tables:
+            return "The teacher's embedding or output matrix can't be read"
         return None
 
     def candidates(self, request: DraftRequest) -> list[Candidate]:
-        if request.student or request.size or request.teacher.opaque:
+        if request.student or request.size:
             return []
         return [Candidate(self, self.shape(request.teacher.shape), request.teacher)]
 

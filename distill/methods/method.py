@@ -38,6 +38,7 @@ class DraftRequest:
     target: Path | None  # This is set if the user gave one, or if the teacher is a GGUF.
     student: Weights | None
     sibling: Weights | None  # This is the off-the-shelf draft.
+    donors: tuple[Weights, ...]  # These stand in where there is none.
     method: str
     size: str | int | None
     quant: Quant | None  # None leaves it to be measured.
@@ -51,6 +52,7 @@ class Candidate:
     shape: Shape
     source: Weights
     frozen_layers: int = 0
+    agreement: float | None = None  # The source has this as it comes, if that was measured.
 
     @property
     def family(self) -> Family:
@@ -111,7 +113,7 @@ class Method(ABC):
     generate_until: float  # The teacher writes until this share of the budget is spent.
     passes: int  # A run that is sized by tokens trains on its text this many times.
     loss_at_4_bits: float  # Agreement falls by about this much.
-    automatic = True  # `--method auto` considers it.
+    falls_back = True  # If it is named and has an obstacle, the choice goes on as for `auto`.
     family: Family | None = None  # A draft that has none of its own keeps its source's.
 
     def conflict(self, *, student: bool, size: bool, quant: Quant | None) -> str | None:
@@ -158,4 +160,9 @@ class Method(ABC):
 
 def sibling_agreement(teacher: Shape, sibling: Shape) -> float:
     """Predicts how well a smaller pretrained model of the teacher's family agrees as it comes."""
-    return 0.81 + 0.03 * log(sibling.parameters / teacher.parameters)
+    return 0.81 + 0.03 * log(sibling.parameters / teacher.active_parameters)
+
+
+def donor_agreement(teacher: Shape, donor: Shape) -> float:
+    """Predicts the same for a model of another family, which reads its own tokens."""
+    return sibling_agreement(teacher, donor) - 0.07

@@ -27,17 +27,6 @@ SHORT_NAMES = {
     "distilgpt2": "distilbert/distilgpt2",
 }
 
-# The smallest published model with the same vocabulary, by a pattern in the target's name.
-_SIBLINGS = {
-    r"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    r"qwen2\.5.coder": "Qwen/Qwen2.5-Coder-0.5B-Instruct",
-    r"qwen2\.5": "Qwen/Qwen2.5-0.5B-Instruct",
-    r"qwen3(?![.\d])": "Qwen/Qwen3-0.6B",
-    r"llama.3\.[123]": "meta-llama/Llama-3.2-1B-Instruct",
-    r"falcon.(40|180)b": "tiiuae/falcon-7b",
-    r"\bgpt2": "distilbert/distilgpt2",
-}
-
 _METADATA = [
     *("*config.json", "*.index.json", "tokenizer*", "*tokens*.json", "chat_template.*"),
     *("vocab.json", "merges.txt", "README.md", "adapter_model.safetensors"),
@@ -47,14 +36,6 @@ _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:[\w.-]+|/.+\.gguf)?")  # perhaps wit
 _REVISION = re.compile(r"@([\w.-]+)")
 _SIDECAR = re.compile(r"(mtp|eagle3|dflash|dspark)-[^/]*$|(^|[/.])imatrix[^/]*$")
 _PART = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
-
-
-def sibling_of(name: str) -> str | None:
-    """Names the off-the-shelf draft for a model of this name, if one is known."""
-    for pattern, sibling in _SIBLINGS.items():
-        if re.search(pattern, name, re.IGNORECASE):
-            return None if sibling == SHORT_NAMES.get(name.lower(), name) else sibling
-    return None
 
 
 def hub_id(model: str | Path) -> str | None:
@@ -80,13 +61,30 @@ def fetch(model: str | Path, *, weights: bool = True) -> Path:
             f"there is no model at {model}. "
             "Give a GGUF file, a transformers folder, or a hub id such as owner/name."
         )
-    revision = _REVISION.search(str(model))
-    repo = repository(named[1], revision[1] if revision else "main")
+    repo = _repository_of(model, named[1])
     if named[2] or (_ggufs(repo) and not repo.matching("*.safetensors")):
         return _fetch_gguf(repo, (named[2] or "")[1:])
     if weights and repo.failure and not repo.matching("*.safetensors"):
         raise repo.failure
     return repo.download(*_METADATA, *["model*.safetensors"] * weights)
+
+
+def sidecars(model: str | Path) -> list[str]:
+    """Names one file of each kind of draft in a model's repository, at Q8_0 if there is one."""
+    return _sidecars(_repository_of(model, name)) if (name := hub_id(model)) else []
+
+
+def _sidecars(repo: Repository) -> list[str]:
+    ranked = sorted(repo.files, key=lambda file: ("q8_0" not in file.lower(), file), reverse=True)
+    found = ((_SIDECAR.search(file), file) for file in ranked if file.endswith(".gguf"))
+    kinds = {match[1]: file for match, file in found if match and match[1]}
+    revision = "" if repo.revision == "main" else f"@{repo.revision}"
+    return [f"{repo.name}/{file}{revision}" for file in sorted(kinds.values())]
+
+
+def _repository_of(model: str | Path, name: str) -> Repository:
+    revision = _REVISION.search(str(model))
+    return repository(name, revision[1] if revision else "main")
 
 
 def known_config(model: str | Path) -> Path | None:
@@ -124,8 +122,8 @@ def _chosen(repo: Repository, quant: str) -> str:
         )
     if len(found) > 1:
         note(f"{repo.name} has {len(found)} {quant} files. The first is used: {found[0]}")
-    if heads := [name for name in repo.matching("*eagle3-*.gguf") if name not in listed]:
-        note(f"{repo.name} has a draft for it. Try --draft {repo.name}/{heads[0]}")
+    if heads := [name for name in _sidecars(repo) if not name.endswith(tuple(listed))]:
+        note(f"{repo.name} has a draft for it. Try --draft auto, or --draft {heads[0]}")
     return found[0]
 
 

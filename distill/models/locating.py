@@ -1,5 +1,6 @@
 """Turns what a user calls a model into a GGUF or a transformers folder on this machine."""
 
+import shlex
 from pathlib import Path
 
 from distill.formats.gguf_file import split_parts
@@ -19,6 +20,18 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
     if adapter.is_adapter(path):
         return adapter.merged(path, weights=weights)
     return path
+
+
+def how_to_convert(model: str, *flags: str) -> str:
+    """Says how to get a GGUF of a folder or hub id that we can't convert."""
+    repo = hub.hub_id(model)
+    source = ["--remote", repo] if repo else [model]
+    command = ["python", "convert_hf_to_gguf.py", *source, *flags]
+    command += ["--outtype", "q8_0", "--outfile", f"{short_name(repo or model)}-Q8_0.gguf"]
+    return (
+        "Give a GGUF of it instead: a published one, as OWNER/NAME-GGUF:Q4_K_M, or one that you "
+        f"make in a clone of llama.cpp with: {shlex.join(command)}"
+    )
 
 
 def locate_config(model: str | Path) -> Path:

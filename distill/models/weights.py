@@ -10,18 +10,22 @@ from pathlib import Path
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from distill.families import capabilities_of, family_of
+from distill.families import capabilities_of, folder_family, gguf_family
 from distill.families.family import Config, Family
 from distill.families.llama import LLAMA
 from distill.families.metadata import active_shape, read_metadata
 from distill.families.shape import DRAFT_IDS, HeadShape
 from distill.formats.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, is_readable, split_parts
 from distill.formats.safetensors_file import EMBEDDING, HEAD, map_shards
-from distill.models.locating import locate, locate_config
+from distill.llamacpp.states import Outline, outline_of
+from distill.models.locating import how_to_convert, locate, locate_config
 from distill.util.errors import DistillError, Unsupported
 from distill.util.files import fingerprint, read_json, require_fetched
 
 MOST_LAYERS = 4096
+NO_CUT = "Without --size, distill run makes a draft for it in another way."
+
+_TABLES = {"embed.weight": "token_embd.weight", "head.weight": "output.weight"}
 
 Read = Callable[[str], np.ndarray]
 
@@ -38,14 +42,14 @@ class Weights:
         self.gguf = open_gguf(path) if path.is_file() else None
         try:
             if self.gguf:
-                self.family = family_of(self.gguf.architecture)
+                self.family = gguf_family(self.gguf.architecture)
                 self.shape = read_metadata(self.family, self.gguf)
                 _require_readable(self.gguf)
             else:
                 config = _read_config(path)
                 if is_head(config) and not head:
                     raise DistillError("it is only a head. Give a whole language model.")
-                self.family = head or family_of(str(config.get("model_type")))
+                self.family = head or folder_family(str(config.get("model_type")))
                 self.shape = self.family.read_config(config)
                 if self.shape.tied and _has_own_head(path):
                     self.shape = replace(self.shape, tied=False)
@@ -54,6 +58,9 @@ class Weights:
                     f"it has {self.shape.layers} layers; the limit is {MOST_LAYERS}."
                 )
             self._dims = self.shape.tensors()
+        except Unsupported as error:
+            fix = NO_CUT if self.gguf else how_to_convert(self.name)
+            raise Unsupported(f"{self.name} can't be used: {error} {fix}") from None
         except DistillError as error:
             raise type(error)(f"{self.name} can't be used: {error}") from None
         except (KeyError, TypeError, ZeroDivisionError) as error:
@@ -66,18 +73,20 @@ class Weights:
     def read(self, name: str, rows: np.ndarray | None = None) -> np.ndarray:
         """Reads one of `shape.tensors()`, or those `rows` of it, as float32."""
         stored = self._stored[name]
-        tensor = self._tensors[stored.name]
+        tensor = self._tensors[stored.name].as_matrix()
         places = stored.rows_of(name, self._dims)
         places = places if rows is None else places[rows]
         if stored.transposed:
             return np.ascontiguousarray(tensor.floats().T[places])
-        return tensor.floats(places)
+        return stored.unscaled(tensor.floats(places))
 
     def draft_ids(self) -> np.ndarray:
         """Gives the token that each output row of a head stands for."""
         assert isinstance(self.shape, HeadShape)
         found = map_shards(self.path).get(DRAFT_IDS)
         rows = self.shape.draft_vocab
+        if not found and rows == self.shape.vocab:
+            return np.arange(rows)
         if not found or (found.type, found.dims) != (GGMLQuantizationType.I64, (rows,)):
             raise DistillError(f"{self.name} has no valid {DRAFT_IDS}. Download it again.")
         return found.data.view("<i8") + np.arange(rows)
@@ -88,6 +97,18 @@ class Weights:
         self.verify()
         return self.shape.tied and not self.gguf and _has_own_head(self.path)
 
+    @property
+    def has_readable_tables(self) -> bool:
+        return True
+
+    @property
+    def missing_bytes(self) -> int:
+        """Says how much is still to be fetched, at 16 bits a weight."""
+        if self.gguf:
+            return 0
+        here = sum(file.stat().st_size for file in self.path.glob("*.safetensors"))
+        return max(2 * self.shape.parameters - here, 0)
+
     def verify(self) -> None:
         """Raises unless every tensor is there, whole and of the right shape."""
         _ = self._tensors
@@ -95,6 +116,8 @@ class Weights:
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
         found = self.gguf.tensors if self.gguf else map_shards(self.path)
+        # A model that also sees keeps its language model under this name.
+        found = {name.replace("language_model.", ""): tensor for name, tensor in found.items()}
         tensors = {}
         for stored in self._stored.values():
             # Checkpoints of a bare base model lack the outermost prefix.
@@ -120,7 +143,10 @@ def open_model(model: str | Path) -> Weights:
 
 
 class OpaqueModel(Weights):
-    """We can only run this GGUF. Its shape is that of a plain model with as much work a token."""
+    """We can run this GGUF, and read the outer tensors that a head starts from.
+
+    Its shape is that of a plain model with as much work a token.
+    """
 
     def __init__(self, path: Path, name: str, reason: str) -> None:
         self.path = path
@@ -131,6 +157,23 @@ class OpaqueModel(Weights):
             LLAMA, name=file.architecture, capabilities=capabilities_of(file.architecture)
         )
         self.shape = active_shape(file)
+
+    def read(self, name: str, rows: np.ndarray | None = None) -> np.ndarray:
+        assert self.gguf
+        if name in _TABLES:
+            return self.gguf.tensors[_TABLES[name]].floats(rows)
+        assert name == "norm.weight"
+        norm = self.gguf.tensors.get("output_norm.weight")
+        # Some architectures multiply by this and some divide, but all of them shrink the logits.
+        scale = self.gguf.setting("logit_scale") or 1
+        gain = norm.floats() if norm else np.ones(self.shape.hidden, np.float32)
+        return gain * np.float32(min(scale, 1 / scale))
+
+    @property
+    def has_readable_tables(self) -> bool:
+        assert self.gguf
+        tables = filter(None, map(self.gguf.tensors.get, _TABLES.values()))
+        return all(is_readable(t.type) and t.dims[1] == self.shape.hidden for t in tables)
 
     def verify(self) -> None:
         pass
@@ -167,14 +210,11 @@ def is_whole(model: Path, head: Family | None = None) -> bool:
     return True
 
 
-def outline(model: Path) -> tuple[str, int, int]:
-    """Gives its architecture, width and depth."""
+def outline(model: Path) -> Outline:
     if model.is_dir():
         weights = Weights(model)
-        return weights.family.name, weights.shape.hidden, weights.shape.layers
-    file = open_gguf(model)
-    name = file.architecture
-    return name, file.get(f"{name}.embedding_length"), file.get(f"{name}.block_count")
+        return Outline(weights.family.name, weights.shape.hidden, weights.shape.layers)
+    return outline_of(open_gguf(model))
 
 
 def licence_of(model: Weights) -> str | None:
@@ -195,7 +235,13 @@ def model_fingerprint(path: Path) -> str:
 
 
 def is_head(config: Config) -> bool:
-    return "draft_vocab_size" in config
+    named = re.search("Eagle3|DFlash|DSpark", str(config.get("architectures")))
+    return "draft_vocab_size" in config or bool(named)
+
+
+def takes_targets_tokenizer(model: Path) -> bool:
+    """Others' heads are published without one."""
+    return bool(head_config(model)) and not (model / "tokenizer.json").exists()
 
 
 def head_config(folder: Path) -> Config | None:
@@ -207,7 +253,7 @@ def head_config(folder: Path) -> Config | None:
 def _require_readable(file: GGUFFile) -> None:
     for tensor in file.tensors.values():
         if not is_readable(tensor.type):
-            raise Unsupported(f"{tensor.type.name} weights can't be cut. Give it a --student.")
+            raise Unsupported(f"{tensor.type.name} weights can't be cut.")
 
 
 def _has_own_head(folder: Path) -> bool:

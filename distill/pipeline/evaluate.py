@@ -2,33 +2,44 @@
 
 from pathlib import Path
 
+from distill.eval.choosing import chosen_draft
 from distill.eval.measure import measure
 from distill.eval.report.card import write_card
 from distill.eval.report.page import write_page
 from distill.formats.migrations import migrate_report
 from distill.formats.report import FORMAT, Report, RunSummary, Unfinished
 from distill.formats.run import Evaluated, RunState
-from distill.methods.drafting import FILELESS, Source, draft_source
+from distill.formats.rundir import DRAFT, FASTEST, run_draft
+from distill.methods.drafting import Source, draft_source, is_fileless
 from distill.models.weights import licence_of, model_fingerprint
 from distill.pipeline.job import Job
 from distill.util.files import check_format, digest, read_json, write_json
 
 
-def evaluate(job: Job, seconds: float | None) -> Evaluated:
+def evaluate(job: Job, state: RunState, seconds: float | None) -> Evaluated:
     config = job.config
-    drafts: dict[str, Source] = {"draft.gguf": config.folder / "draft.gguf"}
-    for name in job.rivals:
-        drafts[f"./{name}" if name == "draft.gguf" else name] = draft_source(name)
+    own = [DRAFT, FASTEST] if state.stages.export and state.stages.export.fastest else [DRAFT]
+    drafts: dict[str, Source] = {name: config.folder / name for name in own}
+    for name, source in rival_sources(job).items():
+        drafts[f"./{name}" if name in own else name] = source
     target = job.target.name, job.target
     report = measure(target, drafts, job.prompts, job.eval_config, config.placement, seconds)
     write_json(config.folder / "report.json", report.to_json())
     return Evaluated(inputs=eval_inputs(job))
 
 
+def rival_sources(job: Job) -> dict[str, Source]:
+    config = job.config
+    how = job.target, job.target, config.placement, config.thinking
+    names = [str(chosen_draft(name, *how)) for name in job.rivals]
+    return {name: draft_source(name, job.target) for name in names}
+
+
 def eval_inputs(job: Job) -> str:
     """A finished run is measured again if this changes, so no release may word it otherwise."""
-    files = (Path(name).expanduser() for name in job.rivals if name not in FILELESS)
-    fingerprints = [model_fingerprint(path) for path in files if path.exists()]
+    files = (run_draft(name, fastest=True) for name in job.rivals if not is_fileless(name))
+    paths = (Path(file).expanduser() for file in files)
+    fingerprints = [model_fingerprint(path) for path in paths if path.exists()]
     prompts = ", ".join(
         f"Prompt(messages={p.messages!r}, category={p.category!r})" for p in job.prompts
     )
@@ -62,5 +73,6 @@ def publish(job: Job, state: RunState) -> Report | Unfinished:
     report.run = summary
     write_json(path, report.to_json())
     write_page(report, config.folder / "report.html")
-    write_card(config.folder / "README.md", report, licence_of(config.teacher))
+    licences = licence_of(config.teacher), licence_of(job.candidate.source)
+    write_card(config.folder / "README.md", report, *licences)
     return report

@@ -10,12 +10,17 @@ from distill.models.locating import short_name
 from distill.models.weights import is_whole
 from distill.pipeline.job import Job
 from distill.util.budget import Allowance
+from distill.util.files import link_or_copy
 from distill.util.progress import note
 
 
 def convert_target(job: Job) -> None:
     teacher = job.config.teacher
-    if job.config.converts and not is_whole(job.target):
+    if not job.config.converts or is_whole(job.target):
+        return
+    if (converted := job.config.runnable) and is_whole(converted):
+        link_or_copy(converted, job.target)
+    else:
         note(f"Converting {teacher.name} to Q8_0, into {job.target}")
         convert(teacher.path, job.target, Q8_0, name=short_name(teacher.name))
 

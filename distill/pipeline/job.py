@@ -15,10 +15,10 @@ from distill.formats.quant import quant_named
 from distill.formats.run import FORMAT, Fingerprints, RunState, Settings, Stages
 from distill.llamacpp import Model
 from distill.llamacpp.template import Template
-from distill.llamacpp.vocab import Vocabulary, mismatches
+from distill.llamacpp.vocab import Vocabulary, is_foreign, mismatches
 from distill.methods import METHODS, heads
 from distill.methods.compatibility import require_compatible
-from distill.methods.drafting import FILELESS, LOOKUP
+from distill.methods.drafting import LOOKUP, is_fileless
 from distill.methods.method import Candidate
 from distill.models.locating import locate
 from distill.models.weights import Weights, model_fingerprint
@@ -45,6 +45,14 @@ class Job:
     def student(self) -> Weights | None:
         """Gives the smaller model that the draft is made from, if there is one."""
         return None if self.candidate.source is self.config.teacher else self.candidate.source
+
+    @cached_property
+    def donor(self) -> Weights | None:
+        """Gives that model if it has another vocabulary than the target."""
+        if not (student := self.student):
+            return None
+        vocabularies = self.tokenizer().vocabulary, vocabulary_of(student.path)
+        return student if is_foreign(*vocabularies) else None
 
     @property
     def target(self) -> Path:
@@ -120,7 +128,12 @@ class Job:
             self.candidate.method.check_student(self.student, vocabulary, name)
         for rival in self.rivals:
             require_compatible(name, vocabulary, rival)
-        rivals = [*self._sibling(vocabulary), *self.rivals, LOOKUP]
+        donors = {donor.name for donor in self.config.donors}
+        best_donor = [row.source for row in self.plan.ready if row.source in donors][:1]
+        if self.student in self.config.donors:
+            best_donor = [self.candidate.source.name]
+        ready = [*self.config.published, *self._sibling(vocabulary), *best_donor]
+        rivals = [*ready, *self.rivals, LOOKUP]
         return replace(self, prompts=prompts, rivals=list(dict.fromkeys(rivals)))
 
     def fetch_weights(self) -> bool:
@@ -128,7 +141,7 @@ class Job:
         models = filter(None, (self.config.teacher, self.student))
         reshaped = [weights.fetch() for weights in models]
         for rival in self.rivals:
-            if rival not in FILELESS:
+            if not is_fileless(rival):
                 locate(rival)
         return any(reshaped)
 

@@ -4,10 +4,9 @@ import gc
 
 from distill.formats.report import Report, Unfinished
 from distill.formats.run import StageResult
-from distill.formats.rundir import RunDir
-from distill.methods.drafting import draft_source
+from distill.formats.rundir import DRAFT, FASTEST, RunDir
 from distill.models.weights import is_whole
-from distill.pipeline.evaluate import eval_inputs, evaluate, publish
+from distill.pipeline.evaluate import eval_inputs, evaluate, publish, rival_sources
 from distill.pipeline.export import export
 from distill.pipeline.generate import convert_target, generate, mend_cache
 from distill.pipeline.initialise import initialise
@@ -29,8 +28,7 @@ class Pipeline:
     def run(self) -> Report | Unfinished:
         convert_target(self._job)
         if "eval" in self._config.stages:
-            for rival in self._job.rivals:  # One that can't be converted should fail early.
-                draft_source(rival)
+            rival_sources(self._job)  # One that can't be converted should fail early.
         self._forget_what_is_stale()
         if not self._run.state.stages.export:
             mend_cache(self._job, self._run)
@@ -61,14 +59,18 @@ class Pipeline:
             case "export":
                 return export(job, self._run.state)
             case _:
-                return evaluate(job, self._config.seconds and self._seconds_until(1))
+                return evaluate(
+                    job, self._run.state, self._config.seconds and self._seconds_until(1)
+                )
 
     def _forget_what_is_stale(self) -> None:
         """A stage is done again if what it made is needed and lost, or its inputs have changed."""
         state = self._run.state
         folder = self._run.folder
         head = self._job.candidate.method.family
-        for stage, made in (("export", "draft.gguf"), ("train", "student"), ("prune", "untrained")):
+        if state.stages.export and state.stages.export.fastest and not is_whole(folder / FASTEST):
+            self._run.forget("export")
+        for stage, made in (("export", DRAFT), ("train", "student"), ("prune", "untrained")):
             if stage in state.stages.done and is_whole(folder / made, head):
                 break
             if stage == "prune" and state.rounds:  # A later round goes on from the student.

@@ -4,18 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distill.data.prompts import Prompt, built_in_prompts
-from distill.export.tokenizer import vocabulary_of
+from distill.export.cached import cached_path
 from distill.formats.quant import quant_named
 from distill.formats.run import STAGES
 from distill.llamacpp import Model, Placement
-from distill.llamacpp.vocab import same_language
 from distill.methods import METHODS
 from distill.methods.method import DraftRequest
-from distill.models.hub import sibling_of
+from distill.methods.ready import donors_for, published_heads, sibling_for
 from distill.models.locating import locate, short_name
-from distill.models.weights import Weights, open_gguf, open_model, open_teacher
+from distill.models.weights import open_gguf, open_model, open_teacher
 from distill.util.errors import DistillError
-from distill.util.progress import note
 from distill.util.units import parse_count, parse_duration
 
 AUTO = "auto"
@@ -29,6 +27,8 @@ class RunConfig(DraftRequest):
     folder: Path
     until: str
     measured_prompts: int
+    thinking: bool | None
+    published: tuple[str, ...]  # These heads came with the target.
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -42,6 +42,14 @@ class RunConfig(DraftRequest):
     @property
     def converts(self) -> bool:
         return self.loads_target and not self.target
+
+    @property
+    def runnable(self) -> Path | None:
+        """Gives a GGUF of the target that is here before the run starts, if there is one."""
+        if self.target or self.teacher.missing_bytes:
+            return self.target
+        converted = cached_path(self.teacher.name, self.teacher.path)
+        return converted if converted.exists() else None
 
 
 def run_config(
@@ -59,6 +67,7 @@ def run_config(
     until: str,
     measured: list[Prompt] | None,
     placement: Placement,
+    thinking: bool | None = None,
     **others: object,
 ) -> RunConfig:
     """Takes a command's arguments by name, and ignores the `others`. It fetches no weights."""
@@ -75,16 +84,20 @@ def run_config(
     weights = open_teacher(teacher)
     start = open_model(student) if student else None
     if weights.opaque:
-        Model(weights.path, vocab_only=True, name=weights.name).require_rollback()
+        Model(weights.path, vocab_only=True, name=weights.name).require_causal()
     if start and start.shape.parameters >= weights.shape.parameters:
         raise DistillError(f"{student} is not smaller than {teacher}. Give a smaller --student.")
     name = short_name(teacher).removesuffix(".gguf").replace(":", "-")
+    file = _target_file(target) if target else weights.path if weights.gguf else None
+    sibling = sibling_for(weights)
+    needs_donor = method == AUTO and not (sibling or student or size)
     return RunConfig(
         teacher=weights,
         teacher_url=teacher_url,
-        target=_target_file(target) if target else weights.path if weights.gguf else None,
+        target=file,
         student=start,
-        sibling=_sibling(weights),
+        sibling=sibling,
+        donors=donors_for(weights) if needs_donor else (),
         method=method,
         size=size,
         quant=fixed_quant,
@@ -94,6 +107,8 @@ def run_config(
         folder=Path(out or Path("runs", name)),
         until=until,
         measured_prompts=len(measured or built_in_prompts()),
+        thinking=thinking,
+        published=tuple(published_heads(target or teacher, file)) if file else (),
     )
 
 
@@ -102,25 +117,3 @@ def _target_file(target: str | Path) -> Path:
         raise DistillError(f"--target {target} is not a file. Give the GGUF that you will run.")
     open_gguf(path)
     return path
-
-
-def _sibling(teacher: Weights) -> Weights | None:
-    name = sibling_of(teacher.name) or (
-        teacher.gguf and sibling_of(teacher.gguf.get("general.name", ""))
-    )
-    if not name:
-        return None
-    try:
-        sibling = open_model(name)
-        if sibling.shape.parameters >= teacher.shape.parameters:
-            return None
-        only_config = teacher.path.is_dir() and not (teacher.path / "tokenizer.json").exists()
-        if only_config or same_language(
-            *(vocabulary_of(w.name).tokens for w in (teacher, sibling))
-        ):
-            return sibling
-        reason = "it has another vocabulary"
-    except DistillError as error:
-        reason = str(error)
-    note(f"The off-the-shelf {name} is left out: {reason}")
-    return None

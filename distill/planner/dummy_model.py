@@ -1,5 +1,6 @@
 """A model of zeros takes as long as a real one, so a shape can be timed before it exists."""
 
+import re
 from dataclasses import replace
 from math import gcd, prod
 from pathlib import Path
@@ -12,6 +13,7 @@ from distill.families.family import Family
 from distill.families.metadata import write_metadata
 from distill.families.shape import DRAFT_IDS, HeadShape, Shape
 from distill.formats.gguf_writer import LazyTensor, blank_vocabulary, write_gguf
+from distill.formats.quant import WRITABLE
 from distill.util.machine import require_disk
 
 
@@ -21,11 +23,12 @@ def dummy_model(family: Family, shape: Shape, usual: Type, folder: Path) -> Path
     for stored in family.gguf_tensors(shape):
         size = stored.dims(dims)
         kind = usual
-        if len(size) == 1 or stored.parts == ("positions.weight",):
+        if stored.stays_f32(dims):
             kind = Type.F32
         elif size[-1] % GGML_QUANT_SIZES[kind][0]:
             kind = Type.F16 if size[-1] % 32 else Type.Q5_0  # as llama.cpp falls back
-        tensors[stored.name] = _zeros(size, kind)
+        routes = shape.experts and re.search("embed|norm|router", stored.parts[0])
+        tensors[stored.name] = (_noise if routes else _zeros)(size, kind)
     if isinstance(shape, HeadShape):
         ids = np.arange(shape.draft_vocab, dtype=np.int64)
         tensors[DRAFT_IDS] = LazyTensor(ids.shape, Type.I64, lambda: ids)
@@ -55,9 +58,16 @@ def reduced(shape: Shape, most: int) -> Shape:
 
 def weights_read(shape: Shape) -> int:
     """Counts the weights that one token's pass reads."""
-    return shape.parameters - (0 if shape.tied else shape.vocab * shape.hidden)
+    return shape.active_parameters - (0 if shape.tied else shape.vocab * shape.hidden)
 
 
 def _zeros(dims: tuple[int, ...], kind: Type) -> LazyTensor:
     block, size = GGML_QUANT_SIZES[kind]
     return LazyTensor(dims, kind, lambda: np.zeros(prod(dims) // block * size, np.uint8))
+
+
+def _noise(dims: tuple[int, ...], kind: Type) -> LazyTensor:
+    """With zeros, all tokens of a batch would share their experts, which costs far less."""
+    rng = np.random.default_rng(0)
+    kind = kind if kind in WRITABLE else Type.Q8_0
+    return LazyTensor.of_floats(dims, kind, lambda: rng.standard_normal(dims, np.float32))

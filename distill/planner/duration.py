@@ -70,7 +70,7 @@ class Schedule:
         generate = Duration(writing, tokens, ESTIMATED if config.teacher_url else timed)
         prune = self._initialise(tokens)
         export = self._export()
-        steps = config.measured_prompts * (3 + bool(config.sibling)) * self._round
+        steps = config.measured_prompts * (3 + bool(config.sibling or config.donors)) * self._round
         if config.tokens:
             trained = round(self.candidate.method.passes * _GIVEN * tokens)
             train = Duration(_LOADING + trained * self._training, trained)

@@ -8,7 +8,7 @@ from distill.decode.timing import ROOM, Timings, time_steps
 from distill.families.llama import LLAMA
 from distill.families.shape import Shape
 from distill.formats.quant import Q8_0, Quant
-from distill.llamacpp import Context, Model
+from distill.llamacpp import Model, open_context
 from distill.methods.drafting import drafter_for, load
 from distill.methods.head import HeadMethod
 from distill.methods.method import Candidate
@@ -49,6 +49,10 @@ def estimated(config: RunConfig, options: list[Option], gpu: Processor) -> tuple
     return Timings(target, ON_GPU, [draft / target for draft in drafts]), rate
 
 
+def is_loadable(config: RunConfig) -> bool:
+    return bool(config.runnable) and target_bytes(config) < machine.free_memory() // 2
+
+
 def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
     """Gives the timings, and how many tokens of a prompt the target reads in a second."""
     teacher = config.teacher
@@ -56,13 +60,13 @@ def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
     size = _TEXT + ROOM
     with scratch_folder(cache_home()) as folder:
         shape = teacher.shape
-        path = config.target
-        if not path or target_bytes(config) >= machine.free_memory() // 2:
+        path = config.runnable
+        if not (path and is_loadable(config)):
             shape = reduced(shape, _MOST_TARGET)
             path = dummy_model(
                 LLAMA if teacher.opaque else teacher.family, shape, Q8_0.type, folder
             )
-        target = Context(Model(path, gpu_layers=placement.gpu_layers), size, placement.threads)
+        target = open_context(Model(path, gpu_layers=placement.gpu_layers), size, placement.threads)
         scale = weights_read(teacher.shape) / weights_read(shape)
         drafters = []
         scales = []
@@ -76,7 +80,8 @@ def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
             draft = load(path, placement.draft_gpu_layers)
             drafters.append(drafter_for(target, draft, size, placement.threads))
             scales.append(weights_read(candidate.shape) / weights_read(small) / scale)
-        text = [1] * max(target.size - ROOM, 1)
+        # Equal tokens would share their experts.
+        text = [token % target.vocab_size for token in range(300, 300 + max(target.size - ROOM, 1))]
         target.feed(text[:1], 0)  # the first pass pages the weights in
         began = perf_counter()
         target.feed(text[1:], 0)

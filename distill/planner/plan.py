@@ -1,14 +1,28 @@
 """The plan predicts every candidate's speed on a machine, and picks the winner."""
 
+from dataclasses import replace
 from math import log
 
 from distill.decode import cost
 from distill.decode.timing import Timings
+from distill.eval.audition import Result, audition
+from distill.export.convert import tensor_types
+from distill.families.metadata import file_summary
 from distill.families.shape import Shape
-from distill.formats.plan import FORMAT, Plan, PlannedMachine, Prediction, RunPrediction
+from distill.formats.plan import (
+    FORMAT,
+    MARGIN,
+    OFF_THE_SHELF,
+    Plan,
+    PlannedMachine,
+    Prediction,
+    RunPrediction,
+)
 from distill.formats.quant import Q4_0, Q8_0
-from distill.methods.align import Align
-from distill.methods.method import Candidate, sibling_agreement
+from distill.formats.record import Json
+from distill.methods import heads
+from distill.methods.align import Align, Donor
+from distill.methods.method import Candidate
 from distill.planner import latency
 from distill.planner.config import RunConfig
 from distill.planner.duration import Schedule
@@ -25,13 +39,21 @@ _FIXED = ("convert", "prune", "export")  # No budget shortens these stages much.
 def make_plan(
     config: RunConfig, found: list[Candidate], notes: list[str], elsewhere: Hardware | None = None
 ) -> tuple[Candidate, Plan]:
-    """It reads no weights, unless the target is a GGUF that is already here."""
+    """It reads no weights, unless a GGUF of the target is already here."""
     teacher = config.teacher.shape
+    heard = {} if elsewhere else _auditioned(config)
+    found = [
+        replace(one, agreement=heard[one.source.name].agreement)
+        if one.source.name in heard
+        else one
+        for one in found
+    ]
     quants = [config.quant] if config.quant else [Q8_0, Q4_0]
     ours = [Option(candidate, quant) for candidate in found for quant in quants]
-    ready = []
+    models = [Candidate(Donor(), donor.shape, donor) for donor in config.donors]
     if sibling := config.sibling:
-        ready.append(Option(Candidate(Align(), sibling.shape, sibling), Q8_0, ready=True))
+        models.append(Candidate(Align(), sibling.shape, sibling))
+    ready = [Option(one, Q8_0, ready=True) for one in models if one.source.name not in heard]
     if elsewhere:
         timings, rate = latency.estimated(config, ours + ready, elsewhere.processor)
     else:
@@ -45,9 +67,9 @@ def make_plan(
         prediction = _predict(option, agreement, share, timings)
         runs.append(RunPrediction(**dict(prediction), **dict(needed)))
     rows: list[Prediction] = [*runs]
-    for option in ready:
-        agreement = sibling_agreement(teacher, option.candidate.shape)
-        rows.append(_predict(option, agreement, timings.drafts[-1], timings))
+    for option, share in zip(ready, timings.drafts[len(ours) :], strict=True):
+        rows.append(_predict(option, _forecast(option, teacher, 0), share, timings))
+    rows += (_measured(name, result, timings) for name, result in heard.items())
     rows.sort(key=lambda row: -row.speedup)
     winner = max(range(len(runs)), key=lambda n: (not runs[n].reasons, runs[n].speedup))
     if config.tokens and not elsewhere:
@@ -75,7 +97,17 @@ def make_plan(
         ),
         candidates=rows,
         why=[*notes, *_why(best, rows, lookup), *_too_short(config.seconds, best)],
+        auditioned=list(heard),
     )
+
+
+def _auditioned(config: RunConfig) -> dict[str, Result]:
+    """A sibling's agreement is easy to foresee, so it is tried only beside other drafts."""
+    names = [*config.published, *(donor.name for donor in config.donors)]
+    if not (names and config.loads_target and config.runnable and latency.is_loadable(config)):
+        return {}
+    names += [config.sibling.name] if config.sibling else []
+    return audition(config.runnable, names, config.placement, config.thinking)[0]
 
 
 def _forecast(option: Option, teacher: Shape, tokens: int) -> float:
@@ -89,15 +121,31 @@ def _forecast(option: Option, teacher: Shape, tokens: int) -> float:
 
 def _predict(option: Option, agreement: float, share: float, timings: Timings) -> Prediction:
     return Prediction(
-        method="off the shelf" if option.ready else option.candidate.method.name,
+        method=OFF_THE_SHELF if option.ready else option.candidate.method.name,
         source=option.candidate.source.name,
         student=option.candidate.shape.summary(),
         quant=option.quant.name,
-        cost=share,
-        agreement=agreement,
-        draft_length=cost.best_length(timings.verify, share, agreement)[0],
-        speedup=cost.expected_speedup(timings.verify, share, agreement),
+        **_figures(agreement, share, timings),
     )
+
+
+def _measured(name: str, result: Result, timings: Timings) -> Prediction:
+    return Prediction(
+        method=OFF_THE_SHELF,
+        source=name,
+        student=file_summary(result.file),
+        quant=next(iter(tensor_types(result.file))),
+        **_figures(result.agreement, result.cost, timings),
+    )
+
+
+def _figures(agreement: float, share: float, timings: Timings) -> Json:
+    return {
+        "cost": share,
+        "agreement": agreement,
+        "draft_length": cost.best_length(timings.verify, share, agreement)[0],
+        "speedup": cost.expected_speedup(timings.verify, share, agreement),
+    }
 
 
 def _as_before(config: RunConfig, runs: list[RunPrediction], winner: int) -> int:
@@ -125,6 +173,8 @@ def _why(best: Prediction, rows: list[Prediction], lookup: float) -> list[str]:
         f"{best.method} at {best.quant} should give {best.speedup:.2f}x: a guess costs "
         f"{best.cost:.2f} of a target step, and about {best.agreement:.0%} should be right."
     ]
+    if (head := heads().get(best.method)) and not head.spec_type:
+        said.append(f"Stock llama.cpp can't load {head.title}: only our decoder can.")
     others = (row for row in rows if (row.method, row.source) != (best.method, best.source))
     if rival := next(others, None):
         name = f"{rival.method} ({rival.source})"
@@ -134,6 +184,6 @@ def _why(best: Prediction, rows: list[Prediction], lookup: float) -> list[str]:
             said.append(f"{name} would be faster, but {rival.reasons[0]}.")
         else:
             said.append(f"You may not need a run: {name} should give {rival.speedup:.2f}x.")
-    if best.speedup < 1.02 * lookup:
+    if best.speedup < MARGIN * lookup:
         said.append(f"No draft model is likely to help here: lookup alone gives {lookup:.2f}x.")
     return said

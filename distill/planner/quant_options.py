@@ -6,8 +6,9 @@ from math import inf
 from gguf import GGMLQuantizationType
 
 from distill.families.family import Family
-from distill.families.shape import HeadShape, Shape
+from distill.families.shape import Shape
 from distill.formats.quant import K_BLOCK, Q4_0, Q8_0, QUANTS, Quant
+from distill.models.weights import Weights
 
 _HEAD_TOKENS = 16384
 _MOST_TRIED = 4 * 10**9  # A student with more parameters gets only one option.
@@ -18,12 +19,21 @@ class QuantOption:
     body: Quant
     head: Quant
     head_tokens: int = 0  # Zero keeps all of them.
+    own_vocabulary: bool = False  # It is the donor as it comes, and not the student.
 
     @property
     def key(self) -> str:
         """Stored choices hash this, so it must never change."""
         fields = f"body={self.body.name!r}, head={self.head.name!r}"
-        return f"Packing({fields}, head_tokens={self.head_tokens})"
+        own = ", own_vocabulary=True" if self.own_vocabulary else ""
+        return f"Packing({fields}, head_tokens={self.head_tokens}{own})"
+
+
+def donor_options(donor: Weights, quant: Quant | None, memory: int | None) -> list[QuantOption]:
+    """Translated guesses are slow to judge, so few options are tried."""
+    first, *others = quant_options(donor.family, donor.shape, quant, memory)
+    kept = [first, *(option for option in others if option.head_tokens)]
+    return [replace(option, own_vocabulary=True) for option in kept]
 
 
 def quant_options(
@@ -39,7 +49,7 @@ def quant_options(
             whole.append(QuantOption(QUANTS["Q4_K_S"], Quant("Q4_K", GGMLQuantizationType.Q4_K)))
     if shape.parameters > min((memory or inf) / 16, _MOST_TRIED):  # All are loaded at once.
         return whole[:1]
-    if isinstance(shape, HeadShape) or shape.vocab < 2 * _HEAD_TOKENS:
+    if not family.capabilities.trimmable or shape.vocab < 2 * _HEAD_TOKENS:
         return whole
     # A trimmed head is small, so its type matters little for speed.
     trimmable = [option for option in whole if quant or option.head == Q8_0]

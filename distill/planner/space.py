@@ -53,7 +53,7 @@ class Footprint:
         )
         at_once = min(at_once, max(self.tokens // capacity.TYPICALLY_WRITTEN, 1))
         working = at_once * (
-            capacity.CONVERSATION * capacity.kv_bytes(teacher) + 12 * teacher.vocab
+            capacity.sequence_bytes(teacher, capacity.CONVERSATION) + 12 * teacher.vocab
         )
         if capacity.suits_torch(teacher, room) and not self.config.teacher.opaque:
             each = hardware.processor.weight_bytes
@@ -146,7 +146,8 @@ class Footprint:
     @cached_property
     def _downloads(self) -> float:
         models = {self.config.teacher, self.candidate.source, self.config.sibling}
-        return sum(_missing(model) for model in models if model)
+        models |= set(self.config.donors)
+        return sum(model.missing_bytes for model in models if model)
 
     @property
     def _models(self) -> float:
@@ -164,11 +165,3 @@ def stored_parameters(model: Weights) -> int:
     if model.opaque and model.gguf:
         return sum(prod(tensor.dims) for tensor in model.gguf.tensors.values())
     return model.shape.parameters
-
-
-def _missing(model: Weights) -> float:
-    """Gives the bytes that are still to be fetched, at 16 bits a weight."""
-    if model.gguf:
-        return 0
-    here = sum(file.stat().st_size for file in model.path.glob("*.safetensors"))
-    return max(2 * model.shape.parameters - here, 0)

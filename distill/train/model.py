@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
@@ -98,7 +99,8 @@ class ModelLearner:
         gathered = ((name, sharding.whole(p.detach())) for name, p in self._weights.items())
         kept = {name: weight.cpu() for name, weight in gathered if not distributed.rank()}
         if not distributed.rank():
-            save_student(self._source, folder, kept)
+            # transformers may stack experts that a checkpoint keeps apart.
+            save_student(self._source, folder, revert_weight_conversion(self.model, kept))
 
 
 def _trained(model: nn.Module) -> dict[str, Tensor]:

@@ -113,6 +113,6 @@ def step_scale(name: str, weight: Tensor, layers: int) -> Tensor:
     layer = re.search(r"\.(\d+)\.", name)
     depth = _FIRST_LAYER_SHARE ** (1 - int(layer[1]) / (layers - 1)) if layer and layers > 1 else 1
     if weight.dim() > 1:
-        return depth * weight.square().mean(1, keepdim=True).sqrt()
+        return depth * weight.square().mean(-1, keepdim=True).sqrt()
     size = weight.square().mean().sqrt().clamp_min(0.01) if name.endswith("bias") else weight.abs()
     return depth * _VECTOR_FACTOR * size.expand_as(weight)

@@ -55,6 +55,14 @@ def atomic(path: Path, ours: Sequence[str] = ()) -> Iterator[Path]:
         remove(scratch)
 
 
+def link_or_copy(source: Path, path: Path) -> None:
+    with atomic(path) as scratch:
+        try:
+            scratch.hardlink_to(source)
+        except OSError:  # They lie on different disks, or on one that has no links.
+            shutil.copyfile(source, scratch)
+
+
 def _sync(path: Path) -> None:
     """Without this, a power cut could leave empty what `run.json` calls done."""
     if os.name == "nt" and path.is_dir():

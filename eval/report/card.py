@@ -13,7 +13,8 @@ from distill.util.progress import note, printable
 _MARK = "<!-- Written by draftsmith. Remove this line to keep your own changes. -->"
 
 
-def write_card(path: Path, report: Report, licence: str | None) -> None:
+def write_card(path: Path, report: Report, licence: str | None, source_licence: str | None) -> None:
+    """The second licence is that of the smaller model that the draft was made from, if any."""
     if path.exists() and _MARK.encode() not in path.read_bytes():
         note(f"{path} is not as we wrote it, so it is left alone.")
         return
@@ -25,7 +26,9 @@ def write_card(path: Path, report: Report, licence: str | None) -> None:
         "license": licence,
         "tags": ["gguf", "speculative-decoding", "draft-model"],
     }
-    terms = f"is under the licence {_text(licence)}" if licence else "states no licence"
+    terms = f"The target {_terms(licence)}. This draft derives from it"
+    if (source := report.run.plan.source) != name:
+        terms += f", and from {_text(source)}, which {_terms(source_licence)}"
     runs = "and in stock" if "llama-server" in own.commands else "but not in stock"
     commands = printable("\n".join(own.commands.values())).split("\n")
     blocks = [
@@ -34,8 +37,7 @@ def write_card(path: Path, report: Report, licence: str | None) -> None:
         f"# A draft for {_text(name)}",
         f"`draft.gguf` proposes tokens for {_text(name)} to check, in draftsmith's decoder "
         f"{runs} llama.cpp. It is not meant to write text on its own.",
-        f"The target {terms}. This draft derives from it, and from any model named under "
-        "Method, so check their terms before you share it.",
+        f"{terms}. Check the terms before you share it.",
         "## Measured",
         _text(verdict.verdict(report)),
         _table(tables.drafts_table(report)),
@@ -46,6 +48,10 @@ def write_card(path: Path, report: Report, licence: str | None) -> None:
         "\n".join(f"    {line}" for line in commands),
     ]
     write_text(path, "\n\n".join(blocks) + "\n")
+
+
+def _terms(licence: str | None) -> str:
+    return f"is under the licence {_text(licence)}" if licence else "states no licence"
 
 
 def _text(text: str) -> str:

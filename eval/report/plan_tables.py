@@ -27,10 +27,16 @@ def candidates_table(plan: Plan) -> Rows:
 def conditions(plan: Plan) -> str:
     machine = plan.machine
     source = "timed on" if machine.measured else "estimated from the data sheet of"
+    basis = "Agreement is an estimate from other models' runs."
+    if plan.auditioned:
+        basis = (
+            f"Agreement was measured on the teacher's text for {', '.join(plan.auditioned)}, and "
+            "is otherwise an estimate from other models' runs."
+        )
     return (
         f"Cost is one guess, in target steps, {source} {machine.cpu}. Plain decoding gives "
         f"{machine.plain_tokens_per_second:.1f} tokens a second there, and a free, perfect "
-        f"draft {machine.ceiling:.1f}x that. Agreement is an estimate from other models' runs."
+        f"draft {machine.ceiling:.1f}x that. {basis}"
     )
 
 

@@ -1,5 +1,6 @@
 """Gives the report's tables as rows of text, for the terminal and the page alike."""
 
+from distill.eval.report.verdict import own_drafts
 from distill.formats.record import ShapeSummary
 from distill.formats.report import BreakEven, Report
 from distill.util.units import show_count, show_duration, show_shares
@@ -48,6 +49,8 @@ def conditions(report: Report) -> str:
     machine = report.machine
     plain = report.plain
     sampling = f"temperature {report.temperature:g}" if report.temperature else "greedy"
+    if report.thinking is not None:
+        sampling += ", thinking" if report.thinking else ", not thinking"
     offload = f", GPU layers {machine.gpu_layers}" if machine.gpu_layers else ""
     bound = ""
     if machine.ceiling:
@@ -81,7 +84,7 @@ def run_card(report: Report) -> Rows:
     if trimmed := run.stages.export.head_tokens:
         types += f"; head trimmed to {show_count(trimmed)} tokens in our decoder"
     times = (f"{name} {show_duration(stage.seconds)}" for name, stage in run.stages.done.items())
-    own = report.drafts[0]
+    own = own_drafts(report)[-1]
     rows = {
         "teacher": shape_line(run.teacher),
         "method": f"{run.method}, from {run.plan.source}",
@@ -94,6 +97,11 @@ def run_card(report: Report) -> Rows:
         "predicted": f"{run.plan.speedup:.2f}x at agreement {run.plan.agreement:.2f}; "
         f"measured {own.speedup:.2f}x at {own.agreement:.2f}",
     }
+    if fastest := run.stages.export.fastest:
+        rows["fastest"] = (
+            f"{own.name} is {run.plan.source} at {fastest.body}, untrained and in its own tokens. "
+            "The run's folder stands for it as a --draft"
+        )
     if run.prompts == "data":
         rows["prompts"] = "held-out rows of --data"
     return [[label, value] for label, value in rows.items()]

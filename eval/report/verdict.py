@@ -25,8 +25,8 @@ def verdict(report: Report) -> str:
     if report.best:
         advice = f"Use {draft.name}: {figure}, "
         advice += f"from {plain:.1f} to {draft.tokens_per_second:.1f} tokens a second."
-        if report.run and draft is not drafts[0]:
-            advice += f" It beats the draft that this run made, at {drafts[0].speedup:.2f}x."
+        if report.run and draft not in (own := own_drafts(report)):
+            advice += f" It beats the draft that this run made, at {own[-1].speedup:.2f}x."
         return advice
     if draft.speedup >= _PROMISING:
         return (
@@ -37,6 +37,12 @@ def verdict(report: Report) -> str:
         "Use no draft on this machine: none beats plain decoding beyond the noise. "
         f"The closest is {draft.name}, at {figure}."
     )
+
+
+def own_drafts(report: Report) -> list[DraftReport]:
+    """Picks a run's own drafts, which come first. Its folder stands for the last of them."""
+    exported = report.run and report.run.stages.export
+    return report.drafts[: 2 if exported and exported.fastest else 1]
 
 
 def cautions(report: Report) -> list[str]:
@@ -70,18 +76,32 @@ def cautions(report: Report) -> list[str]:
 
 
 def worth_running(report: Report) -> list[DraftReport]:
-    """Picks the first draft, which is a run's own, and the best."""
-    return [d for i, d in enumerate(report.drafts) if i == 0 or d.name == report.best]
+    return [d for d in report.drafts if d in own_drafts(report) or d.name == report.best]
 
 
 def commands(
-    target: Path, draft: Source, kind: str, fixed: int | None, length: int
+    target: Path,
+    draft: Source,
+    kind: str,
+    fixed: int | None,
+    length: int,
+    modes: tuple[bool | None, bool | None],
 ) -> dict[str, str]:
-    """Says how to run a draft. llama-server needs a `length` even if none is `fixed`."""
+    """Says how to run a draft. llama-server needs a `length` even if none is `fixed`.
+
+    `modes` say whether thinking was asked for, and whether the template then thinks.
+    """
+    asked, thinks = modes
     ours: list[object] = ["distill", "serve", "--target", target, "--draft", draft]
+    if asked is not None:
+        ours.append("--thinking" if asked else "--no-thinking")
     found = {"draftsmith": ours + (["--draft-max", fixed] if fixed else [])}
     if spec := spec_type(kind):
         found["llama-server"] = stock = ["llama-server", "-m", target, "--spec-type", spec]
+        if isinstance(draft, Path):
+            stock += ["-md", draft]
         if kind != LOOKUP:  # Older builds stop drafting early unless p-min is given.
-            stock += ["-md", draft, "--spec-draft-n-max", fixed or length, "--spec-draft-p-min", 0]
+            stock += ["--spec-draft-n-max", fixed or length, "--spec-draft-p-min", 0]
+        if thinks is False:  # Left alone, it thinks wherever it can.
+            stock += ["--reasoning", "off"]
     return {program: shlex.join(map(str, words)) for program, words in found.items()}

@@ -1,4 +1,4 @@
-"""A drafter guesses the target's next token. A head's drafter is in its method's folder."""
+"""A drafter guesses the target's next token. Medusa's is in its method's folder."""
 
 from typing import Protocol, runtime_checkable
 
@@ -28,7 +28,23 @@ class NeuralDrafter(Drafter, Protocol):
     """This drafter's guesses and reading take time."""
 
     def backlog(self, context: list[int]) -> int:
-        """Says how many tokens it must read before it can guess."""
+        """Says how many tokens it must read before it can guess. With none, the guess is free."""
 
     def skip_to_last(self, context: list[int], last: int) -> None:
         """Goes on from the `last` tokens, if that is less to read."""
+
+
+class Stateless:
+    """Gives these calls to a drafter that keeps no context of its own."""
+
+    def align(self, context: list[int], settled: int) -> None:
+        pass
+
+    def backlog(self, context: list[int]) -> int:
+        return 1
+
+    def skip_to_last(self, context: list[int], last: int) -> None:
+        pass
+
+    def read(self, context: list[int]) -> None:
+        pass

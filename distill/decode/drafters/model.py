@@ -17,14 +17,16 @@ class ModelDrafter:
         self._vocab = target_vocab
         self._opening = min(_OPENING, context.size // 4)
         self._skipped = 0
+        self._unmarked = True
 
     def align(self, context: list[int], settled: int) -> None:
+        self._unmarked = True
         if self._skipped and settled < self._opening + self._skipped:
             self._skip(0)
         held = self._context.tokens[0]
         start = min(settled - self._skipped, len(held))
         since = context[start + self._skipped : len(held) + self._skipped]
-        self._context.rewind(start + shared_prefix([held[start:], since]))
+        self._rewind(start + shared_prefix([held[start:], since]))
 
     def backlog(self, context: list[int]) -> int:
         unread = len(context) - self._skipped - len(self._context.tokens[0])
@@ -49,7 +51,11 @@ class ModelDrafter:
 
     def _skip(self, tokens: int) -> None:
         self._skipped = tokens
-        self._context.rewind(self._opening)
+        self._rewind(self._opening)
+
+    def _rewind(self, length: int) -> None:
+        """A recurrent model may go further back, and read the rest with its next tokens."""
+        self._context.rewind(self._context.resume_point(length))
 
     def logits(self, context: list[int], outputs: int) -> np.ndarray:
         """Gives logits after each of the last `outputs`, cut to the target's vocabulary."""
@@ -57,8 +63,11 @@ class ModelDrafter:
         own = self._context.vocab_size
         if len(context) - self._skipped > size:
             self._skip(len(context) - size * 3 // 4)
-        self._context.rewind(len(context) - self._skipped - outputs)
+        self._rewind(len(context) - self._skipped - outputs)
         held = len(self._context.tokens[0])
         unread = context[held : self._opening] + context[max(held, self._opening) + self._skipped :]
         logits = self._context.feed([token if 0 <= token < own else 0 for token in unread], outputs)
+        if self._unmarked:  # Whatever comes after this is a guess, and may be taken back.
+            self._context.mark()
+            self._unmarked = False
         return logits[:, : self._vocab]

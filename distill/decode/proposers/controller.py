@@ -12,6 +12,7 @@ from time import perf_counter
 
 from distill.decode.cost import LARGEST_BATCH, Costs
 from distill.decode.drafters import NeuralDrafter
+from distill.decode.drafters.block import BlockDrafter
 from distill.decode.drafters.lookup import LookupDrafter
 from distill.decode.proposers import Proposer
 from distill.decode.proposers.acceptance import AcceptanceModel
@@ -43,6 +44,7 @@ class Controller(Proposer):
         self.stats = DraftStats()
         self._lookup = lookup
         self._model = model
+        self._in_blocks = isinstance(model, BlockDrafter)
         self.branches = branches
         self._acceptance = cache(lambda greedy, drawn: AcceptanceModel(drawn))
         self._tokens_per_step = 1.0
@@ -79,6 +81,7 @@ class Controller(Proposer):
             chances = {match.token: acceptance.of_match(tip, match)} if match else {}
             if model and (copied := sum(chances.values())) < _SURE:
                 forced = self.stats.on_trial and tip is root
+                forced |= self._in_blocks and not model.backlog(context)
                 if forced or self._gain(drafted, tip, copied, deepest - tip.depth) > 0:
                     chances = self._ask(model, context, sampler, acceptance, tip, chances)
                     drawn = tip.depth if tip.draw else drawn
@@ -148,7 +151,7 @@ class Controller(Proposer):
             for passes, chance in enumerate([first, *[accuracy] * (min(depth, _LOOKAHEAD) - 1)], 1):
                 second = (1 - chance) * accuracy * _RUNNER_UP * self.branches
                 chances += (reach * chance, reach * second)
-                best = max(best, self._worth(chances) - passes * price)
+                best = max(best, self._worth(chances) - (1 if self._in_blocks else passes) * price)
                 reach *= chance
             gain += (best - without) / 2
         return gain
@@ -185,8 +188,9 @@ class Controller(Proposer):
         began = perf_counter()
         backlog = model.backlog(context)
         guess = model.guess(context, sampler)
-        self.costs.timed_draft(backlog, perf_counter() - began)
-        self._passes += 1
+        if backlog:
+            self.costs.timed_draft(backlog, perf_counter() - began)
+            self._passes += 1
         first = guess.token if guess else None
         node.observers.append(lambda token: self.stats.judge(token == first))
         if not guess:

@@ -48,18 +48,18 @@ class Workspace:
     """Holds what one context needs to run on the kernel, and must outlive its last batch."""
 
     def __init__(self, store: Store, threads: int) -> None:
-        self._store = store
+        self.store = store
         self._handle = _require(store.library.open_workspace(store.handle, threads))
         weakref.finalize(self, store.library.close_workspace, self._handle).atexit = False
 
     def attach(self, params: llama_cpp.llama_context_params) -> None:
         callback = llama_cpp.ggml_backend_sched_eval_callback
-        params.cb_eval = ctypes.cast(self._store.library.take_over, callback)
+        params.cb_eval = ctypes.cast(self.store.library.take_over, callback)
         params.cb_eval_user_data = ctypes.c_void_p(self._handle)
 
     def take_over(self, node: Any) -> None:
         """Puts one node of a graph of our own on the kernel."""
-        self._store.library.take_over(node, True, self._handle)
+        self.store.library.take_over(node, True, self._handle)
 
 
 _stores: "weakref.WeakValueDictionary[object, Store]" = weakref.WeakValueDictionary()

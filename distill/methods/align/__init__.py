@@ -12,6 +12,7 @@ from distill.methods.method import (
     Materials,
     Method,
     Untrained,
+    donor_agreement,
     sibling_agreement,
 )
 from distill.models.weights import Weights
@@ -33,8 +34,10 @@ class Align(Method):
         return "--method align keeps the student's size. Drop --size." if size else None
 
     def candidates(self, request: DraftRequest) -> list[Candidate]:
-        if request.size or not (source := request.student or request.sibling):
+        if request.size:
             return []
+        if not (source := request.student or request.sibling):
+            return [Candidate(Donor(), donor.shape, donor) for donor in request.donors]
         if request.student and _is_foreign(source, request):
             return [Candidate(Heal(), source.shape, source)]
         # The upper half of the layers aligns as well as all of them, in two thirds of the time.
@@ -42,7 +45,7 @@ class Align(Method):
 
     def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
         """A short run adds nothing to a sibling's agreement."""
-        return sibling_agreement(teacher, candidate.shape)
+        return candidate.agreement or sibling_agreement(teacher, candidate.shape)
 
     def initialise(self, candidate: Candidate, materials: Materials) -> Untrained:
         source = candidate.source
@@ -56,6 +59,13 @@ class Heal(Align):
 
     def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
         return min(0.48 + 0.02 * text, 0.7)
+
+
+class Donor(Heal):
+    """The run can always fall back on the donor in its own tokens, so it does no worse."""
+
+    def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
+        return candidate.agreement or donor_agreement(teacher, candidate.shape)
 
 
 def _is_foreign(student: Weights, request: DraftRequest) -> bool:

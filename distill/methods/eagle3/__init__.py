@@ -5,16 +5,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from distill.families.family import Config
+from distill.decode.drafters.pairs import PairDrafter
+from distill.families.family import Config, Family
 from distill.families.shape import HeadShape, Shape
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import Context, Model
+from distill.llamacpp.architectures import LAYER_INPUTS
 from distill.llamacpp.eagle3 import Eagle3Context, target_mismatches
-from distill.methods.eagle3.drafter import Eagle3Drafter
+from distill.llamacpp.states import Outline
 from distill.methods.eagle3.layout import FAMILY, shape_for
+from distill.methods.eagle3.published import is_ours, published_family
 from distill.methods.head import Draft, HeadMethod
 from distill.methods.method import Candidate, DraftRequest, Materials
-from distill.models.weights import Read, Weights
+from distill.models.weights import Read, Weights, head_config
 from distill.train.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -35,10 +38,14 @@ class Eagle3(HeadMethod):
         """The authors' own heads call themselves plain llamas."""
         return config.get("model_type") == "llama" or "Eagle3" in str(config.get("architectures"))
 
+    def family_of(self, folder: Path, target: Outline | None) -> Family:
+        ours = is_ours(head_config(folder) or {}) and (folder / "tokenizer.json").exists()
+        return FAMILY if ours else published_family(folder, target)
+
     def obstacle(self, request: DraftRequest) -> str | None:
         if obstacle := super().obstacle(request):
             return obstacle
-        if not request.teacher.family.capabilities.layer_inputs:
+        if request.teacher.family.name not in LAYER_INPUTS:
             return f"llama.cpp does not give a {request.teacher.family.name} model's hidden states"
         return None
 
@@ -61,9 +68,9 @@ class Eagle3(HeadMethod):
     def load(self, path: Path, gpu_layers: int) -> Model:
         return Model(path, gpu_layers=gpu_layers)
 
-    def drafter(self, draft: Draft, target: Context, threads: int) -> Eagle3Drafter:
+    def drafter(self, draft: Draft, target: Context, threads: int) -> PairDrafter:
         assert isinstance(draft, Model)
-        return Eagle3Drafter(Eagle3Context(draft, target, threads), target)
+        return PairDrafter(Eagle3Context(draft, target, threads))
 
-    def mismatches(self, head: GGUFFile, architecture: str, width: int, depth: int) -> list[str]:
-        return target_mismatches(head, architecture, width, depth)
+    def mismatches(self, head: GGUFFile, target: Outline) -> list[str]:
+        return target_mismatches(head, target)

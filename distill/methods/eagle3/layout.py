@@ -1,5 +1,7 @@
 """An EAGLE-3 head has the shape and the tensor names of one Llama block, with a few additions."""
 
+from dataclasses import dataclass
+
 from gguf import GGUFValue, GGUFValueType
 
 from distill.families import llama
@@ -7,12 +9,16 @@ from distill.families.family import Capabilities, Config, Family, Stored, module
 from distill.families.shape import HeadShape, Shape
 from distill.formats.gguf_file import Dims, Metadata
 from distill.methods.head import draft_vocab
-from distill.util.errors import DistillError
 
 _HEAD_SIZE = 64
 
 
+@dataclass(frozen=True, kw_only=True)
 class Eagle3Shape(HeadShape):
+    norm_before_residual: bool = True
+    norm_before_fc: bool = True
+    borrowed: tuple[str, ...] = ()  # It uses the target's own tables for these.
+
     def block_tensors(self) -> dict[str, Dims]:
         """Attention reads the token's embedding beside the state."""
         tensors = super().block_tensors() | {"state_norm.weight": (self.hidden,)}
@@ -21,11 +27,13 @@ class Eagle3Shape(HeadShape):
         }
 
     def outer_tensors(self) -> dict[str, Dims]:
-        return super().outer_tensors() | {
+        tensors = super().outer_tensors() | {
             "fc_norm.weight": (self.features,),
             "fc.weight": (self.hidden, self.features),
             "head.weight": (self.draft_vocab, self.hidden),
         }
+        absent = self.borrowed + (() if self.norm_before_fc else ("fc_norm.weight",))
+        return {name: dims for name, dims in tensors.items() if name not in absent}
 
     def metadata(self) -> Metadata:
         """Gives its GGUF keys beyond those that every family has."""
@@ -33,8 +41,8 @@ class Eagle3Shape(HeadShape):
         return {
             "eagle3.target_layers": layers,
             "eagle3.target_hidden_size": GGUFValue(self.target_hidden, GGUFValueType.UINT32),
-            "eagle3.norm_before_residual": GGUFValue(True, GGUFValueType.BOOL),
-            "eagle3.norm_before_fc": GGUFValue(True, GGUFValueType.BOOL),
+            "eagle3.norm_before_residual": GGUFValue(self.norm_before_residual, GGUFValueType.BOOL),
+            "eagle3.norm_before_fc": GGUFValue(self.norm_before_fc, GGUFValueType.BOOL),
         }
 
 
@@ -64,11 +72,6 @@ def shape_for(teacher: Shape) -> Eagle3Shape:
 
 
 def _read_config(config: Config) -> Shape:
-    if not (config.get("norm_before_residual") and config.get("norm_before_fc")):
-        raise DistillError(
-            "it is an EAGLE-3 head of another layout than ours. Convert it with llama.cpp's "
-            "convert_hf_to_gguf.py --target-model-dir, and give the GGUF."
-        )
     return Eagle3Shape(
         **vars(llama.read_config(config)),
         target_hidden=config["target_hidden_size"],
@@ -89,7 +92,7 @@ def _write_config(shape: Shape) -> Config:
     }
 
 
-_HF_MODULES = [
+HF_MODULES = [
     module("embed_tokens", "embed"),
     module("input_norm", "fc_norm"),
     module("fc", "fc"),
@@ -105,7 +108,7 @@ _HF_MODULES = [
 
 def _gguf_modules(shape: Shape) -> list[Stored]:
     return [
-        *llama.LLAMA.gguf_modules(shape),
+        *llama.gguf_modules(shape),
         module("enc.output_norm", "fc_norm"),
         module("fc", "fc"),
         module("blk.{}.attn_norm_2", "state_norm"),
@@ -117,7 +120,7 @@ FAMILY = Family(
     model_types=(),
     read_config=_read_config,
     write_config=_write_config,
-    hf_modules=lambda shape: _HF_MODULES,
+    hf_modules=lambda shape: HF_MODULES,
     gguf_modules=_gguf_modules,
     capabilities=Capabilities(),
     free_heads=True,

@@ -31,7 +31,7 @@ class Medusa(HeadMethod):
     recipe = Recipe(1.5e-3)
     generate_until = 0.65
     passes = 3
-    automatic = False
+    falls_back = False
 
     def shape(self, teacher: Shape) -> HeadShape:
         return shape_for(teacher)

@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from distill.decode.drafters import Stateless
 from distill.decode.sampling import Guess, Sampler
 from distill.llamacpp import Context
 from distill.methods.medusa.heads import MedusaHeads
 
 
-class MedusaDrafter:
+class MedusaDrafter(Stateless):
     """`target` must hold a prefix of every context given."""
 
     def __init__(self, heads: MedusaHeads, target: Context) -> None:
@@ -15,18 +16,6 @@ class MedusaDrafter:
         self._target = target
         self._layers = [target.states.final]
         target.states.watch(self._layers)
-
-    def align(self, context: list[int], settled: int) -> None:
-        pass
-
-    def backlog(self, context: list[int]) -> int:
-        return 1
-
-    def skip_to_last(self, context: list[int], last: int) -> None:
-        pass
-
-    def read(self, context: list[int]) -> None:
-        pass
 
     def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
         logits = self._logits(context, len(context))

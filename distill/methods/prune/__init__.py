@@ -52,9 +52,13 @@ class Prune(Method):
             return Candidate(self, shape, source)
 
         teacher = request.teacher
+        if teacher.opaque and not request.student:
+            if request.size or request.method == self.name:
+                raise DistillError(teacher.opaque)
+            return []
         if request.size or request.method == self.name:
             return [cut(request.student or teacher, request.size or _USUAL_SIZE)]
-        if request.student or teacher.opaque:
+        if request.student:
             return []
         found = []
         for source, size in ((teacher, _USUAL_SIZE), (teacher, "10%"), (request.sibling, "60%")):

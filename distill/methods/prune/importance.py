@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distill.compute.block import Block, load_block, load_head, normalise
+from distill.compute.block import Attend, Block, load_block, load_head, normalise
 from distill.compute.linear import differentiable_linear
 from distill.methods.prune.trace import Chunk, Trace
 
@@ -21,7 +21,7 @@ class Importance:
 
     layers: Tensor  # [layers]
     heads: Tensor  # [layers, heads]
-    neurons: Tensor  # [layers, ffn]
+    neurons: Tensor  # [layers, ffn], or [layers, experts, ffn]
 
 
 def measure(trace: Trace, done: Callable[[float], None]) -> Importance:
@@ -32,25 +32,32 @@ def measure(trace: Trace, done: Callable[[float], None]) -> Importance:
     gradients = _loss_gradients(trace, chunks)
     layers = torch.zeros(shape.layers)
     heads = torch.zeros(shape.layers, shape.heads)
-    neurons = torch.zeros(shape.layers, shape.ffn)
+    neurons = torch.zeros(shape.layers, *filter(None, (shape.experts, shape.ffn)))
     for layer in reversed(range(shape.layers)):
         block = Block(shape, load_block(trace.teacher, layer, trace.device), differentiable_linear)
         for index, chunk in enumerate(chunks):
             x = trace.entering(layer, chunk)
-            gradients[index], *effects = _backwards(block, x, chunk, gradients[index])
+            attend = chunk.attend.at(layer)
+            gradients[index], *effects = _backwards(block, x, attend, gradients[index])
             for total, effect in zip((layers, heads, neurons), effects, strict=True):
-                total[layer] += effect.square().sum(0).cpu()
+                total[layer] += effect.cpu()
         del block  # before the next is read
         done(1 - layer / shape.layers)
     return Importance(layers / layers.sum(), heads, neurons)
 
 
-def _backwards(block: Block, x: Tensor, chunk: Chunk, gradient: Tensor) -> tuple[Tensor, ...]:
-    """Gives the gradient at `x`, then the effects of the block, its heads and its neurons."""
-    heads, _, neurons, y = block(x.requires_grad_(), chunk.attend)
+def _backwards(block: Block, x: Tensor, attend: Attend, gradient: Tensor) -> tuple[Tensor, ...]:
+    """Gives the gradient at `x`, then the squared effects of the block, its heads and neurons."""
+    heads, _, neurons, y, routing = block(x.requires_grad_(), attend)
     by_input, by_head, by_neuron = torch.autograd.grad(y, (x, heads, neurons), gradient)
     per_head = _effect(heads, by_head).unflatten(1, (block.shape.heads, -1)).sum(2)
-    return by_input, _effect(y - x, gradient).sum(1), per_head, _effect(neurons, by_neuron)
+    whole = _effect(y - x, gradient).sum(1)
+    squares = _effect(neurons, by_neuron).square()
+    if routing:
+        per_neuron = torch.stack([rows.sum(0) for rows in squares.split(routing.counts)])
+    else:
+        per_neuron = squares.sum(0)
+    return by_input, whole.square().sum(0), per_head.square().sum(0), per_neuron
 
 
 def _effect(output: Tensor, gradient: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ def pruning_work(teacher: Shape, student: Shape, tokens: int) -> Work:
         gpu_memory=memory,
         tokens=tokens,
         weights_read=3 * teacher.parameters,
-        flops=2 * teacher.layers * teacher.block_parameters * (tokens + 2 * judged),
+        flops=2 * (teacher.active_parameters - teacher.outer_parameters) * (tokens + 2 * judged),
         exact_flops=4 * judged * teacher.vocab * teacher.hidden + _repair(teacher, student, tokens),
     )
 
@@ -27,11 +27,18 @@ def calibration_tokens(written: int, student: Shape) -> int:
 
 def _memory(teacher: Shape, student: Shape, tokens: int) -> int:
     """Gives the largest of its steps: a block at work, the head, the basis, and the widest fit."""
-    block = 4 * teacher.block_parameters + 2048 * 16 * (teacher.ffn + teacher.hidden)
+    block = 4 * teacher.block_parameters + 2048 * 16 * _used(teacher) * (
+        teacher.ffn + teacher.hidden
+    )
     head = (4 * teacher.hidden + 256 * 16 + 4 * student.hidden) * teacher.vocab
     basis = 20 * teacher.hidden**2
     fit = 20 * student.ffn * (student.ffn + 2 * student.hidden)
-    return max(block, head, basis, fit + 12 * tokens * student.hidden)
+    routed = 4 * tokens * student.used_experts * student.ffn
+    return max(block, head, basis, fit + routed + 12 * tokens * student.hidden)
+
+
+def _used(shape: Shape) -> int:
+    return max(shape.used_experts, 1)
 
 
 def _disk(teacher: Shape, student: Shape, tokens: int) -> int:
@@ -46,8 +53,8 @@ def _repair(teacher: Shape, student: Shape, tokens: int) -> float:
     narrow = student.hidden
     heads = student.heads * student.head_size
     rows = heads + 2 * student.kv_heads * student.head_size + (1 + student.gated) * student.ffn
-    units = heads + student.ffn
-    squares = 2 * narrow**2 + heads**2 + student.ffn**2
+    units = heads + _used(student) * student.ffn
+    squares = 2 * narrow**2 + heads**2 + _used(student) * student.ffn**2
     by_token = rows * (wide + 3 * narrow) + squares + 2 * narrow * (units + wide)
     solving = student.ffn**3 / 3 + 3 * squares * narrow + wide * narrow * (rows + units)
     basis = 10 * wide**3 * (narrow < wide) + 2 * teacher.outer_parameters * narrow

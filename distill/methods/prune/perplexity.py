@@ -19,7 +19,7 @@ def perplexity(model: Weights, samples: list[Sample], device: torch.device) -> f
     del tables
     for layer in range(model.shape.layers):
         block = Block(model.shape, load_block(model, layer, device))
-        states = [block(x, chunk.attend).output for x, chunk in zip(states, chunks, strict=True)]
+        states = [block(x, c.attend.at(layer)).output for x, c in zip(states, chunks, strict=True)]
         del block
     x = torch.cat(states)
     tokens = torch.cat([chunk.tokens for chunk in chunks])

@@ -26,6 +26,7 @@ from distill.compute.block import (
 from distill.compute.disk_tensors import DiskTensors
 from distill.compute.fitting import ridge
 from distill.families.shape import Shape
+from distill.methods.prune.experts import repair_experts
 from distill.methods.prune.selection import Selection
 from distill.methods.prune.trace import Chunk, Trace
 
@@ -56,28 +57,31 @@ class Repair:
     @torch.no_grad()
     def build(self, selections: list[Selection], done: Callable[[float], None]) -> None:
         for number, selection in enumerate(selections):
-            for name, tensor in self._layer(selection).items():
+            for name, tensor in self._layer(number, selection).items():
                 self._tensors[f"{number}.{name}"] = tensor
             done((number + 1) / len(selections))
         self.divisors.append(self._divisor())
         self._final_norm()
 
-    def _layer(self, selection: Selection) -> Tensors:
+    def _layer(self, number: int, selection: Selection) -> Tensors:
         made: Tensors = {}
         entering = self._x
         self.divisors.append(self._divisor())
         normed = self._norm("attn_norm", entering, made)
-        self._attention(selection, normed, made)
+        self._attention(number, selection, normed, made)
         if not self._student.shared_norm:
             normed = self._norm("ffn_norm", ffn_input(self._student, entering, self._x), made)
-        self._ffn(selection, normed, made)
+        if self._student.experts:
+            self._x = repair_experts(self._trace, self._basis, selection, self._x, normed, made)
+        else:
+            self._ffn(selection, normed, made)
         return made
 
     def _divisor(self) -> float:
         energies = torch.cat([x.square().mean(1) for x in self._x])
         return float(energies.median() + self._student.norm_eps) ** 0.5
 
-    def _attention(self, selection: Selection, normed: ByChunk, made: Tensors) -> None:
+    def _attention(self, number: int, selection: Selection, normed: ByChunk, made: Tensors) -> None:
         teacher = self._teacher
         size = self._teacher.head_size
 
@@ -96,7 +100,7 @@ class Repair:
         shape = replace(self._student, heads=kv_heads * self._student.group, kv_heads=kv_heads)
 
         def heads(chunk: Chunk) -> Tensor:
-            return head_outputs(qkv(chunk), shape, made, chunk.attend)
+            return head_outputs(qkv(chunk), shape, made, chunk.attend.at(number))
 
         self._write("o", picks, heads, partial(self._trace.attended, last), made)
 
@@ -156,27 +160,52 @@ class Repair:
 
     def _write(self, name: str, picks: Picks, units: ByChunk, goal: ByChunk, made: Tensors) -> None:
         """Fits a matrix that takes the stream to `goal`, whose direction is all that norms read."""
+        if self._student.post_norms:
+            return self._write_normed(name, picks, units, goal, made)
         chunks = self._trace.chunks
         ones = int(name in self._student.biased)
 
         def inherited(layer: int) -> Tensor:
             whole = load_block(self._trace.teacher, layer, self._trace.device)[f"{name}.weight"]
-            return self._basis.T @ whole[:, next(iter(picks[layer].values()))]
+            return whole[:, next(iter(picks[layer].values()))]
+
+        prior = torch.cat([self._basis.T @ inherited(layer) for layer in picks], 1)
 
         def inputs(chunk: Chunk) -> Tensor:
             return functional.pad(units(chunk), (0, ones), value=1)
 
-        def batches() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-            for chunk, x in zip(chunks, self._x, strict=True):
-                wanted = goal(chunk)
-                weights = chunk.weights / wanted.square().sum(1).clamp_min(1e-12)
-                yield inputs(chunk), wanted @ self._basis - x, weights
-
-        fitted = ridge(batches(), functional.pad(torch.cat([*map(inherited, picks)], 1), (0, ones)))
+        fitted = ridge(self._steering(inputs, goal), functional.pad(prior, (0, ones)))
         made[f"{name}.weight"] = fitted[:, : fitted.shape[1] - ones]
         if ones:
             made[f"{name}.bias"] = fitted[:, -1]
         self._x = [x + inputs(chunk) @ fitted.T for chunk, x in zip(chunks, self._x, strict=True)]
+
+    def _write_normed(
+        self, name: str, picks: Picks, units: ByChunk, goal: ByChunk, made: Tensors
+    ) -> None:
+        """Does the same through a norm. The fit holds each token's divisor at the inherited one."""
+        ((layer, columns),) = picks.items()
+        block = load_block(self._trace.teacher, layer, self._trace.device)
+        inherited = block[f"{name}.weight"][:, next(iter(columns.values()))]
+        gain = block[f"{name}_norm.weight"]
+
+        def inputs(chunk: Chunk) -> Tensor:
+            own = units(chunk)
+            energy = (own @ inherited.T).square().mean(1, keepdim=True)
+            return own * (energy + self._student.norm_eps).rsqrt()
+
+        fitted = ridge(self._steering(inputs, goal), self._basis.T @ (gain[:, None] * inherited))
+        gain = (gain.square() @ self._basis.square()).sqrt().clamp_min(1e-6)
+        matrix = made[f"{name}.weight"] = fitted / gain[:, None]
+        made[f"{name}_norm.weight"] = gain
+        self._x = [
+            x + normalise(units(chunk) @ matrix.T, self._student, made, f"{name}_norm")
+            for chunk, x in zip(self._trace.chunks, self._x, strict=True)
+        ]
+
+    def _steering(self, inputs: ByChunk, goal: ByChunk) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        for chunk, x in zip(self._trace.chunks, self._x, strict=True):
+            yield inputs(chunk), *chunk.steering(x, goal(chunk), self._basis)
 
     def _final_norm(self) -> None:
         """Fits each channel's gain, and bias, by regression on the teacher's normed state."""

@@ -16,7 +16,7 @@ class Selection:
 
     span: range
     heads: dict[int, Tensor]  # by teacher layer: [kv heads, group] query heads
-    neurons: dict[int, Tensor]  # by teacher layer
+    neurons: dict[int, Tensor]  # by teacher layer: [ffn], or [experts, ffn]
 
 
 def select(
@@ -34,19 +34,26 @@ def select(
     neurons = importance.neurons.topk(student.ffn)
 
     @cache
-    def best_in(start: int, end: int, kv_heads: int) -> tuple[float, Selection]:
+    def best_in(start: int, end: int, kv_heads: int, is_global: bool) -> tuple[float, Selection]:
         span = range(start, end)
+        # A layer's number decides how it sees positions, and heads of the other kind are of no use.
+        alike = torch.tensor([teacher.is_global(n) == is_global for n in range(teacher.layers)])
+        useful = groups * alike[:, None]
         head_span = span
         if teacher.qk_norm:  # one gain serves all heads of a layer, so they can't be mixed
-            layer = start + int(groups[start:end].topk(kv_heads).values.sum(1).argmax())
+            layer = start + int(useful[start:end].topk(kv_heads).values.sum(1).argmax())
             head_span = range(layer, layer + 1)
-        head_score, kept_groups = _top(groups, head_span, kv_heads)
-        neuron_score, ranks = _top(neurons.values, span, student.ffn)
-        return head_score + neuron_score, Selection(
-            span,
-            {layer: members[layer, kept] for layer, kept in kept_groups.items()},
-            {layer: neurons.indices[layer, kept].sort().values for layer, kept in ranks.items()},
-        )
+        head_score, kept_groups = _top(useful, head_span, kv_heads)
+        heads = {layer: members[layer, kept] for layer, kept in kept_groups.items()}
+        neuron_score, kept_neurons = neurons_in(span)
+        return head_score + neuron_score, Selection(span, heads, kept_neurons)
+
+    def neurons_in(span: range) -> tuple[float, dict[int, Tensor]]:
+        if teacher.experts or teacher.post_norms:  # A router or a norm serves one layer's FFN.
+            layer = max(span, key=lambda layer: float(neurons.values[layer].sum()))
+            return float(neurons.values[layer].sum()), {layer: neurons.indices[layer].sort().values}
+        score, ranks = _top(neurons.values, span, student.ffn)
+        return score, {n: neurons.indices[n, kept].sort().values for n, kept in ranks.items()}
 
     longest = 2 * -(-teacher.layers // student.layers)
     # By how many teacher layers they cover: the best score and selections for the layers so far.
@@ -56,7 +63,7 @@ def select(
         extended: dict[int, tuple[float, list[Selection]]] = {}
         for start, (score, selections) in best.items():
             for end in range(start + 1, min(start + longest, teacher.layers) + 1):
-                gain, selection = best_in(start, end, kv_heads)
+                gain, selection = best_in(start, end, kv_heads, student.is_global(number))
                 if end not in extended or score + gain > extended[end][0]:
                     extended[end] = score + gain, [*selections, selection]
         best = extended

@@ -30,6 +30,10 @@ class Chunk:
     weights: Tensor  # how much each token counts
     attend: PackedAttention
 
+    def steering(self, x: Tensor, goal: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives the step from a student's stream to the teacher's, and each token's weight."""
+        return goal @ basis - x, self.weights / goal.square().sum(1).clamp_min(1e-12)
+
 
 def chunks_of(samples: list[Sample], shape: Shape, device: torch.device) -> Iterator[Chunk]:
     # The template's opening is the same in every sample, and would count too much.
@@ -82,7 +86,7 @@ class Trace:
         tensors = load_block(self.teacher, layer, self.device)
         block = Block(shape, tensors, fastest_linear(self.device))
         for chunk in self.chunks:
-            activations = block(self.entering(layer, chunk), chunk.attend)
+            activations = block(self.entering(layer, chunk), chunk.attend.at(layer))
             self._save(f"{layer}-attended", chunk, activations.attended)
             self._save(f"{layer + 1}", chunk, activations.output)
             del activations  # A wide teacher's neurons take much memory.

@@ -1,28 +1,25 @@
-"""Drafts with an EAGLE-3 head, which goes on from the target's hidden states."""
+"""Drafts with an EAGLE-3 or multi-token head, which goes on from the target's hidden states."""
 
 import numpy as np
 
 from distill.decode.sampling import Guess, Sampler
-from distill.llamacpp import Context
-from distill.llamacpp.eagle3 import Eagle3Context
+from distill.llamacpp.head import PairContext
 from distill.util.tokens import shared_prefix
 
 _CHUNK = 128  # positions read at once; llama.cpp makes a row of logits for each, wanted or not
 
 
-class Eagle3Drafter:
+class PairDrafter:
     """Pair p is token p + 1 with the target's state at p, and gives a guess at token p + 2.
 
     Where the target has not been yet, the head's own last state stands in for the target's.
-    `target` must hold a prefix of every context given.
+    The target must hold a prefix of every context given.
     """
 
-    def __init__(self, head: Eagle3Context, target: Context) -> None:
+    def __init__(self, head: PairContext) -> None:
         self._head = head
-        self._target = target
-        self._layers = head.model.setting("target_layers")
-        target.states.watch(self._layers)
-        self._first = 0  # pair that it holds
+        self._target = head.target
+        self._first = head.first_pair  # pair that it holds
         self._text: list[int] = []  # the context, as far as its pairs have the target's states
         self._state: np.ndarray | None = None
 
@@ -49,13 +46,14 @@ class Eagle3Drafter:
         if self._state is None or self._end >= len(context) - 1:
             self._keep(known - 1)
         if self._end < known:
-            self._ground(context, known - 1 if known - self._end > _CHUNK else 0, wanted=False)
+            if known - self._end > _CHUNK:
+                self._ground(context, known - 1, wanted=False)
             logits = self._ground(context, known, wanted=True)
             self._state = self._head.own_states(len(logits))[-1:]
         while self._end < len(context) - 1:
             assert self._state is not None
-            logits = self._head.feed_pairs(self._next(context, 1), self._state, wanted=True)
-            self._state = self._head.own_states(1)
+            logits = self._head.feed_guess(self._next(context, 1)[0], self._state)
+            self._state = self._head.own_states(len(logits))[-1:]
         return sampler.guess(logits[-1, : self._target.vocab_size])
 
     def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
@@ -86,9 +84,8 @@ class Eagle3Drafter:
         """Reads pairs up to `end` with the target's states. Gives the last chunk's logits."""
         logits = np.empty((0, 0))
         for start in range(self._end, end, _CHUNK):
-            features = self._target.states.at(self._layers, start, min(start + _CHUNK, end))
-            tokens = self._next(context, len(features))
-            logits = self._head.feed_pairs(tokens, self._head.fuse(features), wanted=wanted)
+            states = self._head.target_states(start, min(start + _CHUNK, end))
+            logits = self._head.feed_pairs(self._next(context, len(states)), states, wanted=wanted)
             self._text += context[len(self._text) : self._end + 1]
             self._state = None
         return logits
@@ -98,7 +95,7 @@ class Eagle3Drafter:
         pairs = min(pairs, len(self._text) - 1)
         self._state = None
         if pairs <= self._first:
-            self._restart([], self._first if pairs == self._first else 0)
+            self._restart([], self._first if pairs == self._first else self._head.first_pair)
         else:
             self._head.rewind(pairs - self._first)
             del self._text[pairs + 1 :]
@@ -109,6 +106,7 @@ class Eagle3Drafter:
 
     def _restart(self, context: list[int], first: int) -> None:
         self._head.rewind(0)
-        self._first = max(first, 0)
+        self._first = max(first, self._head.first_pair)
         self._state = None
-        self._text = (context or self._text)[: self._first + 1 if self._first else 0]
+        skips = self._first > self._head.first_pair
+        self._text = (context or self._text)[: self._first + 1 if skips else 0]

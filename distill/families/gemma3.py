@@ -1,0 +1,142 @@
+"""Gemma 3 has norms on both sides of attention and the FFN, and mostly local attention.
+
+Of a model that also sees, only the language model is read.
+"""
+
+from dataclasses import replace
+
+from distill.families import llama
+from distill.families.family import Capabilities, Config, Family, Stored, module, scaled
+from distill.families.qwen3 import QWEN3
+from distill.families.rope import read_rope
+from distill.families.shape import Shape
+from distill.util.errors import Unsupported
+
+_QUERY = "query_pre_attn_scalar"
+_LARGEST_DEPTH = 62  # llama.cpp knows the 27B, which scales its queries otherwise, by this.
+_TRAITS: Config = {"qk_norm": True, "post_norms": True, "gelu_gate": True}
+# Published configs leave out whatever has transformers' default value.
+_DEFAULTS: Config = {
+    "vocab_size": 262_208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+    "tie_word_embeddings": True,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "hidden_activation": "gelu_pytorch_tanh",
+    _QUERY: 256,
+}
+_UNSUPPORTED = (
+    *("final_logit_softcapping", "attn_logit_softcapping"),
+    *("attention_bias", "use_bidirectional_attention"),
+)
+
+
+def _read_config(config: Config) -> Shape:
+    config = _DEFAULTS | config.get("text_config", config)
+    if any(map(config.get, _UNSUPPORTED)) or "gelu" not in config["hidden_activation"]:
+        raise Unsupported("Gemma 3 with soft caps, biases or another activation can't be read.")
+    ropes = config.get("rope_parameters") or {}
+    local = {
+        "rope_theta": config["rope_local_base_freq"],
+        "rope_parameters": ropes.get("sliding_attention"),
+    }
+    plain = {"hidden_act": "silu", "rope_parameters": ropes.get("full_attention")}
+    kinds = config.get("layer_types")
+    every = config["sliding_window_pattern"]
+    return replace(
+        llama.read_config(config | plain),
+        global_every=_period([kind == "sliding_attention" for kind in kinds]) if kinds else every,
+        local_rope=read_rope(local),
+        window=config["sliding_window"],
+        multipliers={_QUERY: config[_QUERY]},
+        **_TRAITS,
+    )
+
+
+def _period(is_local: list[bool]) -> int:
+    every = is_local.index(False) + 1 if False in is_local else max(len(is_local) + 1, 6)
+    if is_local != [(layer + 1) % every != 0 for layer in range(len(is_local))]:
+        raise Unsupported("its global layers are unevenly spaced, so it can't be read.")
+    return every
+
+
+def _write_config(shape: Shape) -> Config:
+    kinds = ["sliding_attention", "full_attention"]
+    return llama.write_config(shape, "gemma3_text") | {
+        "architectures": ["Gemma3ForCausalLM"],
+        "rope_local_base_freq": shape.local_rope["rope_theta"],
+        "sliding_window": shape.window,
+        "layer_types": [kinds[shape.is_global(layer)] for layer in range(shape.layers)],
+        **shape.multipliers,
+    }
+
+
+def _read_keys(keys: Config) -> Config:
+    if keys.get("final_logit_softcapping") or not keys.get("attention.sliding_window"):
+        raise Unsupported("Gemma 3 with a soft cap or without windows can't be cut.")
+    pattern = keys.get("attention.sliding_window_pattern", 6)
+    return {
+        "global_every": _period(pattern) if isinstance(pattern, list) else pattern,
+        "local_rope": read_rope({"rope_theta": keys.get("rope.freq_base_swa")}),
+        "window": keys["attention.sliding_window"],
+        "multipliers": {_QUERY: keys["attention.key_length"]},
+    }
+
+
+def _write_keys(shape: Shape) -> Config:
+    return {
+        "attention.sliding_window": shape.window,
+        "attention.sliding_window_pattern": shape.global_every,
+        "rope.freq_base_swa": shape.local_rope["rope_theta"],
+    }
+
+
+def _multiplied(modules: list[Stored], shape: Shape, query_scalar: float) -> list[Stored]:
+    embedding = shape.hidden**0.5
+    query = (shape.head_size / query_scalar) ** 0.5
+    return scaled(modules, embed=embedding, q_norm=query, norm=1 / embedding if shape.tied else 1)
+
+
+def _hf_modules(shape: Shape) -> list[Stored]:
+    """transformers stores each gain less one."""
+    modules = [
+        *(stored for stored in QWEN3.hf_modules(shape) if stored.parts != ("ffn_norm",)),
+        module("model.layers.{}.post_attention_layernorm", "o_norm"),
+        module("model.layers.{}.pre_feedforward_layernorm", "ffn_norm"),
+        module("model.layers.{}.post_feedforward_layernorm", "down_norm"),
+    ]
+    shifted = [replace(stored, shift=int("norm" in stored.parts[0])) for stored in modules]
+    return _multiplied(shifted, shape, shape.multipliers[_QUERY])
+
+
+def _gguf_modules(shape: Shape) -> list[Stored]:
+    modules = [
+        *QWEN3.gguf_modules(shape),
+        module("blk.{}.post_attention_norm", "o_norm"),
+        module("blk.{}.post_ffw_norm", "down_norm"),
+    ]
+    largest = shape.layers == _LARGEST_DEPTH
+    return _multiplied(modules, shape, shape.hidden // shape.heads if largest else shape.head_size)
+
+
+GEMMA3 = Family(
+    name="gemma3",
+    model_types=("gemma3", "gemma3_text"),
+    read_config=_read_config,
+    write_config=_write_config,
+    hf_modules=_hf_modules,
+    gguf_modules=_gguf_modules,
+    capabilities=Capabilities(),
+    traits=_TRAITS,
+    free_heads=True,
+    read_keys=_read_keys,
+    write_keys=_write_keys,
+)

@@ -1,0 +1,52 @@
+"""Reads the folders of SpecForge and speculators, which leave some things to the target."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from distill.families import llama
+from distill.families.family import Config, Family
+from distill.families.shape import Shape
+from distill.formats.safetensors_file import map_shards
+from distill.llamacpp.states import Outline
+from distill.methods.eagle3.layout import FAMILY, HF_MODULES, Eagle3Shape
+from distill.util.errors import DistillError
+
+_LAYERS = "eagle_aux_hidden_state_layer_ids"
+_IGNORED = ("fc_norm", "norm_output")
+
+
+def is_ours(config: Config) -> bool:
+    stated = ("norm_before_residual", "norm_before_fc", "target_hidden_size", _LAYERS)
+    return all(map(config.get, stated)) and "transformer_layer_config" not in config
+
+
+def published_family(folder: Path, target: Outline | None) -> Family:
+    if not target:
+        raise DistillError(f"{folder} is a head that depends on its target. Add --match TARGET.")
+    names = map_shards(folder).keys()
+    block = "midlayer" if any(name.startswith("midlayer.") for name in names) else "layers.0"
+    tables = {"embed_tokens.weight": "embed.weight", "lm_head.weight": "head.weight"}
+
+    def read_config(config: Config) -> Shape:
+        config = (
+            config | config.get("eagle_config", {}) | config.get("transformer_layer_config", {})
+        )
+        if ignored := " and ".join(filter(config.get, _IGNORED)):
+            raise DistillError(f"llama.cpp can't run a head with {ignored}. Use another draft.")
+        shape = replace(llama.read_config(config), tied=False)
+        if shape.layers != 1 or shape.biased:
+            raise DistillError("llama.cpp runs only one block, without biases. Use another draft.")
+        return Eagle3Shape(
+            **vars(shape),
+            target_hidden=config.get("target_hidden_size") or shape.hidden,
+            target_layers=tuple(config.get(_LAYERS) or (2, target.depth // 2, target.depth - 3)),
+            draft_vocab=config["draft_vocab_size"] or shape.vocab,
+            norm_before_residual=bool(config.get("norm_before_residual")),
+            norm_before_fc=bool(config.get("norm_before_fc")),
+            borrowed=tuple(ours for name, ours in tables.items() if name not in names),
+        )
+
+    modules = [
+        replace(stored, name=stored.name.replace("midlayer", block)) for stored in HF_MODULES
+    ]
+    return replace(FAMILY, read_config=read_config, hf_modules=lambda shape: modules)

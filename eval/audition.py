@@ -1,0 +1,151 @@
+"""Tries drafts on a little of the target's own text, to choose among them.
+
+Its prompts are none of those that a report is measured on.
+"""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from time import monotonic
+
+import numpy as np
+
+from distill.decode.cost import expected_speedup
+from distill.decode.drafters import Drafter
+from distill.decode.sampling import Sampler
+from distill.decode.timing import ROOM, Timings, time_steps
+from distill.formats.cache import ROW, Cache, Role, Sample
+from distill.formats.gguf_file import GGUFFile
+from distill.llamacpp import Context, Model, Placement, open_context
+from distill.llamacpp.template import Template
+from distill.methods.drafting import MTP, draft_source, drafter_for, load_for
+from distill.models.weights import model_fingerprint
+from distill.util.errors import DistillError
+from distill.util.files import cache_home, digest
+from distill.util.progress import note, progress
+from distill.util.tokens import shared_prefix
+
+_ANSWER = 64  # tokens
+_SHORTEST_ANSWER = 16
+_FEWEST_PROMPTS = 4
+_SECONDS = 60  # A slow target answers fewer prompts, and more briefly.
+_ROWS = 64  # So many vocabulary-sized distributions are held at once.
+_TIMED_TEXT = 192  # tokens
+
+
+@dataclass(frozen=True)
+class Result:
+    file: GGUFFile
+    agreement: float
+    cost: float  # of a guess, in target steps
+    speedup: float
+
+
+def audition(
+    target: Path, drafts: Sequence[str], placement: Placement, thinking: bool | None
+) -> tuple[dict[str, Result], float]:
+    """Gives each draft's result, and lookup's speed-up. One that can't be loaded is left out."""
+    model = Model(target, gpu_layers=placement.gpu_layers, mtp=MTP in drafts)
+    samples = answers(model, placement.threads, thinking)
+    context = context_for(model, samples, placement.threads)
+    files: dict[str, GGUFFile] = {}
+    drafters = []
+    for name in drafts:
+        try:
+            source = draft_source(name, target)
+            draft = load_for(model, source, placement.draft_gpu_layers, placement.threads)
+            assert draft
+            drafters.append(drafter_for(context, draft, context.size, placement.threads))
+            files[name] = draft.file
+        except DistillError as error:
+            note(f"{name} is left out: {error}")
+    agreements, timings = score(context, drafters, samples)
+    results = {
+        name: Result(file, agreement, cost, expected_speedup(timings.verify, cost, agreement))
+        for (name, file), agreement, cost in zip(
+            files.items(), agreements, timings.drafts, strict=True
+        )
+    }
+    return results, expected_speedup(timings.verify, 0, 0)
+
+
+def answers(target: Model, threads: int, thinking: bool | None) -> list[Sample]:
+    """Gives the target's greedy answers, which are written once and kept in the cache."""
+    text = (files(__package__) / "audition.toml").read_text("utf-8")
+    key = digest(model_fingerprint(target.file.parts[0]), thinking, text)
+    cache = Cache(cache_home() / "auditions" / key, key)
+    cache.roll_back()
+    if not cache.shards:
+        template = Template(target, thinking)
+        room = max(target.trained_context - _ANSWER - ROOM, 1)
+        prompts = tomllib.loads(text)["prompts"]
+        encoded = [template.encode([{"role": "user", "content": p}])[-room:] for p in prompts]
+        cache.append(_write(target, encoded, threads))
+    return cache.samples()
+
+
+def context_for(target: Model, samples: list[Sample], threads: int) -> Context:
+    return open_context(target, max(map(len, samples)) + ROOM, threads)
+
+
+def score(
+    target: Context, drafters: Sequence[Drafter], samples: list[Sample]
+) -> tuple[list[float], Timings]:
+    """Gives each drafter's agreement on the samples' answers, and what its guesses cost."""
+    agreed = np.zeros(len(drafters))
+    count = 0
+    greedy = Sampler(0, 0)
+    for sample in samples:
+        tokens = sample["token"].tolist()
+        answered = sample["role"] == Role.ANSWER
+        if target.states.layers:
+            target.rewind(shared_prefix([target.tokens[0], tokens]))
+            target.feed_for_states(tokens[len(target.tokens[0]) :])
+        count += answered.sum()
+        for number, drafter in enumerate(drafters):
+            drafter.align(tokens, 0)
+            for start in range(answered.argmax(), len(tokens), _ROWS):
+                rows = slice(start, min(start + _ROWS, len(tokens)))
+                probs = drafter.distributions(tokens[: rows.stop], rows.stop - start, greedy)
+                hits = probs[np.arange(len(probs)), sample["top"][rows, 0]]
+                agreed[number] += hits[answered[rows]].sum()
+    target.rewind(0)
+    target.feed(samples[0]["token"][-max(min(target.size - ROOM, _TIMED_TEXT), 1) :].tolist(), 0)
+    return (agreed / count).tolist(), time_steps(target, drafters)
+
+
+def _write(target: Model, prompts: list[list[int]], threads: int) -> list[Sample]:
+    """Answers all of them in lockstep. One that has ended goes on, to keep the batch whole."""
+    began = monotonic()
+    context = Context(target, max(map(len, prompts)) + _ANSWER, threads, len(prompts))
+    shared = shared_prefix([prompt[:-1] for prompt in prompts])
+    written: list[list[int]] = []
+    with progress("audition") as advance:
+        context.feed(prompts[0][:shared], 0)
+        for sequence in range(1, len(prompts)):
+            context.copy(0, sequence)
+        for sequence, prompt in enumerate(prompts):
+            if sequence >= _FEWEST_PROMPTS and monotonic() - began > _SECONDS / 2:
+                break
+            advance(sequence / len(prompts) / 2, "the target reads a few prompts")
+            written.append([int(context.feed_each({sequence: prompt[shared:]}).argmax())])
+        for length in range(1, _ANSWER):
+            if length >= _SHORTEST_ANSWER and monotonic() - began > _SECONDS:
+                break
+            advance((1 + length / _ANSWER) / 2, "the target answers them")
+            logits = context.feed_each({number: own[-1:] for number, own in enumerate(written)})
+            for own, token in zip(written, logits.argmax(1).tolist(), strict=True):
+                own.append(token)
+        advance(1, f"{len(written)} answers")
+    return [_sample(*pair, target.end_tokens) for pair in zip(prompts, written, strict=False)]
+
+
+def _sample(prompt: list[int], answer: list[int], ends: frozenset[int]) -> Sample:
+    length = next((at + 1 for at, token in enumerate(answer) if token in ends), len(answer))
+    sample = np.zeros(len(prompt) + length - 1, ROW)
+    sample["token"] = prompt + answer[: length - 1]
+    sample["role"][-length:] = Role.ANSWER
+    sample["top"][-length:, 0] = answer[:length]
+    return sample

@@ -1,0 +1,44 @@
+"""Works out which draft `auto` and `mtp` stand for."""
+
+from pathlib import Path
+
+from distill.eval.audition import audition
+from distill.formats.plan import MARGIN
+from distill.llamacpp import Placement
+from distill.methods.drafting import AUTO, LOOKUP, MTP, is_fileless
+from distill.methods.ready import donors_for, multi_token_head, published_heads, sibling_for
+from distill.models.weights import model_fingerprint, open_teacher
+from distill.util.progress import note
+from distill.util.timed_choices import remembered
+
+
+def chosen_draft(
+    draft: str | Path, name: str | Path, target: Path, placement: Placement, thinking: bool | None
+) -> str | Path:
+    """`target` is the GGUF of the model that the user called `name`. Other drafts pass through."""
+    if is_fileless(draft) and draft == MTP:
+        return multi_token_head(name, target)
+    if is_fileless(draft) and draft == AUTO:
+        return _fastest(name, target, placement, thinking)
+    return draft
+
+
+def _fastest(name: str | Path, target: Path, placement: Placement, thinking: bool | None) -> str:
+    weights = open_teacher(target)
+    models = [*filter(None, [sibling_for(weights)]), *donors_for(weights)]
+    drafts = list(dict.fromkeys([*published_heads(name, target), *(m.name for m in models)]))
+
+    def choose() -> int:
+        results, alone = audition(target, drafts, placement, thinking)
+        for draft, result in results.items():
+            note(
+                f"{draft} agrees on {result.agreement:.2f}, and should give {result.speedup:.2f}x."
+            )
+        speedups = [results[draft].speedup if draft in results else 0 for draft in drafts]
+        return (ranked := [MARGIN * alone, *speedups]).index(max(ranked))
+
+    question = [AUTO, model_fingerprint(target), placement.key, thinking]
+    options = [LOOKUP, *drafts]
+    best = options[remembered(question, options, choose) if drafts else 0]
+    note(f"--draft {AUTO} chose {best}" + (f", from: {', '.join(options)}" if drafts else "."))
+    return best
