@@ -12,7 +12,7 @@ from distill import cli
 from distill.llamacpp import amx
 from distill.models.locating import locate
 from distill.models.repository import repository
-from tests import tiny
+from tests import tiny, upstream
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -45,6 +45,14 @@ def gguf_of(folder_of):
         return path
 
     return gguf
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    """Gives the folder of the models in tests/upstream.py."""
+    if not upstream.SOURCE:
+        pytest.skip("`make test` fetches llama.cpp's source for this")
+    return upstream.make_all(tmp_path_factory.mktemp("converted"))
 
 
 @pytest.fixture(scope="session")

@@ -99,6 +99,10 @@ def make(
         mean = float(weight.dim() == 1 and name.endswith("weight"))
         weight.data.normal_(mean, 0.08 if weight.dim() > 1 else 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size="1MB")
+    return save_tokenizer(folder, template, foreign)
+
+
+def save_tokenizer(folder, template=CHATML, foreign=False):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=_tokenizer(foreign),
         bos_token="<|endoftext|>",

@@ -21,7 +21,8 @@ _errors: deque[str] = deque(maxlen=3)
 def _keep_errors(level: int, text: bytes, _: ctypes.c_void_p) -> None:
     if level == _ERROR_LEVEL:
         _errors.append(text.decode(errors="replace").strip())
-    if _logger.logger.level:  # a stock Llama has said how verbose to be
+    # A stock Llama has said how verbose to be. Python drops its logger as it exits.
+    if _logger.logger and _logger.logger.level:
         _logger.llama_log_callback(level, text.decode(errors="replace").encode(), None)
 
 
