@@ -5,14 +5,19 @@ Each writes only a few tokens, so that even a random draft is often right, and a
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import gguf
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from distill.formats.gguf_file import GGUFFile
+from distill.formats.gguf_writer import LazyTensor, write_gguf
 from tests import tiny
 
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
@@ -131,6 +136,7 @@ def make_all(root):
     ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert not done.returncode, done.stderr[-3000:]
+    _with_three_heads(GGUFFile(root / "qwen3.gguf"), root / "mimo2.gguf")
     return root
 
 
@@ -178,6 +184,27 @@ def _add_mtp(folder):
         tensors[f"mtp.{norm}.weight"] = _noise(WIDTH)
     save_file(tensors, folder / "model.safetensors")
     tiny.edit(folder / "config.json", mtp_num_hidden_layers=1)
+
+
+def _with_three_heads(qwen3, path):
+    """The converter takes only MiMo's published layout, so this recasts another model's blocks."""
+    writer = gguf.GGUFWriter(path, "mimo2")
+    writer.add_nextn_predict_layers(3)
+    writer.add_sliding_window(24)
+    writer.add_sliding_window_pattern([True, False] + [True] * 4)
+    writer.add_expert_feed_forward_length(32)
+    keys = {key.replace("qwen3.", "mimo2."): value for key, value in qwen3.metadata.items()}
+    floats = {n: t.floats() for n, t in qwen3.tensors.items() if not re.search("[qk]_norm", n)}
+    for block in (f"blk.{layer}" for layer in range(6)):
+        parts = [floats.pop(f"{block}.attn_{name}.weight") for name in "qkv"]
+        floats[f"{block}.attn_qkv.weight"] = np.concatenate(parts)
+    for head in (f"blk.{layer}.nextn" for layer in (3, 4, 5)):
+        floats[f"{head}.eh_proj.weight"] = _noise(WIDTH, 2 * WIDTH).numpy()
+        floats |= {f"{head}.{x}norm.weight": 1 + _noise(WIDTH).numpy() for x in "eh"}
+    tensors = {
+        n: LazyTensor(x.shape, gguf.GGMLQuantizationType.F32, x.copy) for n, x in floats.items()
+    }
+    write_gguf(path, "mimo2", keys | writer.kv_data[0], tensors)
 
 
 def _assistant():

@@ -124,7 +124,7 @@ def run(
 ) -> None:
     """Make a draft for a model and measure it. The same command resumes."""
     options = _options(locals(), data=data or (), against=against or ())
-    if not options.pop("yes") and sys.stdin.isatty() and sys.stderr.isatty():
+    if not options.pop("yes") and _on_a_terminal():
         options["confirm"] = partial(typer.confirm, err=True)
     try:
         report = distill.run(**options)
@@ -245,6 +245,10 @@ def serve(
 ) -> None:
     """Serve a model with its draft, in OpenAI's protocol."""
     distill.serve(**_options(locals(), draft_max=_length(draft_max)))
+
+
+def _on_a_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
 
 
 def _length(draft_max: str) -> int | None:

@@ -21,6 +21,8 @@ ROW = np.dtype([("token", "<i4"), ("role", "u1"), ("top", "<i4", TOP_K), ("logpr
 Sample = np.ndarray
 
 MOST_BYTES = 8 << 30
+USUAL_OPENING = 96  # A template puts up to so many tokens before the first prompt.
+_WHOLE_EVERY = 8
 _LONGEST_JOINED = 2048
 
 
@@ -48,6 +50,14 @@ def opening_of(samples: list[Sample]) -> int:
     """Counts the tokens of the template that every one of these starts with."""
     tokens: list[Any] = [sample["token"][:-1] for sample in samples]
     return shared_prefix(tokens)
+
+
+def with_short_openings(samples: list[Sample]) -> list[Sample]:
+    """Cuts the middle out of a long system prompt in most samples, since it takes no loss."""
+    if (opening := opening_of(samples)) <= USUAL_OPENING or samples[0]["role"][:opening].any():
+        return samples
+    cut = slice(USUAL_OPENING // 4, opening - USUAL_OPENING // 4)
+    return [np.delete(s, cut) if n % _WHOLE_EVERY else s for n, s in enumerate(samples)]
 
 
 def joined(samples: list[Sample], opening: int, context: int) -> list[Sample]:
@@ -100,6 +110,7 @@ class Cache:
         self.folder = folder
         self._index = folder / "index.json"
         self.row = row_type(features)
+        self.has_features = bool(features)
         self._most_bytes = most_bytes or MOST_BYTES
         self._state = {"format": FORMAT, "fingerprint": fingerprint}
         self.shards: list[list[int]] = []  # the lengths of each shard's samples

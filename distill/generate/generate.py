@@ -10,7 +10,7 @@ import numpy as np
 
 from distill.data.prompts import Encoder, Prompt
 from distill.data.split import DiskPrompts
-from distill.formats.cache import Cache
+from distill.formats.cache import USUAL_OPENING, Cache
 from distill.formats.run import Generated
 from distill.generate.capacity import CONVERSATION, TYPICALLY_WRITTEN
 from distill.generate.conversation import Script
@@ -27,7 +27,6 @@ from distill.util.units import show_count
 _MOST_ANSWERS = 8  # to each of the user's prompts
 _LONGEST = 4096
 _FEWEST = 6
-_USUAL_OPENING = 96  # tokens
 
 Prompts = DiskPrompts | list[Prompt]
 
@@ -114,7 +113,7 @@ class _Scripts:
         self._room = room
         # A long system prompt, such as a thinking model's, must not crowd out the text.
         opening = len(template.encode_start(template.around_user_turn()[0]))
-        self.length = CONVERSATION + max(opening - _USUAL_OPENING, 0)
+        self.length = CONVERSATION + max(opening - USUAL_OPENING, 0)
         self.first_pass = Encoder(template, room)
         encode = Encoder(template, room)
         if len(prompts) and not any(map(encode, prompts)):

@@ -25,6 +25,9 @@ MTP = frozenset({
     "qwen4exp", "step35", "xing4_0",
 })  # fmt: skip
 
+# A head must have these tensors, although the model loads without them.
+MTP_NEEDS = {"mimo2": ("attn_qkv", "ffn_up")}
+
 # These may have one such head for each token ahead.
 SEVERAL_MTP_HEADS = frozenset({"hy_v3", "mimo2", "step35"})
 

@@ -26,7 +26,8 @@ def own_head(file: GGUFFile) -> GGUFFile | None:
     heads = file.setting("nextn_predict_layers", 0)
     most = heads if file.architecture in architectures.SEVERAL_MTP_HEADS else 1
     blocks = tuple(f"blk.{file.depth + head}." for head in range(heads))
-    is_whole = all(f"{block}nextn.eh_proj.weight" in file.tensors for block in blocks)
+    needed = ["nextn.eh_proj", *architectures.MTP_NEEDS.get(file.architecture, ())]
+    is_whole = all(f"{block}{name}.weight" in file.tensors for block in blocks for name in needed)
     if not (file.architecture in architectures.MTP and 0 < heads <= most and is_whole):
         return None
     kept = ("token_embd.", "output.", *blocks)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distill.compute import distributed
 from distill.compute.device import open_device
-from distill.formats.cache import Cache, Sample
+from distill.formats.cache import Cache, Sample, with_short_openings
 from distill.formats.run import Initialised, Trained
 from distill.formats.rundir import CHECKPOINT, RunDir, remove_checkpoint
 from distill.llamacpp import Placement
@@ -70,6 +70,8 @@ def _train(config: TrainConfig, allowance: Allowance | None = None) -> Trained:
     device = open_device(distributed.share_of(config.placement))
     learner = method.learner(config.start, device, config.frozen_layers)
     samples, held_out = (_within(part, learner.context) for part in config.cache.split())
+    if not config.cache.has_features:  # Those would be too large to copy.
+        samples = with_short_openings(samples)
     trainer = Trainer(learner, samples, held_out, config.seed, config.accumulate)
     result = trainer.train(allowance or Allowance(), method.recipe, config.folder / CHECKPOINT)
     method.finish(learner, config.initialised, held_out, result)

@@ -21,6 +21,7 @@ PROMPTS = [np.random.default_rng(seed).integers(5, tiny.VOCAB, 40).tolist() for 
 PAIRS = [
     ("qwen35", "mtp", "mtp"),
     ("apart/qwen35", "apart/mtp-qwen35.gguf", "mtp"),
+    ("mimo2", "mtp", "mtp"),
     ("gemma4", "assistant.gguf", "mtp"),
     ("qwen3", "dflash.gguf", "dflash"),
     ("qwen35", "dflash-hybrid.gguf", "dflash"),
@@ -31,7 +32,7 @@ PAIRS = [
 ]
 
 
-@pytest.fixture(params=PAIRS, ids=lambda pair: pair[1])
+@pytest.fixture(params=PAIRS, ids=lambda pair: "-".join(pair[:2]))
 def pair(request, converted):
     target, draft, kind = request.param
     return converted / f"{target}.gguf", draft if draft == "mtp" else converted / draft, kind

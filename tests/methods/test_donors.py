@@ -1,0 +1,161 @@
+"""A teacher without a sibling gets a draft from a small model of another family."""
+
+import json
+
+import numpy as np
+import pytest
+
+import distill
+from distill.decode.timing import Timings
+from distill.eval import audition
+from distill.export.tokenizer import vocabulary_of
+from distill.formats.cache import Role, with_short_openings
+from distill.formats.rundir import run_draft
+from distill.llamacpp import Model
+from distill.llamacpp.template import Template
+from distill.methods.drafting import draft_source
+from distill.models import small
+from distill.models.weights import Weights
+from tests import tiny
+
+THINKING = (
+    tiny.CHATML + "{% if enable_thinking is defined and not enable_thinking %}Now:{% endif %}"
+)
+
+
+@pytest.fixture
+def donors(tmp_path, monkeypatch):
+    """Two of them, in place of the published ones. Their agreements are given, by layers."""
+    folders = [
+        tiny.make(tmp_path / name, foreign=True, num_hidden_layers=layers)
+        for name, layers in (("poor", 1), ("good", 2))
+    ]
+    (folders[1] / "README.md").write_text("---\nlicense: mit\n---\n")
+    monkeypatch.setattr(small, "donors_for", lambda _: dict.fromkeys(map(str, folders), "mit"))
+    monkeypatch.setenv("DISTILL_CACHE", str(tmp_path / "cache"))
+    return folders
+
+
+def scoring(monkeypatch, translated, other, verify=1.0):
+    """Random models agree with nothing, so the figures are given. The real scoring still runs."""
+    real = audition.score
+
+    def score(target, drafters, samples):
+        real(target, drafters, samples)
+        depths = [hasattr(d, "_translation") and d._draft.model.file.depth for d in drafters]
+        agreements = [translated * depth / 2 if depth else other for depth in depths]
+        return agreements, Timings(1, [1.0] * 16, [0.01] * len(drafters))
+
+    def timed(config, options):
+        return Timings(0.001, [1 + verify * n for n in range(16)], [0.01] * len(options)), 1000
+
+    monkeypatch.setattr(audition, "score", score)
+    monkeypatch.setattr("distill.planner.latency.timed", timed)
+
+
+@pytest.mark.parametrize("own_tokens_win", [True, False])
+def test_a_run_starts_from_the_best_donor(
+    donors, own_tokens_win, folder_of, few_prompts, tmp_path, monkeypatch
+):
+    scoring(monkeypatch, 0.9, 0.5 if own_tokens_win else 0.95, verify=0.1)
+    teacher, out, good = folder_of("granite-moe"), tmp_path / "run", str(donors[1])
+    options = {"out": out, "tokens": "2k", "quant": "Q8_0", "prompts": few_prompts}
+    report = distill.run(teacher, **options)
+    plan, target = report["run"]["plan"], out / "target.gguf"
+    assert (plan["source"], plan["agreement"]) == (good, 0.9)
+    assert plan["auditioned"] == list(map(str, donors))
+    own = ["draft.gguf", "fastest.gguf"][: 1 + own_tokens_win]
+    assert [draft["name"] for draft in report["drafts"]] == [*own, good, "lookup"]
+    assert "good, which is under the licence mit" in (out / "README.md").read_text()
+
+    assert distill.check_draft(target, out)["compatible"]
+    assert draft_source(out, target) == out / own[-1]
+    assert (vocabulary_of(out / own[-1]) == vocabulary_of(good)) == own_tokens_win
+    assert distill.chat(target, out, "Hello", max_tokens=8, draft_max=2, quiet=True)["timings"]
+
+    (out / own[-1]).unlink()
+    with pytest.raises(distill.DistillError, match="Repeat its distill run"):
+        run_draft(out, fastest=True)
+    assert distill.run(teacher, **options)["run"]["plan"] == plan
+    assert (out / own[-1]).exists()
+
+
+def test_a_plan_without_weights_estimates_a_donors_agreement(donors, folder_of):
+    plan = distill.plan_run(folder_of("smollm3"))
+    ready = {row["source"] for row in plan["candidates"] if row["method"] == "off the shelf"}
+    assert (ready, plan["auditioned"]) == (set(map(str, donors)), [])
+    assert "medusa" in {row["method"] for row in plan["candidates"]}
+
+
+@pytest.mark.parametrize(
+    ("terminal", "flags", "typed", "runs"),
+    [
+        (True, [], False, False),
+        (True, [], True, True),
+        (True, ["--yes"], None, True),
+        (False, [], None, True),
+    ],
+)
+def test_a_run_that_should_gain_nothing_asks_on_a_terminal(
+    terminal, flags, typed, runs, gguf_of, command, tmp_path, monkeypatch
+):
+    scoring(monkeypatch, 0, 0, verify=5)
+    asked = []
+    monkeypatch.setattr("typer.confirm", lambda text, err: asked.append(text) or typed)
+    monkeypatch.setattr("distill.cli._on_a_terminal", lambda: terminal)
+    options = ["--out", tmp_path / "run", "--tokens", "1k", "--until", "generate", *flags]
+    code, _, said = command("run", "--teacher", gguf_of("qwen2"), *options)
+    assert "expects no gain" in said
+    assert (code, (tmp_path / "run").exists()) == (0 if runs else 2, runs)
+    assert bool(asked) == (typed is not None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "vocab", "sibling"),
+    [
+        ("qwen3-moe", 151936, "Qwen/Qwen3-0.6B"),
+        ("qwen2", 152064, "Qwen/Qwen2.5-0.5B-Instruct"),
+        ("llama", 128258, "meta-llama/Llama-3.2-1B-Instruct"),
+        ("gemma3", 262208, "google/gemma-3-270m-it"),
+        ("granite", 49155, None),
+        ("llama", 32000, None),
+    ],
+)
+def test_a_sibling_is_found_whatever_the_name(kind, vocab, sibling, folder_of, tmp_path):
+    config = json.loads((folder_of(kind) / "config.json").read_text()) | {"vocab_size": vocab}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert small.sibling_of(Weights(tmp_path, "my-fine-tune")) == sibling
+
+
+def test_the_audition_is_the_targets_greedy_text(steady_target, tmp_path, monkeypatch):
+    monkeypatch.setenv("DISTILL_CACHE", str(tmp_path))
+    monkeypatch.setattr(audition, "_SECONDS", 0)
+    placement = distill.llamacpp.place()
+    results, _ = audition.audition(
+        steady_target, [str(steady_target), "absent.gguf"], placement, None
+    )
+    assert {name: result.agreement for name, result in results.items()} == {str(steady_target): 1}
+
+
+@pytest.mark.parametrize(("asked", "thinks"), [(None, True), (True, True), (False, False)])
+def test_the_commands_serve_in_the_mode_that_was_measured(asked, thinks, gguf_of, few_prompts):
+    target = gguf_of(template=THINKING)
+    assert Template(Model(gguf_of(), vocab_only=True)).thinks is None
+    report = distill.evaluate(target, ["lookup"], prompts=few_prompts, max_tokens=4, thinking=asked)
+    ours, stock = report["drafts"][0]["commands"].values()
+    assert report["thinking"] is thinks
+    assert ("--no-thinking" in ours, "--reasoning off" in stock) == (not thinks, not thinks)
+    chats = (distill.chat(target, None, "Hi", max_tokens=1, thinking=x) for x in (asked, True))
+    own, thinking = (chat["timings"][0]["prompt_n"] for chat in chats)
+    assert (own == thinking) == thinks
+
+
+@pytest.mark.parametrize("opening", [20, 200])
+def test_a_long_system_prompt_is_cut_short_for_training(opening):
+    samples = tiny.samples(16, 260)
+    for sample in samples:
+        sample["token"][:opening], sample["role"][:opening] = np.arange(opening), Role.GIVEN
+    shorter = with_short_openings(samples)
+    assert {len(sample) for sample in shorter} == ({260} if opening == 20 else {260, 108})
+    for before, after in zip(samples, shorter, strict=True):
+        assert np.array_equal(before[before["role"] > 0], after[after["role"] > 0])
