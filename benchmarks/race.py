@@ -24,6 +24,7 @@ from benchmarks.servers import Reply, ask, peer_flags, serving
 from distill.data.prompts import read_prompts
 from distill.eval.figures import interval
 from distill.export.cached import as_gguf
+from distill.formats.rundir import run_draft
 from distill.llamacpp import Model, kernel
 from distill.llamacpp.template import Messages
 from distill.methods.drafting import TRANSLATED, kind_of
@@ -124,6 +125,7 @@ def compare(ours: list[Reply], theirs: list[Reply]) -> dict[str, Any]:
 class Track:
     target: Path
     draft: Path
+    peers_draft: Path  # Of a run's files, it gets the one with the target's vocabulary.
     program: str
     prompts: list[Messages]
     max_tokens: int
@@ -150,8 +152,8 @@ class Track:
 
     def best_settings(self, finalists: int) -> dict[str, list[object]]:
         """With more than one finalist, plain decoding is among them."""
-        settings = peer_settings(self.draft)
-        draft, target = (Model(path, vocab_only=True) for path in (self.draft, self.target))
+        settings = peer_settings(self.peers_draft)
+        draft, target = (Model(path, vocab_only=True) for path in (self.peers_draft, self.target))
         if kind_of(draft, target) == TRANSLATED:  # The peer refuses such a draft.
             settings = {name: flags for name, flags in settings.items() if "-md" not in flags}
         entrants = {name: [*flags, "-fa", "off"] for name, flags in settings.items()}
@@ -244,7 +246,7 @@ def main() -> None:
     parser.add_argument("target", type=Path)
     parser.add_argument("rival", help="the path of llama-server, or lookup")
     parser.add_argument("least", type=float, help="the ratio that must be reached")
-    parser.add_argument("--draft", default=SIBLING)
+    parser.add_argument("--draft", default=SIBLING, help="a model, or a run's folder")
     parser.add_argument("--useless", action="store_true", help="shuffle the draft's tokens")
     parser.add_argument("--limit", type=int, default=26)
     parser.add_argument("--max-tokens", type=int, default=96)
@@ -252,8 +254,10 @@ def main() -> None:
     parser.add_argument("--also", action="append", default=[], choices=("lookup", "no-kernel"))
     given = parser.parse_args()
     prompts = [prompt.messages for prompt in read_prompts(given.prompts)[: given.limit]]
-    draft = scrambled(as_gguf(given.draft)) if given.useless else as_gguf(given.draft)
-    track = Track(given.target, draft, given.rival, prompts, given.max_tokens)
+    draft, peers = (as_gguf(run_draft(given.draft, fastest=ours)) for ours in (True, False))
+    if given.useless:
+        draft = peers = scrambled(draft)
+    track = Track(given.target, draft, peers, given.rival, prompts, given.max_tokens)
     if given.rival == "lookup":
         figures = track.against_lookup()
         met = {}

@@ -18,7 +18,8 @@ _SPACE = "\u2581"
 def write_tokenizer(model: Model, folder: Path) -> None:
     tokens = model.vocabulary.tokens
     types = model.file.get("tokenizer.ggml.token_type", [])
-    candidates = _sentencepiece(model) if model.vocabulary.kind == "llama" else _byte_level(model)
+    has_spaces = model.vocabulary.kind in ("llama", "gemma4")
+    candidates = _sentencepiece(model) if has_spaces else _byte_level(model)
 
     def matches(tokenizer: Tokenizer) -> int:
         return sum(tokenizer.encode(text).ids == model.tokenize(text) for text in PROBES)
@@ -54,6 +55,11 @@ def _ids(model: Model) -> dict[str, int]:
     return {token: index for index, token in enumerate(model.vocabulary.tokens)}
 
 
+def _listed_merges(model: Model, ids: dict[str, int]) -> list[tuple[str, ...]]:
+    merges = [tuple(merge.split(" ", 1)) for merge in model.file.get("tokenizer.ggml.merges", [])]
+    return [pair for pair in merges if all(part in ids for part in (*pair, "".join(pair)))]
+
+
 def _byte_level(model: Model) -> list[Tokenizer]:
     """Builds one tokenizer for each common way of splitting text before BPE."""
 
@@ -73,9 +79,8 @@ def _byte_level(model: Model) -> list[Tokenizer]:
         "falcon": [pre.Punctuation("contiguous"), gpt2, pre.Split(Regex("[0-9]{3}"), "isolated")],
     }
     named = model.file.get("tokenizer.ggml.pre")
-    merges = [tuple(merge.split(" ", 1)) for merge in model.file.get("tokenizer.ggml.merges", [])]
     ids = _ids(model)
-    merges = [pair for pair in merges if all(part in ids for part in (*pair, "".join(pair)))]
+    merges = _listed_merges(model, ids)
     tokenizers = []
     for name in [named] if named in splits else splits:
         tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=name == "llama-bpe"))
@@ -88,7 +93,8 @@ def _byte_level(model: Model) -> list[Tokenizer]:
 def _sentencepiece(model: Model) -> list[Tokenizer]:
     ids = _ids(model)
     scores = model.file.get("tokenizer.ggml.scores") or [0] * len(ids)
-    merges = [
+    listed = _listed_merges(model, ids) if model.vocabulary.kind == "gemma4" else []
+    merges = listed or [
         (token[:cut], token[cut:])
         for token in sorted(ids, key=lambda token: -scores[ids[token]])
         for cut in range(1, len(token))

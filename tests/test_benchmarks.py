@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import falcon, fidelity, loading, passes, race
+import distill
+from benchmarks import donors, falcon, fidelity, loading, passes, race
 from benchmarks.servers import ask, serving
 from benchmarks.watch import watched
 from distill.llamacpp import kernel
@@ -37,6 +38,15 @@ def test_a_race_fails_when_its_ratio_is_out_of_reach(figures, gguf_of, few_promp
     ours, lookup = (found[name]["tokens a second"][0] for name in ("ours", "lookup"))
     assert found["prompts"] == 2 and found["at 0.0"]["ratio"] == pytest.approx(ours / lookup)
     assert found["targets"] == {"1000.0x at 0.0": False, "1000.0x at 0.7": False}
+
+
+def test_a_run_is_held_to_its_plan(figures, gguf_of, folder_of, few_prompts, tmp_path):
+    donor = folder_of(foreign=True, num_hidden_layers=1)
+    options = {"tokens": "1k", "quant": "Q8_0", "until": "export"}
+    distill.run(gguf_of(), student=donor, out=tmp_path / "run", **options)
+    found = figures(donors.main, few_prompts, gguf_of(), tmp_path / "run")
+    assert found["the plan"]["agreement"] > 0.3 > 0.2 > found["the run"]["agreement"]
+    assert not found["targets"]["the plan's agreement"]
 
 
 def test_an_answer_that_ends_at_once_counts_no_tokens(gguf_of):

@@ -115,6 +115,9 @@ def make_all(root):
     _add_mtp(root / "qwen35")
     # transformers renames these, and the converter knows only the published names.
     tiny.edit(root / "granitehybrid/config.json", layer_types=["mamba", "attention"] * 2)
+    for kind in ("smollm3", "granite", "granite-moe", "qwen3-moe", "gemma3"):
+        tiny.make(root / kind, kind)
+        jobs[kind] = []
     _save(_assistant(), root / "assistant")
     jobs["assistant"] = []
     for name, (make, target) in DRAFTS.items():

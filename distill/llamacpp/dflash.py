@@ -1,4 +1,4 @@
-"""A DFlash draft (arXiv 2602.06036) guesses a block of masked tokens in one pass.
+"""A DFlash draft guesses a block of masked tokens in one pass.
 
 Its cache is filled from the target's states. DSpark and DFlash 2 also let each guess depend on the
 one before.

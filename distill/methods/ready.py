@@ -1,10 +1,10 @@
 """Finds the drafts that a target can have without any training."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from distill.export.tokenizer import vocabulary_of
+from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp.mtp import own_head
 from distill.llamacpp.states import outline_of
 from distill.llamacpp.vocab import mismatches, same_language
@@ -26,17 +26,23 @@ def published_heads(name: str | Path, target: Path) -> list[str]:
     beside = sorted(path for path in target.parent.glob("*.gguf") if _HEAD_NAME.search(path.name))
     found = [Mtp.name] if own_head(file) else []
     seen = {target.resolve()}
-    for candidate in [*hub.sidecars(name), *map(str, beside)]:
-        with suppress(DistillError):  # It is damaged, or no head.
-            if (path := locate(candidate)).resolve() in seen:
-                continue
-            seen.add(path.resolve())
-            if not (kind := head_of(head := open_gguf(path))):
-                continue
-            problems = kind.mismatches(head, outline_of(file))
-            if not (problems or mismatches(vocabulary_of(target), vocabulary_of(path))):
+    if sidecars := hub.sidecars(name):
+        note(f"These drafts are published with {name}, and are fetched: {', '.join(sidecars)}")
+    for candidate in [*sidecars, *map(str, beside)]:
+        try:
+            path = locate(candidate)
+            if path.resolve() not in seen and _fits(open_gguf(path), file):
                 found.append(candidate)
+            seen.add(path.resolve())
+        except DistillError as error:
+            note(f"{candidate} is left out: {error}")
     return found
+
+
+def _fits(head: GGUFFile, target: GGUFFile) -> bool:
+    if not (kind := head_of(head)) or kind.mismatches(head, outline_of(target)):
+        return False
+    return not mismatches(vocabulary_of(target.parts[0]), vocabulary_of(head.parts[0]))
 
 
 def multi_token_head(name: str | Path, target: Path) -> str:

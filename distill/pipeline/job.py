@@ -132,7 +132,8 @@ class Job:
         best_donor = [row.source for row in self.plan.ready if row.source in donors][:1]
         if self.student in self.config.donors:
             best_donor = [self.candidate.source.name]
-        ready = [*self.config.published, *self._sibling(vocabulary), *best_donor]
+        published = [head for head in self.config.published if head in self.plan.auditioned]
+        ready = [*published, *self._sibling(vocabulary), *best_donor]
         rivals = [*ready, *self.rivals, LOOKUP]
         return replace(self, prompts=prompts, rivals=list(dict.fromkeys(rivals)))
 

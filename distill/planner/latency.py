@@ -49,10 +49,6 @@ def estimated(config: RunConfig, options: list[Option], gpu: Processor) -> tuple
     return Timings(target, ON_GPU, [draft / target for draft in drafts]), rate
 
 
-def is_loadable(config: RunConfig) -> bool:
-    return bool(config.runnable) and target_bytes(config) < machine.free_memory() // 2
-
-
 def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
     """Gives the timings, and how many tokens of a prompt the target reads in a second."""
     teacher = config.teacher
@@ -61,7 +57,7 @@ def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
     with scratch_folder(cache_home()) as folder:
         shape = teacher.shape
         path = config.runnable
-        if not (path and is_loadable(config)):
+        if not path or target_bytes(config) >= machine.free_memory() // 2:
             shape = reduced(shape, _MOST_TARGET)
             path = dummy_model(
                 LLAMA if teacher.opaque else teacher.family, shape, Q8_0.type, folder

@@ -30,10 +30,12 @@ from distill.planner.hardware import Hardware, this_machine
 from distill.planner.latency import Option
 from distill.planner.needs import needs, ways_out
 from distill.planner.space import target_bytes
+from distill.util.machine import free_memory
 from distill.util.timed_choices import remembered
 from distill.util.units import show_duration
 
 _FIXED = ("convert", "prune", "export")  # No budget shortens these stages much.
+_MOST_MEMORY = 0.8  # A target that takes a larger share is not loaded for an audition.
 
 
 def make_plan(
@@ -75,6 +77,8 @@ def make_plan(
     if config.tokens and not elsewhere:
         winner = _as_before(config, runs, winner)
     best = runs[winner]
+    if untried := ", ".join(name for name in config.published if name not in heard):
+        notes = [*notes, f"These heads may do as well, and were not tried: {untried}."]
     lookup = cost.expected_speedup(timings.verify, 0, 0)
     seconds = sum(stage.seconds for stage in best.stages)
     return ours[winner].candidate, Plan(
@@ -104,10 +108,11 @@ def make_plan(
 def _auditioned(config: RunConfig) -> dict[str, Result]:
     """A sibling's agreement is easy to foresee, so it is tried only beside other drafts."""
     names = [*config.published, *(donor.name for donor in config.donors)]
-    if not (names and config.loads_target and config.runnable and latency.is_loadable(config)):
+    fits = config.placement.gpu_layers or target_bytes(config) < _MOST_MEMORY * free_memory()
+    if not (names and config.loads_target and fits and (target := config.runnable)):
         return {}
     names += [config.sibling.name] if config.sibling else []
-    return audition(config.runnable, names, config.placement, config.thinking)[0]
+    return audition(target, names, config.placement, config.thinking)[0]
 
 
 def _forecast(option: Option, teacher: Shape, tokens: int) -> float:

@@ -10,9 +10,14 @@ import gguf
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 import distill
+from distill.export.hf_tokenizer import write_tokenizer
+from distill.export.tokenizer import PROBES
 from distill.formats.gguf_file import GGUFFile
+from distill.llamacpp import Model
+from distill.models.weights import Weights
 
 SOURCE = Path(os.environ.get("LLAMA_CPP_SOURCE", ""))
 
@@ -50,6 +55,14 @@ def test_tensors_and_tokenizer_equal_the_upstream_converters(name, pretrained, t
         assert np.array_equal(tensor.data, expected[name].data.view(np.uint8)), name
 
 
+def test_a_student_gets_gemma_4s_tokenizer(tmp_path):
+    model = Model(SOURCE / "models/ggml-vocab-gemma-4.gguf", vocab_only=True)
+    write_tokenizer(model, tmp_path)
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    for text in PROBES:
+        assert tokenizer.encode(text, add_special_tokens=False).ids == model.tokenize(text)
+
+
 def test_a_head_equals_the_upstream_converters(pretrained, tmp_path):
     teacher, student = pretrained("smollm2-135m"), tmp_path / "run/student"
     distill.run(teacher, method="eagle3", tokens="1k", out=student.parent, until="train")
@@ -65,3 +78,17 @@ def test_a_head_equals_the_upstream_converters(pretrained, tmp_path):
     assert mine.tensors.keys() == upstream.tensors.keys()
     for name, tensor in mine.tensors.items():
         assert np.array_equal(tensor.data, upstream.tensors[name].data), name
+
+
+@pytest.mark.parametrize("kind", ["smollm3", "granite", "granite-moe", "qwen3-moe", "gemma3"])
+def test_a_tiny_models_tensors_equal_the_upstream_converters(kind, converted):
+    theirs = GGUFFile(converted / f"{kind}.gguf")
+    ours = converted / f"{kind}.ours"
+    distill.export_gguf(converted / kind, ours, quant="F32")
+    tensors = GGUFFile(ours).tensors
+    assert (GGUFFile(ours).architecture, tensors.keys()) == (theirs.architecture, theirs.tensors.keys())
+    for name, tensor in tensors.items():
+        np.testing.assert_allclose(tensor.floats(), theirs.tensors[name].floats(), 1e-6, 1e-7)
+    mine, upstream = Weights(ours), Weights(theirs.parts[0])
+    for name in mine.shape.tensors():
+        np.testing.assert_allclose(mine.read(name), upstream.read(name), 1e-6, 1e-7)

@@ -4,15 +4,19 @@ import json
 import os
 import re
 import shutil
+from itertools import islice
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
 import pytest
+from gguf import GGUFValue, GGUFValueType
 
 import distill
 from benchmarks.servers import serving
+from distill.decode.timing import Timings
 from distill.formats.gguf_file import GGUFFile
+from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.llamacpp import architectures
 from tests import tiny, upstream
 
@@ -127,6 +131,31 @@ def test_mtp_finds_a_head_beside_the_target(converted):
     assert Path(llama.draft_model).name == "mtp-qwen35.gguf"
 
 
+def test_mtp_fetches_one_sidecar_of_a_hub_repository(converted, hub_with, tmp_path):
+    files = {"m-Q4_K_M.gguf": "qwen35", "mtp-m-BF16.gguf": "mtp-qwen35", "mtp-m-Q8_0.gguf": "mtp-qwen35"}
+
+    def download(repo, name, revision):
+        return shutil.copy(converted / "apart" / f"{files[name]}.gguf", tmp_path / name)
+
+    fetched = hub_with(list(files), download)
+    chat = distill.chat("owner/m:Q4_K_M", "mtp", "Hi", max_tokens=9, draft_max=1, quiet=True)
+    assert chat["timings"][0]["draft_n"]
+    assert set(fetched) == {"m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"}
+
+
+def test_suppressed_tokens_are_never_written(converted, tmp_path):
+    file = GGUFFile(converted / "gemma4.gguf")
+    banned = GGUFValue(upstream.LIVE[:3], GGUFValueType.ARRAY, GGUFValueType.INT32)
+    tensors = {name: LazyTensor(t.dims, t.type, t.copy) for name, t in file.tensors.items()}
+    keys = file.metadata | {"tokenizer.ggml.suppress_tokens": banned}
+    write_gguf(tmp_path / "banned.gguf", "gemma4", keys, tensors)
+    used = [
+        set(islice(distill.Llama(path, verbose=False).generate(PROMPTS[0], temp=1), 60))
+        for path in (file.parts[0], tmp_path / "banned.gguf")
+    ]
+    assert [tokens.isdisjoint(banned.value) for tokens in used] == [False, True]
+
+
 def test_a_head_that_was_not_loaded_is_refused(converted):
     llama = distill.Llama(converted / "qwen35.gguf", draft_model="lookup", verbose=False)
     llama.draft_model = "mtp"
@@ -148,8 +177,6 @@ def test_the_plan_and_the_report_count_them_as_rivals(converted, few_prompts, tm
 def test_auto_takes_the_fastest_and_says_so(
     converted, cost, chosen, command, monkeypatch, tmp_path
 ):
-    from distill.decode.timing import Timings
-
     timings = Timings(0.01, [1.0] * 16, [cost])
     monkeypatch.setattr("distill.eval.audition.time_steps", lambda *_: timings)
     monkeypatch.setenv("DISTILL_CACHE", str(tmp_path / "cache"))

@@ -1,0 +1,81 @@
+"""What is particular to SmolLM3, Granite, Qwen3's experts and Gemma 3."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import distill
+from distill.export.student import write_student
+from distill.llamacpp import Model
+from distill.methods.prune.cut import cut
+from distill.models.weights import Weights
+from tests import tiny
+
+KINDS = ["smollm3", "granite", "granite-moe", "qwen3-moe", "gemma3"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cut_that_removes_nothing_changes_nothing(kind, folder_of, gguf_of, tmp_path):
+    teacher = Weights(folder := folder_of(kind))
+    made = cut(teacher, teacher.shape, tiny.samples(32), torch.device("cpu"), tmp_path, 0)
+    out = tmp_path / "student"
+    write_student(out, teacher.family, made.shape, made.read, Model(gguf_of(kind)), folder)
+    assert tiny.error(tiny.transformers_logits(out), tiny.transformers_logits(folder)) < 0.1
+
+
+@pytest.mark.parametrize("kind", ["granite-moe", "qwen3-moe", "gemma3"])
+def test_training_reaches_every_matrix_of_the_saved_student(kind, folder_of, tmp_path):
+    options = {"size": "50%", "tokens": "3k", "until": "train"}
+    distill.run(folder_of(kind), out=tmp_path, **options)
+    before, after = Weights(tmp_path / "untrained"), Weights(tmp_path / "student")
+    matrices = [name for name, dims in after.shape.block_tensors().items() if len(dims) == 2]
+    assert not [m for m in matrices if np.array_equal(before.read(f"0.{m}"), after.read(f"0.{m}"))]
+
+
+def test_only_the_language_model_of_a_gemma_that_sees_is_read(folder_of, tmp_path):
+    text = transformers.AutoModelForCausalLM.from_pretrained(folder_of("gemma3"))
+    vision = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=text.config, vision_config=vision)
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(folder := tmp_path / "whole")
+    distill.export_gguf(tiny.save_tokenizer(folder), tmp_path / "text.gguf", quant="F32")
+    expected = tiny.transformers_logits(folder_of("gemma3"))
+    assert tiny.error(tiny.llamacpp_logits(tmp_path / "text.gguf"), expected) < 0.01
+
+
+def test_a_sparse_gemma_config_gets_transformers_defaults(tmp_path):
+    sparse = {"hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
+    sparse["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    transformers.Gemma3Config(text_config=dict(sparse)).save_pretrained(tmp_path)
+    full = Weights(tmp_path).shape
+    tiny.edit(tmp_path / "config.json", text_config=sparse)
+    assert Weights(tmp_path).shape == full
+    assert (full.global_every, full.rope["factor"], full.local_rope["rope_theta"]) == (6, 8, 1e4)
+
+
+def test_a_gemma_of_62_layers_keeps_its_own_query_scale(tmp_path):
+    """llama.cpp takes any such model for the 27B."""
+    layers = {"num_hidden_layers": 62, "layer_types": ["sliding_attention", "full_attention"] * 31}
+    folder = tiny.make(tmp_path / "deep", "gemma3", **layers)
+    distill.export_gguf(folder, tmp_path / "deep.gguf", quant="F32")
+    logits = tiny.llamacpp_logits(tmp_path / "deep.gguf")
+    assert tiny.error(logits, tiny.transformers_logits(folder)) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "cause"),
+    [
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}, "every fourth layer"),
+        ("qwen3-moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3-moe", {"mlp_only_layers": [1]}, "in every layer"),
+        ("gemma3", {"final_logit_softcapping": 30}, "soft caps.*convert_hf_to_gguf"),
+        ("gemma3", {"layer_types": ["full_attention", "sliding_attention"] * 2}, "unevenly"),
+    ],
+)
+def test_a_variant_that_would_run_wrongly_is_refused(kind, change, cause, folder_of, tmp_path):
+    (config := tmp_path / "config.json").write_bytes((folder_of(kind) / "config.json").read_bytes())
+    tiny.edit(config, **change)
+    with pytest.raises(distill.DistillError, match=cause):
+        Weights(tmp_path)
