@@ -118,6 +118,7 @@ def make_all(root):
     for kind in ("smollm3", "granite", "granite-moe", "qwen3-moe", "gemma3"):
         tiny.make(root / kind, kind)
         jobs[kind] = []
+    tiny.edit(root / "gemma3/config.json", query_pre_attn_scalar=64)  # The converter ignores it.
     _save(_assistant(), root / "assistant")
     jobs["assistant"] = []
     for name, (make, target) in DRAFTS.items():

@@ -29,7 +29,7 @@ class Rotation:
 
 def rotations(shape: Shape, positions: Tensor) -> Callable[[int], Rotation]:
     """Gives the rotation of any layer. Layers of one kind share theirs."""
-    kinds = {shape.is_global(layer): layer for layer in range(shape.global_every)}
+    kinds = {shape.is_global(layer): layer for layer in range(len(shape.global_pattern))}
     made = {kind: Rotation(shape, positions, layer) for kind, layer in kinds.items()}
     return lambda layer: made[shape.is_global(layer)]
 

@@ -9,7 +9,7 @@ from distill.families import llama
 from distill.families.family import Capabilities, Config, Family, Stored, module, scaled
 from distill.families.qwen3 import QWEN3
 from distill.families.rope import read_rope
-from distill.families.shape import Shape
+from distill.families.shape import MOST_LAYERS, Shape
 from distill.util.errors import Unsupported
 
 _QUERY = "query_pre_attn_scalar"
@@ -49,11 +49,11 @@ def _read_config(config: Config) -> Shape:
         "rope_parameters": ropes.get("sliding_attention"),
     }
     plain = {"hidden_act": "silu", "rope_parameters": ropes.get("full_attention")}
-    kinds = config.get("layer_types")
-    every = config["sliding_window_pattern"]
+    listed = [kind == "sliding_attention" for kind in config.get("layer_types") or ()]
+    pattern = listed or config["sliding_window_pattern"]
     return replace(
         llama.read_config(config | plain),
-        global_every=_period([kind == "sliding_attention" for kind in kinds]) if kinds else every,
+        global_pattern=_pattern(pattern, config["num_hidden_layers"]),
         local_rope=read_rope(local),
         window=config["sliding_window"],
         multipliers={_QUERY: config[_QUERY]},
@@ -61,11 +61,11 @@ def _read_config(config: Config) -> Shape:
     )
 
 
-def _period(is_local: list[bool]) -> int:
-    every = is_local.index(False) + 1 if False in is_local else max(len(is_local) + 1, 6)
-    if is_local != [(layer + 1) % every != 0 for layer in range(len(is_local))]:
-        raise Unsupported("its global layers are unevenly spaced, so it can't be read.")
-    return every
+def _pattern(is_local: list[bool] | int, layers: int) -> tuple[bool, ...]:
+    """Takes a flag for each layer, or the distance between global layers."""
+    if isinstance(is_local, int):
+        return tuple((layer + 1) % is_local == 0 for layer in range(min(layers, MOST_LAYERS)))
+    return tuple(not flag for flag in is_local)
 
 
 def _write_config(shape: Shape) -> Config:
@@ -80,21 +80,25 @@ def _write_config(shape: Shape) -> Config:
 
 
 def _read_keys(keys: Config) -> Config:
-    if keys.get("final_logit_softcapping") or not keys.get("attention.sliding_window"):
-        raise Unsupported("Gemma 3 with a soft cap or without windows can't be cut.")
-    pattern = keys.get("attention.sliding_window_pattern", 6)
+    if keys.get("final_logit_softcapping"):
+        raise Unsupported("Gemma 3 with a soft cap can't be cut.")
+    window = keys.get("attention.sliding_window")
+    pattern = keys.get("attention.sliding_window_pattern", 6) if window else 1
     return {
-        "global_every": _period(pattern) if isinstance(pattern, list) else pattern,
+        "global_pattern": _pattern(pattern, keys["block_count"]),
         "local_rope": read_rope({"rope_theta": keys.get("rope.freq_base_swa")}),
-        "window": keys["attention.sliding_window"],
+        "window": window or _DEFAULTS["sliding_window"],
         "multipliers": {_QUERY: keys["attention.key_length"]},
     }
 
 
 def _write_keys(shape: Shape) -> Config:
+    is_local = [not shape.is_global(layer) for layer in range(shape.layers)]
+    if not any(is_local):  # llama.cpp would abort at a window that no layer has.
+        return {}
     return {
         "attention.sliding_window": shape.window,
-        "attention.sliding_window_pattern": shape.global_every,
+        "attention.sliding_window_pattern": is_local,
         "rope.freq_base_swa": shape.local_rope["rope_theta"],
     }
 

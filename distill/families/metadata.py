@@ -39,6 +39,12 @@ def _epsilon_key(layer_norm: bool) -> str:
     return "attention.layer_norm_epsilon" if layer_norm else "attention.layer_norm_rms_epsilon"
 
 
+def _typed(value: Any) -> GGUFValue:
+    if isinstance(value, list):
+        return GGUFValue(value, GGUFValueType.ARRAY, GGUFValueType.BOOL)
+    return GGUFValue(value, _TYPES[type(value)])
+
+
 def write_metadata(family: Family, shape: Shape) -> Metadata:
     values: dict[str, Any] = {key: getattr(shape, name) for name, key in _SIZES.items()}
     values["attention.value_length"] = shape.head_size
@@ -55,7 +61,7 @@ def write_metadata(family: Family, shape: Shape) -> Metadata:
     if shape.experts:
         values |= {"expert_count": shape.experts, "expert_used_count": shape.used_experts}
     values |= family.write_keys(shape)
-    keys = {f"{family.name}.{key}": GGUFValue(v, _TYPES[type(v)]) for key, v in values.items()}
+    keys = {f"{family.name}.{key}": _typed(value) for key, value in values.items()}
     return keys | shape.metadata()
 
 

@@ -9,6 +9,7 @@ from distill.formats.record import ShapeSummary
 
 # A head has this tensor. It gives each output row's token: in a folder, less the row's number.
 DRAFT_IDS = "d2t"
+MOST_LAYERS = 4096
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Shape:
     biased: tuple[str, ...] = ()  # the linear maps that have a bias
     experts: int = 0  # Each is an FFN of the size `ffn`.
     used_experts: int = 0
-    # Every so many layers, one sees all of the context with `rope`. The others are local.
-    global_every: int = 1
+    # These say in turn whether a layer is global, and sees all of the context, or local.
+    global_pattern: tuple[bool, ...] = (True,)
     global_rope: bool = True
     local_rope: dict[str, Any] = field(default_factory=dict, hash=False)  # if not `rope`
     window: int = 0  # of a local layer, if it has one
@@ -50,7 +51,12 @@ class Shape:
         return self.heads // self.kv_heads
 
     def is_global(self, layer: int) -> bool:
-        return (layer + 1) % self.global_every == 0
+        return self.global_pattern[layer % len(self.global_pattern)]
+
+    @property
+    def has_free_pattern(self) -> bool:
+        """Files list which layers have a window. llama.cpp fixes any other pattern."""
+        return self.window > 0
 
     def rope_at(self, layer: int) -> dict[str, Any]:
         if self.is_global(layer):

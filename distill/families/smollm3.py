@@ -8,7 +8,7 @@ from distill.families.shape import Shape
 from distill.util.errors import DistillError
 
 _EVERY = 4  # llama.cpp has no setting for it.
-_TRAITS: Config = {"global_every": _EVERY, "global_rope": False}
+_TRAITS: Config = {"global_pattern": (False,) * (_EVERY - 1) + (True,), "global_rope": False}
 
 
 def _read_config(config: Config) -> Shape:

@@ -122,8 +122,9 @@ def _chosen(repo: Repository, quant: str) -> str:
         )
     if len(found) > 1:
         note(f"{repo.name} has {len(found)} {quant} files. The first is used: {found[0]}")
-    if heads := [name for name in _sidecars(repo) if not name.endswith(tuple(listed))]:
-        note(f"{repo.name} has a draft for it. Try --draft auto, or --draft {heads[0]}")
+    if not _SIDECAR.search(found[0]) and (heads := _sidecars(repo)):
+        named = ", ".join(f"--draft {head}" for head in heads)
+        note(f"{repo.name} has a draft for it. Try --draft auto, or {named}")
     return found[0]
 
 

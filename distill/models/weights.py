@@ -14,7 +14,7 @@ from distill.families import capabilities_of, folder_family, gguf_family
 from distill.families.family import Config, Family
 from distill.families.llama import LLAMA
 from distill.families.metadata import active_shape, read_metadata
-from distill.families.shape import DRAFT_IDS, HeadShape
+from distill.families.shape import DRAFT_IDS, MOST_LAYERS, HeadShape
 from distill.formats.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, is_readable, split_parts
 from distill.formats.safetensors_file import EMBEDDING, HEAD, map_shards
 from distill.llamacpp.states import Outline, outline_of
@@ -22,8 +22,7 @@ from distill.models.locating import how_to_convert, locate, locate_config
 from distill.util.errors import DistillError, Unsupported
 from distill.util.files import fingerprint, read_json, require_fetched
 
-MOST_LAYERS = 4096
-NO_CUT = "Without --size, distill run makes a draft for it in another way."
+NO_CUT = "Drop --size, and distill run makes its draft in another way, or give a --student."
 
 _TABLES = {"embed.weight": "token_embd.weight", "head.weight": "output.weight"}
 

@@ -106,7 +106,7 @@ def test_the_model_card_names_the_target_its_licence_and_the_figures(gguf_of, tm
     assert 'license: "mit"' in card and f"{report['drafts'][0]['speedup']:.2f}x" in card
     assert r"\<img src=x\>\[a\](b)\|" in prose and "/<img" not in prose and "\x1b" not in card
     report["run"]["name"] = "smollm2-360m"
-    write_card(tmp_path / "other.md", Report.model_validate(report), None)
+    write_card(tmp_path / "other.md", Report.model_validate(report), None, None)
     assert (
         'base_model: "HuggingFaceTB/SmolLM2-360M-Instruct"' in (tmp_path / "other.md").read_text()
     )

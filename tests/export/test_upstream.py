@@ -86,7 +86,10 @@ def test_a_tiny_models_tensors_equal_the_upstream_converters(kind, converted):
     ours = converted / f"{kind}.ours"
     distill.export_gguf(converted / kind, ours, quant="F32")
     tensors = GGUFFile(ours).tensors
-    assert (GGUFFile(ours).architecture, tensors.keys()) == (theirs.architecture, theirs.tensors.keys())
+    assert (GGUFFile(ours).architecture, tensors.keys()) == (
+        theirs.architecture,
+        theirs.tensors.keys(),
+    )
     for name, tensor in tensors.items():
         np.testing.assert_allclose(tensor.floats(), theirs.tensors[name].floats(), 1e-6, 1e-7)
     mine, upstream = Weights(ours), Weights(theirs.parts[0])

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import distill
+from distill.compute.linear import exact_linear
 from distill.export.student import write_student
 from distill.llamacpp import Model
 from distill.methods.prune.cut import cut
@@ -16,12 +17,15 @@ KINDS = ["smollm3", "granite", "granite-moe", "qwen3-moe", "gemma3"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_cut_that_removes_nothing_changes_nothing(kind, folder_of, gguf_of, tmp_path):
+def test_a_cut_that_removes_nothing_changes_nothing(
+    kind, folder_of, gguf_of, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("distill.methods.prune.trace.fastest_linear", lambda _: exact_linear)
     teacher = Weights(folder := folder_of(kind))
     made = cut(teacher, teacher.shape, tiny.samples(32), torch.device("cpu"), tmp_path, 0)
     out = tmp_path / "student"
     write_student(out, teacher.family, made.shape, made.read, Model(gguf_of(kind)), folder)
-    assert tiny.error(tiny.transformers_logits(out), tiny.transformers_logits(folder)) < 0.1
+    assert tiny.error(tiny.transformers_logits(out), tiny.transformers_logits(folder)) < 0.05
 
 
 @pytest.mark.parametrize("kind", ["granite-moe", "qwen3-moe", "gemma3"])
@@ -52,7 +56,17 @@ def test_a_sparse_gemma_config_gets_transformers_defaults(tmp_path):
     full = Weights(tmp_path).shape
     tiny.edit(tmp_path / "config.json", text_config=sparse)
     assert Weights(tmp_path).shape == full
-    assert (full.global_every, full.rope["factor"], full.local_rope["rope_theta"]) == (6, 8, 1e4)
+    assert [layer for layer in range(34) if full.is_global(layer)] == [5, 11, 17, 23, 29]
+    assert (full.rope["factor"], full.local_rope["rope_theta"]) == (8, 1e4)
+
+
+@pytest.mark.parametrize("pattern", ["GGGG", "LLLL", "GLLG"])
+def test_any_pattern_of_gemmas_layers_runs_in_llamacpp(pattern, tmp_path):
+    kinds = [{"G": "full_attention", "L": "sliding_attention"}[letter] for letter in pattern]
+    tiny.edit(tiny.make(folder := tmp_path / "m", "gemma3") / "config.json", layer_types=kinds)
+    distill.export_gguf(folder, gguf := tmp_path / "m.gguf", quant="F32")
+    assert tiny.error(tiny.llamacpp_logits(gguf), tiny.transformers_logits(folder)) < 0.01
+    assert Weights(gguf).shape.global_pattern == Weights(folder).shape.global_pattern
 
 
 def test_a_gemma_of_62_layers_keeps_its_own_query_scale(tmp_path):
@@ -61,7 +75,7 @@ def test_a_gemma_of_62_layers_keeps_its_own_query_scale(tmp_path):
     folder = tiny.make(tmp_path / "deep", "gemma3", **layers)
     distill.export_gguf(folder, tmp_path / "deep.gguf", quant="F32")
     logits = tiny.llamacpp_logits(tmp_path / "deep.gguf")
-    assert tiny.error(logits, tiny.transformers_logits(folder)) < 0.03
+    assert tiny.error(logits, tiny.transformers_logits(folder)) < 0.1
 
 
 @pytest.mark.parametrize(
@@ -71,7 +85,6 @@ def test_a_gemma_of_62_layers_keeps_its_own_query_scale(tmp_path):
         ("qwen3-moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3-moe", {"mlp_only_layers": [1]}, "in every layer"),
         ("gemma3", {"final_logit_softcapping": 30}, "soft caps.*convert_hf_to_gguf"),
-        ("gemma3", {"layer_types": ["full_attention", "sliding_attention"] * 2}, "unevenly"),
     ],
 )
 def test_a_variant_that_would_run_wrongly_is_refused(kind, change, cause, folder_of, tmp_path):

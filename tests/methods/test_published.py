@@ -132,7 +132,11 @@ def test_mtp_finds_a_head_beside_the_target(converted):
 
 
 def test_mtp_fetches_one_sidecar_of_a_hub_repository(converted, hub_with, tmp_path):
-    files = {"m-Q4_K_M.gguf": "qwen35", "mtp-m-BF16.gguf": "mtp-qwen35", "mtp-m-Q8_0.gguf": "mtp-qwen35"}
+    files = {
+        "m-Q4_K_M.gguf": "qwen35",
+        "mtp-m-BF16.gguf": "mtp-qwen35",
+        "mtp-m-Q8_0.gguf": "mtp-qwen35",
+    }
 
     def download(repo, name, revision):
         return shutil.copy(converted / "apart" / f"{files[name]}.gguf", tmp_path / name)
@@ -145,7 +149,7 @@ def test_mtp_fetches_one_sidecar_of_a_hub_repository(converted, hub_with, tmp_pa
 
 def test_suppressed_tokens_are_never_written(converted, tmp_path):
     file = GGUFFile(converted / "gemma4.gguf")
-    banned = GGUFValue(upstream.LIVE[:3], GGUFValueType.ARRAY, GGUFValueType.INT32)
+    banned = GGUFValue(upstream.LIVE, GGUFValueType.ARRAY, GGUFValueType.INT32)
     tensors = {name: LazyTensor(t.dims, t.type, t.copy) for name, t in file.tensors.items()}
     keys = file.metadata | {"tokenizer.ggml.suppress_tokens": banned}
     write_gguf(tmp_path / "banned.gguf", "gemma4", keys, tensors)

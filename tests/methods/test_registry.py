@@ -50,7 +50,8 @@ def test_a_method_is_planned_run_exported_and_decoded(
 
 def test_auto_weighs_a_new_method(with_toy, gguf_of):
     plan = distill.plan_run(gguf_of(), gpus="H100")
-    assert plan["method"] == "toy" and len({row["method"] for row in plan["candidates"]}) == 3
+    assert plan["method"] == "toy"
+    assert {row["method"] for row in plan["candidates"]} == {"toy", "eagle3", "medusa", "prune"}
 
 
 def test_an_unknown_kind_of_head_is_an_error(gguf_of, tmp_path, monkeypatch):

@@ -103,7 +103,8 @@ def test_a_family_that_cannot_be_cut_still_gets_a_student(
 ):
     target, small = make(gguf_of(), tmp_path / "m.gguf"), folder_of(num_hidden_layers=1)
     with pytest.raises(distill.DistillError, match="--student"):
-        distill.plan_run(target)
+        distill.plan_run(target, size="50%")
+    assert distill.plan_run(target)["method"] in ("eagle3", "medusa")
     options = {"tokens": "2k", "out": tmp_path / "run", "prompts": few_prompts, "quant": "Q8_0"}
     curve = distill.run(target, student=small, **options)["run"]["stages"]["train"]["curve"]
     assert curve[-1]["kl"] < curve[0]["kl"]
@@ -175,8 +176,8 @@ def test_refusals_name_the_form_and_the_way_out(folder_of, gguf_of, tmp_path, co
         assert code == 2 and message in said
 
 
-def test_a_recurrent_target_is_refused_at_load(gguf_of, tmp_path):
-    target = odd.rewritten(gguf_of(), tmp_path / "m.gguf", "mamba")
+def test_a_diffusion_target_is_refused_at_load(gguf_of, tmp_path):
+    target = odd.rewritten(gguf_of(), tmp_path / "m.gguf", "dream")
     for load in (distill.plan_run, lambda path: distill.Llama(path, draft_model="lookup")):
-        with pytest.raises(distill.DistillError, match="can't take back rejected tokens"):
+        with pytest.raises(distill.DistillError, match="diffusion or encoder model"):
             load(target)

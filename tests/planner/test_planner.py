@@ -13,7 +13,7 @@ import distill
 from distill.compute import linear
 from distill.decode import cost
 from distill.decode.timing import Timings
-from distill.families import family_of
+from distill.families import folder_family
 from distill.formats.quant import QUANTS
 from distill.llamacpp import Context, Model
 from distill.models import hub
@@ -54,7 +54,7 @@ def test_a_config_alone_is_enough_and_torch_is_not_needed(folder_of, tmp_path):
     plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert (plan["format"], plan["fits"], plan["reasons"], plan["seconds"]) == (1, True, [], 1800)
     assert (plan["teacher"]["family"], plan["teacher"]["layers"]) == ("llama", 4)
-    assert {row["method"] for row in plan["candidates"]} == {"eagle3", "prune"}
+    assert {row["method"] for row in plan["candidates"]} == {"eagle3", "medusa", "prune"}
     assert plan["speedup"] == max(row["speedup"] for row in plan["candidates"])
     assert 0 < plan["cache_bytes"] < plan["disk_bytes"]
     assert list(tmp_path.iterdir()) == [tmp_path / "config.json"]
@@ -109,7 +109,7 @@ def test_a_reduced_dummy_model_of_every_family_runs(folder_of, tmp_path, kind):
     shape = reduced(weights.shape, 150_000)
     assert shape.parameters < weights.shape.parameters / 2
     model = Model(
-        dummy_model(family_of(weights.family.name), shape, QUANTS["Q4_K_M"].type, tmp_path)
+        dummy_model(folder_family(weights.family.name), shape, QUANTS["Q4_K_M"].type, tmp_path)
     )
     assert Context(model, 8, 1).feed([1, 2]).shape == (1, tiny.VOCAB)
 

@@ -1,7 +1,7 @@
 """Prunes a model from end to end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +50,9 @@ def cut(
         importance = measure(trace, lambda done: advance((1 + done) / 3, "measuring importance"))
         reserved = 0 if anchor is None else copying.reserved_kv_heads(student)
         selections = select(importance, teacher.shape, student, reserved)
+        if student.has_free_pattern:  # Each layer is of the kind that its heads were.
+            kinds = (teacher.shape.is_global(max(selection.heads)) for selection in selections)
+            student = replace(student, global_pattern=tuple(kinds))
         host = student
         if anchor is not None:
             states = (trace.entering(selections[0].span.stop, chunk) for chunk in trace.chunks)

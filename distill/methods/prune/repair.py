@@ -99,8 +99,12 @@ class Repair:
         kv_heads = sum(map(len, selection.heads.values()))
         shape = replace(self._student, heads=kv_heads * self._student.group, kv_heads=kv_heads)
 
+        like = (
+            last if teacher.has_free_pattern else number
+        )  # It attends as this teacher layer does.
+
         def heads(chunk: Chunk) -> Tensor:
-            return head_outputs(qkv(chunk), shape, made, chunk.attend.at(number))
+            return head_outputs(qkv(chunk), shape, made, chunk.attend.at(like))
 
         self._write("o", picks, heads, partial(self._trace.attended, last), made)
 

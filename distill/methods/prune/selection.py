@@ -36,9 +36,9 @@ def select(
     @cache
     def best_in(start: int, end: int, kv_heads: int, is_global: bool) -> tuple[float, Selection]:
         span = range(start, end)
-        # A layer's number decides how it sees positions, and heads of the other kind are of no use.
+        # Where a layer's number decides its kind, heads of the other kind are of no use to it.
         alike = torch.tensor([teacher.is_global(n) == is_global for n in range(teacher.layers)])
-        useful = groups * alike[:, None]
+        useful = groups if teacher.has_free_pattern else groups * alike[:, None]
         head_span = span
         if teacher.qk_norm:  # one gain serves all heads of a layer, so they can't be mixed
             layer = start + int(useful[start:end].topk(kv_heads).values.sum(1).argmax())

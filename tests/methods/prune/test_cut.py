@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -35,9 +36,9 @@ def test_a_cut_of_idle_parts_loses_almost_nothing(folder_of, gguf_of, tmp_path, 
 
     def silenced(name):
         tensor = whole.read(name)
-        if name.startswith(("1.o.", "1.down.")):
+        if name.startswith(("1.o.", "1.down.", *(f"1.down_{expert}." for expert in range(4)))):
             tensor[:] = 0
-        elif name.endswith("down.weight"):
+        elif re.search(r"down(_\d)?\.weight", name):
             tensor[:, ::2] = 0
         return tensor
 
@@ -47,7 +48,9 @@ def test_a_cut_of_idle_parts_loses_almost_nothing(folder_of, gguf_of, tmp_path, 
     made = cut(teacher, shape, tiny.samples(32), CPU, tmp_path, 0)
     assert np.argmin(made.result.layer_importance) == 1
     assert (
-        tiny.error(logits_of(teacher, shape, made.read, gguf_of(kind), tmp_path / "s"), expected)
+        tiny.error(
+            logits_of(teacher, made.shape, made.read, gguf_of(kind), tmp_path / "s"), expected
+        )
         < 0.2
     )
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distill import DistillError
-from distill.families import family_of
+from distill.families import folder_family
 from distill.methods.prune.shapes import student_shape
 from distill.util.units import parse_count, parse_duration, parse_size
 
@@ -37,7 +37,7 @@ TEACHERS = [
 
 @given(config=st.sampled_from(TEACHERS), percent=st.integers(8, 80), k_quant=st.booleans())
 def test_a_student_is_the_size_asked_for_and_can_be_built(config, percent, k_quant):
-    family = family_of(config["model_type"])
+    family = folder_family(config["model_type"])
     teacher = family.read_config(config)
     student = student_shape(family, teacher, f"{percent}%", k_quant=k_quant)
     assert student.parameters == pytest.approx(teacher.parameters * percent / 100, rel=0.1)
@@ -50,8 +50,8 @@ def test_a_student_is_the_size_asked_for_and_can_be_built(config, percent, k_qua
 
 
 def test_falcon_180b_to_7b():
-    teacher = family_of("falcon").read_config(FALCON_180B)
-    student = student_shape(family_of("falcon"), teacher, "7b", k_quant=True)
+    teacher = folder_family("falcon").read_config(FALCON_180B)
+    student = student_shape(folder_family("falcon"), teacher, "7b", k_quant=True)
     assert teacher.parameters == 178_557_088_768
     assert student.parameters == pytest.approx(7e9, rel=0.05)
     assert student.hidden % 256 == student.ffn % 256 == 0 and student.layers >= 20
