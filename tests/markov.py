@@ -35,6 +35,15 @@ class Markov:
     def rewind(self, length):
         del self.tokens[0][length:]
 
+    def resume_point(self, length):
+        return length
+
+    def settle(self):
+        pass
+
+    def mark(self):
+        pass
+
 
 class CheapCosts(AssumedCosts):
     """Nearly everything pays, however long it really takes, so trees are large."""

@@ -54,7 +54,8 @@ class Pipeline:
             case "prune":
                 return initialise(job)
             case "train":
-                kept = measuring_seconds(self._budget, 1 / job.plan.machine.plain_tokens_per_second)
+                step = 1 / job.plan.machine.plain_tokens_per_second
+                kept = measuring_seconds(self._budget, step, donors=bool(job.config.donors))
                 return train(job, self._run, lambda: self._seconds_until(1) - kept)
             case "export":
                 return export(job, self._run.state)

@@ -51,7 +51,7 @@ def reduced(shape: Shape, most: int) -> Shape:
             heads=heads,
             kv_heads=gcd(heads, shape.kv_heads),
             hidden=heads * shape.head_size,
-            ffn=max(shape.ffn // 512, 1) * 256,
+            ffn=min(shape.ffn, max(shape.ffn // 512, 1) * 256),
         )
     return shape
 

@@ -76,7 +76,7 @@ class Schedule:
             train = Duration(_LOADING + trained * self._training, trained)
             measure = Duration(_LOADING + steps * self.timings.step, basis=timed)
         else:
-            kept = measuring_seconds(budget, self.timings.step)
+            kept = measuring_seconds(budget, self.timings.step, donors=bool(config.donors))
             left = max(budget - kept - convert.seconds - writing - prune.seconds, 0)
             train = Duration(left, round(left / self._training), BUDGET)
             least = _LEAST_STEPS * self.timings.step

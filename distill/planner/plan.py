@@ -22,7 +22,7 @@ from distill.formats.quant import Q4_0, Q8_0
 from distill.formats.record import Json
 from distill.methods import heads
 from distill.methods.align import Align, Donor
-from distill.methods.method import Candidate
+from distill.methods.method import Candidate, donor_agreement, sibling_agreement
 from distill.planner import latency
 from distill.planner.config import RunConfig
 from distill.planner.duration import Schedule
@@ -70,7 +70,8 @@ def make_plan(
         runs.append(RunPrediction(**dict(prediction), **dict(needed)))
     rows: list[Prediction] = [*runs]
     for option, share in zip(ready, timings.drafts[len(ours) :], strict=True):
-        rows.append(_predict(option, _forecast(option, teacher, 0), share, timings))
+        foresee = sibling_agreement if option.candidate.source is sibling else donor_agreement
+        rows.append(_predict(option, foresee(teacher, option.candidate.shape), share, timings))
     rows += (_measured(name, result, timings) for name, result in heard.items())
     rows.sort(key=lambda row: -row.speedup)
     winner = max(range(len(runs)), key=lambda n: (not runs[n].reasons, runs[n].speedup))

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 _MEASURING_STEPS = 4000
+_WITH_DONORS = 7000  # Translated guesses are slow to judge, and there are more drafts to measure.
 
 
-def measuring_seconds(budget: float, step: float) -> float:
+def measuring_seconds(budget: float, step: float, *, donors: bool = False) -> float:
     """Reserves time for export and eval. A slower `step` needs more, to fit enough prompts in."""
-    return max(0.1 * budget, min(0.25 * budget, max(150, _MEASURING_STEPS * step)))
+    steps = _WITH_DONORS if donors else _MEASURING_STEPS
+    return max(0.1 * budget, min(0.25 * budget, max(150, steps * step)))
 
 
 @dataclass

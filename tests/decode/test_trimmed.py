@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distill
+from distill.eval import audition
 from distill.llamacpp import Model
 from distill.llamacpp.trimmed import HEAD_TOKENS, TrimmedContext
-from distill.pipeline import export as stage
 from distill.planner import quant_options
 from tests import tiny
 
@@ -51,13 +51,13 @@ def test_the_output_is_the_targets(trimmed, few_prompts):
 
 def test_a_run_keeps_the_quantisation_that_should_be_fastest(folder_of, tmp_path, monkeypatch):
     monkeypatch.setattr(quant_options, "_HEAD_TOKENS", 256)
-    timing = stage.time_steps
+    timing = audition.time_steps
 
     def last_is_cheap(context, drafters):
         costs = [9] * (len(drafters) - 1) + [0]
         return type(timing(context, drafters))(1, [1] * 16, costs)
 
-    monkeypatch.setattr(stage, "time_steps", last_is_cheap)
+    monkeypatch.setattr(audition, "time_steps", last_is_cheap)
     options = {"size": "70%", "tokens": "3k", "until": "export"}
     export = distill.run(folder_of(), out=tmp_path, **options)["run"]["stages"]["export"]
     assert (export["body"], export["head"], export["head_tokens"]) == ("Q4_0", "Q8_0", 256)

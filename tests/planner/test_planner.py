@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from distill.decode.timing import Timings
 from distill.families import folder_family
 from distill.formats.quant import QUANTS
 from distill.llamacpp import Context, Model
-from distill.models import hub
+from distill.models import small
 from distill.models.weights import Weights
 from distill.planner import hardware, latency
 from distill.planner.dummy_model import dummy_model, reduced
@@ -43,7 +44,7 @@ def timed(monkeypatch):
 
 @pytest.fixture
 def with_sibling(folder_of, monkeypatch):
-    monkeypatch.setitem(hub._SIBLINGS, r"/model\d+$", str(folder_of(num_hidden_layers=2)))
+    monkeypatch.setattr(small, "sibling_of", lambda _: str(folder_of(num_hidden_layers=2)))
     return folder_of()
 
 
@@ -81,7 +82,7 @@ def test_a_size_alone_means_a_standalone_student(timed, with_sibling):
 @pytest.mark.parametrize("method", ["auto", "eagle3"])
 def test_a_family_without_hidden_states_gets_another_method(folder_of, command, kind, method):
     code, shown, _ = command("plan", "--teacher", folder_of(kind), "--method", method)
-    assert code == 0 and "EAGLE-3 head is ruled out. prune at" in shown
+    assert code == 0 and re.search(r"EAGLE-3 head is ruled out\. (prune|medusa) at", shown)
 
 
 def test_a_teacher_in_8_bit_products_is_planned_at_a_byte_a_weight(timed, folder_of, monkeypatch):

@@ -19,6 +19,8 @@ from distill.models.weights import Weights
 from distill.train.recipe import Recipe
 from distill.util.errors import DistillError
 
+_NEVER_HEALED = 0.04  # A healed donor stays about this far behind a sibling.
+
 
 class Align(Method):
     name = "align"
@@ -65,7 +67,10 @@ class Donor(Heal):
     """The run can always fall back on the donor in its own tokens, so it does no worse."""
 
     def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
-        return candidate.agreement or donor_agreement(teacher, candidate.shape)
+        """Healing closes most of the gap between a donor and a sibling of its size."""
+        own = candidate.agreement or donor_agreement(teacher, candidate.shape)
+        gap = max(sibling_agreement(teacher, candidate.shape) - _NEVER_HEALED - own, 0)
+        return own + gap * min(1 + 0.1 * text, 1)
 
 
 def _is_foreign(student: Weights, request: DraftRequest) -> bool:
