@@ -14,7 +14,6 @@ import distill
 from distill.compute import linear
 from distill.decode import cost
 from distill.decode.timing import Timings
-from distill.families import folder_family
 from distill.formats.quant import QUANTS
 from distill.llamacpp import Context, Model
 from distill.models import small
@@ -109,9 +108,7 @@ def test_a_reduced_dummy_model_of_every_family_runs(folder_of, tmp_path, kind):
     weights = Weights(folder_of(kind))
     shape = reduced(weights.shape, 150_000)
     assert shape.parameters < weights.shape.parameters / 2
-    model = Model(
-        dummy_model(folder_family(weights.family.name), shape, QUANTS["Q4_K_M"].type, tmp_path)
-    )
+    model = Model(dummy_model(weights.family, shape, QUANTS["Q4_K_M"].type, tmp_path))
     assert Context(model, 8, 1).feed([1, 2]).shape == (1, tiny.VOCAB)
 
 
