@@ -1,4 +1,4 @@
-"""Holds a finished run from a donor to its plan, and to the drafts that need no run.
+"""Holds a run for a target with no sibling to its plan, and to the drafts that need no run.
 
 Usage: python -m benchmarks.donors PROMPTS TARGET RUN_FOLDER [LIMIT]
 """
@@ -8,7 +8,9 @@ from pathlib import Path
 
 import distill
 from benchmarks.common import conclude
+from distill.formats.plan import OFF_THE_SHELF
 from distill.formats.rundir import DRAFT, run_draft, stored_run
+from distill.methods import heads
 
 TIE = 0.98  # Timings closer than this differ only by noise.
 AGREEMENT_ERROR = 0.05
@@ -20,7 +22,10 @@ def main(prompts: str | Path, target: str | Path, run: str | Path, limit: str = 
     if not (state and state.plan):
         raise SystemExit(f"{run} holds no run.")
     plan = state.plan
-    drafts = {"the run": str(run), "the donor": plan.source, "lookup": "lookup"}
+    # A head's source is the teacher, so its rival is the best donor that the plan passed over.
+    ready = (row.source for row in plan.candidates if row.method == OFF_THE_SHELF)
+    donor = next(ready) if plan.method in heads() else plan.source
+    drafts = {"the run": str(run), "the donor": donor, "lookup": "lookup"}
     if run_draft(run, fastest=True) != run_draft(run):
         drafts[DRAFT] = str(run_draft(run))
     options = {"prompts": prompts, "limit": int(limit), "thinking": state.settings.thinking}
