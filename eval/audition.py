@@ -71,16 +71,19 @@ def audition(
     return results, expected_speedup(timings.verify, 0, 0)
 
 
+def audition_prompts() -> list[str]:
+    return tomllib.loads((files(__package__) / "audition.toml").read_text("utf-8"))["prompts"]
+
+
 def answers(target: Model, threads: int, thinking: bool | None) -> list[Sample]:
     """Gives the target's greedy answers, which are written once and kept in the cache."""
-    text = (files(__package__) / "audition.toml").read_text("utf-8")
-    key = digest(model_fingerprint(target.file.parts[0]), thinking, text)
+    prompts = audition_prompts()
+    key = digest(model_fingerprint(target.file.parts[0]), thinking, prompts)
     cache = Cache(cache_home() / "auditions" / key, key)
     cache.roll_back()
     if not cache.shards:
         template = Template(target, thinking)
         room = max(target.trained_context - _ANSWER - ROOM, 1)
-        prompts = tomllib.loads(text)["prompts"]
         encoded = [template.encode([{"role": "user", "content": p}])[-room:] for p in prompts]
         cache.append(_write(target, encoded, threads))
     return cache.samples()

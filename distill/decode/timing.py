@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from time import perf_counter
 
 import numpy as np
@@ -14,7 +15,9 @@ from distill.llamacpp import Context
 ROOM = 2 * LARGEST_BATCH  # that the target needs beyond its text
 
 _SIZES = (1, 2, 3, 4, 1, 6, 8, LARGEST_BATCH)
-_ROUNDS = 3
+_LEAST_ROUNDS = 3
+_MOST_ROUNDS = 10
+_SECONDS = 4  # A target that is fast enough gets more rounds.
 _PASSES = 2  # of a drafter, between two of the target
 
 
@@ -40,10 +43,14 @@ def time_steps(target: Context, drafters: Sequence[Drafter] = ()) -> Timings:
     for drafter in drafters:
         drafter.align(text, 0)
         drafter.read(text)
-    for turn in range(max(_ROUNDS * len(_SIZES), 5 * len(drafters))):
+    least = max(_LEAST_ROUNDS * len(_SIZES), 5 * len(drafters))
+    deadline = perf_counter() + _SECONDS
+    tokens_in_turn = cycle(text)  # A batch's cost depends on how many experts its tokens share.
+    for turn in range(max(_MOST_ROUNDS * len(_SIZES), least)):
+        if turn >= least and perf_counter() > deadline:
+            break
         size = _SIZES[turn % len(_SIZES)]
-        # The tokens differ, since equal ones would share their experts.
-        tokens = np.resize(text[-size:], min(size, target.room)).tolist()
+        tokens = list(islice(tokens_in_turn, min(size, target.room)))
         target.mark()
         began = perf_counter()
         target.feed(tokens, len(tokens))

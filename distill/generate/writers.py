@@ -190,7 +190,7 @@ def _fastest_engine(
         engines = [SpreadEngine(teacher.path, device, layers, max_memory=gpu_room())]
     sequences = min(32, _capacity(teacher, device, 256))
     held = min(_PROBED, teacher.shape.context // 2)
-    rates = [_probe(engine, sequences, held) for engine in engines]
+    rates = [_probe(engine, sequences, held, target.vocab_size) for engine in engines]
     best = int(np.argmax(rates))
     if repeatable:
         shape = teacher.shape.summary().to_json()
@@ -217,13 +217,14 @@ def _share_of_memory() -> int:
     return free_memory() // distributed.local_world_size()
 
 
-def _probe(engine: Engine, sequences: int, held: int) -> float:
+def _probe(engine: Engine, sequences: int, held: int, vocab: int) -> float:
     """Times steps after `held` tokens, since the engines differ most in attention."""
     engine.start([0] * held, sequences, held + 3)
     times = []
-    for step in range(3):
+    # The tokens differ, since equal ones would share their experts.
+    for tokens in np.random.default_rng(0).integers(vocab, size=(3, sequences, 1)).tolist():
         began = time.perf_counter()
-        engine.step([[step]] * sequences)[0, 0].item()
+        engine.step(tokens)[0, 0].item()
         times.append(time.perf_counter() - began)
     return sequences / min(times)
 

@@ -1,10 +1,12 @@
 """Finds the latency of the target and of each draft, by timing them or from a data sheet."""
 
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from time import perf_counter
 
 from distill.decode.cost import ON_GPU
 from distill.decode.timing import ROOM, Timings, time_steps
+from distill.eval.audition import audition_prompts
 from distill.families.llama import LLAMA
 from distill.families.shape import Shape
 from distill.formats.quant import Q8_0, Quant
@@ -17,6 +19,7 @@ from distill.planner.dummy_model import dummy_model, reduced, weights_read
 from distill.planner.hardware import Processor
 from distill.planner.space import stored_parameters, target_bytes
 from distill.util import machine
+from distill.util.errors import DistillError
 from distill.util.files import cache_home, scratch_folder
 
 # A model with more parameters is timed at this size, and its time is scaled.
@@ -76,8 +79,7 @@ def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
             draft = load(path, placement.draft_gpu_layers)
             drafters.append(drafter_for(target, draft, size, placement.threads))
             scales.append(weights_read(candidate.shape) / weights_read(small) / scale)
-        # Equal tokens would share their experts.
-        text = [token % target.vocab_size for token in range(300, 300 + max(target.size - ROOM, 1))]
+        text = _text(target.model, max(target.size - ROOM, 1))
         target.feed(text[:1], 0)  # the first pass pages the weights in
         began = perf_counter()
         target.feed(text[1:], 0)
@@ -85,3 +87,12 @@ def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
         steps = time_steps(target, drafters)
     drafts = [share * factor for share, factor in zip(steps.drafts, scales, strict=True)]
     return Timings(steps.step * scale, steps.verify, drafts), rate
+
+
+def _text(model: Model, length: int) -> list[int]:
+    """Real words share fewer experts than arbitrary tokens do, so their batches cost more."""
+    try:
+        tokens = model.tokenize(" ".join(audition_prompts()))
+    except DistillError:  # A dummy model has no tokenizer.
+        tokens = [token % model.vocab_size for token in range(300, 300 + length)]
+    return list(islice(cycle(tokens), length))
