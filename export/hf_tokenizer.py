@@ -55,8 +55,8 @@ def _ids(model: Model) -> dict[str, int]:
     return {token: index for index, token in enumerate(model.vocabulary.tokens)}
 
 
-def _listed_merges(model: Model, ids: dict[str, int]) -> list[tuple[str, ...]]:
-    merges = [tuple(merge.split(" ", 1)) for merge in model.file.get("tokenizer.ggml.merges", [])]
+def _listed_merges(model: Model, ids: dict[str, int]) -> list[tuple[str, str]]:
+    merges = [merge.partition(" ")[::2] for merge in model.file.get("tokenizer.ggml.merges", [])]
     return [pair for pair in merges if all(part in ids for part in (*pair, "".join(pair)))]
 
 

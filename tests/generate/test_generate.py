@@ -15,6 +15,7 @@ from distill.generate import engines, kv, spread
 from distill.generate.batch import write_batch
 from distill.generate.conversation import Write
 from distill.generate.generate import fill_cache
+from distill.generate.writers import writer_for
 from distill.llamacpp import Model, place
 from distill.llamacpp.template import Template
 from distill.models.weights import Weights
@@ -147,3 +148,11 @@ def test_a_prompt_has_one_bos(gguf_of, start):
     }
     tokens = Template(load_vocabulary(keys)).encode([{"role": "user", "content": "Hi"}])
     assert tokens[:2] == [0, 1] and tokens.count(0) == 1
+
+
+def test_engines_are_compared_on_varied_tokens(folder_of, gguf_of, monkeypatch):
+    """Equal tokens share their experts, which flatters torch far more than llama.cpp."""
+    step, fed = engines.TorchEngine.step, []
+    monkeypatch.setattr(engines.TorchEngine, "step", lambda *a: fed.append(a[1]) or step(*a))
+    writer_for(Weights(folder_of()), Model(gguf_of()), place("cpu", 1, 0, 0), (), None)
+    assert len({token for (token,) in fed[-1]}) > len(fed[-1]) / 2 > 1
