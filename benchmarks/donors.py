@@ -8,7 +8,6 @@ from pathlib import Path
 
 import distill
 from benchmarks.common import conclude
-from distill.formats.plan import OFF_THE_SHELF
 from distill.formats.rundir import DRAFT, run_draft, stored_run
 from distill.methods import heads
 
@@ -23,8 +22,7 @@ def main(prompts: str | Path, target: str | Path, run: str | Path, limit: str = 
         raise SystemExit(f"{run} holds no run.")
     plan = state.plan
     # A head's source is the teacher, so its rival is the best donor that the plan passed over.
-    ready = (row.source for row in plan.candidates if row.method == OFF_THE_SHELF)
-    donor = next(ready) if plan.method in heads() else plan.source
+    donor = plan.ready[0].source if plan.method in heads() else plan.source
     drafts = {"the run": str(run), "the donor": donor, "lookup": "lookup"}
     if run_draft(run, fastest=True) != run_draft(run):
         drafts[DRAFT] = str(run_draft(run))

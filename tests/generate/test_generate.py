@@ -151,7 +151,7 @@ def test_a_prompt_has_one_bos(gguf_of, start):
 
 
 def test_engines_are_compared_on_varied_tokens(folder_of, gguf_of, monkeypatch):
-    """Equal tokens share their experts, which flatters torch far more than llama.cpp."""
+    """Equal tokens share their experts, as the tokens of a real batch do not."""
     step, fed = engines.TorchEngine.step, []
     monkeypatch.setattr(engines.TorchEngine, "step", lambda *a: fed.append(a[1]) or step(*a))
     writer_for(Weights(folder_of()), Model(gguf_of()), place("cpu", 1, 0, 0), (), None)
