@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from distill.export.hf_tokenizer import write_tokenizer
 from distill.export.tokenizer import tokenizer_of
 from distill.export.transplant import Transplant
-from distill.families.family import Family
+from distill.families.family import Config, Family
 from distill.families.shape import DRAFT_IDS, Shape
 from distill.formats.gguf_writer import LazyTensor
 from distill.formats.safetensors_file import write_safetensors
@@ -34,22 +34,39 @@ def write_student(
     tokenizer_source: Path,
     draft_ids: np.ndarray | None = None,
 ) -> None:
-    """Writes a transformers folder. A folder's tokenizer is copied, and a GGUF's is rebuilt."""
-    ids = {
-        f"{name}_token_id": i for name, i in (("bos", target.bos), ("eos", target.eos)) if i >= 0
-    }
-    dims = shape.tensors()
-    tensors = {
-        stored.name: LazyTensor.of_floats(stored.dims(dims), Type.F32, partial(stored.pack, read))
-        for stored in family.hf_tensors(shape)
-    }
+    tensors = student_tensors(family, shape, read, Type.F32)
     if draft_ids is not None:
         offsets = draft_ids - np.arange(len(draft_ids))
         tensors[DRAFT_IDS] = LazyTensor(offsets.shape, Type.I64, lambda: offsets)
+    write_folder(folder, tensors, student_config(family, shape, target), target, tokenizer_source)
+
+
+def student_tensors(family: Family, shape: Shape, read: Read, kind: Type) -> dict[str, LazyTensor]:
+    dims = shape.tensors()
+    return {
+        stored.name: LazyTensor.of_floats(stored.dims(dims), kind, partial(stored.pack, read))
+        for stored in family.hf_tensors(shape)
+    }
+
+
+def student_config(family: Family, shape: Shape, target: Model) -> Config:
+    ids = {"bos_token_id": target.bos, "eos_token_id": target.eos}
+    known = {name: token for name, token in ids.items() if token >= 0}
+    return family.write_config(shape) | known | {"dtype": "float32"}
+
+
+def write_folder(
+    folder: Path,
+    tensors: dict[str, LazyTensor],
+    config: Config,
+    target: Model,
+    tokenizer_source: Path,
+) -> None:
+    """Writes a transformers folder. A folder's tokenizer is copied, and a GGUF's is rebuilt."""
     with atomic(folder, TOKENIZER_FILES) as scratch:
         scratch.mkdir()
         write_safetensors(scratch / "model.safetensors", tensors)
-        write_json(scratch / "config.json", family.write_config(shape) | ids | {"dtype": "float32"})
+        write_json(scratch / "config.json", config)
         if tokenizer_source.is_file():
             write_tokenizer(target, scratch)
         for file in (f for pattern in TOKENIZER_FILES for f in tokenizer_source.glob(pattern)):

@@ -135,22 +135,40 @@ def run(
         _print(report, "show_report", as_json)
 
 
-@app.command(epilog=_examples("prune --teacher smollm2-360m --layers 24 --out pruned"))
+@app.command(
+    epilog=_examples(
+        "prune --teacher smollm2-360m --layers 26 --out pruned",
+        "prune --teacher model.gguf --layers 28 --out shorter.gguf",
+        "prune --teacher model.gguf --analyse --out layers.svg",
+    )
+)
 def prune(
     teacher: Model,
-    out: Annotated[str, Option(help="A new transformers folder.", metavar="DIR")],
+    out: Annotated[str | None, Option(help="A new folder or GGUF.", metavar="PATH")] = None,
     size: Size = None,
-    layers: Annotated[int | None, Option(help="Instead of a size: cut only the depth.")] = None,
+    layers: Annotated[int | None, Option(help="How many layers to keep.")] = None,
+    drop: Annotated[str | None, Option(help="Which layers to drop, from 0: 13-18,25.")] = None,
+    width: Annotated[int | None, Option(help="The hidden size to keep.")] = None,
+    heads: Annotated[int | None, Option(help="How many attention heads to keep.")] = None,
+    kv_heads: Annotated[int | None, Option(help="How many KV heads to keep.")] = None,
+    ffn: Annotated[int | None, Option(help="How many neurons to keep in each FFN.")] = None,
+    repair: Annotated[bool, Option(help="Refit what the cut harms.")] = True,
+    budget: Annotated[str | None, Option(help="Distil it too, ending after: 20m, 2h.")] = None,
+    analyse: Annotated[
+        bool, Option("--analyse", "--analyze", help="Only measure the layers.")
+    ] = False,
+    text: Annotated[str | None, Option(help="A plain corpus to use.", metavar="FILE")] = None,
     data: Data = None,
-    tokens: Annotated[str, Option(help="How much text to measure importance on.")] = "12k",
+    tokens: Annotated[str, Option(help="How much text to fit the repair on.")] = "12k",
     device: Device = "auto",
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
     seed: int = 0,
     as_json: Json = False,
 ) -> None:
-    """Cut a model down and repair it, without training."""
-    _print(distill.prune_model(**_options(locals(), data=data or ())), "show_pruning", as_json)
+    """Cut a model down and repair it. The same command resumes."""
+    report = distill.prune_model(**_options(locals(), data=data or ()))
+    _print(report, "show_analysis" if analyse else "show_pruning", as_json)
 
 
 @app.command(epilog=_examples("export distilgpt2 --match model.gguf --out draft.gguf"))

@@ -7,12 +7,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from distill.eval.report import plan_tables, tables, verdict
+from distill.eval.report import plan_tables, pruning, tables, verdict
 from distill.formats.plan import Plan
+from distill.formats.pruning import Analysis, Pruned
 from distill.formats.report import Report
 from distill.methods.compatibility import refusal
 from distill.util.progress import printable
-from distill.util.units import show_bytes, show_count, show_shares
+from distill.util.units import show_bytes, show_shares
 
 
 def show_report(result: dict[str, Any]) -> None:
@@ -56,29 +57,23 @@ def show_refused_plan(plan: dict[str, Any]) -> None:
     show_plan(plan, with_ways_out=False)
 
 
-def show_pruning(report: dict[str, Any]) -> None:
-    importance = report["layer_importance"]
-    student_layer = [
-        number for number, (start, end) in enumerate(report["spans"]) for _ in range(start, end)
-    ]
-    rows = [
-        [
-            str(layer),
-            str(student_layer[layer]),
-            f"{share:.1%}",
-            ("#" * round(30 * share / max(importance))).ljust(30, "."),
-        ]
-        for layer, share in enumerate(importance)
-    ]
-    _table([["teacher layer", "goes into", "importance", ""], *rows])
-    teacher, student = (show_count(report[name]["parameters"]) for name in ("teacher", "student"))
-    _say(
-        f"Parameters: {teacher} before, {student} after",
-        "Perplexity on held-out teacher text: {before:.2f} before, {after:.2f} after".format(
-            **report["perplexity"]
-        ),
-        f"Wrote {report['out']}",
-    )
+def show_pruning(result: dict[str, Any]) -> None:
+    report = Pruned.model_validate(result)
+    if report.layer_importance:
+        _table(pruning.importance_table(report))
+    _say(f"teacher  {tables.shape_line(report.teacher)}")
+    _say(f"student  {tables.shape_line(report.student)}", "")
+    _say(f"Perplexity, KL and top-1 agreement on {pruning.scored_text(report)}:")
+    _table(pruning.scores_table(report))
+    _say(*(f"warning: {warning}" for warning in report.warnings), f"Wrote {report.out}")
+
+
+def show_analysis(result: dict[str, Any]) -> None:
+    report = Analysis.model_validate(result)
+    for losses in pruning.series(report).values():
+        _table(pruning.losses_table(losses))
+    _say("KL is the divergence from the whole model, on held-out text. The bars are logarithmic.")
+    _say(f"Wrote {report.out}" if report.out else "For a plot, add --out layers.svg")
 
 
 def show_export(report: dict[str, Any]) -> None:

@@ -1,28 +1,49 @@
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from distill.data.split import Data
-from distill.export.cached import as_gguf
-from distill.export.student import write_student
-from distill.formats.cache import Cache
-from distill.llamacpp import Model, place
-from distill.methods.prune.needs import pruning_work
-from distill.methods.prune.shapes import shallower, student_shape
-from distill.models.weights import Weights, open_model
-from distill.util.budget import Allowance
+from distill.eval.report.pruning import require_replaceable_plot
+from distill.families.shape import Shape
+from distill.llamacpp import place
+from distill.methods.prune.dropping import Dropped, kept_count, parse_layers, require_kinds_kept
+from distill.methods.prune.needs import distilling_work, pruning_work
+from distill.methods.prune.shapes import narrower, student_shape
+from distill.methods.prune.texts import read_corpus
+from distill.models.locating import locate_config
+from distill.models.weights import Weights, open_gguf, open_model
+from distill.pipeline.pruning.analysis import analyse_folder, analyse_gguf
+from distill.pipeline.pruning.job import PruneJob
+from distill.pipeline.pruning.to_gguf import prune_gguf
 from distill.util.errors import DistillError, require_extra
-from distill.util.files import atomic, scratch_folder, write_json
 from distill.util.machine import require_disk, require_memory
-from distill.util.units import parse_count
+from distill.util.units import parse_count, parse_duration
+
+_WIDTHS = ("width", "heads", "kv_heads", "ffn")
+_RIVALS = {
+    "size": ("layers", "drop", *_WIDTHS),
+    "layers": ("drop",),
+    "text": ("data",),
+    "analyse": ("size", "drop", "budget", "data", *_WIDTHS),
+}
 
 
 def prune_model(
     teacher: str | Path,
-    out: str | Path,
+    out: str | Path | None,
     *,
     size: str | int | None = None,
     layers: int | None = None,
+    drop: str | Sequence[int] | None = None,
+    width: int | None = None,
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    ffn: int | None = None,
+    repair: bool = True,
+    budget: str | float | None = None,
+    analyse: bool = False,
+    text: str | Path | None = None,
     data: Sequence[str | Path] = (),
     tokens: str | int = "12k",
     device: str = "auto",
@@ -30,56 +51,117 @@ def prune_model(
     gpu_layers: int | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Cuts `teacher` to `size` parameters or to `layers`, into the transformers folder `out`.
+    """Cuts `teacher` into the transformers folder `out`, or a GGUF's depth into the GGUF `out`.
 
-    The teacher writes `tokens` of text to measure on, answering the prompts in `data` first.
-    Returns both shapes, `layer_importance`, and `perplexity` on held-out text before and after.
+    The repair is fitted on `tokens` of the corpus `text`, or else of text that the teacher writes,
+    answering the prompts in `data` first. Returns both shapes, `layer_importance`, and `scores` on
+    held-out text. With `analyse` it only measures the layers, and `out` is a plot or None.
     """
     options = dict(locals())
-    out = Path(out)
-    count = parse_count(tokens)
-    placement = place(device, threads, gpu_layers, 0)
-    if (size is None) == (layers is None):
-        raise DistillError("give one of --size and --layers, such as --size 25%.")
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise DistillError(f"{out} exists and is not empty. Choose another --out.")
-    prompts = Data(data).training
+    given = {name for name, value in options.items() if value not in (None, (), [])}
+    _require_one_request(given if analyse else given - {"analyse"})
+    path = None if out is None else Path(out).expanduser()
+    _require_free(path, analyse)
+    to_gguf = bool(path and path.suffix.lower() == ".gguf")
+    corpus = None if text is None else Path(text).expanduser()
+    job = PruneJob(
+        dropped=None,
+        repair=repair,
+        tokens=parse_count(tokens),
+        budget=None if budget is None else parse_duration(budget),
+        placement=place(device, threads, gpu_layers, 0),
+        seed=abs(seed),
+        data=Data(data),
+        text=corpus,
+        corpus=read_corpus(corpus, seed) if corpus else [],
+    )
+    source = locate_config(teacher)
+    if to_gguf:
+        _require_depth_cut_of_a_gguf(teacher, source, given)
+    if source.is_file() and (to_gguf or analyse):
+        file = open_gguf(source)
+        job = replace(job, dropped=None if drop is None else parse_layers(drop, file.depth))
+        kept = kept_count(file.depth, layers, job.dropped)
+        if analyse or not path:
+            return analyse_gguf(file, file.depth - kept, job, path).to_json()
+        return prune_gguf(file, kept, job, path).to_json()
+
     weights = open_model(teacher)
     big = weights.shape
-    small = (
-        shallower(big, layers or 0) if size is None else student_shape(weights.family, big, size)
-    )
-    work = pruning_work(big, small, count)
-    require_memory(work.memory, "pruning", "Lower --size or --tokens.")
-    require_disk(work.disk, out)
+    job = replace(job, dropped=None if drop is None else parse_layers(drop, big.layers))
+    small = _shape(weights, size, layers, job.dropped, [options[name] for name in _WIDTHS])
+    if path and not analyse:
+        _require_room(big, small, job, path)
     require_extra("train", "pruning")
     if weights.fetch():
         return prune_model(**options)
+    if analyse or not path:
+        return analyse_folder(weights, big.layers - small.layers, job, path).to_json()
 
-    from distill.compute.device import open_device
-    from distill.generate.generate import fill_cache
-    from distill.methods.prune.cut import cut
-    from distill.methods.prune.perplexity import perplexity
+    from distill.pipeline.pruning.to_folder import prune_folder
 
-    where = open_device(placement)
-    target = Model(as_gguf(teacher), gpu_layers=placement.gpu_layers)
-    with atomic(out) as result, scratch_folder(out.parent) as scratch:
-        cache = Cache(scratch, "")
-        allowance = Allowance(tokens=count)
-        fill_cache(weights, target, prompts, cache, allowance, placement=placement, seed=abs(seed))
-        samples, held_out = cache.split()
-        made = cut(weights, small, samples, where, scratch, seed)
-        write_student(result, weights.family, made.shape, made.read, target, weights.path)
-        report = {
-            "format": 1,
-            "out": str(out),
-            "teacher": big.summary().to_json(),
-            "student": small.summary().to_json(),
-            **made.result.to_json(),
-            "perplexity": {
-                "before": perplexity(weights, held_out, where),
-                "after": perplexity(Weights(result), held_out, where),
-            },
-        }
-        write_json(result / "prune.json", report)
-    return report
+    return prune_folder(weights, small, job, path).to_json()
+
+
+def _require_one_request(given: set[str]) -> None:
+    if not given & {"size", "layers", "drop", "analyse", *_WIDTHS}:
+        raise DistillError(
+            "say what to cut: give one of --size and --layers, such as --size 25%, "
+            "or --drop, --width, --heads or --ffn."
+        )
+    for name, rivals in _RIVALS.items():
+        if name in given and (both := [rival for rival in rivals if rival in given]):
+            raise DistillError(f"give one of --{name} and --{both[0].replace('_', '-')}, not both.")
+
+
+def _require_free(out: Path | None, analyse: bool) -> None:
+    if not out and not analyse:
+        raise DistillError("give --out: a new folder, or a new .gguf for a GGUF's depth cut.")
+    if out and analyse:
+        require_replaceable_plot(out)
+    elif (
+        out
+        and out.exists()
+        and (out.is_file() or out.suffix.lower() == ".gguf" or any(out.iterdir()))
+    ):
+        raise DistillError(f"{out} exists and is not empty. Choose another --out.")
+
+
+def _require_depth_cut_of_a_gguf(teacher: str | Path, source: Path, given: set[str]) -> None:
+    fix = "Give a folder as --out, and convert that with: distill export"
+    if not source.is_file():
+        raise DistillError(f"only a GGUF can be cut into a GGUF, and {teacher} is not one. {fix}")
+    if others := sorted(given & {"size", "budget", "data", *_WIDTHS}):
+        flag = others[0].replace("_", "-")
+        raise DistillError(
+            f"a GGUF's weights are copied as they are, which rules out --{flag}. {fix}"
+        )
+
+
+def _shape(
+    teacher: Weights,
+    size: str | int | None,
+    layers: int | None,
+    dropped: Dropped | None,
+    widths: list[int | None],
+) -> Shape:
+    big = teacher.shape
+    if size is not None:
+        return student_shape(teacher.family, big, size)
+    if dropped:
+        require_kinds_kept(big, dropped)
+    return replace(
+        narrower(teacher.family, big, *widths), layers=kept_count(big.layers, layers, dropped)
+    )
+
+
+def _require_room(teacher: Shape, student: Shape, job: PruneJob, out: Path) -> None:
+    if student == teacher:
+        raise DistillError("the teacher already has that shape. Give a smaller number.")
+    work = pruning_work(teacher, student, job.tokens if job.repair else 1024, repair=job.repair)
+    require_memory(work.memory, "pruning", "Cut more, lower --tokens, or give --no-repair.")
+    require_disk(work.disk, out)
+    if job.budget:
+        work = distilling_work(student)
+        require_memory(work.memory, "distilling", "Leave out --budget, or cut more.")
+        require_disk(work.disk, out)

@@ -1,8 +1,9 @@
 """One block serves every family. Its rows are tokens, whatever sequence they belong to."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,18 +11,26 @@ from torch.nn import functional
 from distill.compute.experts import Routing, route
 from distill.compute.linear import Linear, MakeLinear, exact_linear
 from distill.families.shape import Shape
-from distill.models.weights import Weights
 
 Stream = TypeVar("Stream")
 Tensors = dict[str, Tensor]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v [tokens, heads, head size] -> like q
 
 
+class Source(Protocol):
+    """A model's tensors come from this, whether or not it has been written yet."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def read(self, name: str, rows: np.ndarray | None = None) -> np.ndarray: ...
+
+
 class LazyTensors(Mapping[str, Tensor]):
     """Reads a tensor each time that it is asked for, so that only those in use take memory."""
 
     def __init__(
-        self, weights: Weights, names: Collection[str], device: torch.device, prefix: str = ""
+        self, weights: Source, names: Collection[str], device: torch.device, prefix: str = ""
     ) -> None:
         self._weights = weights
         self._names = names
@@ -45,23 +54,23 @@ class LazyTensors(Mapping[str, Tensor]):
         return len(self._names)
 
 
-def load_block(weights: Weights, layer: int, device: torch.device) -> LazyTensors:
+def load_block(weights: Source, layer: int, device: torch.device) -> LazyTensors:
     return LazyTensors(weights, weights.shape.block_tensors(), device, f"{layer}.")
 
 
-def load_embedding(weights: Weights, device: torch.device) -> Tensors:
+def load_embedding(weights: Source, device: torch.device) -> Tensors:
     names = {"embed.weight", "positions.weight"} & weights.shape.outer_tensors().keys()
     return dict(LazyTensors(weights, names, device))
 
 
-def load_head(weights: Weights, device: torch.device) -> Tensors:
+def load_head(weights: Source, device: torch.device) -> Tensors:
     """Loads the output matrix, with the norm before it."""
     outer = LazyTensors(weights, weights.shape.outer_tensors(), device)
     head = outer["embed.weight" if weights.shape.tied else "head.weight"]
     return {name: outer[name] for name in outer if "norm" in name} | {"head.weight": head}
 
 
-def load_outer(weights: Weights, device: torch.device) -> Tensors:
+def load_outer(weights: Source, device: torch.device) -> Tensors:
     return dict(LazyTensors(weights, weights.shape.outer_tensors(), device))
 
 

@@ -18,6 +18,11 @@ class Routing:
     counts: list[int]  # of each expert's rows
     length: int  # in tokens
 
+    @property
+    def shares(self) -> Tensor:
+        """A token's experts share its error by their squared weights, which changes them least."""
+        return self.weights.square() / self.summed(self.weights.square())[self.tokens]
+
     def apply(self, linears: Sequence[Linear], rows: Tensor) -> Tensor:
         pairs = zip(linears, rows.split(self.counts), strict=True)
         return torch.cat([linear(own) for linear, own in pairs if len(own)])

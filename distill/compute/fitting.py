@@ -1,47 +1,72 @@
 """These fits are in closed form: ridge regression, and whitening."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 _FLOOR = 0.01  # This share of the median variance is added to each, so that none is blown up.
+_SHRINKAGES = (0.01, 0.05, 0.25, 1.25, 6, 30)
+
+Batch = tuple[Tensor, Tensor, Tensor]  # inputs, outputs, and how much each row counts
 
 
-def ridge(
-    batches: Iterable[tuple[Tensor, Tensor, Tensor]],
-    prior: Tensor,
-    shrinkage: float = 0.01,
-    per_input: float = 0.5,
-) -> Tensor:
+class Ridge:
     """Fits an [out, in] matrix, which stays near `prior` where the text says little.
 
-    A batch holds inputs, outputs and their weights. `per_input` is the share of an input's penalty
-    that follows its own energy, and the rest follows the mean energy.
+    `per_input` is the share of an input's penalty that follows its own energy, and the rest
+    follows the mean energy.
     """
-    width = prior.shape[1]
-    tokens = 0
-    gram = prior.new_zeros(width, width)
-    unexplained = prior.new_zeros(width, len(prior))
-    for inputs, outputs, weights in batches:
+
+    def __init__(self, prior: Tensor, per_input: float = 0.5) -> None:
+        width = prior.shape[1]
+        self._prior = prior
+        self._per_input = per_input
+        self._tokens = 0
+        self._gram = prior.new_zeros(width, width)
+        self._products = prior.new_zeros(width, len(prior))
+
+    def add(self, inputs: Tensor, outputs: Tensor, weights: Tensor) -> None:
         weighted = (inputs * weights[:, None]).T
-        gram.addmm_(weighted, inputs)
-        unexplained.addmm_(weighted, outputs)
-        tokens += len(inputs)
-    unexplained.addmm_(gram, prior.T, alpha=-1)
-    gram = gram.cpu().double()
-    energy = gram.diagonal()
-    penalty = per_input * energy + (1 - per_input) * energy.mean()
-    energy += shrinkage * max(1, 8 * width / tokens) * penalty + 1e-20
-    gram = torch.linalg.cholesky(gram)
-    change = torch.cholesky_solve(unexplained.cpu().double(), gram)
-    return prior + change.T.float().to(prior.device)
+        self._gram.addmm_(weighted, inputs)
+        self._products.addmm_(weighted, outputs)
+        self._tokens += len(inputs)
+
+    def solve(self, shrinkage: float) -> Tensor:
+        unexplained = self._products.addmm(self._gram, self._prior.T, alpha=-1).cpu().double()
+        gram = self._gram.cpu().double()
+        energy = gram.diagonal()
+        penalty = self._per_input * energy + (1 - self._per_input) * energy.mean()
+        energy += shrinkage * max(1, 8 * len(gram) / max(self._tokens, 1)) * penalty + 1e-20
+        gram = torch.linalg.cholesky(gram)
+        change = torch.cholesky_solve(unexplained, gram)
+        return self._prior + change.T.float().to(self._prior.device)
+
+
+def ridge(batches: Iterable[Batch], held_out: Sequence[Batch], prior: Tensor) -> Tensor:
+    """Shrinks toward `prior` for as long as that helps on the held-out batches."""
+
+    def error(matrix: Tensor) -> float:
+        return sum(float(w @ (y - x @ matrix.T).square().sum(1)) for x, y, w in held_out)
+
+    regression = Ridge(prior)
+    for batch in batches:
+        regression.add(*batch)
+    best, least = prior, math.inf
+    for shrinkage in _SHRINKAGES:
+        fitted = regression.solve(shrinkage)
+        if not (loss := error(fitted)) < least:
+            break
+        best, least = fitted, loss
+    return prior if error(prior) < least else best
 
 
 def fit(inputs: Tensor, outputs: Tensor) -> Tensor:
     """Fits an [out, in] matrix that has no weights to inherit."""
-    zeros = inputs.new_zeros(outputs.shape[1], inputs.shape[1])
-    return ridge([(inputs, outputs, inputs.new_ones(len(inputs)))], zeros, 0.02, per_input=0)
+    regression = Ridge(inputs.new_zeros(outputs.shape[1], inputs.shape[1]), per_input=0)
+    regression.add(inputs, outputs, inputs.new_ones(len(inputs)))
+    return regression.solve(0.02)
 
 
 def whitening(rows: Tensor, count: int, power: float = 1) -> tuple[Tensor, Tensor]:

@@ -58,6 +58,11 @@ class Shape:
         """Files list which layers have a window. llama.cpp fixes any other pattern."""
         return self.window > 0
 
+    @property
+    def period(self) -> int:
+        """Layers keep their kinds only if they are dropped so many at a time."""
+        return 1 if self.has_free_pattern else len(self.global_pattern)
+
     def rope_at(self, layer: int) -> dict[str, Any]:
         if self.is_global(layer):
             return self.rope if self.global_rope else {}

@@ -24,7 +24,7 @@ def _worth_going_on(live: list[Conversation], started: int) -> bool:
     )
 
 
-def _likeliest(logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+def likeliest(logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Gives the top tokens and log-probabilities. The best k lie in the k best groups."""
     ids = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
     if logits.shape[1] % _GROUP == 0 and (groups := logits.shape[1] // _GROUP) > TOP_K:
@@ -71,7 +71,7 @@ def write_batch(
         logits = engine.step([conversation.feed(count) for conversation in live])
         if row_type != ROW:
             _keep_features(engine, live)
-        top, logprob = _likeliest(logits)
+        top, logprob = likeliest(logits)
         noise = rng.gumbel(size=logprob.shape)
         for row in reversed(range(len(live))):
             if not live[row].unfed:

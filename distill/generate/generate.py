@@ -43,14 +43,18 @@ def fill_cache(
     layers: Sequence[int] = (),
     url: str | None = None,
     thinking: bool | None = None,
+    documents: int = 0,
 ) -> Generated:
-    """The user's prompts come first. The cache's features are the inputs of `layers`."""
+    """The user's prompts come first. The cache's features are the inputs of `layers`.
+
+    The teacher writes so many plain `documents` after each conversation.
+    """
     writer = writer_for(teacher, target, placement, layers, url, repeatable=bool(allowance.tokens))
     rate = writer.rate
     room = min(target.trained_context, _LONGEST) - ANSWER.most // 4
     source = _Scripts(Template(target, thinking), prompts, room)
     taken = cache.scripts
-    scripts = islice(source.in_order(seed), taken, None)
+    scripts = islice(source.mixed(seed, documents), taken, None)
     began = time.monotonic()
     before = cache.written
 
@@ -121,9 +125,14 @@ class _Scripts:
                 f"no prompt of --data fits in the teacher's {max(room, 0)} tokens. Shorten them."
             )
 
-    def in_order(self, seed: int) -> Iterator[Script]:
+    def mixed(self, seed: int, documents: int) -> Iterator[Script]:
         rng = Random(seed)
         prompter = SelfPrompter(self._template)
+        for script in self._conversations(prompter, rng):
+            yield script
+            yield from (prompter.document(rng) for _ in range(documents))
+
+    def _conversations(self, prompter: SelfPrompter, rng: Random) -> Iterator[Script]:
         for answers in range(_MOST_ANSWERS):
             order = array("I", rng.sample(range(len(self._prompts)), len(self._prompts)))
             encode = Encoder(self._template, self._room) if answers else self.first_pass

@@ -7,6 +7,7 @@ from importlib.resources import files
 from random import Random
 
 from distill.formats.cache import Role
+from distill.generate.capacity import CONVERSATION
 from distill.generate.conversation import Script, Write
 from distill.llamacpp.template import Template
 
@@ -14,6 +15,7 @@ ANSWER = Write(Role.ANSWER, temperature=0.7, most=160)
 GREEDY_ANSWER = Write(Role.ANSWER, temperature=0, most=160)
 
 _KINDS = {"chat": 7, "code": 2, "maths": 3, "translation": 1, "summary": 3, "passage": 4}
+_DOCUMENT = Write(Role.ASKED, 1.0, CONVERSATION, CONVERSATION)
 _FOLLOW_UPS = 4
 _GAP = re.compile(r"<(sentence|question|passage|code)>")
 
@@ -48,6 +50,11 @@ class SelfPrompter:
             for _ in range(_FOLLOW_UPS):
                 script += self._exchange(self._between, self._template.encode_continuation, rng)
         return script
+
+    def document(self, rng: Random) -> Script:
+        """The teacher continues an opening as plain text, outside its chat template."""
+        opening = self._fill(rng.choice(self._seeds["lists"]["document"]), rng)
+        return [self._template.encode_start(opening), _DOCUMENT]
 
     def _exchange(self, lead: str, encode_lead: Callable[[str], list[int]], rng: Random) -> Script:
         (kind,) = rng.choices(list(_KINDS), list(_KINDS.values()))

@@ -1,4 +1,4 @@
-"""Lists which hidden states llama.cpp gives for each architecture. Asking for others aborts it.
+"""Lists what llama.cpp offers and fixes for each architecture. Asking for other states aborts it.
 
 A test holds these lists to llama.cpp's source.
 """
@@ -33,3 +33,6 @@ SEVERAL_MTP_HEADS = frozenset({"hy_v3", "mimo2", "step35"})
 
 # The state that a multi-token head reads.
 NEXTN = MTP | {"gemma4", "gpt-oss", "nemotron_h"}
+
+# One layer in so many has no RoPE, and no key of a GGUF can say which.
+ROPELESS_EVERY = {"afmoe": 4, "llama4": 4, "smallthinker": 4, "smollm3": 4}

@@ -205,12 +205,12 @@ class Context:
         params.swa_full = True
         params.ctx_other = other.handle if other else None
         params.offload_kqv = params.op_offload = model.gpu_layers != 0
+        if self.workspace:
+            self.workspace.attach(params)
         if len(self.tokens) == 1:
             if not (model.gpu_layers or self.workspace):
                 params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
             self._configure(params)
-        if self.workspace:
-            self.workspace.attach(params)
         prepare()
         if not (handle := llama_cpp.llama_init_from_model(model.handle, params)):
             raise DistillError(

@@ -53,7 +53,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "ggml_free": (None, c_void_p),
     "ggml_new_tensor_2d": (_TENSOR, c_void_p, c_int, c_int64, c_int64),
     "ggml_mul_mat": (_TENSOR, c_void_p, _TENSOR, _TENSOR),
-    "ggml_nbytes": (c_size_t, _TENSOR),
+    "ggml_nbytes": (c_size_t, c_void_p),
+    "ggml_backend_tensor_get": (None, c_void_p, c_void_p, c_size_t, c_size_t),
+    "ggml_backend_tensor_set": (None, c_void_p, c_void_p, c_size_t, c_size_t),
     "ggml_new_graph": (c_void_p, c_void_p),
     "ggml_build_forward_expand": (None, c_void_p, _TENSOR),
     "ggml_backend_init_by_type": (c_void_p, c_int, c_char_p),
@@ -76,6 +78,20 @@ def function(name: str) -> Any:
         return ctypes.CFUNCTYPE(*_SIGNATURES[name])((name, llama_cpp.llama_cpp._lib))
     except AttributeError:
         raise DistillError(f"this build of llama.cpp hides {name}. Use another draft.") from None
+
+
+def download(tensor: int) -> bytes:
+    """Copies a tensor's bytes from whatever device holds them."""
+    data = ctypes.create_string_buffer(function("ggml_nbytes")(tensor))
+    function("ggml_backend_tensor_get")(tensor, data, 0, len(data))
+    return data.raw
+
+
+def upload(tensor: int, data: bytes) -> bool:
+    """Overwrites a tensor, unless it is of another size."""
+    if fits := len(data) == function("ggml_nbytes")(tensor):
+        function("ggml_backend_tensor_set")(tensor, data, 0, len(data))
+    return bool(fits)
 
 
 class Product:

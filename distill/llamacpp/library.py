@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections import deque
 from functools import cache
 from pathlib import Path
@@ -15,12 +16,16 @@ from distill.util.errors import DistillError
 
 _ERROR_LEVEL = 4
 _errors: deque[str] = deque(maxlen=3)
+_windowed: set[int] = set()
+_WINDOWED = re.compile(rb"load_tensors: layer +(\d+) .*is_swa = 1")
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
 def _keep_errors(level: int, text: bytes, _: ctypes.c_void_p) -> None:
     if level == _ERROR_LEVEL:
         _errors.append(text.decode(errors="replace").strip())
+    elif layer := _WINDOWED.match(text):
+        _windowed.add(int(layer[1]))
     # A stock Llama has said how verbose to be. Python drops its logger as it exits.
     if _logger.logger and _logger.logger.level:
         _logger.llama_log_callback(level, text.decode(errors="replace").encode(), None)
@@ -36,6 +41,12 @@ def prepare() -> None:
     """Call before anything whose failure `last_error` should explain."""
     _initialise()
     _errors.clear()
+    _windowed.clear()
+
+
+def windowed_layers() -> frozenset[int]:
+    """Only its log says which layers of the model just loaded have a sliding window."""
+    return frozenset(_windowed)
 
 
 def last_error() -> str:

@@ -12,7 +12,7 @@ import llama_cpp
 from distill.families.shape import DRAFT_IDS
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import amx, kernel
-from distill.llamacpp.library import last_error, prepare
+from distill.llamacpp.library import last_error, prepare, windowed_layers
 from distill.llamacpp.vocab import Vocabulary
 from distill.util.errors import DistillError
 
@@ -78,6 +78,7 @@ class Model:
                 f"llama.cpp can't load {self.name}: {last_error()}. Use another file."
             )
         self.handle = handle
+        self.windowed = windowed_layers()
         weakref.finalize(self, llama_cpp.llama_model_free, handle).atexit = False
         vocab = llama_cpp.llama_model_get_vocab(handle)
         assert vocab

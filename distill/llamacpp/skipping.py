@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,25 +47,26 @@ def require_skippable(file: GGUFFile, name: str) -> int:
 
 def without_layers(file: GGUFFile, skipped: Sequence[int], gpu_layers: int, copy: Path) -> Model:
     """It runs on `file`'s own pages where it can, and otherwise from a `copy`."""
-    metadata, tensors = _kept(file, skipped)
+    metadata, tensors = kept_parts(file, skipped)
     experts = file.get(f"{file.architecture}.expert_count")
     if capabilities_of(file.architecture).shareable and not (gpu_layers or experts):
         return _Shared(file, metadata, tensors)
     if not copy.exists():
         require_disk(sum(tensor.data.nbytes for tensor in tensors.values()), copy)
         with atomic(copy) as scratch:
-            write_gguf(scratch, file.architecture, metadata, _lazy(tensors))
+            write_gguf(scratch, file.architecture, metadata, lazy_tensors(tensors))
     return Model(copy, gpu_layers=gpu_layers)
 
 
-def _kept(file: GGUFFile, skipped: Sequence[int]) -> tuple[Metadata, dict[str, Tensor]]:
+def kept_parts(file: GGUFFile, skipped: Collection[int]) -> tuple[Metadata, dict[str, Tensor]]:
     count = f"{file.architecture}.block_count"
     kept = [layer for layer in range(file.get(count)) if layer not in skipped]
     metadata = file.metadata | {count: GGUFValue(len(kept), file.metadata[count].type)}
     for key, field in file.metadata.items():
         is_list = key.startswith(file.architecture) and isinstance(field.value, list)
-        if is_list and len(field.value) == file.get(count):
-            metadata[key] = GGUFValue([field.value[n] for n in kept], field.type, field.sub_type)
+        if is_list and len(field.value) in (file.get(count), file.depth) and "sections" not in key:
+            own = [field.value[layer] for layer in kept if layer < len(field.value)]
+            metadata[key] = GGUFValue(own, field.type, field.sub_type)
     tensors = {}
     for name, tensor in file.tensors.items():
         if not (match := _BLOCK.fullmatch(name)):
@@ -75,7 +76,7 @@ def _kept(file: GGUFFile, skipped: Sequence[int]) -> tuple[Metadata, dict[str, T
     return metadata, tensors
 
 
-def _lazy(tensors: dict[str, Tensor]) -> dict[str, LazyTensor]:
+def lazy_tensors(tensors: dict[str, Tensor]) -> dict[str, LazyTensor]:
     return {
         name: LazyTensor(t.dims, t.type, partial(Tensor.copy, t)) for name, t in tensors.items()
     }
@@ -104,7 +105,7 @@ class _Shared(Model):
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "header.gguf")
             file = self.file
-            write_header(path, file.architecture, file.metadata, _lazy(self._tensors))
+            write_header(path, file.architecture, file.metadata, lazy_tensors(self._tensors))
             header = ggml.function("gguf_init_from_file")(
                 os.fsencode(path), ggml.HeaderParams(True, None)
             )

@@ -135,6 +135,10 @@ class Method(ABC):
     def work(self, candidate: Candidate, written_tokens: int) -> Work:
         return Work(memory=8 * candidate.shape.largest_tensor, disk=4 * candidate.shape.parameters)
 
+    def caveat(self, candidate: Candidate) -> str | None:
+        """The plan says this of the draft that it picks."""
+        return None
+
     def check_student(self, student: Weights, vocabulary: Vocabulary, target: object) -> None:
         """Raises before any long work if it can't start from this model."""
         return None

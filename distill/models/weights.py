@@ -79,6 +79,10 @@ class Weights:
             return np.ascontiguousarray(tensor.floats().T[places])
         return stored.unscaled(tensor.floats(places))
 
+    def stored(self, name: str) -> Tensor:
+        """Gives the file's own tensor that holds one of `shape.tensors()`."""
+        return self._tensors[self._stored[name].name]
+
     def draft_ids(self) -> np.ndarray:
         """Gives the token that each output row of a head stands for."""
         assert isinstance(self.shape, HeadShape)

@@ -80,9 +80,11 @@ def make_plan(
     best = runs[winner]
     if untried := ", ".join(name for name in config.published if name not in heard):
         notes = [*notes, f"These heads may do as well, and were not tried: {untried}."]
+    chosen = ours[winner].candidate
+    caveats = filter(None, [chosen.method.caveat(chosen)])
     lookup = cost.expected_speedup(timings.verify, 0, 0)
     seconds = sum(stage.seconds for stage in best.stages)
-    return ours[winner].candidate, Plan(
+    return chosen, Plan(
         **dict(best),
         format=FORMAT,
         name=config.teacher.name,
@@ -101,7 +103,7 @@ def make_plan(
             ceiling=cost.ceiling(timings.verify),
         ),
         candidates=rows,
-        why=[*notes, *_why(best, rows, lookup), *_too_short(config.seconds, best)],
+        why=[*notes, *_why(best, rows, lookup), *caveats, *_too_short(config.seconds, best)],
         auditioned=list(heard),
     )
 

@@ -136,5 +136,7 @@ def save_student(source: Path, folder: Path, changed: dict[str, Tensor]) -> None
     with atomic(folder) as scratch:
         shutil.copytree(source, scratch, ignore=shutil.ignore_patterns(_WEIGHTS))
         stored = load_file(source / _WEIGHTS)
-        tensors = {name: changed.get(name, old).cpu() for name, old in stored.items()}
+        tensors = {
+            name: changed.get(name, old).to("cpu", old.dtype) for name, old in stored.items()
+        }
         _save(tensors, scratch / _WEIGHTS, {"format": "pt"})

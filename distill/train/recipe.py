@@ -16,6 +16,10 @@ class Recipe:
 
     rate: float
     far_rate: float = 0
+    keeps_least_kl: bool = False  # A draft keeps the weights that agree most.
+
+    def merit(self, agreement: float, kl: float) -> tuple[float, float]:
+        return (-kl, agreement) if self.keeps_least_kl else (agreement, -kl)
 
     def is_far(self, first_kl: float) -> bool:
         return bool(self.far_rate) and first_kl > _FAR

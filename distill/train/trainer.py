@@ -73,7 +73,7 @@ class Trainer:
         if distributed.broadcast(saved.exists()):
             self._restore(saved)
         else:
-            self._check()
+            self._check(recipe)
         state = self._state
         checked = time.monotonic()
         already = state.done
@@ -96,7 +96,7 @@ class Trainer:
                 overdue = time.monotonic() - checked > _MOST_SECONDS_UNSAVED
                 state.done, overdue = distributed.broadcast((done, overdue))  # their clocks differ
                 if int(state.done * _CHECKS) > int(before * _CHECKS) or overdue:
-                    self._check()
+                    self._check(recipe)
                     groups = {"weights": self._learner.trained, "best": self._best}
                     groups["adam"] = self._optimiser.state()
                     checkpoint.save(saved, state, groups, self._learner.sharded)
@@ -152,7 +152,7 @@ class Trainer:
         return sums
 
     @torch.no_grad()
-    def _check(self) -> None:
+    def _check(self, recipe: Recipe) -> None:
         """Scores the held-out answers, and keeps the weights if they are the best yet."""
         learner = self._learner
         agreed = []
@@ -167,7 +167,8 @@ class Trainer:
         curve = self._state.curve
         if not math.isfinite(loss) and curve:
             return
-        if all((agreement, -loss) > (point["agreement"], -point["kl"]) for point in curve):
+        earlier = (recipe.merit(point["agreement"], point["kl"]) for point in curve)
+        if all(recipe.merit(agreement, loss) > merit for merit in earlier):
             self._best = {
                 name: p.detach().to("cpu", copy=True) for name, p in learner.trained.items()
             }

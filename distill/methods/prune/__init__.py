@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from distill.export.student import in_vocabulary
 from distill.export.tokenizer import vocabulary_of
 from distill.families.shape import Shape
-from distill.formats.cache import Sample, first_tokens
+from distill.formats.cache import Sample
 from distill.formats.quant import Quant
 from distill.formats.run import Initialised, Trained
 from distill.llamacpp.vocab import Vocabulary, same_language, source_rows
@@ -19,9 +19,10 @@ from distill.methods.method import (
     Work,
     sibling_agreement,
 )
-from distill.methods.prune.calibration import renumbered
+from distill.methods.prune.calibration import for_a_draft, renumbered
 from distill.methods.prune.needs import calibration_tokens, pruning_work
-from distill.methods.prune.shapes import student_shape
+from distill.methods.prune.shapes import has_room_to_copy, is_deep_cut, student_shape
+from distill.methods.prune.texts import own_passages
 from distill.models.weights import Weights
 from distill.train.recipe import Recipe
 from distill.util.errors import DistillError
@@ -80,6 +81,16 @@ class Prune(Method):
         tokens = calibration_tokens(written_tokens, candidate.shape)
         return pruning_work(candidate.source.shape, candidate.shape, tokens)
 
+    def caveat(self, candidate: Candidate) -> str | None:
+        shape = candidate.shape
+        if not is_deep_cut(candidate.source.shape, shape) or has_room_to_copy(shape):
+            return None
+        return (
+            f"A cut this deep loses the skill of copying from its context, and this {candidate.family.name} "
+            "student can't take the circuit that restores it. It will agree less on summaries, "
+            "edits and retrieval until it has trained on far more text."
+        )
+
     def check_student(self, student: Weights, vocabulary: Vocabulary, target: object) -> None:
         if not same_language(vocabulary.tokens, vocabulary_of(student.path).tokens):
             raise DistillError(
@@ -88,18 +99,19 @@ class Prune(Method):
             )
 
     def initialise(self, candidate: Candidate, materials: Materials) -> Untrained:
-        from distill.methods.prune.cut import cut
+        from distill.methods.prune.cut import Request, cut
 
         source = candidate.source
         target = materials.target
         shape = candidate.shape
-        samples = first_tokens(
-            materials.samples, calibration_tokens(materials.written_tokens, shape)
-        )
+        tokens = calibration_tokens(materials.written_tokens, shape)
+        samples, held_out = for_a_draft(materials.samples, own_passages(target).choosing, tokens)
+        held_out = [sample[: shape.context] for sample in held_out]
         if source is not materials.teacher:
             rows = source_rows(target.vocabulary.tokens, vocabulary_of(source.path).tokens)
-            samples = renumbered(samples, rows)
-        made = cut(source, shape, samples, materials.device, materials.scratch, materials.seed)
+            samples, held_out = renumbered(samples, rows), renumbered(held_out, rows)
+        where = materials.device, materials.scratch
+        made = cut(Request(source, shape, samples, held_out, *where, materials.seed, draft=True))
         return Untrained(*in_vocabulary(target, source, made.shape, made.read), result=made.result)
 
     def finish(

@@ -4,9 +4,10 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from distill.formats.cache import Sample, joined, opening_of
+from distill.formats.cache import Sample, first_tokens, joined, opening_of
 
 _JOINED = (1, 1, 4, 1, 1)  # conversations in each sequence
+_OWN_HELD_OUT = 768  # tokens
 
 
 def some_joined(samples: list[Sample], context: int) -> list[Sample]:
@@ -15,6 +16,19 @@ def some_joined(samples: list[Sample], context: int) -> list[Sample]:
     opening = opening_of(samples)
     groups = ([first, *islice(rest, next(sizes) - 1)] for first in rest)
     return [sequence for group in groups for sequence in joined(group, opening, context)]
+
+
+def for_a_draft(
+    samples: list[Sample], passages: list[Sample], tokens: int
+) -> tuple[list[Sample], list[Sample]]:
+    """Gives `tokens` to fit on, and held-out text: a little of the teacher's, and passages.
+
+    A draft reads everything through the chat template, so the passages get its opening.
+    """
+    opening = samples[0][: opening_of(samples)]
+    own = first_tokens(samples[: -len(samples) // 8 - 1 : -1], _OWN_HELD_OUT)
+    quoted = [np.concatenate([opening, passage]) for passage in first_tokens(passages, 512)]
+    return first_tokens(samples[: -len(own)] or samples, tokens), [*quoted, *own]
 
 
 def renumbered(samples: list[Sample], rows: np.ndarray) -> list[Sample]:

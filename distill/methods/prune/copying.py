@@ -23,10 +23,9 @@ from torch import Tensor
 from distill.compute.attention import frequencies
 from distill.families.shape import Shape
 from distill.formats.cache import Sample
+from distill.methods.prune.shapes import CHANNELS, CODE_BITS, reserved_kv_heads
 
 _BITS = (14, 10, 6)  # of the signature that are compared: for the latest token, then further back
-_CODE_BITS = 64
-CHANNELS = 128
 
 # The added channels. The first 64 are fetched and matched; the code lives in the last 64.
 _ONE, _ANCHOR, _PEAK = range(_BITS[0], _BITS[0] + 3)
@@ -59,18 +58,8 @@ def anchor_token(samples: list[Sample]) -> int | None:
     return max(given, key=lambda token: int((tokens == token).sum()), default=None)
 
 
-def reserved_kv_heads(shape: Shape) -> int:
-    return -(-len(_MATCHERS) // shape.group)
-
-
-def has_room(shape: Shape) -> bool:
-    plain_attention = shape.rope and not (shape.layer_norm or shape.qk_norm)
-    roomy = shape.layers >= 3 and shape.hidden >= 3 * CHANNELS and shape.head_size >= _CODE_BITS
-    return bool(plain_attention and roomy and shape.kv_heads > reserved_kv_heads(shape))
-
-
 def output_channels(shape: Shape) -> list[int]:
-    return [shape.hidden - _CODE_BITS, shape.hidden]
+    return [shape.hidden - CODE_BITS, shape.hidden]
 
 
 def host_shape(shape: Shape, second_layer_inputs: Iterable[Tensor]) -> Shape:
@@ -110,7 +99,7 @@ def graft(
         tensors[table][:, width:] = unit * _token_bits(shape.vocab, anchor, seed)
     tensors["0.attn_norm.weight"][width:] = shape.norm_eps**0.5 / unit
     tensors["1.attn_norm.weight"][width:] = divisors[1] * diluted / unit
-    logit_of_a_match = _CODE_GROWTH * unit**2 * _CODE_BITS / (divisors[-1] * diluted)
+    logit_of_a_match = _CODE_GROWTH * unit**2 * CODE_BITS / (divisors[-1] * diluted)
     tensors["norm.weight"][width:][_CODE] = 1 / logit_of_a_match
     first_head = shape.heads - reserved_kv_heads(shape) * shape.group
     size = shape.head_size
@@ -164,8 +153,8 @@ def _match(number: int, turns: Tensor, size: int) -> list[Tensor]:
     full_match = sum(_BITS[: number + 1])
     k[rest[0], _ANCHOR] = 4
     q[rest[0], _ONE] = matcher.threshold * full_match / 4
-    v[:_CODE_BITS, _CODE] = torch.eye(_CODE_BITS)
-    o[_CODE, :_CODE_BITS] = torch.eye(_CODE_BITS) * _CODE_GROWTH * matcher.boost
+    v[:CODE_BITS, _CODE] = torch.eye(CODE_BITS)
+    o[_CODE, :CODE_BITS] = torch.eye(CODE_BITS) * _CODE_GROWTH * matcher.boost
     sharpness = (_MATCH_SHARPNESS * size**0.5 / sum(_BITS)) ** 0.5
     q *= sum(_BITS) / full_match
     aim = (turns * _TYPICAL_DISTANCE).clamp_max(_MOST_TURN)

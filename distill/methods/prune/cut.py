@@ -1,79 +1,203 @@
-"""Prunes a model from end to end."""
+"""Makes several cuts of a model, and keeps the one that is nearest it on held-out text."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from distill.compute.block import Source
 from distill.compute.disk_tensors import DiskTensors
 from distill.families.shape import Shape
 from distill.formats.cache import Sample
 from distill.formats.run import Initialised
 from distill.methods.prune import copying
+from distill.methods.prune.bridge import Strength, bridged
 from distill.methods.prune.calibration import some_joined
-from distill.methods.prune.importance import measure
+from distill.methods.prune.dropping import Dropped, spans
+from distill.methods.prune.importance import Importance, measure
+from distill.methods.prune.judge import Judge
 from distill.methods.prune.repair import Repair
-from distill.methods.prune.selection import select
+from distill.methods.prune.search import Search, excerpts, shares
+from distill.methods.prune.selection import Selection, select, strongest_layers, whole_layers
+from distill.methods.prune.shapes import (
+    has_room_to_copy,
+    is_deep_cut,
+    is_narrower,
+    reserved_kv_heads,
+)
+from distill.methods.prune.students import Refitted, Shortened, Sliced, with_kinds
 from distill.methods.prune.trace import Trace
-from distill.methods.prune.width import principal_directions
+from distill.methods.prune.width import largest_channels, principal_directions
 from distill.models.weights import Weights
-from distill.util.progress import progress
+from distill.util.progress import Advance, progress
 from distill.util.units import show_count
+
+_USUAL = Strength(0.35, 2)
+_STRENGTHS = [Strength(*pair) for pair in product((0, 0.35, 0.7), (0.5, 2, 8))]
+_MERGES_BELOW = 0.5  # With more of its layers kept, a merged student is never the best.
+
+
+@dataclass(frozen=True)
+class Request:
+    teacher: Weights
+    shape: Shape
+    samples: list[Sample]  # Fits are made on these,
+    held_out: list[Sample]  # and choices on these.
+    device: torch.device
+    scratch: Path
+    seed: int = 0
+    dropped: Dropped | None = None  # None leaves them to be chosen.
+    repair: bool = True
+    draft: bool = False  # A deep cut then gets the copying circuit.
 
 
 @dataclass(frozen=True)
 class Cut:
-    shape: Shape
-    tensor: Callable[[str], Tensor]  # most wait on disk
+    student: Source
+    plain: Source  # This is the best cut without any repair.
+    dropped: Dropped  # by the plain cut
     result: Initialised
 
+    @property
+    def shape(self) -> Shape:
+        return self.student.shape
+
     def read(self, name: str) -> np.ndarray:
-        return self.tensor(name).numpy()
+        return self.student.read(name)
 
 
-def cut(
-    teacher: Weights,
-    student: Shape,
-    samples: list[Sample],
-    device: torch.device,
-    scratch: Path,
-    seed: int,
-) -> Cut:
-    needs_circuit = _is_deep_cut(teacher.shape, student) and copying.has_room(student)
-    anchor = copying.anchor_token(samples) if needs_circuit else None
+def cut(request: Request) -> Cut:
+    narrower = is_narrower(request.teacher.shape, request.shape)
     with progress("prune") as advance:
-        trace = Trace(teacher, some_joined(samples, teacher.shape.context), device, scratch)
-        trace.record(lambda done: advance(done / 3, "running the teacher"))
-        importance = measure(trace, lambda done: advance((1 + done) / 3, "measuring importance"))
-        reserved = 0 if anchor is None else copying.reserved_kv_heads(student)
-        selections = select(importance, teacher.shape, student, reserved)
-        if student.has_free_pattern:  # Each layer is of the kind that its heads were.
-            kinds = (teacher.shape.is_global(max(selection.heads)) for selection in selections)
-            student = replace(student, global_pattern=tuple(kinds))
-        host = student
-        if anchor is not None:
-            states = (trace.entering(selections[0].span.stop, chunk) for chunk in trace.chunks)
-            host = copying.host_shape(student, states)
-        tensors = DiskTensors(scratch)
-        repair = Repair(trace, host, principal_directions(trace, host.hidden), tensors)
-        repair.build(selections, lambda done: advance((2 + done) / 3, "repairing"))
-        tensor: Callable[[str], Tensor] = tensors.__getitem__
-        if anchor is not None:
-            tensor, student = copying.graft(
-                tensors, host.norm_eps, student, anchor, repair.divisors, seed
-            )
-        advance(1, f"{show_count(student.parameters)} parameters")
+        made = (_cut_all_over if narrower else _cut_depth)(request, advance)
+        advance(1, f"{show_count(request.shape.parameters)} parameters")
+    return made
+
+
+def layer_search(teacher: Weights, judge: Judge, held_out: list[Sample]) -> Search:
+    def losses(drops: Sequence[Dropped]) -> list[float]:
+        students = [Shortened(teacher, dropped) for dropped in drops]
+        return [score.kl for score in judge.scores(students, excerpts(held_out))]
+
+    return Search(teacher.shape.layers, losses, teacher.shape.period)
+
+
+def _cut_depth(request: Request, advance: Advance) -> Cut:
+    teacher = request.teacher
+    depth = teacher.shape.layers
+    judge = Judge.quick(teacher, request.device)
+    losses: dict[Source, float] = {}
+
+    def best(students: Sequence[Source]) -> int:
+        new = [student for student in students if student not in losses]
+        scores = judge.scores(new, request.held_out) if new else []
+        losses.update((student, score.kl) for student, score in zip(new, scores, strict=True))
+        return int(np.argmin([losses[student] for student in students]))
+
+    advance(0, "choosing layers")
+    search = layer_search(teacher, judge, request.held_out)
+    importance = [] if request.dropped else shares(search.importance)
+    drops = [request.dropped] if request.dropped else search.finalists(depth - request.shape.layers)
+    plains = [Shortened(teacher, dropped) for dropped in drops]
+    plain = plains[best(plains)]
+    students = [plain]
+    merges = not request.dropped and (
+        request.shape.layers < _MERGES_BELOW * depth
+        or (depth - request.shape.layers) % teacher.shape.period
+    )
+    if request.repair:
+        trace = _trace(request, judge)
+        until = depth if merges else 1 + max(map(max, drops))
+        trace.record(lambda done: advance(0.3 + 0.3 * done, "running the teacher"), until)
+        advance(0.6, "repairing")
+        usual = [bridged(trace, dropped, [_USUAL], request.scratch)[0] for dropped in drops]
+        leader = usual[best(usual)]
+        others = [strength for strength in _STRENGTHS if strength != _USUAL]
+        students += [leader, *bridged(trace, leader.dropped, others, request.scratch)]
+    winner = students[best(students)]
+    student: Source = winner
+    covered = spans(depth, winner.dropped)
+    if request.repair and merges:
+        advance(0.8, "merging layers")
+        selections = select(measure(trace, lambda done: None), teacher.shape, request.shape)
+        merged = _refitted(request, trace, selections, None, lambda done, state: None)
+        if best([winner, merged]):
+            student, covered = merged, [selection.span for selection in selections]
+    result = Initialised(layer_importance=importance, spans=_bounds(covered), copying_channels=None)
+    return Cut(student, plain, plain.dropped, result)
+
+
+def _cut_all_over(request: Request, advance: Advance) -> Cut:
+    teacher = request.teacher
+    shape = request.shape
+    deep_draft = request.draft and is_deep_cut(teacher.shape, shape)
+    copies = deep_draft and has_room_to_copy(shape)
+    anchor = copying.anchor_token(request.samples) if copies else None
+    trace = _trace(request)
+    trace.record(lambda done: advance(done / 3, "running the teacher"))
+    importance = measure(trace, lambda done: advance((1 + done) / 3, "measuring importance"))
+    if request.dropped is None:
+        reserved = 0 if anchor is None else reserved_kv_heads(shape)
+        selections = select(importance, teacher.shape, shape, reserved)
+        kept = strongest_layers(importance, teacher.shape, selections)
+        dropped = frozenset(range(teacher.shape.layers)) - {*kept}
+    else:
+        dropped = request.dropped
+        selections = whole_layers(importance, teacher.shape, shape, dropped)
+    plain = _sliced(request, trace, importance, dropped)
+    student: Source = plain
+    if request.repair:
+        student = _refitted(request, trace, selections, anchor, advance)
+    if request.repair and not deep_draft:  # A plain cut that deep is noise.
+        scores = Judge(teacher, request.device).scores([plain, student], request.held_out)
+        student = plain if scores[0].kl <= scores[1].kl else student
+    chosen = plain.selections if student is plain else selections
     result = Initialised(
         layer_importance=importance.layers.tolist(),
-        spans=[[selection.span.start, selection.span.stop] for selection in selections],
-        copying_channels=None if anchor is None else copying.output_channels(student),
+        spans=_bounds([selection.span for selection in chosen]),
+        copying_channels=None if anchor is None else copying.output_channels(shape),
     )
-    return Cut(student, tensor, result)
+    return Cut(student, plain, dropped, result)
 
 
-def _is_deep_cut(teacher: Shape, student: Shape) -> bool:
-    """Under a third of the blocks' weights are kept, and little of the teacher's skill."""
-    return 3 * student.layers * student.block_parameters < teacher.layers * teacher.block_parameters
+def _trace(request: Request, judge: Judge | None = None) -> Trace:
+    samples = some_joined(request.samples, request.teacher.shape.context)
+    block = judge.block if judge else None
+    return Trace(request.teacher, samples, request.held_out, request.device, request.scratch, block)
+
+
+def _sliced(request: Request, trace: Trace, importance: Importance, dropped: Dropped) -> Sliced:
+    teacher = request.teacher.shape
+    selections = whole_layers(importance, teacher, request.shape, dropped)
+    shape = with_kinds(request.shape, teacher, [max(one.heads) for one in selections])
+    return Sliced(request.teacher, shape, selections, largest_channels(trace, shape.hidden))
+
+
+def _refitted(
+    request: Request,
+    trace: Trace,
+    selections: list[Selection],
+    anchor: int | None,
+    advance: Advance,
+) -> Refitted:
+    shape = with_kinds(request.shape, request.teacher.shape, [max(s.heads) for s in selections])
+    host = shape
+    if anchor is not None:
+        states = (trace.entering(selections[0].span.stop, chunk) for chunk in trace.fitting)
+        host = copying.host_shape(shape, states)
+    tensors = DiskTensors(request.scratch)
+    repair = Repair(trace, host, principal_directions(trace, host.hidden), tensors)
+    repair.build(selections, lambda done: advance((2 + done) / 3, "repairing"))
+    if anchor is None:
+        return Refitted(shape, tensors.__getitem__)
+    tensor, shape = copying.graft(
+        tensors, host.norm_eps, shape, anchor, repair.divisors, request.seed
+    )
+    return Refitted(shape, tensor)
+
+
+def _bounds(covered: list[range]) -> list[list[int]]:
+    return [[span.start, span.stop] for span in covered]

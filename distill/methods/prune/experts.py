@@ -1,13 +1,14 @@
 """Repairs a mixture of experts. Every expert stays, and is refitted on the tokens that it gets."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from distill.compute.block import Tensors, expert_neurons, load_block, normalise
 from distill.compute.experts import route
-from distill.compute.fitting import ridge
+from distill.compute.fitting import Batch
 from distill.compute.linear import exact_linear
 from distill.methods.prune.selection import Selection
 from distill.methods.prune.trace import Chunk, Trace
@@ -27,11 +28,11 @@ def repair_experts(
     block = load_block(trace.teacher, layer, trace.device)
 
     # All that reads the stream shares one fit, from the student's input to the teacher's.
-    batches = (
-        (normed(c), normalise(trace.ffn_input(layer, c), shape, block, "ffn_norm"), c.weights)
-        for c in trace.chunks
-    )
-    reading = ridge(batches, block["ffn_norm.weight"][:, None] * basis)
+    def read(c: Chunk) -> Batch:
+        return normed(c), normalise(trace.ffn_input(layer, c), shape, block, "ffn_norm"), c.weights
+
+    narrowing = (len(basis) / basis.shape[1]) ** 0.5
+    reading = trace.fit(read, narrowing * block["ffn_norm.weight"][:, None] * basis)
     router = made["router.weight"] = block["router.weight"] @ reading
     ups = []
     inherited = []
@@ -52,15 +53,16 @@ def repair_experts(
         chunk.steering(x, trace.entering(selection.span.stop, chunk), basis)
         for chunk, x in zip(trace.chunks, outputs(inherited), strict=True)
     ]
-    # A token's experts share its error by their squared weights, which changes them least.
-    shares = [r.weights.square() / r.summed(r.weights.square())[r.tokens] for r in routings]
+    shares = [routing.shares for routing in routings]
+
+    def written(expert: int, chunk: Chunk) -> Batch:
+        routing = routings[chunk.number]
+        error, weights = errors[chunk.number]
+        parts = routing.tokens, rows[chunk.number], shares[chunk.number]
+        tokens, inputs, share = (part.split(routing.counts)[expert] for part in parts)
+        return inputs, share[:, None] * error[tokens], weights[tokens]
+
     for expert, prior in enumerate(inherited):
-        own = []
-        for routing, neurons, share, error in zip(routings, rows, shares, errors, strict=True):
-            parts = routing.tokens, neurons, share
-            tokens, inputs, part = (x.split(routing.counts)[expert] for x in parts)
-            if len(tokens):
-                own.append((inputs, part[:, None] * error[0][tokens], error[1][tokens]))
-        change = ridge(own, torch.zeros_like(prior)) if own else 0
+        change = trace.fit(partial(written, expert), torch.zeros_like(prior))
         made[f"down_{expert}.weight"] = prior + change
     return outputs([made[f"down_{expert}.weight"] for expert in range(shape.experts)])

@@ -27,7 +27,7 @@ class Importance:
 def measure(trace: Trace, done: Callable[[float], None]) -> Importance:
     """Runs backwards from the loss, recomputing one block at a time."""
     shape = trace.teacher.shape
-    chunks = trace.chunks
+    chunks = trace.fitting
     chunks = chunks[: math.ceil(_GRADIENT_SHARE * len(chunks))]
     gradients = _loss_gradients(trace, chunks)
     layers = torch.zeros(shape.layers)

@@ -6,9 +6,9 @@ from distill.methods.method import Work
 _MOST_CALIBRATION = 1 << 16  # Each token takes 4 bytes of disk for every channel of every layer.
 
 
-def pruning_work(teacher: Shape, student: Shape, tokens: int) -> Work:
+def pruning_work(teacher: Shape, student: Shape, tokens: int, *, repair: bool = True) -> Work:
     judged = max(tokens // 5, 1024)
-    memory = _memory(teacher, student, tokens)
+    memory = _memory(teacher, student, tokens, repair)
     return Work(
         memory=memory,
         disk=_disk(teacher, student, tokens),
@@ -20,17 +20,25 @@ def pruning_work(teacher: Shape, student: Shape, tokens: int) -> Work:
     )
 
 
+def distilling_work(student: Shape) -> Work:
+    """A trained weight has a gradient, a step, two moments and a best value beside it."""
+    trained = student.layers * student.block_parameters
+    return Work(4 * student.parameters + 20 * trained, 8 * student.parameters + 32 * trained)
+
+
 def calibration_tokens(written: int, student: Shape) -> int:
     """Prunes on a share of what was written, so that the work scales with the budget."""
     return min(max(written // 4, 2000), 32 * max(student.ffn, student.hidden), _MOST_CALIBRATION)
 
 
-def _memory(teacher: Shape, student: Shape, tokens: int) -> int:
+def _memory(teacher: Shape, student: Shape, tokens: int, repair: bool) -> int:
     """Gives the largest of its steps: a block at work, the head, the basis, and the widest fit."""
     block = 4 * teacher.block_parameters + 2048 * 16 * _used(teacher) * (
         teacher.ffn + teacher.hidden
     )
     head = (4 * teacher.hidden + 256 * 16 + 4 * student.hidden) * teacher.vocab
+    if not repair:
+        return max(block, head)
     basis = 20 * teacher.hidden**2
     fit = 20 * student.ffn * (student.ffn + 2 * student.hidden)
     routed = 4 * tokens * student.used_experts * student.ffn

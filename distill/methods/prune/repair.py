@@ -4,7 +4,7 @@ The student's stream is steered toward the teacher's at the same depth, so every
 up for the errors of those before it. Memory holds that stream, and the rows that a layer inherits.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -24,10 +24,10 @@ from distill.compute.block import (
     standardise,
 )
 from distill.compute.disk_tensors import DiskTensors
-from distill.compute.fitting import ridge
+from distill.compute.fitting import Batch
 from distill.families.shape import Shape
 from distill.methods.prune.experts import repair_experts
-from distill.methods.prune.selection import Selection
+from distill.methods.prune.selection import Selection, head_rows
 from distill.methods.prune.trace import Chunk, Trace
 
 _LAYER_NORM_BIAS = 0.25
@@ -83,15 +83,7 @@ class Repair:
 
     def _attention(self, number: int, selection: Selection, normed: ByChunk, made: Tensors) -> None:
         teacher = self._teacher
-        size = self._teacher.head_size
-
-        def rows(heads: Tensor) -> Tensor:
-            return (heads.flatten()[:, None] * size + torch.arange(size)).flatten()
-
-        picks = {
-            layer: {"q": rows(heads), **dict.fromkeys("kv", rows(heads[:, 0] // teacher.group))}
-            for layer, heads in selection.heads.items()
-        }
+        picks = {layer: head_rows(heads, teacher) for layer, heads in selection.heads.items()}
         qkv = self._read(picks, normed, "attn_norm", self._trace.entering, made)
         last = max(picks)
         block = load_block(self._trace.teacher, last, self._trace.device)
@@ -99,9 +91,8 @@ class Repair:
         kv_heads = sum(map(len, selection.heads.values()))
         shape = replace(self._student, heads=kv_heads * self._student.group, kv_heads=kv_heads)
 
-        like = (
-            last if teacher.has_free_pattern else number
-        )  # It attends as this teacher layer does.
+        # It attends as this teacher layer does.
+        like = last if teacher.has_free_pattern else number
 
         def heads(chunk: Chunk) -> Tensor:
             return head_outputs(qkv(chunk), shape, made, chunk.attend.at(like))
@@ -152,7 +143,10 @@ class Repair:
             for name in names
             for block in blocks.values()
         ])  # fmt: skip
-        weight = ridge(((normed(c), wanted(c), c.weights) for c in self._trace.chunks), prior)
+        prior *= (
+            self._teacher.hidden / self._student.hidden
+        ) ** 0.5  # A norm sets the mean square.
+        weight = self._trace.fit(lambda c: (normed(c), wanted(c), c.weights), prior)
         sizes = [sum(len(rows_of[name]) for rows_of in picks.values()) for name in names]
         for name, part in zip(names, weight.split(sizes), strict=True):
             made[f"{name}.weight"] = part
@@ -178,7 +172,9 @@ class Repair:
         def inputs(chunk: Chunk) -> Tensor:
             return functional.pad(units(chunk), (0, ones), value=1)
 
-        fitted = ridge(self._steering(inputs, goal), functional.pad(prior, (0, ones)))
+        fitted = self._trace.fit(
+            partial(self._steering, inputs, goal), functional.pad(prior, (0, ones))
+        )
         made[f"{name}.weight"] = fitted[:, : fitted.shape[1] - ones]
         if ones:
             made[f"{name}.bias"] = fitted[:, -1]
@@ -198,7 +194,8 @@ class Repair:
             energy = (own @ inherited.T).square().mean(1, keepdim=True)
             return own * (energy + self._student.norm_eps).rsqrt()
 
-        fitted = ridge(self._steering(inputs, goal), self._basis.T @ (gain[:, None] * inherited))
+        prior = self._basis.T @ (gain[:, None] * inherited)
+        fitted = self._trace.fit(partial(self._steering, inputs, goal), prior)
         gain = (gain.square() @ self._basis.square()).sqrt().clamp_min(1e-6)
         matrix = made[f"{name}.weight"] = fitted / gain[:, None]
         made[f"{name}_norm.weight"] = gain
@@ -207,15 +204,14 @@ class Repair:
             for chunk, x in zip(self._trace.chunks, self._x, strict=True)
         ]
 
-    def _steering(self, inputs: ByChunk, goal: ByChunk) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        for chunk, x in zip(self._trace.chunks, self._x, strict=True):
-            yield inputs(chunk), *chunk.steering(x, goal(chunk), self._basis)
+    def _steering(self, inputs: ByChunk, goal: ByChunk, chunk: Chunk) -> Batch:
+        return inputs(chunk), *chunk.steering(self._x[chunk.number], goal(chunk), self._basis)
 
     def _final_norm(self) -> None:
         """Fits each channel's gain, and bias, by regression on the teacher's normed state."""
         sums = self._basis.new_zeros(4, self._student.hidden)
         total = 0.0
-        for chunk, x in zip(self._trace.chunks, self._x, strict=True):
+        for chunk, x in zip(self._trace.fitting, self._x, strict=False):
             final = self._trace.entering(self._teacher.layers, chunk)
             wanted = normalise(final, self._teacher, self._outer, "norm") @ self._basis
             z = standardise(x, self._student)

@@ -1,12 +1,14 @@
 """Selects which of the teacher's heads and neurons each student layer inherits."""
 
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from distill.families.shape import Shape
+from distill.methods.prune.dropping import Dropped, spans
 from distill.methods.prune.importance import Importance
 
 
@@ -26,6 +28,60 @@ def select(
 
     The first two layers leave `reserved` KV heads free.
     """
+    best_in = _chooser(importance, teacher, student)
+    longest = 2 * -(-teacher.layers // student.layers)
+    # By how many teacher layers they cover: the best score and selections for the layers so far.
+    best: dict[int, tuple[float, list[Selection]]] = {0: (0.0, [])}
+    for number in range(student.layers):
+        kv_heads = student.kv_heads - (reserved if number < 2 else 0)
+        extended: dict[int, tuple[float, list[Selection]]] = {}
+        for start, (score, selections) in best.items():
+            for end in range(start + 1, min(start + longest, teacher.layers) + 1):
+                gain, selection = best_in(start, end, kv_heads, student.is_global(number))
+                if end not in extended or score + gain > extended[end][0]:
+                    extended[end] = score + gain, [*selections, selection]
+        best = extended
+    return best[teacher.layers][1]
+
+
+def whole_layers(
+    importance: Importance, teacher: Shape, student: Shape, dropped: Dropped
+) -> list[Selection]:
+    """Each student layer draws only on one of the layers that stay."""
+    best_in = _chooser(importance, teacher, student)
+    kept = [layer for layer in range(teacher.layers) if layer not in dropped]
+    return [
+        replace(best_in(n, n + 1, student.kv_heads, teacher.is_global(n))[1], span=span)
+        for n, span in zip(kept, spans(teacher.layers, dropped), strict=True)
+    ]
+
+
+def strongest_layers(
+    importance: Importance, teacher: Shape, selections: list[Selection]
+) -> list[int]:
+    """Picks the most important layer of each span, of the right kind if it has one."""
+
+    def merit(number: int, layer: int) -> tuple[bool, float]:
+        suits = teacher.has_free_pattern or teacher.is_global(layer) == teacher.is_global(number)
+        return suits, float(importance.layers[layer])
+
+    return [max(one.span, key=partial(merit, number)) for number, one in enumerate(selections)]
+
+
+def head_rows(heads: Tensor, teacher: Shape) -> dict[str, Tensor]:
+    """Gives the rows of q, k and v that belong to these [kv heads, group] query heads."""
+
+    def rows(numbers: Tensor) -> Tensor:
+        size = teacher.head_size
+        return (numbers.flatten()[:, None] * size + torch.arange(size)).flatten()
+
+    return {"q": rows(heads), **dict.fromkeys("kv", rows(heads[:, 0] // teacher.group))}
+
+
+def _chooser(
+    importance: Importance, teacher: Shape, student: Shape
+) -> Callable[[int, int, int, bool], tuple[float, Selection]]:
+    """Gives a function that finds the best units in a span, and their importance."""
     ranked = importance.heads.unflatten(1, (teacher.kv_heads, -1)).topk(student.group)
     groups = ranked.values.sum(2)  # [layers, kv heads]
     members = (
@@ -55,19 +111,7 @@ def select(
         score, ranks = _top(neurons.values, span, student.ffn)
         return score, {n: neurons.indices[n, kept].sort().values for n, kept in ranks.items()}
 
-    longest = 2 * -(-teacher.layers // student.layers)
-    # By how many teacher layers they cover: the best score and selections for the layers so far.
-    best: dict[int, tuple[float, list[Selection]]] = {0: (0.0, [])}
-    for number in range(student.layers):
-        kv_heads = student.kv_heads - (reserved if number < 2 else 0)
-        extended: dict[int, tuple[float, list[Selection]]] = {}
-        for start, (score, selections) in best.items():
-            for end in range(start + 1, min(start + longest, teacher.layers) + 1):
-                gain, selection = best_in(start, end, kv_heads, student.is_global(number))
-                if end not in extended or score + gain > extended[end][0]:
-                    extended[end] = score + gain, [*selections, selection]
-        best = extended
-    return best[teacher.layers][1]
+    return best_in
 
 
 def _top(scores: Tensor, span: range, count: int) -> tuple[float, dict[int, Tensor]]:

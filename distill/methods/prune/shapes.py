@@ -13,6 +13,11 @@ from distill.util.units import parse_size, show_count
 _MOST_EMBEDDING = 0.55  # The embedding may be this share of the student.
 _TOLERANCE = 0.1
 
+# The copying circuit takes so many channels, a head of this size, and three heads of a layer.
+CHANNELS = 128
+CODE_BITS = 64
+_COPYING_HEADS = 3
+
 
 def student_shape(
     family: Family, teacher: Shape, size: str | int, *, k_quant: bool = False
@@ -59,13 +64,56 @@ def student_shape(
     )
 
 
-def shallower(teacher: Shape, layers: int) -> Shape:
-    if not 1 <= layers < teacher.layers:
-        raise DistillError(
-            f"--layers is {layers}, and the teacher has {teacher.layers}. "
-            f"Give a number from 1 to {teacher.layers - 1}."
-        )
-    return replace(teacher, layers=layers)
+def narrower(
+    family: Family,
+    teacher: Shape,
+    width: int | None,
+    heads: int | None,
+    kv_heads: int | None,
+    ffn: int | None,
+) -> Shape:
+    """Whatever is not given stays as it is, except that the heads follow the width."""
+    given = {"hidden": width, "heads": heads, "kv_heads": kv_heads, "ffn": ffn}
+    for flag, (name, value) in zip(
+        ("width", "heads", "kv-heads", "ffn"), given.items(), strict=True
+    ):
+        if value is not None and not 1 <= value <= (most := getattr(teacher, name)):
+            raise DistillError(
+                f"--{flag} is {value}, and the teacher has {most}. Give a number from 1 to {most}."
+            )
+    base = replace(teacher, ffn=ffn or teacher.ffn)
+    hidden = width or teacher.hidden
+    options = _head_options(family, base, hidden)
+    if options := [
+        s for s in options if heads in (None, s.heads) and kv_heads in (None, s.kv_heads)
+    ]:
+        return _nearest_heads(base, hidden, options)
+    divides = (
+        "is a multiple of --heads" if family.free_heads else f"is {teacher.head_size} times --heads"
+    )
+    raise DistillError(
+        f"no {family.name} of width {hidden} has such heads. Choose them so that --width {divides}, "
+        f"and --heads is 1 to {teacher.group} times --kv-heads, which is at most {teacher.kv_heads}."
+    )
+
+
+def is_narrower(teacher: Shape, student: Shape) -> bool:
+    return student.block_tensors() != teacher.block_tensors()
+
+
+def is_deep_cut(teacher: Shape, student: Shape) -> bool:
+    """Under a third of the blocks' weights are kept, and little of the teacher's skill."""
+    return 3 * student.layers * student.block_parameters < teacher.layers * teacher.block_parameters
+
+
+def reserved_kv_heads(shape: Shape) -> int:
+    return -(-_COPYING_HEADS // shape.group)
+
+
+def has_room_to_copy(shape: Shape) -> bool:
+    plain_attention = shape.rope and not (shape.layer_norm or shape.qk_norm)
+    roomy = shape.layers >= 3 and shape.hidden >= 3 * CHANNELS and shape.head_size >= CODE_BITS
+    return bool(plain_attention and roomy and shape.kv_heads > reserved_kv_heads(shape))
 
 
 def _shapes_near(family: Family, teacher: Shape, wanted: int) -> Iterator[Shape]:
@@ -83,19 +131,24 @@ def _shapes_near(family: Family, teacher: Shape, wanted: int) -> Iterator[Shape]
 
 
 def _with_width(family: Family, teacher: Shape, hidden: int) -> Shape | None:
-    """Heads keep their size, so that their rotary frequencies still mean the same."""
     if hidden == teacher.hidden:
         return teacher
-    options = [
+    options = _head_options(family, teacher, hidden)
+    return _nearest_heads(teacher, hidden, options) if options else None
+
+
+def _head_options(family: Family, teacher: Shape, hidden: int) -> list[Shape]:
+    """Heads keep their size, so that their rotary frequencies still mean the same."""
+    return [
         replace(teacher, hidden=hidden, heads=kv_heads * group, kv_heads=kv_heads)
         for kv_heads in range(1, teacher.kv_heads + 1)
         for group in range(1, teacher.group + 1)
         if kv_heads * group * teacher.head_size == hidden
         or (family.free_heads and hidden % (kv_heads * group) == 0)  # transformers insists
+        or (hidden, kv_heads * group) == (teacher.hidden, teacher.heads)
     ]
+
+
+def _nearest_heads(teacher: Shape, hidden: int, options: list[Shape]) -> Shape:
     ideal = teacher.heads * hidden / teacher.hidden
-    return min(
-        options,
-        key=lambda s: (abs(log(s.heads / ideal)), abs(s.group - teacher.group)),
-        default=None,
-    )
+    return min(options, key=lambda s: (abs(log(s.heads / ideal)), abs(s.group - teacher.group)))

@@ -11,6 +11,7 @@ from torch import Tensor
 from distill.compute.attention import PackedAttention
 from distill.compute.block import Block, embed, ffn_input, load_block, load_embedding
 from distill.compute.disk_tensors import DiskTensors
+from distill.compute.fitting import Batch, ridge
 from distill.compute.linear import fastest_linear
 from distill.families.shape import Shape
 from distill.formats.cache import Sample
@@ -35,7 +36,9 @@ class Chunk:
         return goal @ basis - x, self.weights / goal.square().sum(1).clamp_min(1e-12)
 
 
-def chunks_of(samples: list[Sample], shape: Shape, device: torch.device) -> Iterator[Chunk]:
+def chunks_of(
+    samples: list[Sample], shape: Shape, device: torch.device, first: int = 0
+) -> Iterator[Chunk]:
     # The template's opening is the same in every sample, and would count too much.
     shared = shared_prefix([s["token"].tolist() for s in samples]) if len(samples) > 1 else 0
     groups: list[list[Sample]] = [[]]
@@ -43,7 +46,7 @@ def chunks_of(samples: list[Sample], shape: Shape, device: torch.device) -> Iter
         if sum(map(len, groups[-1])) >= _CHUNK:
             groups.append([])
         groups[-1].append(sample)
-    for number, group in enumerate(groups):
+    for number, group in enumerate(groups, first):
         tokens = torch.from_numpy(np.concatenate([s["token"] for s in group])).long().to(device)
         attend = PackedAttention(shape, list(map(len, group)), device)
         weights = torch.where((attend.positions > 0) & (attend.positions < shared), 0.1, 1.0)
@@ -51,20 +54,35 @@ def chunks_of(samples: list[Sample], shape: Shape, device: torch.device) -> Iter
 
 
 class Trace:
+    """`block` gives the teacher's blocks, if the caller has them at hand."""
+
     def __init__(
-        self, teacher: Weights, samples: list[Sample], device: torch.device, folder: Path
+        self,
+        teacher: Weights,
+        samples: list[Sample],
+        held_out: list[Sample],
+        device: torch.device,
+        folder: Path,
+        block: Callable[[int], Block] | None = None,
     ) -> None:
         self.teacher = teacher
         self.device = device
         self._states = DiskTensors(folder)
-        self.chunks = list(chunks_of(samples, teacher.shape, device))
+        self.block = block or self._load_block
+        self.fitting = list(chunks_of(samples, teacher.shape, device))
+        self.held_out = list(chunks_of(held_out, teacher.shape, device, len(self.fitting)))
+        self.chunks = self.fitting + self.held_out
 
     @torch.no_grad()
-    def record(self, done: Callable[[float], None]) -> None:
+    def record(self, done: Callable[[float], None], layers: int | None = None) -> None:
+        layers = layers or self.teacher.shape.layers
         self._record_embedding()
-        for layer in range(self.teacher.shape.layers):
+        for layer in range(layers):
             self._record_block(layer)
-            done((layer + 1) / self.teacher.shape.layers)
+            done((layer + 1) / layers)
+
+    def fit(self, batch_of: Callable[[Chunk], Batch], prior: Tensor) -> Tensor:
+        return ridge(map(batch_of, self.fitting), list(map(batch_of, self.held_out)), prior)
 
     def entering(self, layer: int, chunk: Chunk) -> Tensor:
         """Gives the [tokens, width] before a layer. One past the last is the final state."""
@@ -81,10 +99,12 @@ class Trace:
         for chunk in self.chunks:
             self._save("0", chunk, embed(tables, chunk.tokens, chunk.attend.positions))
 
-    def _record_block(self, layer: int) -> None:
-        shape = self.teacher.shape
+    def _load_block(self, layer: int) -> Block:
         tensors = load_block(self.teacher, layer, self.device)
-        block = Block(shape, tensors, fastest_linear(self.device))
+        return Block(self.teacher.shape, tensors, fastest_linear(self.device))
+
+    def _record_block(self, layer: int) -> None:
+        block = self.block(layer)
         for chunk in self.chunks:
             activations = block(self.entering(layer, chunk), chunk.attend.at(layer))
             self._save(f"{layer}-attended", chunk, activations.attended)

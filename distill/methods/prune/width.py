@@ -22,14 +22,28 @@ def principal_directions(trace: Trace, width: int) -> Tensor:
     return basis @ _eigenvectors(basis.T @ (gain[:, None] * basis))
 
 
+def largest_channels(trace: Trace, width: int) -> Tensor:
+    """A cut without repair keeps these."""
+    shape = trace.teacher.shape
+    states = (
+        trace.entering(depth, c) for depth in _depths(shape.layers) for c in trace.fitting[:4]
+    )
+    sizes = torch.stack([standardise(x, shape).square().sum(0) for x in states]).sum(0)
+    return sizes.topk(width).indices.sort().values
+
+
+def _depths(layers: int) -> list[int]:
+    return torch.linspace(1, layers, _STATES).round().int().unique().tolist()
+
+
 def _moments(trace: Trace) -> Tensor:
     shape = trace.teacher.shape
     head = load_head(trace.teacher, trace.device)["head.weight"]
     total = _spread(head[:: -(-head.numel() // _MOST_HEAD)].split(4096))
     del head
-    depths = torch.linspace(1, shape.layers, _STATES).round().int().unique().tolist()
+    depths = _depths(shape.layers)
     for depth in depths:
-        states = (standardise(trace.entering(depth, chunk)[::2], shape) for chunk in trace.chunks)
+        states = (standardise(trace.entering(depth, chunk)[::2], shape) for chunk in trace.fitting)
         total.add_(_spread(states), alpha=1 / len(depths))
     return total
 

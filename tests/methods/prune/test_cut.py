@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from distill.methods.prune.perplexity import perplexity
 
 import distill
 from distill.compute.block import load_block, load_outer
@@ -15,7 +16,6 @@ from distill.llamacpp import Model
 from distill.methods.prune import copying
 from distill.methods.prune.cut import cut
 from distill.methods.prune.importance import Importance
-from distill.methods.prune.perplexity import perplexity
 from distill.methods.prune.selection import select
 from distill.models.weights import Weights
 from distill.util.files import read_json

@@ -1,0 +1,70 @@
+"""Scores cuts of a GGUF through llama.cpp, without torch."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from distill.formats.cache import Sample
+from distill.formats.pruning import Score
+from distill.llamacpp import Model
+from distill.llamacpp.bypass import Bypass
+from distill.llamacpp.shallow import period_of
+from distill.methods.prune.dropping import Dropped, show_layers
+from distill.methods.prune.search import Search, excerpts
+from distill.methods.prune.texts import counted
+from distill.util.files import atomic, digest, read_json, write_json
+from distill.util.progress import Advance
+
+_LEAST_LOGIT = -1e4  # A suppressed token's is minus infinity, which would make the KL undefined.
+
+
+class GGUFJudge:
+    """The teacher's distributions and every loss are kept in `folder`, so that a search resumes."""
+
+    def __init__(self, teacher: Model, threads: int, folder: Path) -> None:
+        self._teacher = teacher
+        self._folder = folder
+        self._bypass = Bypass(teacher, threads)
+
+    def search(self, held_out: list[Sample], advance: Advance) -> Search:
+        losses = partial(self.losses, samples=excerpts(held_out), advance=advance)
+        return Search(self._teacher.file.depth, losses, period_of(self._teacher.file))
+
+    def losses(
+        self, drops: Sequence[Dropped], samples: list[Sample], advance: Advance
+    ) -> list[float]:
+        stored = self._folder / f"{digest([s['token'].tolist() for s in samples])}.json"
+        known = read_json(stored) if stored.exists() else {}
+        for number, dropped in enumerate(drops):
+            if (name := show_layers(dropped)) not in known:
+                advance(number / len(drops), f"trying it without {name}")
+                known[name] = self.score(dropped, samples).kl
+                write_json(stored, known)
+        return [known[show_layers(dropped)] for dropped in drops]
+
+    def score(self, dropped: Dropped, samples: list[Sample]) -> Score:
+        sums = np.zeros(3)
+        for sample in samples:
+            tokens = sample["token"].tolist()
+            wanted = self._wanted(tokens)
+            given = self._bypass.logits(tokens, dropped) if dropped else wanted
+            # Row by row, they stay in the CPU's cache.
+            for teacher, logits, token in zip(wanted, given, tokens[1:], strict=False):
+                own = _log_softmax(logits)
+                kl = (np.exp(teacher) * (teacher - own)).sum()
+                sums += -own[token], kl, own.argmax() == teacher.argmax()
+        return Score.of(*sums / counted(samples))
+
+    def _wanted(self, tokens: list[int]) -> np.ndarray:
+        if not (path := self._folder / f"{digest(tokens)}.npy").exists():
+            with atomic(path) as scratch, scratch.open("wb") as file:
+                np.save(file, np.stack([*map(_log_softmax, self._bypass.logits(tokens))]))
+        return np.asarray(np.load(path, mmap_mode="r"))
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = np.maximum(logits - logits.max(), _LEAST_LOGIT)
+    logprobs: np.ndarray = shifted - np.log(np.exp(shifted).sum())
+    return logprobs

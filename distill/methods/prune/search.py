@@ -1,0 +1,67 @@
+"""Searches for the layers that a model can best do without, by its loss when they are gone."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from distill.formats.cache import Sample
+from distill.methods.prune.dropping import Dropped
+
+Losses = Callable[[Sequence[Dropped]], list[float]]
+
+_BLOCKS_TRIED = 10
+_BLOCKS_KEPT = 3
+_ROUNDS = 4  # of the greedy search; each reads the whole model
+
+
+class Search:
+    """Where a layer's number decides its kind, the kinds repeat every `period` layers."""
+
+    def __init__(self, depth: int, losses: Losses, period: int = 1) -> None:
+        self._depth = depth
+        self._losses = losses
+        self._period = period
+
+    @cached_property
+    def importance(self) -> list[float]:
+        """Gives the loss without each layer alone."""
+        return self._losses([frozenset({layer}) for layer in range(self._depth)])
+
+    def blocks(self, count: int) -> list[float]:
+        """Gives the loss without `count` adjacent layers, by the first of them."""
+        starts = range(self._depth - count + 1)
+        return self._losses([frozenset(range(start, start + count)) for start in starts])
+
+    def finalists(self, count: int) -> list[Dropped]:
+        """Gives the best blocks of adjacent layers, and the greedy choice. Layer 0 stays."""
+        # Whole periods can go from anywhere, and the rest only from the end.
+        tail = frozenset(range(self._depth - count % self._period, self._depth))
+        if len(tail) == count:
+            return [tail]
+        blocks = self._ranked(tail, count - len(tail), _BLOCKS_TRIED)[:_BLOCKS_KEPT]
+        return list(dict.fromkeys([*(tail | b for b in blocks), self._greedy(tail, count)]))
+
+    def _greedy(self, dropped: Dropped, count: int) -> Dropped:
+        moves = -(-(count - len(dropped)) // (self._period * _ROUNDS))
+        while len(dropped) < count:
+            goal = min(len(dropped) + moves * self._period, count)
+            for move in self._ranked(dropped, self._period, 2 * moves + 4):
+                if len(dropped) < goal and not move & dropped:
+                    dropped |= move
+        return dropped
+
+    def _ranked(self, dropped: Dropped, size: int, tried: int) -> list[Dropped]:
+        """Ranks the likeliest runs of `size` further layers, best first."""
+        kept = [layer for layer in range(1, self._depth) if layer not in dropped]
+        runs = [frozenset(kept[start : start + size]) for start in range(len(kept) - size + 1)]
+        runs = sorted(runs, key=lambda run: sum(self.importance[layer] for layer in run))[:tried]
+        losses = self._losses([dropped | run for run in runs])
+        return sorted(runs, key=dict(zip(runs, losses, strict=True)).__getitem__)
+
+
+def excerpts(samples: list[Sample]) -> list[Sample]:
+    """The search tries many cuts, so it reads only these."""
+    return [sample[:96] for sample in samples[:3]]
+
+
+def shares(losses: list[float]) -> list[float]:
+    return [loss / (sum(losses) or 1) for loss in losses]

@@ -1,0 +1,207 @@
+"""Cuts and repairs a model into a transformers folder, and distils it if there is a budget."""
+
+import time
+from functools import cached_property
+from pathlib import Path
+
+from distill.compute.device import open_device
+from distill.export.cached import as_gguf
+from distill.export.tokenizer import tokenizer_of
+from distill.families.shape import Shape
+from distill.formats.cache import Cache, Role, Sample, first_tokens
+from distill.formats.pruning import FORMAT, Pruned, Score
+from distill.formats.rundir import CHECKPOINT
+from distill.generate.generate import fill_cache
+from distill.generate.scoring import scored
+from distill.llamacpp import Context, Model
+from distill.llamacpp.context import BATCH
+from distill.methods.prune.cut import Request, cut
+from distill.methods.prune.judge import Judge
+from distill.methods.prune.shapes import is_narrower
+from distill.methods.prune.students import Refitted, Shortened
+from distill.methods.prune.texts import as_sample, counted
+from distill.methods.prune.writing import write_cut
+from distill.models.weights import Weights, model_fingerprint
+from distill.pipeline.pruning.job import PruneJob, warnings_for, workspace
+from distill.train.recipe import Recipe
+from distill.util.budget import Allowance
+from distill.util.files import atomic, digest, link_or_copy, read_json, write_json
+from distill.util.machine import release_memory
+from distill.util.progress import note, progress
+
+_RECIPE = Recipe(2e-3, keeps_least_kl=True)
+_TEXT_SHARE = 0.25  # of the time that is left after the cut
+_SHARD = 32  # pieces of a corpus
+_REPORT = "prune.json"
+
+
+def prune_folder(teacher: Weights, shape: Shape, job: PruneJob, out: Path) -> Pruned:
+    with workspace(out) as work:
+        stages = _Stages(teacher, shape, job, work)
+        student, report = stages.cut()
+        if job.budget:
+            student = stages.distil(student, report, job.budget)
+        before, *_, after = report.scores.values()
+        more = "Give a larger --budget" if job.budget else "Distil it with --budget 20m or more"
+        report.out = str(out)
+        report.perplexity = {"before": before.perplexity, "after": after.perplexity}
+        report.warnings = warnings_for(before, after, f"{more}, or cut less.")
+        with atomic(out) as result:
+            for file in student.iterdir():
+                link_or_copy(file, result / file.name)
+            write_json(result / _REPORT, report.to_json())
+    return report
+
+
+class _Stages:
+    """Each stage keeps its result under a name that follows from all that it depends on."""
+
+    def __init__(self, teacher: Weights, shape: Shape, job: PruneJob, work: Path) -> None:
+        self._teacher = teacher
+        self._shape = shape
+        self._job = job
+        self._device = open_device(job.placement)
+        self._tokenizer = tokenizer_of(teacher.path)
+        self._texts = job.texts(self._tokenizer)
+        text_key = digest(model_fingerprint(teacher.path), job.text_key)
+        self._cache = Cache(work / text_key, text_key)
+        self._cache.roll_back()
+        choices = shape.summary().to_json(), sorted(job.dropped or ()), job.repair, job.tokens
+        self._folder = work / digest(text_key, *choices)
+        self._folder.mkdir(exist_ok=True)
+        self._clock = self._folder / "clock.json"
+        self._zero = job.began - (read_json(self._clock)["seconds"] if self._clock.exists() else 0)
+
+    def cut(self) -> tuple[Path, Pruned]:
+        folder = self._folder / "cut"
+        if (stored := self._folder / _REPORT).exists():
+            return folder, Pruned.model_validate(read_json(stored))
+        job = self._job
+        teacher = self._teacher
+        needs_text = job.repair or is_narrower(teacher.shape, self._shape)
+        samples, held_out = self._split(self._calibration() if needs_text else [])
+        where = self._device, self._folder
+        made = cut(
+            Request(
+                teacher, self._shape, samples, held_out, *where, job.seed, job.dropped, job.repair
+            )
+        )
+        write_cut(folder, teacher, made.student, self._tokenizer)
+        written = Weights(folder)
+        repaired = made.student is not made.plain
+        models = {"plain": made.plain, "repaired": written} if repaired else {"plain": written}
+        with progress("score") as advance:
+            advance(0, f"{counted(self._texts.reporting)} tokens")
+            students = [Shortened(teacher), *models.values()]
+            scores = Judge(teacher, self._device).scores(
+                students, self._within(self._texts.reporting)
+            )
+        merged = isinstance(made.student, Refitted)
+        dropped = made.student.dropped if isinstance(made.student, Shortened) else made.dropped
+        report = Pruned(
+            format=FORMAT,
+            out="",
+            teacher=teacher.shape.summary(),
+            student=self._shape.summary(),
+            **made.result.to_json(),
+            repair="refitted" if merged else "bridged" if repaired else "none",
+            dropped=sorted(job.dropped or (() if merged else dropped)),
+            plain_dropped=sorted(made.dropped),
+            text=str(job.text) if job.text else None,
+            scored_tokens=counted(self._within(self._texts.reporting)),
+            scores=dict(zip(["teacher", *models], scores, strict=True)),
+            perplexity={},
+            trained_tokens=0,
+            warnings=[],
+        )
+        write_json(stored, report.to_json())
+        self._save_clock()
+        return folder, report
+
+    def distil(self, start: Path, report: Pruned, budget: float) -> Path:
+        from distill.train.model import ModelLearner
+        from distill.train.trainer import Trainer
+
+        # Saving and scoring the result take about as long as this.
+        end = self._zero + 0.985 * budget
+        checkpoint = self._folder / CHECKPOINT
+        if not checkpoint.exists():
+            if time.monotonic() > end:
+                note("The cut took all of --budget, so it is not distilled. Give a larger one.")
+                return start
+            self._more_text(
+                Allowance(_TEXT_SHARE * (end - time.monotonic()), saved=self._save_clock)
+            )
+        samples, held_out = self._split(self._cache.samples())
+        context = Context(self._target, BATCH, self._job.placement.threads)
+        held_out = [scored(context, sample) for sample in held_out]
+        del context, self._target
+        release_memory()
+        # The layers before a depth cut's first gap are the teacher's own, and need no training.
+        whole = report.repair != "refitted" and not is_narrower(self._teacher.shape, self._shape)
+        learner = ModelLearner(start, self._device, max(min(report.dropped) - 1, 0) if whole else 0)
+        trainer = Trainer(learner, samples, held_out, self._job.seed)
+        allowance = Allowance(end - time.monotonic(), saved=self._save_clock)
+        report.trained_tokens = trainer.train(allowance, _RECIPE, checkpoint).tokens
+        learner.save(folder := self._folder / "distilled")
+        del trainer, learner
+        report.scores["distilled"] = self._score(folder)
+        return folder
+
+    @cached_property
+    def _target(self) -> Model:
+        return Model(as_gguf(self._teacher.name), gpu_layers=self._job.placement.gpu_layers)
+
+    def _calibration(self) -> list[Sample]:
+        tokens = self._job.tokens
+        if self._job.text:
+            pieces = self._texts.rest[: tokens // 64 + 1]
+            return first_tokens([as_sample(piece, self._tokenizer) for piece in pieces], tokens)
+        if self._cache.written < 0.8 * tokens:
+            self._more_text(Allowance(tokens=tokens, saved=self._save_clock))
+        return self._cache.samples()
+
+    def _more_text(self, allowance: Allowance) -> None:
+        job = self._job
+        if job.text:
+            return self._score_corpus(allowance)
+        prompts = job.data.training
+        fill_cache(
+            self._teacher,
+            self._target,
+            prompts,
+            self._cache,
+            allowance,
+            placement=job.placement,
+            seed=job.seed,
+            documents=1 if len(prompts) else 2,
+        )
+
+    def _score_corpus(self, allowance: Allowance) -> None:
+        cache = self._cache
+        context = Context(self._target, BATCH, self._job.placement.threads)
+        with progress("read") as advance:
+            while pieces := self._texts.rest[cache.scripts : cache.scripts + _SHARD]:
+                samples = self._within([as_sample(piece, self._tokenizer) for piece in pieces])
+                cache.append([scored(context, sample) for sample in samples])
+                allowance.saved()
+                advance(used := allowance.used(0), f"{cache.written} tokens")
+                if used >= 1:
+                    break
+
+    def _split(self, samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+        """One of the teacher's conversations is held out too, so that chat has a say."""
+        held_out = self._texts.choosing
+        if not self._job.text and len(samples) > 1 and (samples[0]["role"] == Role.ANSWER).any():
+            held_out, samples = [*held_out, samples[0][:256]], samples[1:]
+        return self._within(samples), self._within(held_out)
+
+    def _within(self, samples: list[Sample]) -> list[Sample]:
+        return [sample[: self._shape.context] for sample in samples]
+
+    def _score(self, folder: Path) -> Score:
+        judge = Judge(self._teacher, self._device)
+        return judge.scores([Weights(folder)], self._within(self._texts.reporting))[0]
+
+    def _save_clock(self) -> None:
+        write_json(self._clock, {"seconds": time.monotonic() - self._zero})
