@@ -24,12 +24,12 @@ from distill.export.student import write_student
 from distill.export.tokenizer import tokenizer_of
 from distill.families.falcon import FALCON
 from distill.families.shape import Shape
-from distill.formats.cache import ROW
+from distill.formats.cache import ROW, Role
 from distill.formats.gguf_file import Dims
 from distill.formats.gguf_writer import LazyTensor
 from distill.formats.safetensors_file import write_safetensors
 from distill.llamacpp import Context, Model, place
-from distill.methods.prune.cut import cut
+from distill.methods.prune.cut import Request, cut
 from distill.methods.prune.needs import pruning_work
 from distill.methods.prune.shapes import student_shape
 from distill.models.locating import locate
@@ -107,7 +107,10 @@ def cut_teacher(scratch: Path) -> None:
     text = np.zeros(TOKENS, ROW)
     text["token"] = np.random.default_rng(0).integers(teacher.shape.vocab, size=TOKENS)
     student = FALCON.read_config(read_json(scratch / "student.json"))
-    made = cut(teacher, student, np.split(text, 16), open_device(place()), scratch, 0)
+    text["role"] = Role.ANSWER
+    *samples, held_out = np.split(text, 16)
+    device = open_device(place())
+    made = cut(Request(teacher, student, samples, [held_out], device, scratch, draft=True))
     tokenizer = tokenizer_of(teacher.path)
     write_student(scratch / "student", FALCON, student, made.read, tokenizer, teacher.path)
 

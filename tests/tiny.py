@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from distill.formats.cache import ROW, Role
 from distill.llamacpp import Context, Model
+from distill.methods.prune import cut as cutting
 
 VOCAB = 512
 TEXT = (files("distill.generate") / "seeds.toml").read_text()
@@ -123,6 +124,15 @@ def samples(count=8, length=96, seed=0):
         made.append(np.zeros(length, ROW))
         made[-1]["token"], made[-1]["role"] = rng.integers(5, VOCAB, length), Role.ANSWER
     return made
+
+
+def cut(teacher, shape, scratch, count=8, **options):
+    held_out = samples(2, seed=1)
+    return cutting.cut(
+        cutting.Request(
+            teacher, shape, samples(count), held_out, torch.device("cpu"), scratch, **options
+        )
+    )
 
 
 def transformers_logits(folder, tokens=TOKENS):

@@ -1,7 +1,7 @@
 """Writes a GGUF without some of its layers, and has llama.cpp prove that it runs as it should.
 
 llama.cpp derives much from a layer's number, and some things from the depth. The keys here restate
-what can be restated. The proof catches the rest, in a process of its own, since a bad file may abort.
+what can be restated. The proof catches the rest, in a process of its own, which a bad file may end.
 """
 
 import json

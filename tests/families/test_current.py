@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
 import transformers
 
 import distill
 from distill.compute.linear import exact_linear
 from distill.export.student import write_student
 from distill.llamacpp import Model
-from distill.methods.prune.cut import cut
 from distill.models.weights import Weights
 from tests import tiny
 
@@ -17,12 +15,14 @@ KINDS = ["smollm3", "granite", "granite-moe", "qwen3-moe", "gemma3"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_cut_that_removes_nothing_changes_nothing(
+def test_a_refit_that_removes_nothing_changes_nothing(
     kind, folder_of, gguf_of, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("distill.methods.prune.trace.fastest_linear", lambda _: exact_linear)
     teacher = Weights(folder := folder_of(kind))
-    made = cut(teacher, teacher.shape, tiny.samples(32), torch.device("cpu"), tmp_path, 0)
+    for check in ("is_narrower", "is_deep_cut"):  # Such a cut is always refitted.
+        monkeypatch.setattr(f"distill.methods.prune.cut.{check}", lambda *shapes: True)
+    made = tiny.cut(teacher, teacher.shape, tmp_path, 32, draft=True)
     out = tmp_path / "student"
     write_student(out, teacher.family, made.shape, made.read, Model(gguf_of(kind)), folder)
     assert tiny.error(tiny.transformers_logits(out), tiny.transformers_logits(folder)) < 0.05

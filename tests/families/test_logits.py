@@ -11,7 +11,6 @@ from distill.compute.linear import exact_linear
 from distill.export.student import write_student
 from distill.generate.engines import TorchEngine
 from distill.llamacpp import Model
-from distill.methods.prune.cut import cut
 from distill.models.weights import Weights
 from tests import tiny
 
@@ -29,7 +28,7 @@ def model(request, folder_of, gguf_of, tmp_path_factory):
         teacher, scratch = Weights(folder), tmp_path_factory.mktemp("pruned")
         kv_heads = max(teacher.shape.kv_heads // 2, 1)
         shape = replace(teacher.shape, layers=2, hidden=64, heads=2, kv_heads=kv_heads, ffn=96)
-        made = cut(teacher, shape, tiny.samples(), CPU, scratch, 0)
+        made = tiny.cut(teacher, shape, scratch, draft=True)
         write_student(
             scratch / "student", teacher.family, made.shape, made.read, Model(gguf), folder
         )

@@ -222,3 +222,4 @@ def test_the_lists_of_architectures_are_llamacpps():
     assert having("DECODER_MTP") >= architectures.MTP
     several = having("nextn_layer_offset") - having("n_layer_nextn == 1")
     assert several == architectures.SEVERAL_MTP_HEADS
+    assert having("n_no_rope_layer_step") == architectures.ROPELESS_EVERY.keys()

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -35,9 +34,9 @@ from distill.models.weights import Weights
 from distill.util.progress import Advance, progress
 from distill.util.units import show_count
 
-_USUAL = Strength(0.35, 2)
-_STRENGTHS = [Strength(*pair) for pair in product((0, 0.35, 0.7), (0.5, 2, 8))]
-_MERGES_BELOW = 0.5  # With more of its layers kept, a merged student is never the best.
+_STRENGTHS = [Strength(0.5, 0.5), Strength(0, 0.5), Strength(1, 0.5), Strength(0.5, 4)]
+_BRIDGES_KEPT = 2  # for the last comparison, which reads all of the held-out text
+_MOST_DROPPED = 0.5  # Up to this share of the layers, merging is slower than bridging, and worse.
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,8 @@ class Request:
 @dataclass(frozen=True)
 class Cut:
     student: Source
-    plain: Source  # This is the best cut without any repair.
-    dropped: Dropped  # by the plain cut
+    plain: Source  # This is the best cut without any repair,
+    dropped: Dropped  # and it lacks these layers.
     result: Initialised
 
     @property
@@ -88,46 +87,37 @@ def layer_search(teacher: Weights, judge: Judge, held_out: list[Sample]) -> Sear
 def _cut_depth(request: Request, advance: Advance) -> Cut:
     teacher = request.teacher
     depth = teacher.shape.layers
+    count = depth - request.shape.layers
     judge = Judge.quick(teacher, request.device)
-    losses: dict[Source, float] = {}
-
-    def best(students: Sequence[Source]) -> int:
-        new = [student for student in students if student not in losses]
-        scores = judge.scores(new, request.held_out) if new else []
-        losses.update((student, score.kl) for student, score in zip(new, scores, strict=True))
-        return int(np.argmin([losses[student] for student in students]))
-
     advance(0, "choosing layers")
     search = layer_search(teacher, judge, request.held_out)
     importance = [] if request.dropped else shares(search.importance)
-    drops = [request.dropped] if request.dropped else search.finalists(depth - request.shape.layers)
+    drops = [request.dropped] if request.dropped else search.finalists(count)
     plains = [Shortened(teacher, dropped) for dropped in drops]
-    plain = plains[best(plains)]
-    students = [plain]
-    merges = not request.dropped and (
-        request.shape.layers < _MERGES_BELOW * depth
-        or (depth - request.shape.layers) % teacher.shape.period
-    )
+    spans_of: dict[Source, list[range]] = {plain: spans(depth, plain.dropped) for plain in plains}
     if request.repair:
-        trace = _trace(request, judge)
+        # A count that is no whole number of periods must otherwise lose the last layers.
+        merges = not request.dropped and (
+            count > _MOST_DROPPED * depth or count % teacher.shape.period
+        )
+        trace = _trace(request, judge, with_held_out=bool(merges))
         until = depth if merges else 1 + max(map(max, drops))
-        trace.record(lambda done: advance(0.3 + 0.3 * done, "running the teacher"), until)
-        advance(0.6, "repairing")
-        usual = [bridged(trace, dropped, [_USUAL], request.scratch)[0] for dropped in drops]
-        leader = usual[best(usual)]
-        others = [strength for strength in _STRENGTHS if strength != _USUAL]
-        students += [leader, *bridged(trace, leader.dropped, others, request.scratch)]
-    winner = students[best(students)]
-    student: Source = winner
-    covered = spans(depth, winner.dropped)
-    if request.repair and merges:
-        advance(0.8, "merging layers")
-        selections = select(measure(trace, lambda done: None), teacher.shape, request.shape)
-        merged = _refitted(request, trace, selections, None, lambda done, state: None)
-        if best([winner, merged]):
-            student, covered = merged, [selection.span for selection in selections]
-    result = Initialised(layer_importance=importance, spans=_bounds(covered), copying_channels=None)
-    return Cut(student, plain, plain.dropped, result)
+        trace.record(lambda done: advance(0.3 + 0.4 * done, "running the teacher"), until)
+        advance(0.7, "repairing")
+        students = [s for gone in drops for s in bridged(trace, gone, _STRENGTHS, request.scratch)]
+        for student in judge.ranked(students, excerpts(request.held_out))[:_BRIDGES_KEPT]:
+            spans_of[student] = spans(depth, student.dropped)
+        if merges:
+            advance(0.8, "merging layers")
+            selections = select(measure(trace, lambda done: None), teacher.shape, request.shape)
+            merged = _refitted(request, trace, selections, None, lambda done, state: None)
+            spans_of[merged] = [selection.span for selection in selections]
+    advance(0.9, "comparing the cuts")
+    ranked = judge.ranked([*spans_of], request.held_out)
+    plain = min(plains, key=ranked.index)
+    covered = _bounds(spans_of[ranked[0]])
+    result = Initialised(layer_importance=importance, spans=covered, copying_channels=None)
+    return Cut(ranked[0], plain, plain.dropped, result)
 
 
 def _cut_all_over(request: Request, advance: Advance) -> Cut:
@@ -152,8 +142,7 @@ def _cut_all_over(request: Request, advance: Advance) -> Cut:
     if request.repair:
         student = _refitted(request, trace, selections, anchor, advance)
     if request.repair and not deep_draft:  # A plain cut that deep is noise.
-        scores = Judge(teacher, request.device).scores([plain, student], request.held_out)
-        student = plain if scores[0].kl <= scores[1].kl else student
+        student = Judge(teacher, request.device).ranked([plain, student], request.held_out)[0]
     chosen = plain.selections if student is plain else selections
     result = Initialised(
         layer_importance=importance.layers.tolist(),
@@ -163,10 +152,11 @@ def _cut_all_over(request: Request, advance: Advance) -> Cut:
     return Cut(student, plain, dropped, result)
 
 
-def _trace(request: Request, judge: Judge | None = None) -> Trace:
+def _trace(request: Request, judge: Judge | None = None, *, with_held_out: bool = True) -> Trace:
     samples = some_joined(request.samples, request.teacher.shape.context)
     block = judge.block if judge else None
-    return Trace(request.teacher, samples, request.held_out, request.device, request.scratch, block)
+    held_out = request.held_out if with_held_out else []
+    return Trace(request.teacher, samples, held_out, request.device, request.scratch, block)
 
 
 def _sliced(request: Request, trace: Trace, importance: Importance, dropped: Dropped) -> Sliced:

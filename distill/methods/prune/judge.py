@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +28,8 @@ from distill.models.weights import Weights
 from distill.util.machine import free_memory
 
 _ROWS = 128  # of logits at a time
+
+Student = TypeVar("Student", bound=Source)
 
 
 class Judge:
@@ -53,6 +56,13 @@ class Judge:
     def quick(cls, teacher: Weights, device: torch.device) -> "Judge":
         fits = 4 * weight_bytes(device) * teacher.shape.parameters < free_memory()
         return cls(teacher, device, fastest_linear(device), keep=fits and is_cpu(device))
+
+    def ranked(self, students: list[Student], samples: list[Sample]) -> list[Student]:
+        """Puts the nearest to the teacher first."""
+        if len(students) == 1:
+            return students
+        scores = dict(zip(students, self.scores(students, samples), strict=True))
+        return sorted(students, key=lambda student: scores[student].kl)
 
     @torch.no_grad()
     def scores(self, students: Sequence[Source], samples: list[Sample]) -> list[Score]:

@@ -92,8 +92,9 @@ def narrower(
         "is a multiple of --heads" if family.free_heads else f"is {teacher.head_size} times --heads"
     )
     raise DistillError(
-        f"no {family.name} of width {hidden} has such heads. Choose them so that --width {divides}, "
-        f"and --heads is 1 to {teacher.group} times --kv-heads, which is at most {teacher.kv_heads}."
+        f"no {family.name} of width {hidden} has such heads. "
+        f"Choose them so that --width {divides}, and --heads is 1 to {teacher.group} times "
+        f"--kv-heads, which is at most {teacher.kv_heads}."
     )
 
 

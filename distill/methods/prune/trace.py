@@ -41,9 +41,9 @@ def chunks_of(
 ) -> Iterator[Chunk]:
     # The template's opening is the same in every sample, and would count too much.
     shared = shared_prefix([s["token"].tolist() for s in samples]) if len(samples) > 1 else 0
-    groups: list[list[Sample]] = [[]]
+    groups: list[list[Sample]] = []
     for sample in samples:
-        if sum(map(len, groups[-1])) >= _CHUNK:
+        if not groups or sum(map(len, groups[-1])) >= _CHUNK:
             groups.append([])
         groups[-1].append(sample)
     for number, group in enumerate(groups, first):

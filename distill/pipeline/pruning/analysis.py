@@ -1,4 +1,4 @@
-"""Measures what a model loses without each layer. A GGUF is run by llama.cpp, and needs no torch."""
+"""Measures what a model loses without each layer. llama.cpp runs a GGUF, without torch."""
 
 from pathlib import Path
 

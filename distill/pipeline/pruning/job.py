@@ -56,13 +56,13 @@ def workspace(out: Path) -> Iterator[Path]:
         ) from None
     done = False
     try:
-        for leftover in list(folder.rglob(".*.partial")):
-            remove(leftover)
+        _remove_partials(folder)
         if _has_work(folder):
             note(f"Going on from {folder}, as far as it suits these options.")
         yield folder
         done = True
     finally:
+        _remove_partials(folder)
         lock.release()
         if done or not _has_work(folder):
             remove(folder)
@@ -71,10 +71,16 @@ def workspace(out: Path) -> Iterator[Path]:
 def warnings_for(teacher: Score, student: Score, way_out: str) -> list[str]:
     if student.perplexity < _POOR * teacher.perplexity and student.agreement > 0.5:
         return []
+    ratio = student.perplexity / teacher.perplexity
     return [
-        f"This cut is much worse than its teacher: it has {student.perplexity / teacher.perplexity:.1f} "
-        f"times the perplexity, and agrees on {student.agreement:.0%} of the tokens. {way_out}"
+        f"This cut is much worse than its teacher: it has {ratio:.1f} times the perplexity, "
+        f"and agrees on {student.agreement:.0%} of the tokens. {way_out}"
     ]
+
+
+def _remove_partials(folder: Path) -> None:
+    for leftover in list(folder.rglob(".*.partial")):
+        remove(leftover)
 
 
 def _has_work(folder: Path) -> bool:

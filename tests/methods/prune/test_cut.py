@@ -4,21 +4,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-import transformers
-from distill.methods.prune.perplexity import perplexity
 
-import distill
 from distill.compute.block import load_block, load_outer
 from distill.export.convert import convert, tensor_types
 from distill.export.student import write_student
 from distill.formats.quant import QUANTS
 from distill.llamacpp import Model
 from distill.methods.prune import copying
-from distill.methods.prune.cut import cut
 from distill.methods.prune.importance import Importance
 from distill.methods.prune.selection import select
+from distill.methods.prune.shapes import has_room_to_copy
 from distill.models.weights import Weights
-from distill.util.files import read_json
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -45,7 +41,7 @@ def test_a_cut_of_idle_parts_loses_almost_nothing(folder_of, gguf_of, tmp_path, 
     expected = logits_of(whole, whole.shape, silenced, gguf_of(kind), tmp_path / "teacher")
     teacher = Weights(tmp_path / "teacher")
     shape = replace(teacher.shape, layers=3, ffn=teacher.shape.ffn // 2)
-    made = cut(teacher, shape, tiny.samples(32), CPU, tmp_path, 0)
+    made = tiny.cut(teacher, shape, tmp_path, 32)
     assert np.argmin(made.result.layer_importance) == 1
     assert (
         tiny.error(
@@ -75,7 +71,7 @@ def test_the_copying_circuit_repeats_unseen_text_in_llamacpp(
     weights = Weights(folder_of(kind, hidden_size=256))
     rope = {"rope_type": "default", "rope_theta": theta}
     shape = replace(weights.shape, hidden=384, heads=6, kv_heads=kv_heads, head_size=64, rope=rope)
-    assert copying.has_room(shape)
+    assert has_room_to_copy(shape)
     host = load_outer(weights, CPU) | {"0.up.weight": load_block(weights, 0, CPU)["up.weight"]}
     tensor, shape = copying.graft(host, 9.0, shape, anchor=1, divisors=[3.0] * 5, seed=0)
     write_student(
@@ -91,41 +87,3 @@ def test_the_copying_circuit_repeats_unseen_text_in_llamacpp(
     text = np.random.default_rng(0).permutation(np.arange(5, 512))[:100].tolist()
     guesses = tiny.llamacpp_logits(tmp_path / "s.gguf", [0, 1, *text, *text]).argmax(1)
     assert np.mean(guesses[103:-1] == text[2:]) == 1
-
-
-def test_perplexity_is_transformers(folder_of):
-    (sample,) = tiny.samples(1)
-    tokens = sample["token"].tolist()
-    logits = torch.tensor(tiny.transformers_logits(folder_of("gpt2"), tokens))
-    expected = torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:])).exp()
-    assert perplexity(Weights(folder_of("gpt2")), [sample], CPU) == pytest.approx(
-        expected.item(), rel=1e-3
-    )
-
-
-def test_prune_alone_from_a_gguf(gguf_of, tmp_path, command):
-    out = tmp_path / "student"
-    code, shown, _ = command(
-        "prune",
-        "--teacher",
-        gguf_of("qwen3", quant="Q8_0"),
-        "--layers",
-        2,
-        "--out",
-        out,
-        "--tokens",
-        "3k",
-    )
-    assert code == 0 and "importance" in shown and "Perplexity" in shown
-    assert Weights(out).shape.layers == 2 and np.isfinite(tiny.transformers_logits(out)).all()
-    assert distill.check_draft(gguf_of("qwen3"), out)["compatible"]
-    assert [path.name for path in tmp_path.iterdir()] == ["student"]
-
-
-def test_a_cut_keeps_no_list_of_the_teachers_layers(folder_of, tmp_path):
-    teacher, out = folder_of("qwen3"), tmp_path / "cut"
-    assert len(read_json(teacher / "config.json")["layer_types"]) == 4
-    distill.prune_model(teacher, layers=2, out=out, tokens="1k")
-    config = transformers.AutoConfig.from_pretrained(out)
-    assert len(config.layer_types) == config.num_hidden_layers == 2
-    assert np.isfinite(tiny.transformers_logits(out)).all()

@@ -18,11 +18,8 @@ from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import LazyTensor
 from distill.formats.safetensors_file import write_safetensors
 from distill.llamacpp import Model
-from distill.methods.prune.cut import cut
 from distill.models.weights import Weights
 from tests import tiny
-
-CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("kind", ["llama", "falcon-40b", "gpt2"])
@@ -71,9 +68,21 @@ def test_a_fit_does_not_depend_on_its_batches(size):
     torch.manual_seed(0)
     x, truth, weights = torch.randn(200, 6), torch.randn(4, 6), torch.rand(200)
     batches = zip(x.split(size), (x @ truth.T).split(size), weights.split(size), strict=True)
-    fitted = ridge(batches, 0 * truth)
-    assert torch.allclose(fitted, ridge([(x, x @ truth.T, weights)], 0 * truth), atol=1e-4)
+    held_out = [(torch.eye(6), truth.T, torch.ones(6))]
+    fitted = ridge(batches, held_out, 0 * truth)
+    at_once = ridge([(x, x @ truth.T, weights)], held_out, 0 * truth)
+    assert torch.allclose(fitted, at_once, atol=1e-4)
     assert torch.allclose(fitted, truth, atol=0.05)
+
+
+@given(st.integers(1, 60), st.floats(0, 10), st.floats(0, 3))
+def test_a_fit_is_never_worse_than_the_inherited_weights(rows, noise, harm):
+    torch.manual_seed(rows)
+    x, unseen, truth = torch.randn(rows, 16), torch.randn(50, 16), torch.randn(4, 16)
+    prior = truth + harm * torch.randn(4, 16)
+    noisy = x, x @ truth.T + noise * torch.randn(rows, 4), torch.ones(rows)
+    fitted = ridge([noisy], [(unseen, unseen @ truth.T, torch.ones(50))], prior)
+    assert (unseen @ (fitted - truth).T).norm() <= (unseen @ (prior - truth).T).norm() + 1e-4
 
 
 def test_a_25_fold_cut_of_a_split_quantised_falcon(folder_of, gguf_of, tmp_path):
@@ -106,7 +115,7 @@ def test_a_25_fold_cut_of_a_split_quantised_falcon(folder_of, gguf_of, tmp_path)
     teacher = Weights(split(tmp_path / "wide.gguf"))
     shape = replace(narrow.shape, norm_eps=teacher.shape.norm_eps)
     assert len(teacher.gguf.parts) > 2 and teacher.shape.parameters > 25 * shape.parameters
-    made = cut(teacher, shape, tiny.samples(48), CPU, tmp_path, 0)
+    made = tiny.cut(teacher, shape, tmp_path, 48)
     write_student(tmp_path / "cut", whole.family, shape, made.read, tokenizer, whole.path)
     distill.export_gguf(tmp_path / "cut", tmp_path / "cut.gguf", quant="F32")
     assert tiny.error(tiny.llamacpp_logits(tmp_path / "cut.gguf"), expected) < 0.2

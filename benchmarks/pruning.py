@@ -1,0 +1,166 @@
+"""Holds depth cuts to the simple ones, on text that neither has seen.
+
+A folder's cuts are made at several `--tokens`, and at BUDGET if one is given. A GGUF's cut is held
+to dropping every n-th layer, and must answer in stock llama-server. Finished rows wait in FOLDER.
+
+Usage: python -m benchmarks.pruning PROMPTS FOLDER TEACHER LAYERS [BUDGET | LLAMA_SERVER]
+"""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
+from math import exp, log
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import simple_cuts, unseen
+from benchmarks.common import conclude
+from benchmarks.servers import ask, peer_flags, serving
+from distill.data.prompts import built_in_prompts, read_prompts
+from distill.export.cached import as_gguf
+from distill.llamacpp import Model
+from distill.llamacpp.bypass import Bypass
+from distill.llamacpp.template import Template
+from distill.methods.prune.dropping import show_layers
+from distill.models.locating import locate
+from distill.util.files import read_json, remove, write_json
+from distill.util.machine import cores
+
+TOKENS = ("1k", "4k", "12k")  # The last is the default.
+ANSWERED = 26  # prompts
+CHAT = 9000  # tokens for the ridge fit
+MOST_SECONDS = {30: 120}  # by the teacher's depth; this is SmolLM2-135M's
+
+Row = dict[str, Any]
+Made = tuple[unseen.Logits, Row]
+
+
+class Bench:
+    def __init__(self, prompts: Path, folder: Path, teacher: str, layers: int) -> None:
+        self.teacher = teacher
+        self.layers = layers
+        self.model = Model(as_gguf(teacher))
+        self.count = self.model.file.depth - layers
+        self._prompts = read_prompts(prompts)
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    @cached_property
+    def texts(self) -> dict[str, list[unseen.Passage]]:
+        template = Template(self.model)
+        room = unseen.WINDOW - unseen.ANSWER
+        short = [p for p in self._prompts if len(template.encode(p.messages)) < room]
+        answers = unseen.answers(short[:ANSWERED], self.model)
+        return unseen.ordinary(self._prompts, self.model) | {"answers": answers}
+
+    def path(self, name: str, suffix: str) -> Path:
+        stem = name if name == "teacher" else f"{self.layers}-{name}"
+        return self._folder / f"{stem}{suffix}"
+
+    def row(self, name: str, make: Callable[[Path], Made], suffix: str = "") -> Row:
+        if not (stored := self.path(name, ".json")).exists():
+            remove(out := self.path(name, suffix))
+            logits, row = make(out)
+            sums = {kind: unseen.sums(logits, own).sum(0) for kind, own in self.texts.items()}
+            sums["text"] = np.sum([own for kind, own in sums.items() if kind != "answers"], 0)
+            row["tokens"] = {kind: int(sums[kind][0]) for kind in ("text", "answers")}
+            row["perplexity"] = {kind: exp(loss / n) for kind, (n, loss, _) in sums.items()}
+            row["top-1 on answers"] = sums["answers"][2] / sums["answers"][0]
+            write_json(stored, row)
+        return dict(read_json(stored))
+
+    def whole(self, _: Path) -> Made:
+        return unseen.logits_of(self.teacher), {}
+
+    def ours(self, flags: list[str], out: Path) -> Made:
+        words = ["prune", "--teacher", self.teacher, "--layers", self.layers, "--out", out, *flags]
+        command = [sys.executable, "-m", "distill", *map(str, words), "--json"]
+        began = time.monotonic()
+        report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        row = {"seconds": time.monotonic() - began, "repair": report["repair"]}
+        return unseen.logits_of(out), row | {"without": show_layers(frozenset(report["dropped"]))}
+
+    def bypassing(self, dropped: Collection[int], _: Path | None = None) -> Made:
+        """The layers that stay keep their kinds, even where no file could say so."""
+
+        def logits(tokens: list[int], outputs: int) -> np.ndarray:
+            return self._bypass.logits(tokens, dropped)[-outputs:]
+
+        return logits, {"without": show_layers(frozenset(dropped))}
+
+    def simple(self, out: Path, *, ridge: bool) -> Made:
+        gap = self._best_gap
+        made = simple_cuts.drop(locate(self.teacher), gap, out, self._chat() if ridge else None)
+        return unseen.logits_of(made), {"without": show_layers(frozenset(gap))}
+
+    @cached_property
+    def _bypass(self) -> Bypass:
+        return Bypass(self.model, cores())
+
+    @cached_property
+    def _best_gap(self) -> range:
+        """The simple cuts may choose on the very text that they are scored on."""
+        openings = [own[1 % len(own)].tokens[:128] for own in self.texts.values()][:3]
+        passages = [unseen.Passage(tokens, len(tokens) - 1) for tokens in openings]
+        gaps = [range(start, start + self.count) for start in range(1, self.layers + 1)]
+        return min(gaps, key=lambda gap: unseen.sums(self.bypassing(gap)[0], passages)[:, 1].sum())
+
+    def _chat(self) -> list[list[int]]:
+        prompts = built_in_prompts()
+        return [p.tokens for p in unseen.answers(prompts, self.model, CHAT // len(prompts))]
+
+
+def cut_folder(bench: Bench, budget: str | None = None) -> None:
+    makers: dict[str, Callable[[Path], Made]] = {
+        "teacher": bench.whole,
+        "drop": partial(bench.simple, ridge=False),
+        "ridge": partial(bench.simple, ridge=True),
+        "no-repair": partial(bench.ours, ["--no-repair"]),
+        **{tokens: partial(bench.ours, ["--tokens", tokens]) for tokens in TOKENS},
+        **({budget: partial(bench.ours, ["--budget", budget])} if budget else {}),
+    }
+    rows = {name: bench.row(name, make) for name, make in makers.items()}
+    targets = {}
+    for kind in ("text", "answers"):
+        loss = {name: log(row["perplexity"][kind]) for name, row in rows.items()}
+        plain = min(loss["drop"], loss["no-repair"])
+        for name, row in rows.items():
+            row[f"gap closed on {kind}"] = (plain - loss[name]) / (plain - loss["teacher"])
+        targets |= {f"{kind}: {n} is no worse than a plain drop": loss[n] <= plain for n in TOKENS}
+        targets[f"{kind}: the default beats the ridge fit"] = loss[TOKENS[-1]] < loss["ridge"]
+        if budget:
+            closed = rows[budget][f"gap closed on {kind}"]
+            targets[f"{kind}: {budget} closes half of the gap"] = closed >= 0.5
+    if most := MOST_SECONDS.get(bench.model.file.depth):
+        targets[f"the default takes under {most} seconds"] = rows[TOKENS[-1]]["seconds"] < most
+    conclude(rows, targets)
+
+
+def cut_gguf(bench: Bench, llama_server: str) -> None:
+    depth = bench.layers + bench.count
+    spaced = {(n + 1) * (depth - 1) // (bench.count + 1) for n in range(bench.count)}
+    rows = {
+        "teacher": bench.row("teacher", bench.whole),
+        "every n-th": bench.row("spaced", partial(bench.bypassing, spaced)),
+        "ours": bench.row("ours", partial(bench.ours, []), ".gguf"),
+    }
+    cut = bench.path("ours", ".gguf")
+    with serving([llama_server, "-m", cut, *peer_flags(unseen.WINDOW)]) as url:
+        reply = ask(url, [{"role": "user", "content": "Name three rivers of Europe."}], 0, 48)
+    ours, simple = (rows[name]["perplexity"] for name in ("ours", "every n-th"))
+    targets = {f"{kind}: it beats every n-th": ours[kind] < simple[kind] for kind in ours}
+    conclude(rows | {"answer": reply.text}, targets | {"llama-server runs it": bool(reply.text)})
+
+
+def main(prompts: str | Path, folder: str | Path, teacher: str, layers: str, *rest: str) -> None:
+    bench = Bench(Path(prompts), Path(folder), teacher, int(layers))
+    (cut_gguf if Path(teacher).is_file() else cut_folder)(bench, *rest)  # type: ignore[operator]
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

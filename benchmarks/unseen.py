@@ -1,0 +1,93 @@
+"""Scores models on text that no cut has seen, through llama.cpp."""
+
+import argparse
+import inspect
+import tarfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from scipy.special import logsumexp
+
+from distill.data.prompts import Prompt
+from distill.export.cached import as_gguf
+from distill.llamacpp import Context, Model
+from distill.llamacpp.template import Template
+from distill.util.machine import cores
+
+WINDOW = 512
+WINDOWS = 14  # of each kind of text
+ANSWER = 96
+
+Logits = Callable[[list[int], int], np.ndarray]  # for so many of the last tokens
+
+
+@dataclass(frozen=True)
+class Passage:
+    tokens: list[int]
+    scored: int  # of the last tokens
+
+
+def ordinary(prompts: list[Prompt], model: Model) -> dict[str, list[Passage]]:
+    """The prose is that of the longest prompts, which quote news and Wikipedia."""
+    questions = sorted((p.messages[-1]["content"] for p in prompts), key=len, reverse=True)
+    texts = {
+        "prose": "\n\n".join(questions),
+        "manual": "\n\n".join(dict.fromkeys(topics.values())),
+        "code": inspect.getsource(argparse) + inspect.getsource(tarfile),
+    }
+    bos = model.vocabulary.added_bos
+    found = {}
+    for kind, text in texts.items():
+        tokens = model.tokenize(text)
+        stride = WINDOW if kind == "prose" else len(tokens) // WINDOWS
+        starts = range(0, len(tokens) - 1, stride)[:WINDOWS]
+        windows = [[*([] if bos is None else [bos]), *tokens[at:]][:WINDOW] for at in starts]
+        found[kind] = [Passage(window, len(window) - 1) for window in windows]
+    return found
+
+
+def answers(prompts: list[Prompt], model: Model, most: int = ANSWER) -> list[Passage]:
+    """Gives each prompt with the model's greedy answer."""
+    template = Template(model)
+    asked = [template.encode(prompt.messages) for prompt in prompts]
+    written: list[list[int]] = []
+    for start in range(0, len(asked), 16):
+        written += _greedy(model, asked[start : start + 16], most)
+    return [Passage(prompt + own, len(own)) for prompt, own in zip(asked, written, strict=True)]
+
+
+def logits_of(model: str | Path, size: int = WINDOW) -> Logits:
+    context = Context(Model(as_gguf(model)), size, cores())
+
+    def logits(tokens: list[int], outputs: int) -> np.ndarray:
+        context.rewind(0)
+        return context.feed(tokens, outputs)
+
+    return logits
+
+
+def sums(logits: Logits, passages: list[Passage]) -> np.ndarray:
+    """Gives a row for each passage: its tokens, their loss, and how many were the likeliest."""
+    rows = []
+    for passage in passages:
+        wanted = passage.tokens[-passage.scored :]
+        given = logits(passage.tokens[:-1], passage.scored)
+        loss = sum(logsumexp(row) - row[token] for row, token in zip(given, wanted, strict=True))
+        rows.append((passage.scored, loss, (given.argmax(1) == wanted).sum()))
+    return np.array(rows, float)
+
+
+def _greedy(model: Model, prompts: list[list[int]], most: int) -> list[list[int]]:
+    context = Context(model, max(map(len, prompts)) + most, cores(), len(prompts))
+    written = [[int(context.feed_each({n: p}).argmax())] for n, p in enumerate(prompts)]
+    while live := {
+        number: own[-1:]
+        for number, own in enumerate(written)
+        if len(own) < most and own[-1] not in model.end_tokens
+    }:
+        for number, token in zip(live, context.feed_each(live).argmax(1).tolist(), strict=True):
+            written[number].append(token)
+    return written

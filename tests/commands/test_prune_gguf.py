@@ -1,0 +1,95 @@
+"""`distill prune` from a GGUF to a GGUF. llama.cpp's converter makes most of the teachers."""
+
+import json
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import distill
+from distill.llamacpp import Model
+from distill.llamacpp.shallow import fault_of, write_without
+from tests import tiny
+
+
+def logits_without(folder, dropped):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for layer in dropped:
+        model.base_model.layers[layer].register_forward_hook(lambda _, inputs, output: inputs[0])
+    with torch.no_grad():
+        return model(torch.tensor([tiny.TOKENS]), use_cache=False).logits[0].numpy()
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped"),
+    [
+        ("qwen3", [0, 3]),
+        ("qwen35", [1]),
+        ("lfm2", [1]),
+        ("granitehybrid", [2]),
+        ("mamba", [1, 2]),
+        ("gemma4", [0]),
+        ("granite-moe", [3]),
+    ],
+)
+def test_the_layers_that_stay_run_as_in_transformers(converted, tmp_path, name, dropped):
+    distill.prune_model(converted / f"{name}.gguf", out := tmp_path / "cut.gguf", drop=dropped)
+    whole, cut = (
+        tiny.error(tiny.llamacpp_logits(path), logits_without(converted / name, gone))
+        for path, gone in ((converted / f"{name}.gguf", []), (out, dropped))
+    )
+    assert cut < whole + 0.01 < 0.1
+    assert [*tmp_path.iterdir()] == [out]
+
+
+def test_a_pattern_that_llamacpp_assumes_is_restated(tmp_path):
+    kinds = ["sliding_attention"] * 5 + ["full_attention", "sliding_attention"]
+    folder = tiny.make(tmp_path / "whole", "gemma3", num_hidden_layers=7, layer_types=kinds)
+    distill.export_gguf(folder, whole := tmp_path / "whole.gguf", quant="F32")
+    assert not isinstance(Model(whole).file.setting("attention.sliding_window_pattern"), list)
+    distill.prune_model(whole, out := tmp_path / "cut.gguf", drop="1-2")
+    assert tiny.error(tiny.llamacpp_logits(out), logits_without(folder, [1, 2])) < 0.01
+
+
+def test_a_cut_needs_no_torch_and_copies_every_byte(gguf_of, tmp_path):
+    teacher = gguf_of("smollm3", quant="Q4_0", num_hidden_layers=8)
+    script = "import sys; sys.modules['torch'] = None; from distill.cli import main; main()"
+    words = "prune", "--teacher", teacher, "--layers", "4", "--out", tmp_path / "cut.gguf", "--json"
+    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, check=True)
+    report = json.loads(done.stdout)
+    kept = [layer for layer in range(8) if layer not in report["dropped"]]
+    assert [layer % 4 for layer in kept] == [0, 1, 2, 3]
+    before, after = (
+        {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+        for path in (teacher, report["out"])
+    )
+    for name, data in after.items():
+        parts = name.split(".")
+        if parts[0] == "blk":
+            parts[1] = str(kept[int(parts[1])])
+        assert np.array_equal(data, before[".".join(parts)])
+    assert report["scores"]["teacher"]["agreement"] == 1 > report["scores"]["plain"]["agreement"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"layers": 6}, "Give --layers 4"),
+        ({"drop": "1,2"}, "in another way. Drop 4 adjacent"),
+        ({"size": "50%"}, "rules out --size"),
+    ],
+)
+def test_a_cut_that_would_run_wrongly_is_refused(gguf_of, tmp_path, options, cause):
+    teacher = gguf_of("smollm3", quant="Q4_0", num_hidden_layers=8)
+    with pytest.raises(distill.DistillError, match=cause):
+        distill.prune_model(teacher, tmp_path / "cut.gguf", **options)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_the_proof_tells_one_cut_from_another(gguf_of, tmp_path):
+    write_without(Model(gguf_of()), {1}, cut := tmp_path / "cut.gguf")
+    assert "another way" in fault_of(gguf_of(), {2}, cut)
