@@ -9,7 +9,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from scipy.special import logsumexp
 
 from distill.data.prompts import Prompt
 from distill.export.cached import as_gguf
@@ -75,9 +74,14 @@ def sums(logits: Logits, passages: list[Passage]) -> np.ndarray:
     for passage in passages:
         wanted = passage.tokens[-passage.scored :]
         given = logits(passage.tokens[:-1], passage.scored)
-        loss = sum(logsumexp(row) - row[token] for row, token in zip(given, wanted, strict=True))
+        loss = sum(map(_surprise, given, wanted))
         rows.append((passage.scored, loss, (given.argmax(1) == wanted).sum()))
     return np.array(rows, float)
+
+
+def _surprise(logits: np.ndarray, token: int) -> float:
+    shifted = logits - logits.max()
+    return float(np.log(np.exp(shifted).sum()) - shifted[token])
 
 
 def _greedy(model: Model, prompts: list[list[int]], most: int) -> list[list[int]]:

@@ -3,11 +3,12 @@
 import json
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 import distill
-from benchmarks import donors, falcon, fidelity, loading, passes, race
+from benchmarks import deep_cuts, donors, falcon, fidelity, loading, passes, pruning, race, unseen
 from benchmarks.servers import ask, serving
 from benchmarks.watch import watched
 from distill.llamacpp import kernel
@@ -77,6 +78,33 @@ def test_loading_counts_a_whole_process(figures, gguf_of, monkeypatch):
     monkeypatch.setattr(loading, "ROUNDS", 1)
     row = figures(loading.main, gguf_of())[gguf_of().name]
     assert 20 < row["MiB"]["stock"] < 500 and 20 < row["MiB"]["ours"] < 500
+
+
+def test_a_bypass_scores_as_a_drop_in_transformers_does(
+    folder_of, few_prompts, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(unseen, "WINDOWS", 1)
+    monkeypatch.setattr(unseen, "WINDOW", 160)
+    monkeypatch.setattr(pruning, "CHAT", 300)
+    bench = pruning.Bench(few_prompts, tmp_path, str(folder_of()), 3)
+    dropped = bench.row("drop", partial(bench.simple, ridge=False))
+    bypassed = bench.row("bypass", partial(bench.bypassing, [int(dropped["without"])]))
+    whole = bench.row("teacher", bench.whole)
+    assert dropped["perplexity"] == pytest.approx(bypassed["perplexity"], rel=0.01)
+    assert whole["top-1 on answers"] > 0.95 > dropped["top-1 on answers"]
+    fitted = bench.row("ridge", partial(bench.simple, ridge=True))
+    assert fitted["perplexity"]["answers"] < dropped["perplexity"]["answers"]
+
+
+def test_each_start_of_a_deep_cut_is_another_draft(
+    figures, gguf_of, few_prompts, tmp_path, monkeypatch
+):
+    monkeypatch.delitem(deep_cuts.STARTS, "no-circuit")
+    monkeypatch.delitem(deep_cuts.STARTS, "no-fits")
+    found = figures(deep_cuts.main, few_prompts, tmp_path, str(gguf_of()), "40%", "1k")
+    assert found["ours"]["our lead"] == [0, 0, 0]
+    lead = found["ours"]["agreement"][0] - found["random"]["agreement"][0]
+    assert found["random"]["our lead"][0] == pytest.approx(lead, abs=0.002) and lead > 0
 
 
 @reads_proc

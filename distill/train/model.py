@@ -1,6 +1,6 @@
 """Distils a transformers model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from distill.train import sharding
 from distill.train.batches import Batch
 from distill.train.checkpoint import save_student
 from distill.train.loss import Loss, loss_and_gradient, sampled_columns
-from distill.train.optimiser import RelativeAdam, step_scale
+from distill.train.optimiser import RelativeAdam, layer_shares, step_scale
 
 _TILE = 32  # tokens; matrix kernels are faster on whole tiles, and are compiled for each size
 _LARGE = 10**9  # parameters, beyond which activations are recomputed and not kept
@@ -27,7 +27,9 @@ _LARGE = 10**9  # parameters, beyond which activations are recomputed and not ke
 class ModelLearner:
     """The embedding and the head stay frozen: a short run never sees most of their rows."""
 
-    def __init__(self, folder: Path, device: torch.device, frozen_layers: int = 0) -> None:
+    def __init__(
+        self, folder: Path, device: torch.device, frozen_layers: int = 0, seams: Sequence[int] = ()
+    ) -> None:
         logging.disable_progress_bar()
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.model = model
@@ -43,8 +45,8 @@ class ModelLearner:
         model.get_output_embeddings().requires_grad_(False)
         sharding.blocks_of(model)[:frozen_layers].requires_grad_(False)
         self.context: int = model.config.max_position_embeddings
-        layers = model.config.num_hidden_layers
-        scales = {name: step_scale(name, p.detach(), layers) for name, p in _trained(model).items()}
+        shares = layer_shares(model.config.num_hidden_layers, seams)
+        scales = {name: step_scale(name, p.detach(), shares) for name, p in _trained(model).items()}
         if distributed.world_size() > 1 or model.num_parameters() > _LARGE:
             sharding.recompute_activations(model)
         if distributed.world_size() > 1:

@@ -11,8 +11,10 @@ import torch
 import transformers
 
 import distill
+from distill.formats.gguf_writer import write_gguf
 from distill.llamacpp import Model
 from distill.llamacpp.shallow import fault_of, write_without
+from distill.llamacpp.skipping import lazy_tensors
 from tests import tiny
 
 
@@ -49,8 +51,10 @@ def test_the_layers_that_stay_run_as_in_transformers(converted, tmp_path, name, 
 def test_a_pattern_that_llamacpp_assumes_is_restated(tmp_path):
     kinds = ["sliding_attention"] * 5 + ["full_attention", "sliding_attention"]
     folder = tiny.make(tmp_path / "whole", "gemma3", num_hidden_layers=7, layer_types=kinds)
-    distill.export_gguf(folder, whole := tmp_path / "whole.gguf", quant="F32")
-    assert not isinstance(Model(whole).file.setting("attention.sliding_window_pattern"), list)
+    distill.export_gguf(folder, listed := tmp_path / "listed.gguf", quant="F32")
+    file = Model(listed).file
+    keys = {key: value for key, value in file.metadata.items() if "window_pattern" not in key}
+    write_gguf(whole := tmp_path / "whole.gguf", "gemma3", keys, lazy_tensors(file.tensors))
     distill.prune_model(whole, out := tmp_path / "cut.gguf", drop="1-2")
     assert tiny.error(tiny.llamacpp_logits(out), logits_without(folder, [1, 2])) < 0.01
 

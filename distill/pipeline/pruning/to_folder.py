@@ -29,7 +29,9 @@ from distill.util.files import atomic, digest, link_or_copy, read_json, write_js
 from distill.util.machine import release_memory
 from distill.util.progress import note, progress
 
-_RECIPE = Recipe(2e-3, keeps_least_kl=True)
+_RATE = 2e-3
+_SEAM_RATE = 3.5e-3
+_REACH = 4  # Layers further than this before the first seam need no training.
 _TEXT_SHARE = 0.25  # of the time that is left after the cut
 _SHARD = 32  # pieces of a corpus
 _REPORT = "prune.json"
@@ -137,16 +139,22 @@ class _Stages:
         held_out = [scored(context, sample) for sample in held_out]
         del context, self._target
         release_memory()
-        # The layers before a depth cut's first gap are the teacher's own, and need no training.
-        whole = report.repair != "refitted" and not is_narrower(self._teacher.shape, self._shape)
-        learner = ModelLearner(start, self._device, max(min(report.dropped) - 1, 0) if whole else 0)
+        seams = self._seams(report)
+        learner = ModelLearner(start, self._device, max(min(seams, default=0) - _REACH, 0), seams)
         trainer = Trainer(learner, samples, held_out, self._job.seed)
         allowance = Allowance(end - time.monotonic(), saved=self._save_clock)
-        report.trained_tokens = trainer.train(allowance, _RECIPE, checkpoint).tokens
+        recipe = Recipe(_SEAM_RATE if seams else _RATE, keeps_least_kl=True)
+        report.trained_tokens = trainer.train(allowance, recipe, checkpoint).tokens
         learner.save(folder := self._folder / "distilled")
         del trainer, learner
         report.scores["distilled"] = self._score(folder)
         return folder
+
+    def _seams(self, report: Pruned) -> list[int]:
+        """Gives the student's layers that a gap follows, if it lacks nothing but layers."""
+        if report.repair == "refitted" or is_narrower(self._teacher.shape, self._shape):
+            return []
+        return [layer for layer, (start, stop) in enumerate(report.spans) if stop - start > 1]
 
     @cached_property
     def _target(self) -> Model:
