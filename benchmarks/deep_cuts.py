@@ -45,10 +45,11 @@ def main(prompts: str | Path, folder: str | Path, teacher: str, size: str, token
     folder = Path(folder)
     run = partial(distill.run, teacher, size=size, tokens=tokens, quant="Q8_0")
     run(out=folder / "text", until="generate")
+    measure = once(cut.measure)  # Every start would find the same importance.
     for name, changed in STARTS.items():
         if not (folder / name).exists():
             shutil.copytree(folder / "text", folder / name)
-        with changed():
+        with changed(), patch.object(cut, "measure", measure):
             run(out=folder / name, until="export")
     passages = unseen.answers(read_prompts(prompts)[:ANSWERED], Model(as_gguf(teacher)))
     longest = max(len(passage.tokens) for passage in passages)
@@ -63,6 +64,16 @@ def main(prompts: str | Path, folder: str | Path, teacher: str, size: str, token
     }
     rivals = [name for name in rows if name != "ours"]
     conclude(rows, {f"no worse than {name}": rows[name]["our lead"][0] >= 0 for name in rivals})
+
+
+def once(function: Callable[..., Any]) -> Callable[..., Any]:
+    results: list[Any] = []
+
+    def remembering(*arguments: Any) -> Any:
+        results[:] = results or [function(*arguments)]
+        return results[0]
+
+    return remembering
 
 
 def share(parts: np.ndarray, counts: np.ndarray) -> list[float]:

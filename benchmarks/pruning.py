@@ -1,11 +1,10 @@
 """Holds depth cuts to the simple ones, on text that neither has seen.
 
-A folder's cuts are made at several `--tokens`, and at BUDGET if one is given. A GGUF's cut is held
-to dropping every n-th layer, and must answer in stock llama-server. Finished rows wait in FOLDER.
-
-Usage: python -m benchmarks.pruning PROMPTS FOLDER TEACHER LAYERS [BUDGET | LLAMA_SERVER]
+With --llama-server, a GGUF is cut into a GGUF, which is held to dropping every n-th layer and must
+answer in that server. Finished rows wait in the folder, which serves one teacher.
 """
 
+import argparse
 import json
 import subprocess
 import sys
@@ -14,14 +13,14 @@ from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from math import exp, log
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from benchmarks import simple_cuts, unseen
 from benchmarks.common import conclude
 from benchmarks.servers import ask, peer_flags, serving
-from distill.data.prompts import built_in_prompts, read_prompts
+from distill.data.prompts import Prompt, built_in_prompts, read_prompts
 from distill.export.cached import as_gguf
 from distill.llamacpp import Model
 from distill.llamacpp.bypass import Bypass
@@ -31,7 +30,7 @@ from distill.models.locating import locate
 from distill.util.files import read_json, remove, write_json
 from distill.util.machine import cores
 
-TOKENS = ("1k", "4k", "12k")  # The last is the default.
+DEFAULT = "12k"  # tokens
 ANSWERED = 26  # prompts
 CHAT = 9000  # tokens for the ridge fit
 MOST_SECONDS = {30: 120}  # by the teacher's depth; this is SmolLM2-135M's
@@ -52,10 +51,7 @@ class Bench:
 
     @cached_property
     def texts(self) -> dict[str, list[unseen.Passage]]:
-        template = Template(self.model)
-        room = unseen.WINDOW - unseen.ANSWER
-        short = [p for p in self._prompts if len(template.encode(p.messages)) < room]
-        answers = unseen.answers(short[:ANSWERED], self.model)
+        answers = unseen.answers(self._short(self._prompts)[:ANSWERED], self.model)
         return unseen.ordinary(self._prompts, self.model) | {"answers": answers}
 
     def path(self, name: str, suffix: str) -> Path:
@@ -82,7 +78,8 @@ class Bench:
         command = [sys.executable, "-m", "distill", *map(str, words), "--json"]
         began = time.monotonic()
         report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-        row = {"seconds": time.monotonic() - began, "repair": report["repair"]}
+        row = {"seconds": time.monotonic() - began}
+        row |= {key: report[key] for key in ("repair", "plain_dropped", "trained_tokens")}
         return unseen.logits_of(out), row | {"without": show_layers(frozenset(report["dropped"]))}
 
     def bypassing(self, dropped: Collection[int], _: Path | None = None) -> Made:
@@ -111,41 +108,48 @@ class Bench:
         return min(gaps, key=lambda gap: unseen.sums(self.bypassing(gap)[0], passages)[:, 1].sum())
 
     def _chat(self) -> list[list[int]]:
-        prompts = built_in_prompts()
+        prompts = self._short(built_in_prompts())
         return [p.tokens for p in unseen.answers(prompts, self.model, CHAT // len(prompts))]
 
+    def _short(self, prompts: list[Prompt]) -> list[Prompt]:
+        template = Template(self.model)
+        room = unseen.WINDOW - unseen.ANSWER
+        return [prompt for prompt in prompts if len(template.encode(prompt.messages)) < room]
 
-def cut_folder(bench: Bench, budget: str | None = None) -> None:
+
+def cut_folder(bench: Bench, tokens: list[str], budget: str | None) -> None:
     makers: dict[str, Callable[[Path], Made]] = {
         "teacher": bench.whole,
         "drop": partial(bench.simple, ridge=False),
         "ridge": partial(bench.simple, ridge=True),
-        "no-repair": partial(bench.ours, ["--no-repair"]),
-        **{tokens: partial(bench.ours, ["--tokens", tokens]) for tokens in TOKENS},
+        **{count: partial(bench.ours, ["--tokens", count]) for count in (*tokens, DEFAULT)},
         **({budget: partial(bench.ours, ["--budget", budget])} if budget else {}),
     }
     rows = {name: bench.row(name, make) for name, make in makers.items()}
+    if show_layers(frozenset(own := rows[DEFAULT]["plain_dropped"])) != rows["drop"]["without"]:
+        rows["our drop"] = bench.row("our-drop", partial(bench.bypassing, own))
     targets = {}
     for kind in ("text", "answers"):
         loss = {name: log(row["perplexity"][kind]) for name, row in rows.items()}
-        plain = min(loss["drop"], loss["no-repair"])
+        plain = min(loss[name] for name in loss if name.endswith("drop"))
         for name, row in rows.items():
             row[f"gap closed on {kind}"] = (plain - loss[name]) / (plain - loss["teacher"])
-        targets |= {f"{kind}: {n} is no worse than a plain drop": loss[n] <= plain for n in TOKENS}
-        targets[f"{kind}: the default beats the ridge fit"] = loss[TOKENS[-1]] < loss["ridge"]
+        targets |= {f"{kind}: {n} is no worse than a plain drop": loss[n] <= plain for n in tokens}
+        targets[f"{kind}: the default beats the simple cuts"] = loss[DEFAULT] < min(
+            loss["ridge"], plain
+        )
         if budget:
             closed = rows[budget][f"gap closed on {kind}"]
             targets[f"{kind}: {budget} closes half of the gap"] = closed >= 0.5
     if most := MOST_SECONDS.get(bench.model.file.depth):
-        targets[f"the default takes under {most} seconds"] = rows[TOKENS[-1]]["seconds"] < most
+        targets[f"the default takes under {most} seconds"] = rows[DEFAULT]["seconds"] < most
     conclude(rows, targets)
 
 
-def cut_gguf(bench: Bench, llama_server: str) -> None:
+def cut_gguf(bench: Bench, llama_server: str) -> NoReturn:
     depth = bench.layers + bench.count
     spaced = {(n + 1) * (depth - 1) // (bench.count + 1) for n in range(bench.count)}
     rows = {
-        "teacher": bench.row("teacher", bench.whole),
         "every n-th": bench.row("spaced", partial(bench.bypassing, spaced)),
         "ours": bench.row("ours", partial(bench.ours, []), ".gguf"),
     }
@@ -157,10 +161,19 @@ def cut_gguf(bench: Bench, llama_server: str) -> None:
     conclude(rows | {"answer": reply.text}, targets | {"llama-server runs it": bool(reply.text)})
 
 
-def main(prompts: str | Path, folder: str | Path, teacher: str, layers: str, *rest: str) -> None:
-    bench = Bench(Path(prompts), Path(folder), teacher, int(layers))
-    (cut_gguf if Path(teacher).is_file() else cut_folder)(bench, *rest)  # type: ignore[operator]
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, kind in {"prompts": Path, "folder": Path, "teacher": str, "layers": int}.items():
+        parser.add_argument(name, type=kind)
+    parser.add_argument("--tokens", nargs="*", default=["1k", "4k"], help="beside the default")
+    parser.add_argument("--budget")
+    parser.add_argument("--llama-server")
+    args = parser.parse_args()
+    bench = Bench(args.prompts, args.folder, args.teacher, args.layers)
+    if args.llama_server:
+        cut_gguf(bench, args.llama_server)
+    cut_folder(bench, args.tokens, args.budget)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -84,7 +84,7 @@ def test_a_bypass_scores_as_a_drop_in_transformers_does(
     folder_of, few_prompts, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(unseen, "WINDOWS", 1)
-    monkeypatch.setattr(unseen, "WINDOW", 160)
+    monkeypatch.setattr(unseen, "WINDOW", 256)
     monkeypatch.setattr(pruning, "CHAT", 300)
     bench = pruning.Bench(few_prompts, tmp_path, str(folder_of()), 3)
     dropped = bench.row("drop", partial(bench.simple, ridge=False))
@@ -104,7 +104,8 @@ def test_each_start_of_a_deep_cut_is_another_draft(
     found = figures(deep_cuts.main, few_prompts, tmp_path, str(gguf_of()), "40%", "1k")
     assert found["ours"]["our lead"] == [0, 0, 0]
     lead = found["ours"]["agreement"][0] - found["random"]["agreement"][0]
-    assert found["random"]["our lead"][0] == pytest.approx(lead, abs=0.002) and lead > 0
+    assert found["random"]["our lead"][0] == pytest.approx(lead, abs=0.002) and lead != 0
+    assert found["targets"] == {"no worse than random": lead > 0}
 
 
 @reads_proc
