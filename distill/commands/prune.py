@@ -162,6 +162,6 @@ def _require_room(teacher: Shape, student: Shape, job: PruneJob, out: Path) -> N
     require_memory(work.memory, "pruning", "Cut more, lower --tokens, or give --no-repair.")
     require_disk(work.disk, out)
     if job.budget:
-        work = distilling_work(student)
+        work = distilling_work(teacher, student)
         require_memory(work.memory, "distilling", "Leave out --budget, or cut more.")
         require_disk(work.disk, out)

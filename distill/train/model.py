@@ -18,7 +18,7 @@ from distill.train import sharding
 from distill.train.batches import Batch
 from distill.train.checkpoint import save_student
 from distill.train.loss import Loss, loss_and_gradient, sampled_columns
-from distill.train.optimiser import RelativeAdam, layer_shares, step_scale
+from distill.train.optimiser import RelativeAdam, rising_shares, step_scale
 
 _TILE = 32  # tokens; matrix kernels are faster on whole tiles, and are compiled for each size
 _LARGE = 10**9  # parameters, beyond which activations are recomputed and not kept
@@ -28,8 +28,13 @@ class ModelLearner:
     """The embedding and the head stay frozen: a short run never sees most of their rows."""
 
     def __init__(
-        self, folder: Path, device: torch.device, frozen_layers: int = 0, seams: Sequence[int] = ()
+        self,
+        folder: Path,
+        device: torch.device,
+        frozen_layers: int = 0,
+        shares: Sequence[float] = (),
     ) -> None:
+        """`shares` gives each layer its part of the rate, and freezes those that get none."""
         logging.disable_progress_bar()
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.model = model
@@ -43,9 +48,10 @@ class ModelLearner:
             elif isinstance(module, nn.Linear | Conv1D):
                 module.register_forward_hook(_clip_gradient_by_token)
         model.get_output_embeddings().requires_grad_(False)
-        sharding.blocks_of(model)[:frozen_layers].requires_grad_(False)
+        shares = shares or rising_shares(model.config.num_hidden_layers)
+        for layer, block in enumerate(sharding.blocks_of(model)):
+            block.requires_grad_(layer >= frozen_layers and shares[layer] > 0)
         self.context: int = model.config.max_position_embeddings
-        shares = layer_shares(model.config.num_hidden_layers, seams)
         scales = {name: step_scale(name, p.detach(), shares) for name, p in _trained(model).items()}
         if distributed.world_size() > 1 or model.num_parameters() > _LARGE:
             sharding.recompute_activations(model)

@@ -8,8 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-_LEAST_SHARE = 0.1  # All later layers depend on the early ones, so those move least.
-_FADING = 0.8  # with each layer away from a seam
+_FIRST_LAYER_SHARE = 0.1  # all later layers depend on the early ones, so those move least
 _VECTOR_FACTOR = 3.0
 _MOMENTUM = 0.9
 _QUINTIC = (3.4445, -4.775, 2.0315)
@@ -110,18 +109,15 @@ class RelativeAdam:
             self._adam.state[step][kind] = value.to(step.device, copy=True)
 
 
-def layer_shares(layers: int, seams: Sequence[int] = ()) -> list[float]:
-    """Gives each layer's share of the rate. It peaks at the `seams` of a cut, or else at the top."""
-    if seams:
-        distances = (min(abs(layer - seam) for seam in seams) for layer in range(layers))
-        return [max(_FADING**distance, _LEAST_SHARE) for distance in distances]
-    return [_LEAST_SHARE ** (from_top / max(layers - 1, 1)) for from_top in range(layers)][::-1]
+def rising_shares(layers: int) -> list[float]:
+    """Gives each layer's share of the rate."""
+    return [_FIRST_LAYER_SHARE ** (down / max(layers - 1, 1)) for down in range(layers)][::-1]
 
 
-def step_scale(name: str, weight: Tensor, shares: list[float]) -> Tensor:
+def step_scale(name: str, weight: Tensor, shares: Sequence[float]) -> Tensor:
     """Gives the size of a step for each row."""
     layer = re.search(r"\.(\d+)\.", name)
-    depth = shares[int(layer[1]) if layer else -1]
+    depth = shares[int(layer[1])] if layer else max(shares[-1], _FIRST_LAYER_SHARE)
     if weight.dim() > 1:
         return depth * weight.square().mean(-1, keepdim=True).sqrt()
     size = weight.square().mean().sqrt().clamp_min(0.01) if name.endswith("bias") else weight.abs()

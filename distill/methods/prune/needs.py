@@ -2,6 +2,7 @@
 
 from distill.families.shape import Shape
 from distill.methods.method import Work
+from distill.methods.prune.shapes import is_narrower
 
 _MOST_CALIBRATION = 1 << 16  # Each token takes 4 bytes of disk for every channel of every layer.
 
@@ -20,10 +21,13 @@ def pruning_work(teacher: Shape, student: Shape, tokens: int, *, repair: bool = 
     )
 
 
-def distilling_work(student: Shape) -> Work:
+def distilling_work(teacher: Shape, student: Shape) -> Work:
     """A trained weight has a gradient, a step, two moments and a best value beside it."""
     trained = student.layers * student.block_parameters
-    return Work(4 * student.parameters + 20 * trained, 8 * student.parameters + 32 * trained)
+    beside = 0 if is_narrower(teacher, student) else 2 * teacher.layers * teacher.block_parameters
+    return Work(
+        4 * student.parameters + 20 * trained + beside, 8 * student.parameters + 32 * trained
+    )
 
 
 def calibration_tokens(written: int, student: Shape) -> int:

@@ -24,6 +24,7 @@ from distill.methods.prune.writing import write_cut
 from distill.models.weights import Weights, model_fingerprint
 from distill.pipeline.pruning.job import PruneJob, warnings_for, workspace
 from distill.train.recipe import Recipe
+from distill.train.trainer import Learner, Trainer
 from distill.util.budget import Allowance
 from distill.util.files import atomic, digest, link_or_copy, read_json, write_json
 from distill.util.machine import release_memory
@@ -31,7 +32,6 @@ from distill.util.progress import note, progress
 
 _RATE = 2e-3
 _SEAM_RATE = 3.5e-3
-_REACH = 4  # Layers further than this before the first seam need no training.
 _TEXT_SHARE = 0.25  # of the time that is left after the cut
 _SHARD = 32  # pieces of a corpus
 _REPORT = "prune.json"
@@ -121,9 +121,6 @@ class _Stages:
         return folder, report
 
     def distil(self, start: Path, report: Pruned, budget: float) -> Path:
-        from distill.train.model import ModelLearner
-        from distill.train.trainer import Trainer
-
         # Saving and scoring the result take about as long as this.
         end = self._zero + 0.985 * budget
         checkpoint = self._folder / CHECKPOINT
@@ -139,22 +136,24 @@ class _Stages:
         held_out = [scored(context, sample) for sample in held_out]
         del context, self._target
         release_memory()
-        seams = self._seams(report)
-        learner = ModelLearner(start, self._device, max(min(seams, default=0) - _REACH, 0), seams)
+        learner, rate = self._learner(start, report)
         trainer = Trainer(learner, samples, held_out, self._job.seed)
         allowance = Allowance(end - time.monotonic(), saved=self._save_clock)
-        recipe = Recipe(_SEAM_RATE if seams else _RATE, keeps_least_kl=True)
+        recipe = Recipe(rate, keeps_least_kl=True)
         report.trained_tokens = trainer.train(allowance, recipe, checkpoint).tokens
         learner.save(folder := self._folder / "distilled")
         del trainer, learner
         report.scores["distilled"] = self._score(folder)
         return folder
 
-    def _seams(self, report: Pruned) -> list[int]:
-        """Gives the student's layers that a gap follows, if it lacks nothing but layers."""
+    def _learner(self, start: Path, report: Pruned) -> tuple[Learner, float]:
+        """Gives it with its rate. These import transformers' models, which takes long."""
+        from distill.methods.prune.seams import SeamLearner
+        from distill.train.model import ModelLearner
+
         if report.repair == "refitted" or is_narrower(self._teacher.shape, self._shape):
-            return []
-        return [layer for layer, (start, stop) in enumerate(report.spans) if stop - start > 1]
+            return ModelLearner(start, self._device), _RATE
+        return SeamLearner(start, self._device, self._teacher, report.spans), _SEAM_RATE
 
     @cached_property
     def _target(self) -> Model:
