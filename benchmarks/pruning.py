@@ -90,6 +90,10 @@ class Bench:
 
         return logits, {"without": show_layers(frozenset(dropped))}
 
+    def spaced(self, _: Path) -> Made:
+        """Drops every n-th layer of the whole model, from the best start."""
+        return self.bypassing(self._best(self.model.file.depth // self.count))
+
     def simple(self, out: Path, *, ridge: bool) -> Made:
         gap = self._best_gap
         made = simple_cuts.drop(locate(self.teacher), gap, out, self._chat() if ridge else None)
@@ -101,11 +105,15 @@ class Bench:
 
     @cached_property
     def _best_gap(self) -> range:
+        return self._best(1)
+
+    def _best(self, stride: int) -> range:
         """The simple cuts may choose on the very text that they are scored on."""
         openings = [own[1 % len(own)].tokens[:128] for own in self.texts.values()][:3]
         passages = [unseen.Passage(tokens, len(tokens) - 1) for tokens in openings]
-        gaps = [range(start, start + self.count) for start in range(1, self.layers + 1)]
-        return min(gaps, key=lambda gap: unseen.sums(self.bypassing(gap)[0], passages)[:, 1].sum())
+        starts = range(1, self.model.file.depth - stride * (self.count - 1))
+        drops = [range(start, start + stride * self.count, stride) for start in starts]
+        return min(drops, key=lambda d: unseen.sums(self.bypassing(d)[0], passages)[:, 1].sum())
 
     def _chat(self) -> list[list[int]]:
         prompts = self._short(built_in_prompts())
@@ -147,10 +155,8 @@ def cut_folder(bench: Bench, tokens: list[str], budget: str | None) -> None:
 
 
 def cut_gguf(bench: Bench, llama_server: str) -> NoReturn:
-    depth = bench.layers + bench.count
-    spaced = {(n + 1) * (depth - 1) // (bench.count + 1) for n in range(bench.count)}
     rows = {
-        "every n-th": bench.row("spaced", partial(bench.bypassing, spaced)),
+        "every n-th": bench.row("spaced", bench.spaced),
         "ours": bench.row("ours", partial(bench.ours, []), ".gguf"),
     }
     cut = bench.path("ours", ".gguf")
