@@ -69,5 +69,7 @@ class SeamLearner(ModelLearner):
     def _keep_entering(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self._entering = inputs[0]
 
-    def _keep_leaving(self, module: nn.Module, inputs: object, output: Tensor | tuple) -> None:
+    def _keep_leaving(
+        self, module: nn.Module, inputs: object, output: Tensor | tuple[Tensor]
+    ) -> None:
         self._leaving: Tensor = output[0] if isinstance(output, tuple) else output
