@@ -8,12 +8,9 @@ Usage: python -m benchmarks.deep_cuts PROMPTS FOLDER TEACHER SIZE TOKENS
 
 import shutil
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -21,36 +18,67 @@ import torch
 import distill
 from benchmarks import unseen
 from benchmarks.common import conclude
+from distill.compute.fitting import ridge
 from distill.data.prompts import read_prompts
 from distill.export.cached import as_gguf
-from distill.formats.rundir import DRAFT
+from distill.export.student import write_student
+from distill.formats.cache import Cache
+from distill.formats.rundir import DRAFT, RunDir, stored_run
 from distill.llamacpp import Model
-from distill.methods.prune import cut
-from distill.methods.prune.trace import Trace
+from distill.methods.prune.calibration import for_a_draft
+from distill.methods.prune.cut import Request, narrowed, survey
+from distill.methods.prune.needs import calibration_tokens
+from distill.methods.prune.shapes import student_shape
+from distill.methods.prune.texts import own_passages
+from distill.methods.prune.trace import Solve
+from distill.models.weights import open_model
+from distill.util.files import read_json, remove, scratch_folder
+from distill.util.progress import progress
 
 ANSWERED = 26  # prompts
 
-STARTS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
-    "ours": nullcontext,
-    "no-circuit": partial(patch.object, cut, "has_room_to_copy", lambda shape: False),
-    "no-fits": partial(patch.object, Trace, "fit", lambda self, batches, prior: prior),
-    "random": partial(
-        patch.object, Trace, "fit", lambda self, batches, prior: 0.02 * torch.randn_like(prior)
-    ),
+# Each start has the copying circuit or not, and a way to fit its matrices.
+STARTS: dict[str, tuple[bool, Solve]] = {
+    "no-circuit": (False, ridge),
+    "no-fits": (True, lambda batches, held_out, inherited: inherited),
+    "random": (True, lambda batches, held_out, inherited: 0.02 * torch.randn_like(inherited)),
 }
 
 
-def main(prompts: str | Path, folder: str | Path, teacher: str, size: str, tokens: str) -> None:
+def start_others(folder: Path, name: str, size: str) -> None:
+    """Copies the run that has its text, and puts each start in a copy."""
+    teacher = open_model(name)
+    target = Model(as_gguf(name), vocab_only=True)
+    shape = student_shape(teacher.family, teacher.shape, size)
+    text = folder / "text"
+    cache = Cache(text / "cache", read_json(text / "cache/index.json")["fingerprint"])
+    tokens = calibration_tokens(cache.written, shape)
+    samples = for_a_draft(cache.split()[0], own_passages(target).choosing, tokens)
     torch.manual_seed(0)
+    with scratch_folder(folder) as scratch, progress("starts") as advance:
+        request = Request(teacher, shape, *samples, torch.device("cpu"), scratch)
+        trace, importance = survey(request, advance)
+        for start, (copies, solve) in STARTS.items():
+            trace.solve = solve
+            made = narrowed(replace(request, draft=copies), trace, importance, advance)
+            remove(out := folder / start)
+            shutil.copytree(text, out)
+            write_student(
+                out / "untrained", teacher.family, made.shape, made.read, target, teacher.path
+            )
+            assert (state := stored_run(out))
+            RunDir(out, state, 0).finish("prune", made.result)
+
+
+def main(prompts: str | Path, folder: str | Path, teacher: str, size: str, tokens: str) -> None:
     folder = Path(folder)
     run = partial(distill.run, teacher, size=size, tokens=tokens, quant="Q8_0")
     run(out=folder / "text", until="generate")
-    measure = once(cut.measure)  # Every start would find the same importance.
-    for name, changed in STARTS.items():
-        if not (folder / name).exists():
-            shutil.copytree(folder / "text", folder / name)
-        with changed(), patch.object(cut, "measure", measure):
-            run(out=folder / name, until="export")
+    if not (folder / "ours").exists():
+        start_others(folder, teacher, size)
+        shutil.copytree(folder / "text", folder / "ours")
+    for start in ("ours", *STARTS):
+        run(out=folder / start, until="export")
     passages = unseen.answers(read_prompts(prompts)[:ANSWERED], Model(as_gguf(teacher)))
     longest = max(len(passage.tokens) for passage in passages)
     counts = np.array([passage.scored for passage in passages])
@@ -64,16 +92,6 @@ def main(prompts: str | Path, folder: str | Path, teacher: str, size: str, token
     }
     rivals = [name for name in rows if name != "ours"]
     conclude(rows, {f"no worse than {name}": rows[name]["our lead"][0] >= 0 for name in rivals})
-
-
-def once(function: Callable[..., Any]) -> Callable[..., Any]:
-    results: list[Any] = []
-
-    def remembering(*arguments: Any) -> Any:
-        results[:] = results or [function(*arguments)]
-        return results[0]
-
-    return remembering
 
 
 def share(parts: np.ndarray, counts: np.ndarray) -> list[float]:

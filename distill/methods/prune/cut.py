@@ -69,9 +69,11 @@ class Cut:
 
 
 def cut(request: Request) -> Cut:
-    narrower = is_narrower(request.teacher.shape, request.shape)
     with progress("prune") as advance:
-        made = (_cut_all_over if narrower else _cut_depth)(request, advance)
+        if is_narrower(request.teacher.shape, request.shape):
+            made = narrowed(request, *survey(request, advance), advance)
+        else:
+            made = _cut_depth(request, advance)
         advance(1, f"{show_count(request.shape.parameters)} parameters")
     return made
 
@@ -120,15 +122,18 @@ def _cut_depth(request: Request, advance: Advance) -> Cut:
     return Cut(ranked[0], plain, plain.dropped, result)
 
 
-def _cut_all_over(request: Request, advance: Advance) -> Cut:
+def survey(request: Request, advance: Advance) -> tuple[Trace, Importance]:
+    trace = _trace(request)
+    trace.record(lambda done: advance(done / 3, "running the teacher"))
+    return trace, measure(trace, lambda done: advance((1 + done) / 3, "measuring importance"))
+
+
+def narrowed(request: Request, trace: Trace, importance: Importance, advance: Advance) -> Cut:
     teacher = request.teacher
     shape = request.shape
     deep_draft = request.draft and is_deep_cut(teacher.shape, shape)
     copies = deep_draft and has_room_to_copy(shape)
     anchor = copying.anchor_token(request.samples) if copies else None
-    trace = _trace(request)
-    trace.record(lambda done: advance(done / 3, "running the teacher"))
-    importance = measure(trace, lambda done: advance((1 + done) / 3, "measuring importance"))
     if request.dropped is None:
         reserved = 0 if anchor is None else reserved_kv_heads(shape)
         selections = select(importance, teacher.shape, shape, reserved)

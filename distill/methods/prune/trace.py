@@ -1,6 +1,6 @@
 """Keeps the teacher's residual stream on disk, so that memory holds only one block."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from distill.models.weights import Weights
 from distill.util.tokens import shared_prefix
 
 _CHUNK = 1024  # tokens at a time: small enough for the CPU's caches
+
+Solve = Callable[[Iterable[Batch], Sequence[Batch], Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Trace:
         self.fitting = list(chunks_of(samples, teacher.shape, device))
         self.held_out = list(chunks_of(held_out, teacher.shape, device, len(self.fitting)))
         self.chunks = self.fitting + self.held_out
+        self.solve: Solve = ridge
 
     @torch.no_grad()
     def record(self, done: Callable[[float], None], layers: int | None = None) -> None:
@@ -82,7 +85,7 @@ class Trace:
             done((layer + 1) / layers)
 
     def fit(self, batch_of: Callable[[Chunk], Batch], prior: Tensor) -> Tensor:
-        return ridge(map(batch_of, self.fitting), list(map(batch_of, self.held_out)), prior)
+        return self.solve(map(batch_of, self.fitting), list(map(batch_of, self.held_out)), prior)
 
     def entering(self, layer: int, chunk: Chunk) -> Tensor:
         """Gives the [tokens, width] before a layer. One past the last is the final state."""
