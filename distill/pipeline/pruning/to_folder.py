@@ -122,7 +122,7 @@ class _Stages:
 
     def distil(self, start: Path, report: Pruned, budget: float) -> Path:
         # Saving and scoring the result take about as long as this.
-        end = self._zero + 0.985 * budget
+        end = self._zero + 0.975 * budget
         checkpoint = self._folder / CHECKPOINT
         if not checkpoint.exists():
             if time.monotonic() > end:
