@@ -39,6 +39,7 @@ def _own_config(student: Shortened) -> Config | None:
     if "text_config" in config:
         return None
     config |= {key: len(student.kept) for key in ("num_hidden_layers", "n_layer") if key in config}
+    config["tie_word_embeddings"] = student.shape.tied  # The weights may belie the teacher's.
     for key in ("layer_types", "no_rope_layers"):
         if config.get(key):
             config[key] = [config[key][layer] for layer in student.kept]
