@@ -66,7 +66,8 @@ def start_others(folder: Path, name: str, size: str) -> None:
             write_student(
                 out / "untrained", teacher.family, made.shape, made.read, target, teacher.path
             )
-            assert (state := stored_run(out))
+            state = stored_run(out)
+            assert state
             RunDir(out, state, 0).finish("prune", made.result)
 
 

@@ -14,6 +14,7 @@ from distill.data.prompts import Prompt
 from distill.export.cached import as_gguf
 from distill.llamacpp import Context, Model
 from distill.llamacpp.template import Template
+from distill.methods.prune.gguf_judge import log_softmax
 from distill.util.machine import cores
 
 WINDOW = 512
@@ -74,14 +75,9 @@ def sums(logits: Logits, passages: list[Passage]) -> np.ndarray:
     for passage in passages:
         wanted = passage.tokens[-passage.scored :]
         given = logits(passage.tokens[:-1], passage.scored)
-        loss = sum(map(_surprise, given, wanted))
+        loss = -sum(float(log_softmax(row)[t]) for row, t in zip(given, wanted, strict=True))
         rows.append((passage.scored, loss, (given.argmax(1) == wanted).sum()))
     return np.array(rows, float)
-
-
-def _surprise(logits: np.ndarray, token: int) -> float:
-    shifted = logits - logits.max()
-    return float(np.log(np.exp(shifted).sum()) - shifted[token])
 
 
 def _greedy(model: Model, prompts: list[list[int]], most: int) -> list[list[int]]:

@@ -5,18 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from distill.formats.migrations import migrate_run
 from distill.formats.run import FORMAT, EarlierRound, RunState, StageResult, Stages
 from distill.util.errors import DistillError
 from distill.util.files import check_format, read_json, remove, write_json
+from distill.util.locking import LOCK, locked
 
 CHECKPOINT = "checkpoint.safetensors"
 DRAFT = "draft.gguf"  # It has the target's vocabulary.
 FASTEST = "fastest.gguf"  # A run has this only where it beats that in our decoder.
 
-_LOCK = ".lock"
 _MAY_GROW = ("budget", "tokens")
 _RESUME = "Repeat the first command to resume it, or choose another --out."
 
@@ -52,7 +50,7 @@ def remove_checkpoint(folder: Path) -> None:
 
 
 def _is_scratch(path: Path) -> bool:
-    return path.name == _LOCK or path.match(".run.json.*.partial")
+    return path.name == LOCK or path.match(".run.json.*.partial")
 
 
 def _resumed(folder: Path, stored: RunState, new: RunState) -> RunState:
@@ -98,23 +96,11 @@ class RunDir:
     def open(cls, folder: Path, new: RunState, set_up_seconds: float) -> Iterator["RunDir"]:
         """Locks the folder, and goes on from any run in it. `new` has no progress yet."""
         stored_run(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / _LOCK)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise DistillError(
-                f"another run is using {folder}. Wait, or choose another --out."
-            ) from None
-        try:
-            for leftover in list(folder.rglob(".*.partial")):  # A run was killed.
-                remove(leftover)
+        with locked(folder, f"another run is using {folder}. Wait, or choose another --out."):
             stored = stored_run(folder)
             run = cls(folder, _resumed(folder, stored, new) if stored else new, set_up_seconds)
             run.save()
             yield run
-        finally:
-            lock.release()
 
     @property
     def seconds(self) -> float:

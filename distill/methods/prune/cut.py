@@ -15,7 +15,7 @@ from distill.formats.run import Initialised
 from distill.methods.prune import copying
 from distill.methods.prune.bridge import Strength, bridged
 from distill.methods.prune.calibration import some_joined
-from distill.methods.prune.dropping import Dropped, spans
+from distill.methods.prune.dropping import Dropped, bounds, spans
 from distill.methods.prune.importance import Importance, measure
 from distill.methods.prune.judge import Judge
 from distill.methods.prune.repair import Repair
@@ -117,7 +117,7 @@ def _cut_depth(request: Request, advance: Advance) -> Cut:
     advance(0.9, "comparing the cuts")
     ranked = judge.ranked([*spans_of], request.held_out)
     plain = min(plains, key=ranked.index)
-    covered = _bounds(spans_of[ranked[0]])
+    covered = bounds(spans_of[ranked[0]])
     result = Initialised(layer_importance=importance, spans=covered, copying_channels=None)
     return Cut(ranked[0], plain, plain.dropped, result)
 
@@ -151,7 +151,7 @@ def narrowed(request: Request, trace: Trace, importance: Importance, advance: Ad
     chosen = plain.selections if student is plain else selections
     result = Initialised(
         layer_importance=importance.layers.tolist(),
-        spans=_bounds([selection.span for selection in chosen]),
+        spans=bounds([selection.span for selection in chosen]),
         copying_channels=None if anchor is None else copying.output_channels(shape),
     )
     return Cut(student, plain, dropped, result)
@@ -192,7 +192,3 @@ def _refitted(
         tensors, host.norm_eps, shape, anchor, repair.divisors, request.seed
     )
     return Refitted(shape, tensor)
-
-
-def _bounds(covered: list[range]) -> list[list[int]]:
-    return [[span.start, span.stop] for span in covered]

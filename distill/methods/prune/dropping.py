@@ -47,7 +47,7 @@ def kept_count(depth: int, layers: int | None, dropped: Dropped | None) -> int:
 
 
 def require_kinds_kept(teacher: Shape, dropped: Dropped) -> None:
-    kept = [layer for layer in range(teacher.layers) if layer not in dropped]
+    kept = kept_layers(teacher.layers, dropped)
     moved = [
         old for new, old in enumerate(kept) if teacher.is_global(new) != teacher.is_global(old)
     ]
@@ -58,6 +58,10 @@ def require_kinds_kept(teacher: Shape, dropped: Dropped) -> None:
         )
 
 
+def kept_layers(depth: int, dropped: Dropped) -> list[int]:
+    return [layer for layer in range(depth) if layer not in dropped]
+
+
 def gaps(dropped: Dropped) -> list[range]:
     starts = sorted(layer for layer in dropped if layer - 1 not in dropped)
     stops = sorted(layer + 1 for layer in dropped if layer + 1 not in dropped)
@@ -66,5 +70,10 @@ def gaps(dropped: Dropped) -> list[range]:
 
 def spans(depth: int, dropped: Dropped) -> list[range]:
     """Each layer that stays stands for itself and the gap after it."""
-    starts = [layer for layer in range(depth) if layer not in dropped][1:]
+    starts = kept_layers(depth, dropped)[1:]
     return list(map(range, [0, *starts], [*starts, depth]))
+
+
+def bounds(covered: list[range]) -> list[list[int]]:
+    """Reports store spans in this form."""
+    return [[span.start, span.stop] for span in covered]

@@ -32,6 +32,15 @@ class GGUFJudge:
         losses = partial(self.losses, samples=excerpts(held_out), advance=advance)
         return Search(self._teacher.file.depth, losses, period_of(self._teacher.file))
 
+    def ranked(
+        self, drops: list[Dropped], samples: list[Sample], advance: Advance
+    ) -> list[Dropped]:
+        """Puts the nearest to the teacher first."""
+        if len(drops) == 1:
+            return drops
+        losses = dict(zip(drops, self.losses(drops, samples, advance), strict=True))
+        return sorted(drops, key=losses.__getitem__)
+
     def losses(
         self, drops: Sequence[Dropped], samples: list[Sample], advance: Advance
     ) -> list[float]:
@@ -52,7 +61,7 @@ class GGUFJudge:
             given = self._bypass.logits(tokens, dropped) if dropped else wanted
             # Row by row, they stay in the CPU's cache.
             for teacher, logits, token in zip(wanted, given, tokens[1:], strict=False):
-                own = _log_softmax(logits)
+                own = log_softmax(logits)
                 kl = (np.exp(teacher) * (teacher - own)).sum()
                 sums += -own[token], kl, own.argmax() == teacher.argmax()
         return Score.of(*sums / counted(samples))
@@ -60,11 +69,11 @@ class GGUFJudge:
     def _wanted(self, tokens: list[int]) -> np.ndarray:
         if not (path := self._folder / f"{digest(tokens)}.npy").exists():
             with atomic(path) as scratch, scratch.open("wb") as file:
-                np.save(file, np.stack([*map(_log_softmax, self._bypass.logits(tokens))]))
+                np.save(file, np.stack([*map(log_softmax, self._bypass.logits(tokens))]))
         return np.asarray(np.load(path, mmap_mode="r"))
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
+def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = np.maximum(logits - logits.max(), _LEAST_LOGIT)
     logprobs: np.ndarray = shifted - np.log(np.exp(shifted).sum())
     return logprobs

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distill.compute.attention import PackedAttention
-from distill.compute.block import Block, load_block
-from distill.compute.linear import fastest_linear
+from distill.methods.prune.trace import fastest_block
 from distill.models.weights import Weights
 from distill.train.batches import Batch
 from distill.train.model import ModelLearner
@@ -39,8 +38,7 @@ class SeamLearner(ModelLearner):
         last = min(seams[-1] + _TRAINED.stop, len(spans) - 1)
         self._shape = teacher.shape
         self._teachers = {
-            layer: Block(teacher.shape, load_block(teacher, layer, device), fastest_linear(device))
-            for layer in range(first, spans[last][1])
+            layer: fastest_block(teacher, device, layer) for layer in range(first, spans[last][1])
         }
         blocks = blocks_of(self.model)
         blocks[first].register_forward_pre_hook(self._keep_entering)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distill.families.shape import Shape
-from distill.methods.prune.dropping import Dropped, spans
+from distill.methods.prune.dropping import Dropped, kept_layers, spans
 from distill.methods.prune.importance import Importance
 
 
@@ -49,7 +49,7 @@ def whole_layers(
 ) -> list[Selection]:
     """Each student layer draws only on one of the layers that stay."""
     best_in = _chooser(importance, teacher, student)
-    kept = [layer for layer in range(teacher.layers) if layer not in dropped]
+    kept = kept_layers(teacher.layers, dropped)
     return [
         replace(best_in(n, n + 1, student.kv_heads, teacher.is_global(n))[1], span=span)
         for n, span in zip(kept, spans(teacher.layers, dropped), strict=True)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from distill.families.shape import Shape
-from distill.methods.prune.dropping import Dropped
+from distill.methods.prune.dropping import Dropped, kept_layers
 from distill.methods.prune.selection import Selection, head_rows
 from distill.models.weights import Weights
 
@@ -24,7 +24,7 @@ class Shortened:
 
     @property
     def kept(self) -> list[int]:
-        return [layer for layer in range(self.teacher.shape.layers) if layer not in self.dropped]
+        return kept_layers(self.teacher.shape.layers, self.dropped)
 
     @property
     def shape(self) -> Shape:

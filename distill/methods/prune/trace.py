@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,10 @@ def chunks_of(
         yield Chunk(number, group, tokens, weights, attend)
 
 
+def fastest_block(teacher: Weights, device: torch.device, layer: int) -> Block:
+    return Block(teacher.shape, load_block(teacher, layer, device), fastest_linear(device))
+
+
 class Trace:
     """`block` gives the teacher's blocks, if the caller has them at hand."""
 
@@ -70,7 +75,7 @@ class Trace:
         self.teacher = teacher
         self.device = device
         self._states = DiskTensors(folder)
-        self.block = block or self._load_block
+        self.block = block or partial(fastest_block, teacher, device)
         self.fitting = list(chunks_of(samples, teacher.shape, device))
         self.held_out = list(chunks_of(held_out, teacher.shape, device, len(self.fitting)))
         self.chunks = self.fitting + self.held_out
@@ -101,10 +106,6 @@ class Trace:
         tables = load_embedding(self.teacher, self.device)
         for chunk in self.chunks:
             self._save("0", chunk, embed(tables, chunk.tokens, chunk.attend.positions))
-
-    def _load_block(self, layer: int) -> Block:
-        tensors = load_block(self.teacher, layer, self.device)
-        return Block(self.teacher.shape, tensors, fastest_linear(self.device))
 
     def _record_block(self, layer: int) -> None:
         block = self.block(layer)

@@ -6,15 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from distill.data.split import Data
 from distill.formats.pruning import Score
 from distill.llamacpp import Model, Placement
 from distill.methods.prune.dropping import Dropped
 from distill.methods.prune.texts import Texts, own_passages, split_corpus
-from distill.util.errors import DistillError
 from distill.util.files import digest, remove
+from distill.util.locking import LOCK, locked, remove_partials
 from distill.util.progress import note
 
 _POOR = 1.5  # times the teacher's perplexity
@@ -46,25 +44,19 @@ def workspace(out: Path) -> Iterator[Path]:
     """Yields a folder that outlives an interruption, and goes when the work is done."""
     out = out.resolve()
     folder = out.with_name(f".{out.name}.pruning")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    spent = False  # A folder that another command holds must stay.
     try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise DistillError(
-            f"another command is making {out}. Wait, or choose another --out."
-        ) from None
-    done = False
-    try:
-        _remove_partials(folder)
-        if _has_work(folder):
-            note(f"Going on from {folder}, as far as it suits these options.")
-        yield folder
-        done = True
+        with locked(folder, f"another command is making {out}. Wait, or choose another --out."):
+            try:
+                if _has_work(folder):
+                    note(f"Going on from {folder}, as far as it suits these options.")
+                yield folder
+                spent = True
+            finally:
+                remove_partials(folder)
+                spent = spent or not _has_work(folder)
     finally:
-        _remove_partials(folder)
-        lock.release()
-        if done or not _has_work(folder):
+        if spent:
             remove(folder)
 
 
@@ -78,10 +70,5 @@ def warnings_for(teacher: Score, student: Score, way_out: str) -> list[str]:
     ]
 
 
-def _remove_partials(folder: Path) -> None:
-    for leftover in list(folder.rglob(".*.partial")):
-        remove(leftover)
-
-
 def _has_work(folder: Path) -> bool:
-    return any(path.is_file() and path.name != ".lock" for path in folder.rglob("*"))
+    return any(path.is_file() and path.name != LOCK for path in folder.rglob("*"))

@@ -65,6 +65,7 @@ class _Stages:
         self._device = open_device(job.placement)
         self._tokenizer = tokenizer_of(teacher.path)
         self._texts = job.texts(self._tokenizer)
+        self._reporting = self._within(self._texts.reporting)
         text_key = digest(model_fingerprint(teacher.path), job.text_key)
         self._cache = Cache(work / text_key, text_key)
         self._cache.roll_back()
@@ -95,9 +96,7 @@ class _Stages:
         with progress("score") as advance:
             advance(0, f"{counted(self._texts.reporting)} tokens")
             students = [Shortened(teacher), *models.values()]
-            scores = Judge(teacher, self._device).scores(
-                students, self._within(self._texts.reporting)
-            )
+            scores = Judge(teacher, self._device).scores(students, self._reporting)
         merged = isinstance(made.student, Refitted)
         dropped = made.student.dropped if isinstance(made.student, Shortened) else made.dropped
         report = Pruned(
@@ -110,7 +109,7 @@ class _Stages:
             dropped=sorted(job.dropped or (() if merged else dropped)),
             plain_dropped=sorted(made.dropped),
             text=str(job.text) if job.text else None,
-            scored_tokens=counted(self._within(self._texts.reporting)),
+            scored_tokens=counted(self._reporting),
             scores=dict(zip(["teacher", *models], scores, strict=True)),
             perplexity={},
             trained_tokens=0,
@@ -208,7 +207,7 @@ class _Stages:
 
     def _score(self, folder: Path) -> Score:
         judge = Judge(self._teacher, self._device)
-        return judge.scores([Weights(folder)], self._within(self._texts.reporting))[0]
+        return judge.scores([Weights(folder)], self._reporting)[0]
 
     def _save_clock(self) -> None:
         write_json(self._clock, {"seconds": time.monotonic() - self._zero})

@@ -7,7 +7,7 @@ from distill.formats.gguf_file import GGUFFile
 from distill.formats.pruning import FORMAT, Pruned
 from distill.llamacpp import Model
 from distill.llamacpp.shallow import fault_of, period_of, write_without
-from distill.methods.prune.dropping import Dropped, show_layers, spans
+from distill.methods.prune.dropping import Dropped, bounds, show_layers, spans
 from distill.methods.prune.gguf_judge import GGUFJudge
 from distill.methods.prune.search import shares
 from distill.methods.prune.texts import counted
@@ -40,9 +40,7 @@ def prune_gguf(file: GGUFFile, layers: int, job: PruneJob, out: Path) -> Pruned:
             _write_first_sound(teacher, [frozenset(range(middle, middle + count))], trial)
             search = judge.search(texts.choosing, advance)
             importance = shares(search.importance)
-            drops = search.finalists(count)
-            losses = judge.losses(drops, texts.choosing, advance)
-            ranked = sorted(drops, key=dict(zip(drops, losses, strict=True)).__getitem__)
+            ranked = judge.ranked(search.finalists(count), texts.choosing, advance)
         advance(0.9, "writing")
         dropped = _write_first_sound(teacher, ranked, trial)
         before, after = (judge.score(gone, texts.reporting) for gone in (frozenset(), dropped))
@@ -54,7 +52,7 @@ def prune_gguf(file: GGUFFile, layers: int, job: PruneJob, out: Path) -> Pruned:
         teacher=file_summary(file),
         student=file_summary(GGUFFile(out)),
         layer_importance=importance,
-        spans=[[span.start, span.stop] for span in spans(file.depth, dropped)],
+        spans=bounds(spans(file.depth, dropped)),
         copying_channels=None,
         repair="none",
         dropped=sorted(dropped),
