@@ -50,6 +50,15 @@ def best_draft(drafts: list[DraftReport]) -> str | None:
     return max(winners, key=lambda draft: draft.speedup).name if winners else None
 
 
+def ties(rounds: list[Round], names: list[str], best: str | None) -> list[str]:
+    """Names the drafts that the best does not beat beyond the noise, prompt by prompt."""
+    if best is None:
+        return []
+    tallies = {name: _tally([r.laps[n].answer for r in rounds]) for n, name in enumerate(names)}
+    leader = tallies.pop(best)
+    return [n for n, own in tallies.items() if interval(np.hstack([leader, own]), _ratio)[0] <= 1]
+
+
 def loops(tokens: list[int]) -> bool:
     """Says whether an answer ends in one phrase over and over, which flatters any draft."""
     for period in range(1, len(tokens) // 3 + 1):
@@ -78,9 +87,6 @@ def _core(rounds: list[Round], index: int, greedy: bool) -> Figures:
     timing = np.hstack([_tally([lap.answer for lap in laps]), _tally([r.plain for r in rounds])])
     agreed = np.array([(lap.agreement.sum(), len(lap.agreement)) for lap in laps], float)
 
-    def speedup(sums: np.ndarray) -> float:
-        return _share(_share(*sums[:2]), _share(*sums[2:]))
-
     return Figures(
         prompts=len(rounds),
         agreement=_share(*agreed.sum(0)),
@@ -88,8 +94,8 @@ def _core(rounds: list[Round], index: int, greedy: bool) -> Figures:
         acceptance=counts.acceptance,
         tokens_per_step=counts.tokens_per_step,
         tokens_per_second=counts.tokens_per_second,
-        speedup=speedup(timing.sum(0)),
-        speedup_ci95=interval(timing, speedup),
+        speedup=_ratio(timing.sum(0)),
+        speedup_ci95=interval(timing, _ratio),
         identical=float(np.mean([lap.flip is None for lap in laps])) if greedy else None,
     )
 
@@ -101,6 +107,11 @@ def _counts(laps: list[Lap]) -> Speculation:
 def _tally(answers: list[Answer]) -> np.ndarray:
     """Gives each answer's tokens and seconds after its first token, as [answers, 2]."""
     return np.array([(answer.counts.tokens, answer.counts.seconds) for answer in answers], float)
+
+
+def _ratio(sums: np.ndarray) -> float:
+    """Takes the tokens and seconds of two contenders, and gives the ratio of their speeds."""
+    return _share(_share(*sums[:2]), _share(*sums[2:]))
 
 
 def _share(part: float, whole: float) -> float:

@@ -124,6 +124,7 @@ def measure(
         results.append(result)
     thinking = template.thinks if config.thinking is None else config.thinking
     chosen: Json = {} if thinking is None else {"thinking": thinking}
+    best = figures.best_draft(results)
     return Report(
         **chosen,
         format=FORMAT,
@@ -142,7 +143,8 @@ def measure(
         ),
         plain=figures.plain_figures(rounds),
         drafts=results,
-        best=figures.best_draft(results),
+        best=best,
+        tied=figures.ties(rounds, list(drafts), best),
     )
 
 

@@ -35,7 +35,7 @@ _MODEL = "A hub id, a short name, a transformers folder or a GGUF."
 Model = Annotated[str, Option(help=_MODEL, metavar="MODEL")]
 Size = Annotated[str | None, Option(help="The student's parameters: 7b, 135M or 25%.")]
 Data = Annotated[
-    list[str] | None, Option(help="Prompts for the teacher to answer.", metavar="FILE")
+    list[str] | None, Option(help="Prompts to answer, or a recording.", metavar="FILE")
 ]
 Prompts = Annotated[str | None, Option(help="Measure on these, not the built-in.", metavar="FILE")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
@@ -260,6 +260,9 @@ def serve(
     context: Context = 4096,
     seed: Annotated[int | None, Option(help="For requests that give none.")] = None,
     thinking: Thinking = None,
+    history: Annotated[int, Option(help="Tokens of earlier answers to draft from.")] = 32768,
+    record: Annotated[str | None, Option(help="Keep answers to train on.", metavar="DIR")] = None,
+    record_limit: Annotated[str, Option(help="The oldest are deleted beyond this.")] = "1GiB",
 ) -> None:
     """Serve a model with its draft, in OpenAI's protocol."""
     distill.serve(**_options(locals(), draft_max=_length(draft_max)))

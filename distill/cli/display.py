@@ -11,6 +11,7 @@ from distill.eval.report import plan_tables, pruning, tables, verdict
 from distill.formats.plan import Plan
 from distill.formats.pruning import Analysis, Pruned
 from distill.formats.report import Report
+from distill.methods import METHODS
 from distill.methods.compatibility import refusal
 from distill.util.progress import printable
 from distill.util.units import show_bytes, show_shares
@@ -18,7 +19,8 @@ from distill.util.units import show_bytes, show_shares
 
 def show_report(result: dict[str, Any]) -> None:
     if "drafts" not in result:
-        _say(f"Stopped after {list(result['run']['stages'])[-1]}. Repeat without --until to go on.")
+        last = METHODS[result["run"]["method"]].title_of(list(result["run"]["stages"])[-1])
+        _say(f"Stopped after {last}. Repeat without --until to go on.")
         return
     report = Report.model_validate(result)
     if report.run:
@@ -30,10 +32,11 @@ def show_report(result: dict[str, Any]) -> None:
         _table(tables.categories_table(report))
     _say(tables.conditions(report), *verdict.cautions(report), "")
     _say(f"Verdict: {verdict.verdict(report)}", style="bold")
+    if ways := verdict.improvements(report):
+        _say("", "To improve this run's draft:", *(f"  - {way}" for way in ways))
     for draft in verdict.worth_running(report):
-        stock = ", or in stock llama-server" if "llama-server" in draft.commands else ""
-        _say("", f"To run {draft.name} in our decoder{stock}:")
-        _say(*(f"  {command}" for command in draft.commands.values()))
+        for where, command in verdict.offered(draft).items():
+            _say("", f"To run {draft.name} {where}:", f"  {command}")
     if report.run:
         _say("", f"The draft, its model card and report.html are in {report.run.folder}")
 

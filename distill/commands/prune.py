@@ -75,6 +75,8 @@ def prune_model(
         text=corpus,
         corpus=read_corpus(corpus, seed) if corpus else [],
     )
+    for recording in job.data.recordings:
+        raise DistillError(f"{recording.folder} is a recording. Give prune a file of prompts.")
     source = locate_config(teacher)
     if to_gguf:
         _require_depth_cut_of_a_gguf(teacher, source, given)

@@ -1,14 +1,20 @@
 import ipaddress
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from distill.dropin.opening import open_llama
+from distill.export.tokenizer import vocabulary_of
+from distill.formats.recording import Recording
 from distill.llamacpp import place
 from distill.models.locating import short_name
+from distill.models.weights import model_fingerprint
 from distill.util.errors import DistillError, require_extra
+from distill.util.files import digest
+from distill.util.locking import locked
 from distill.util.progress import note
+from distill.util.units import parse_bytes, show_bytes
 
 
 def serve(
@@ -26,28 +32,46 @@ def serve(
     context: int = 4096,
     seed: int | None = None,
     thinking: bool | None = None,
+    history: int = 32768,
+    record: str | Path | None = None,
+    record_limit: str | int = "1GiB",
 ) -> None:
     """Answers OpenAI's completion and chat requests until interrupted.
 
     `draft` is a model, a run's folder, "auto", "mtp", "lookup" or "self". Without `draft_max`,
-    drafting follows the measured speed. `seed` is for requests that give none.
+    drafting follows the measured speed. `seed` is for requests that give none. N-grams are also
+    looked for in the last `history` tokens of earlier answers. The folder `record` keeps the newest
+    requests and their answers, for `run` to train on.
     """
     require_extra("serve", "distill serve")
     from distill.server import app
+    from distill.server.recorder import Recorder
     from distill.server.worker import Worker
 
     placement = place(device, threads, gpu_layers, draft_gpu_layers)
     if api_key is not None and not api_key.strip():
         raise DistillError("the API key is empty. Give one, or leave --api-key out.")
-    with _listen(host, port) as listener:
+    most_bytes = parse_bytes(record_limit)
+    folder = None if record is None else Path(record).expanduser()
+    with _listen(host, port) as listener, ExitStack() as stack:
+        if folder:
+            Recording.claim(folder)
+            stack.enter_context(locked(folder, f"another server records to {folder}. Stop it."))
         # Loading can start OpenMP threads. Left beside the decoder's, they would slow every step.
         with ThreadPoolExecutor(1) as loader:
             settings = target, draft, draft_max, placement, context
-            llama = loader.submit(open_llama, *settings, thinking=thinking).result()
+            llama = loader.submit(open_llama, *settings, None, thinking, history).result()
+        recorder = None
+        if folder:
+            path = Path(llama.model_path)
+            identity = model_fingerprint(path), digest(vocabulary_of(path).tokens)
+            recording = Recording.of(folder, short_name(target), *identity)
+            recorder = stack.enter_context(closing(Recorder(recording, most_bytes)))
+            note(f"Requests and answers are recorded in {folder}, up to {show_bytes(most_bytes)}.")
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             note("Anyone who can reach this machine can use the model. --api-key prevents that.")
-        with closing(Worker(llama, short_name(target), seed)) as worker:
+        with closing(Worker(llama, short_name(target), seed, recorder)) as worker:
             shown = f"[{address}]" if ":" in address else address
             note(f"Serving {target} at http://{shown}:{port}/v1")
             app.run(worker, api_key, listener)

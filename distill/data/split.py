@@ -6,15 +6,20 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 from distill.data.prompts import Prompt, Reading, stream_prompts
 from distill.data.reading.shapes import conversation
+from distill.formats.cache import Sample
+from distill.formats.recording import Recording, is_recording
+from distill.util.errors import DistillError
 from distill.util.files import cache_home, digest
 from distill.util.progress import note
 
 _MOST_HELD_OUT = 24
 _HELD_OUT_EVERY = 5
+_RECORDED_HELD_OUT_EVERY = 8
 
 
 class DiskPrompts:
@@ -41,7 +46,10 @@ class DiskPrompts:
 
 
 class Data:
-    """With a `held_out_rows` of None, it holds out as many as it can spare."""
+    """With a `held_out_rows` of None, it holds out as many as it can spare.
+
+    Recordings give the rows to measure on only where no file does.
+    """
 
     def __init__(
         self,
@@ -50,12 +58,14 @@ class Data:
         held_out_rows: int | None = 0,
         reading: Reading = conversation,
     ) -> None:
+        sources = [sources] if isinstance(sources, str | Path) else sources
+        self.recordings = [Recording(Path(s).expanduser()) for s in filter(is_recording, sources)]
         exact = {repr(prompt.messages) for prompt in measured}
         copies = 0
 
         def others() -> Iterator[Prompt]:
             nonlocal copies
-            for source in [sources] if isinstance(sources, str | Path) else sources:
+            for source in filterfalse(is_recording, sources):
                 for prompt in stream_prompts(source, reading=reading):
                     copies += (is_copy := repr(prompt.messages) in exact)
                     if not is_copy:
@@ -64,7 +74,11 @@ class Data:
         rows = DiskPrompts(others())
         self.fingerprint = _fingerprint(rows)
         self.held_out = hold_out(rows, held_out_rows)
-        kept_apart = {_normalised(prompt) for prompt in (*measured, *self.held_out)}
+        self._spares_recorded = not len(rows) and held_out_rows != 0
+        if self.recordings:
+            self.fingerprint = digest(self.fingerprint, [r.index.id for r in self.recordings])
+            self.held_out = self.held_out or self._recorded_held_out()
+        self._kept_apart = kept_apart = {_normalised(p) for p in (*measured, *self.held_out)}
 
         def trainable() -> Iterator[Prompt]:
             nonlocal copies
@@ -76,6 +90,32 @@ class Data:
         self.training = DiskPrompts(trainable())
         if copies:
             note(f"Left {copies} rows of --data out of training, because they are measured on.")
+
+    def recorded(self) -> Iterator[Sample]:
+        """Gives the recorded answers that may be trained on, newest first."""
+        for recording in self.recordings:
+            for exchange in recording.newest_first():
+                prompt = Prompt(exchange.messages)
+                if not (self._is_spare(prompt) or _leaks(prompt, self._kept_apart)):
+                    yield exchange.sample()
+
+    def _recorded_held_out(self) -> list[Prompt]:
+        spare = {}
+        for recording in self.recordings:
+            if not recording.files():
+                raise DistillError(f"{recording.folder} has no answers yet. Serve some requests.")
+            for exchange in recording.newest_first():
+                if self._is_spare(prompt := Prompt(exchange.messages)):
+                    spare[_normalised(prompt)[1]] = prompt
+                if len(spare) == _MOST_HELD_OUT:
+                    return list(spare.values())
+        return list(spare.values()) if len(spare) > 1 else []
+
+    def _is_spare(self, prompt: Prompt) -> bool:
+        """It goes by the first question, so a chat is held out whole as the recording changes."""
+        first = _normalised(prompt)[1:2]
+        chosen = int(digest(first), 16) % _RECORDED_HELD_OUT_EVERY == 0
+        return self._spares_recorded and bool(first) and chosen
 
 
 def hold_out(prompts: Iterable[Prompt], count: int | None) -> list[Prompt]:

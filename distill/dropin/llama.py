@@ -2,13 +2,13 @@
 
 import inspect
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from distill.decode.decoder import decode
+from distill.decode.decoder import Token, decode
 from distill.decode.proposers import Proposer, require_length
 from distill.decode.speculation import Speculation
 from distill.dropin.completion import Call, complete
@@ -26,6 +26,10 @@ from distill.util.tokens import shared_prefix
 _GENERATE = inspect.signature(StockLlama.generate)
 _COMPLETE = inspect.signature(StockLlama._create_completion)
 _SCORED_ROWS = 64  # of a prompt's logits, held at once
+
+Watch = Callable[
+    [list[int], Iterator[Token]], Iterator[Token]
+]  # It sees a prompt, and passes its answer on.
 
 
 class Llama(SharedLlama):
@@ -54,6 +58,7 @@ class Llama(SharedLlama):
         self._draft_gpu_layers = draft_gpu_layers
         self._seeded = options.get("seed") not in NO_SEEDS
         self._call: Call | None = None
+        self._watch: Watch = lambda prompt, tokens: tokens
         self._drafted = draft_model is not None
         model = open_target(Path(model_path), options, drafted=self._drafted)
         options |= tuned(options, self._drafted)
@@ -114,7 +119,8 @@ class Llama(SharedLlama):
             context += sent
             self._read(target, context, call)
             left = call.max_tokens or target.size
-            for token in decode(target, context, left, sampler, proposer, self.speculation):
+            answer = decode(target, context, left, sampler, proposer, self.speculation)
+            for token in self._watch(context, answer):
                 if call.logprobs:
                     call.logprobs.add(token.id, token.logits)
                 if stops or self._logits_all:

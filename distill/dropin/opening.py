@@ -3,6 +3,7 @@
 from datetime import datetime
 from pathlib import Path
 
+from distill.decode.drafters.lookup import History
 from distill.decode.proposers import require_length
 from distill.dropin.llama import Llama
 from distill.eval.choosing import chosen_draft
@@ -13,6 +14,8 @@ from distill.llamacpp.template import Template
 from distill.util.errors import DistillError
 from distill.util.progress import note
 
+_MOST_HISTORY = 1 << 20
+
 
 def open_llama(
     target: str | Path,
@@ -22,8 +25,12 @@ def open_llama(
     context: int,
     seed: int | None = None,
     thinking: bool | None = None,
+    history: int = 0,
 ) -> Llama:
+    """N-grams are also looked for in the last `history` tokens of earlier answers."""
     require_length(draft_max)
+    if not 0 <= history <= _MOST_HISTORY:
+        raise DistillError(f"--history is {history}. Give a number from 0 to {_MOST_HISTORY}.")
     if not 32 <= context <= 1 << 22:
         raise DistillError(f"--context is {context}. Give a number from 32 to {1 << 22}.")
     layers = placement.gpu_layers
@@ -52,6 +59,8 @@ def open_llama(
         raise DistillError(
             f"llama.cpp can't load {target}: {error}. Lower --context or --gpu-layers."
         ) from None
+    if llama._drafting and history:
+        llama._drafting.controller.history = History(history)
     assert llama._lent
     model = llama._lent.model
     template = Template(model, thinking, clock=datetime.now)

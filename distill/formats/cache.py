@@ -21,6 +21,7 @@ ROW = np.dtype([("token", "<i4"), ("role", "u1"), ("top", "<i4", TOP_K), ("logpr
 Sample = np.ndarray
 
 MOST_BYTES = 8 << 30
+REFILL_SHARE = 0.5  # Text that outgrows the cache comes in parts of this share of its limit.
 USUAL_OPENING = 96  # A template puts up to so many tokens before the first prompt.
 _WHOLE_EVERY = 8
 _LONGEST_JOINED = 2048
@@ -32,10 +33,16 @@ def row_type(features: int) -> np.dtype:
 
 
 def cache_bytes(tokens: int, features: int, free: int) -> tuple[int, int]:
-    """Gives the size that the cache should reach, and its limit. Given tokens take rows too."""
+    """Gives the size that the text should reach on disk, and the cache's limit.
+
+    Given tokens take rows too.
+    """
     expected = round(1.5 * tokens * row_type(features).itemsize)
-    bound = min(max(MOST_BYTES, 2 * expected), max(free // 2, 1 << 28 if features else MOST_BYTES))
-    return min(expected, bound), bound
+    if features:
+        bound = min(MOST_BYTES, max(free // 3, 1 << 28))
+    else:
+        bound = min(max(MOST_BYTES, 2 * expected), max(free // 3, MOST_BYTES))
+    return min(expected, round((1 + REFILL_SHARE) * bound)), bound
 
 
 class Role(IntEnum):

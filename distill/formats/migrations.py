@@ -23,9 +23,17 @@ def migrate_report(report: Json) -> Json:
     """The `run` section is dropped, because it is always made afresh from `run.json`."""
     added = dict.fromkeys(("kind", "cost", "weight_bytes", "break_even"))
     return {key: value for key, value in report.items() if key != "run"} | {
+        "tied": report["tied"] if "tied" in report else _overlapping(report),
         "machine": {"verify": None, "ceiling": None} | report.get("machine", {}),
         "drafts": [added | draft for draft in report.get("drafts", [])],
     }
+
+
+def _overlapping(report: Json) -> list[str]:
+    """Each prompt's times were not kept, so a draft ties where its interval meets the best one's."""
+    drafts = {draft["name"]: draft["speedup_ci95"] for draft in report.get("drafts", [])}
+    best = drafts.pop(report.get("best"), None)
+    return [name for name, (_, high) in drafts.items() if best and high >= best[0]]
 
 
 def migrate_cache(index: Json) -> Json:

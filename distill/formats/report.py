@@ -92,6 +92,7 @@ class Report(Record):
     plain: PlainFigures
     drafts: list[DraftReport]
     best: str | None
+    tied: list[str]  # The best draft's lead over these is within the noise.
     run: RunSummary | None = None
 
 

@@ -32,10 +32,31 @@ class StageResult(Record):
     seconds: float = 0
 
 
+class Refills(Record):
+    """The text did not fit the cache, so the rest is written in parts, between training."""
+
+    wanted: int  # tokens for this budget, with the cache's
+    earlier: int  # tokens that earlier budgets wrote beyond the cache
+    scripts: int  # The teacher was given so many before the current part.
+    # These count what has been trained on.
+    parts: int = 0
+    tokens: int = 0
+    rows: int = 0
+
+
 class Generated(StageResult):
     engine: str
     tokens: int
     tokens_per_second: float
+    recorded_tokens: int = 0  # among the `tokens`
+    filled: bool = False  # The cache had no room for more.
+    refills: Refills | None = None
+    later_tokens: int = 0  # beyond the `tokens`
+    scripts: int = 0  # with refills, how many the teacher has been given in all
+
+    @property
+    def all_tokens(self) -> int:
+        return self.tokens + self.later_tokens
 
 
 class Initialised(StageResult):
@@ -103,6 +124,7 @@ class EarlierRound(Record):
     teacher_tokens: int
     trained_tokens: int
     agreement: float
+    scripts: int = 0
 
 
 class RunState(Record):

@@ -77,7 +77,8 @@ def _start_next_round(state: RunState) -> None:
     assert stages.generate and stages.prune and stages.train
     finished = EarlierRound(
         seconds=state.seconds - state.earlier_seconds - stages.prune.seconds,
-        teacher_tokens=stages.generate.tokens,
+        teacher_tokens=stages.generate.all_tokens,
+        scripts=stages.generate.scripts,
         trained_tokens=stages.train.tokens,
         agreement=stages.train.agreement,
     )

@@ -35,9 +35,13 @@ def likeliest(logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     return ids.gather(1, places).cpu().numpy(), logprob.cpu().numpy()
 
 
-def _keep_features(engine: Engine, live: list[Conversation]) -> None:
+def as_features(states: torch.Tensor) -> np.ndarray:
     """Normalises them as a head first does, which also brings them within float16's range."""
-    features = functional.rms_norm(engine.states, engine.states.shape[-1:]).half().cpu().numpy()
+    return functional.rms_norm(states, states.shape[-1:]).half().cpu().numpy()
+
+
+def _keep_features(engine: Engine, live: list[Conversation]) -> None:
+    features = as_features(engine.states)
     shared = np.broadcast_to(features, (len(live), *features.shape[1:]))  # a prefix's
     for conversation, rows in zip(live, shared, strict=True):
         conversation.rows["features"][conversation.fed - len(rows) : conversation.fed] = rows

@@ -11,6 +11,7 @@ import numpy as np
 from distill.data.prompts import Encoder, Prompt
 from distill.data.split import DiskPrompts
 from distill.formats.cache import USUAL_OPENING, Cache
+from distill.formats.record import Json
 from distill.formats.run import Generated
 from distill.generate.capacity import CONVERSATION, TYPICALLY_WRITTEN
 from distill.generate.conversation import Script
@@ -44,19 +45,22 @@ def fill_cache(
     url: str | None = None,
     thinking: bool | None = None,
     documents: int = 0,
+    skipped: int = 0,
 ) -> Generated:
     """The user's prompts come first. The cache's features are the inputs of `layers`.
 
-    The teacher writes so many plain `documents` after each conversation.
+    The teacher writes so many plain `documents` after each conversation. The first `skipped`
+    scripts went into other caches.
     """
     writer = writer_for(teacher, target, placement, layers, url, repeatable=bool(allowance.tokens))
     rate = writer.rate
     room = min(target.trained_context, _LONGEST) - ANSWER.most // 4
     source = _Scripts(Template(target, thinking), prompts, room)
     taken = cache.scripts
-    scripts = islice(source.mixed(seed, documents), taken, None)
+    scripts = islice(source.mixed(seed, documents), skipped + taken, None)
     began = time.monotonic()
     before = cache.written
+    full: Json = {}
 
     def tokens_left() -> float:
         by_time = (allowance.seconds - allowance.elapsed) * rate
@@ -77,9 +81,9 @@ def fill_cache(
             length = min(length, teacher.shape.context)
             taken += len(batch)
             if not (batch := batch[: cache.room // length]):
-                note("The cache has reached its planned limit, so the teacher stops here.")
+                full = {"filled": True}
                 break
-            rng = np.random.default_rng([seed, len(cache.shards)])
+            rng = np.random.default_rng([seed, skipped + len(cache.shards)])
             if samples := writer.write(ScriptBatch(batch, length, rng, cache.row), go_on):
                 cache.append(samples, taken)
                 allowance.saved()
@@ -91,9 +95,9 @@ def fill_cache(
                 )
         advance(1, f"{show_count(cache.written)} tokens, {rate:.0f} a second on {writer.name}")
     writer.close()
-    if skipped := str(source.first_pass.skipped):
-        note(f"In --data:{skipped}")
-    return Generated(engine=writer.name, tokens=cache.written, tokens_per_second=rate)
+    if unusable := str(source.first_pass.skipped):
+        note(f"In --data:{unusable}")
+    return Generated(engine=writer.name, tokens=cache.written, tokens_per_second=rate, **full)
 
 
 def _next_batch(

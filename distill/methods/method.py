@@ -109,12 +109,17 @@ class Untrained:
 class Method(ABC):
     name: str
     title: str  # Messages call the draft this.
+    first_step = "initialise"  # This says what its second stage does.
     recipe: Recipe
     generate_until: float  # The teacher writes until this share of the budget is spent.
     passes: int  # A run that is sized by tokens trains on its text this many times.
     loss_at_4_bits: float  # Agreement falls by about this much.
     falls_back = True  # If it is named and has an obstacle, the choice goes on as for `auto`.
     family: Family | None = None  # A draft that has none of its own keeps its source's.
+
+    def title_of(self, stage: str) -> str:
+        """Flags and JSON call the second stage `prune`, whatever it does."""
+        return self.first_step if stage == "prune" else stage
 
     def conflict(self, *, student: bool, size: bool, quant: Quant | None) -> str | None:
         """Says why options that were given can't go with `--method` of this name."""

@@ -22,6 +22,7 @@ from distill.methods.drafting import drafter_for, load
 from distill.models.locating import short_name
 from distill.models.weights import Weights, model_fingerprint
 from distill.pipeline.job import Job
+from distill.pipeline.refills import remove_refills
 from distill.planner.quant_options import QuantOption, donor_options, quant_options
 from distill.util.files import atomic, remove, scratch_folder
 from distill.util.machine import free_memory
@@ -44,6 +45,7 @@ def export(job: Job, state: RunState) -> Exported:
         writer.write(options[0], config.folder / DRAFT)
         found = _trial(options[0]).to_json() | {"tried": []}
     remove_checkpoint(config.folder)
+    remove_refills(config.folder)
     for number in range(len(state.rounds)):
         remove(config.folder / f"start-{number + 1}")
     return Exported(types=tensor_types(config.folder / DRAFT), **found)

@@ -1,10 +1,15 @@
 """The first stage has the teacher write text into the cache."""
 
+from collections.abc import Sequence
+
 from distill.export.convert import convert
+from distill.formats.cache import Cache
 from distill.formats.quant import Q8_0
-from distill.formats.run import Generated
+from distill.formats.record import Json
+from distill.formats.run import EarlierRound, Generated, Refills
 from distill.formats.rundir import RunDir
 from distill.generate.generate import fill_cache
+from distill.generate.recorded import copy_recorded
 from distill.llamacpp import Model
 from distill.models.locating import short_name
 from distill.models.weights import is_whole
@@ -12,6 +17,8 @@ from distill.pipeline.job import Job
 from distill.util.budget import Allowance
 from distill.util.files import link_or_copy
 from distill.util.progress import note
+
+_ENOUGH = 0.1  # of the tokens that the teacher would have written
 
 
 def convert_target(job: Job) -> None:
@@ -25,20 +32,39 @@ def convert_target(job: Job) -> None:
         convert(teacher.path, job.target, Q8_0, name=short_name(teacher.name))
 
 
-def generate(job: Job, allowance: Allowance) -> Generated:
+def generate(job: Job, allowance: Allowance, earlier: Sequence[EarlierRound] = ()) -> Generated:
+    cache = job.cache()
+    before = max(earlier[-1].teacher_tokens - cache.written, 0) if earlier else 0
+    recorded: Json = {}
+    if job.data.recordings:
+        copied = _copy_recorded(job, cache, allowance)
+        recorded = {"recorded_tokens": copied.recorded_tokens}
+        if _is_enough(job, copied.recorded_tokens):
+            return copied
+    result = write_text(job, cache, allowance).model_copy(update=recorded)
+    if result.filled:
+        unspent = max(allowance.seconds - allowance.elapsed, 0) * result.tokens_per_second
+        wanted = allowance.tokens - before if allowance.tokens else cache.written + round(unspent)
+        scripts = max([cache.scripts, *(done.scripts for done in earlier)])
+        result.refills = Refills(wanted=wanted, earlier=before, scripts=scripts)
+        note("The cache is full, so the rest is written in parts, in turn with training.")
+    return result
+
+
+def write_text(job: Job, cache: Cache, allowance: Allowance, skipped: int = 0) -> Generated:
     config = job.config
-    offloaded = config.placement.gpu_layers
     return fill_cache(
         config.teacher,
-        job.tokenizer() if config.teacher_url else Model(job.target, gpu_layers=offloaded),
+        job.tokenizer() if config.teacher_url else _target(job),
         job.data.training,
-        job.cache(),
+        cache,
         allowance,
         placement=config.placement,
         seed=job.eval_config.seed,
         layers=job.candidate.captured_layers,
         url=config.teacher_url,
         thinking=job.eval_config.thinking,
+        skipped=skipped,
     )
 
 
@@ -51,3 +77,27 @@ def mend_cache(job: Job, run: RunDir) -> None:
         with run.off_the_clock():
             done.tokens = generate(job, Allowance(tokens=job.config.tokens or done.tokens)).tokens
         run.save()
+
+
+def _target(job: Job) -> Model:
+    return Model(job.target, gpu_layers=job.config.placement.gpu_layers)
+
+
+def _copy_recorded(job: Job, cache: Cache, allowance: Allowance) -> Generated:
+    layers = job.candidate.captured_layers
+    target = _target(job) if layers else job.tokenizer()
+    threads = job.config.placement.threads
+    tokens = copy_recorded(job.data.recorded(), cache, allowance, target, layers, threads)
+    return Generated(
+        engine="a recording",
+        tokens=cache.written,
+        tokens_per_second=tokens / max(allowance.elapsed, 1e-3),
+        recorded_tokens=tokens,
+    )
+
+
+def _is_enough(job: Job, recorded: int) -> bool:
+    """Text on the teacher's own prompts would only dilute a recording of some size."""
+    if job.config.tokens:
+        return recorded >= job.config.tokens
+    return not len(job.data.training) and recorded >= _ENOUGH * job.plan.teacher_tokens

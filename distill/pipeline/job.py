@@ -78,10 +78,10 @@ class Job:
             return Model(self.target, vocab_only=True)
         return tokenizer_of(self.tokenizer_source)
 
-    def cache(self) -> Cache:
+    def cache(self, name: str = "cache", share: float = 1) -> Cache:
         fingerprint = digest(self.fingerprints.to_json(), self.eval_config.seed)
-        limit = self.plan.cache_limit_bytes
-        return Cache(self.config.folder / "cache", fingerprint, self.candidate.features, limit)
+        limit = round(share * self.plan.cache_limit_bytes)
+        return Cache(self.config.folder / name, fingerprint, self.candidate.features, limit)
 
     def new_state(self) -> RunState:
         settings = Settings(
@@ -124,6 +124,12 @@ class Job:
         prompts = fitting(prompts, template, room)
         if target and target != teacher.path:
             _require_same_ids(teacher.name, vocabulary, name)
+        for recording in self.data.recordings:
+            if recording.index.vocabulary != digest(vocabulary.tokens):
+                raise DistillError(
+                    f"{recording.folder} holds answers of {recording.index.target}, which has "
+                    f"another vocabulary than {name}. Give the model that was served as --teacher."
+                )
         if self.student:
             self.candidate.method.check_student(self.student, vocabulary, name)
         for rival in self.rivals:

@@ -33,12 +33,13 @@ class Pipeline:
         if not self._run.state.stages.export:
             mend_cache(self._job, self._run)
         for stage in self._config.stages:
+            title = self._job.candidate.method.title_of(stage)
             if stage in self._run.state.stages.done:
-                note(f"{stage}: done earlier")
+                note(f"{title}: done earlier")
                 continue
             if self._config.seconds:
                 left = show_duration(max(self._seconds_until(1), 0))
-                note(f"{stage}: starting, {left} of the budget left")
+                note(f"{title}: starting, {left} of the budget left")
             self._run.finish(stage, self._do(stage))
             gc.collect()
             release_memory()
@@ -50,7 +51,8 @@ class Pipeline:
             case "generate":
                 share = job.plan.generate_until or job.candidate.method.generate_until
                 seconds = self._seconds_until(share)
-                return generate(job, Allowance(seconds, self._config.tokens, self._run.save))
+                allowance = Allowance(seconds, self._config.tokens, self._run.save)
+                return generate(job, allowance, self._run.state.rounds)
             case "prune":
                 return initialise(job)
             case "train":

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from distill.compute import distributed
@@ -13,6 +14,7 @@ from distill.formats.rundir import CHECKPOINT, RunDir, remove_checkpoint
 from distill.llamacpp import Placement
 from distill.methods.method import Method
 from distill.pipeline.job import Job
+from distill.pipeline.refills import Part, parts, start_again
 from distill.train import checkpoint
 from distill.train.trainer import Trainer
 from distill.util.budget import Allowance
@@ -31,6 +33,7 @@ class TrainConfig:
     initialised: Initialised
     frozen_layers: int
     cache: Cache
+    part: Part
     accumulate: int | None
     placement: Placement
     seed: int
@@ -41,7 +44,10 @@ def train(job: Job, run: RunDir, seconds_left: Callable[[], float]) -> Trained:
     _drop_damaged_checkpoint(run)
     assert run.state.stages.prune
     trains_all = checkpoint.format_of(run.folder / CHECKPOINT) == 1  # That release froze no layer.
-    config = TrainConfig(
+    if not (run.folder / CHECKPOINT).exists():
+        start_again(run)
+    config = partial(
+        TrainConfig,
         method=job.candidate.method,
         folder=run.folder,
         start=_start(run),
@@ -52,28 +58,38 @@ def train(job: Job, run: RunDir, seconds_left: Callable[[], float]) -> Trained:
         placement=job.config.placement,
         seed=job.eval_config.seed,
     )
-    tokens = None
-    if job.config.tokens:
-        tokens = config.method.passes * sum(map(len, config.cache.split()[0]))
-    return distributed.run_on_all(
-        _train, config, allowance=Allowance(seconds_left(), tokens, run.save)
-    )
+    texts = parts(job, run)
+    result = None
+    while not result:
+        part = next(texts)
+        tokens = round(job.candidate.method.passes * part.rows) if job.config.tokens else None
+        allowance = Allowance(seconds_left() - part.writing_seconds, tokens, run.save)
+        result = distributed.run_on_all(_train, config(part=part), allowance=allowance)
+    return result
 
 
 def round_start(run: RunDir) -> Path:
     return run.folder / f"start-{len(run.state.rounds)}"
 
 
-def _train(config: TrainConfig, allowance: Allowance | None = None) -> Trained:
-    """Every worker runs this. The first has the `allowance`, and says when it is spent."""
+def _train(config: TrainConfig, allowance: Allowance | None = None) -> Trained | None:
+    """Every worker runs this. The first has the `allowance`, and says when it is spent.
+
+    It gives no result while there are more parts to train on.
+    """
     method = config.method
     device = open_device(distributed.share_of(config.placement))
     learner = method.learner(config.start, device, config.frozen_layers)
-    samples, held_out = (_within(part, learner.context) for part in config.cache.split())
+    samples, held_out = config.cache.split()
+    samples = _within(config.part.text.samples() if config.part.text else samples, learner.context)
+    held_out = _within(held_out, learner.context)
     if not config.cache.has_features:  # Those would be too large to copy.
         samples = with_short_openings(samples)
     trainer = Trainer(learner, samples, held_out, config.seed, config.accumulate)
-    result = trainer.train(allowance or Allowance(), method.recipe, config.folder / CHECKPOINT)
+    saved = config.folder / CHECKPOINT
+    result = trainer.train(allowance or Allowance(), method.recipe, saved, config.part.until)
+    if config.part.until <= trainer.done < 1:
+        return None
     method.finish(learner, config.initialised, held_out, result)
     learner.save(config.folder / "student")
     return result

@@ -4,22 +4,27 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from distill.dropin.llama import Llama
 from distill.llamacpp import Interrupted
+from distill.server.recorder import Recorder
 from distill.server.requests import Chat, Request
 
 Part = dict[str, Any]  # a whole reply, or a chunk of a streamed one
 
 
 class Worker:
-    def __init__(self, llama: Llama, name: str, seed: int | None) -> None:
+    def __init__(
+        self, llama: Llama, name: str, seed: int | None, recorder: Recorder | None
+    ) -> None:
         self.name = name
         self.context = llama.n_ctx()
         self.waiting = 0
         self._llama = llama
         self._draft_max = llama.draft_max
+        self._recorder = recorder
         self._closing = False
         self._seed = -1 if seed is None else seed
         self._thread = ThreadPoolExecutor(1, "decoder")
@@ -69,7 +74,12 @@ class Worker:
         llama.draft_max = self._draft_max if asked is None else None if asked == "auto" else asked
         create: Any = llama.create_chat_completion if isinstance(request, Chat) else llama
         seed = self._seed if request.seed is None else request.seed
-        made = create(model=self.name, seed=seed % 2**32, **request.arguments(llama.n_vocab()))
+        arguments = request.arguments(llama.n_vocab())
+        if self._recorder:
+            turns = arguments.get("messages", ())
+            messages = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
+            llama._watch = partial(self._recorder.watch, messages)
+        made = create(model=self.name, seed=seed % 2**32, **arguments)
         for part in made if request.stream else [made]:
             if not part["choices"][0]["finish_reason"]:
                 yield part

@@ -53,11 +53,15 @@ def grouped(samples: list[Sample], tokens: int) -> list[list[Sample]]:
     return groups
 
 
-def endless(samples: list[Sample], tokens: int, context: int, seed: int) -> Iterator[list[Sample]]:
-    """Every other batch is joined into long conversations."""
+def endless(
+    samples: list[Sample], tokens: int, context: int, seed: int, first: int = 0
+) -> Iterator[list[Sample]]:
+    """Starts at the batch `first`. Every other batch is joined into long conversations."""
     opening = opening_of(samples)
+    places = count()
     for epoch in count():
         rng = np.random.default_rng([seed, epoch])
         groups = grouped([samples[i] for i in rng.permutation(len(samples))], tokens)
         for number, index in enumerate(rng.permutation(len(groups))):
-            yield joined(groups[index], opening, context) if number % 2 else groups[index]
+            if next(places) >= first:
+                yield joined(groups[index], opening, context) if number % 2 else groups[index]

@@ -68,8 +68,15 @@ class Trainer:
         self._state = TrainState(accumulate or distributed.world_size())
         self._best: dict[str, torch.Tensor] = {}
 
-    def train(self, allowance: Allowance, recipe: Recipe, saved: Path) -> Trained:
-        """Goes on from `saved` if it exists, and leaves the learner with its best weights."""
+    @property
+    def done(self) -> float:
+        return self._state.done
+
+    def train(self, allowance: Allowance, recipe: Recipe, saved: Path, until: float = 1) -> Trained:
+        """Goes on from `saved` if it exists, and leaves the learner with its best weights.
+
+        It stops once the share `until` of the schedule is `done`.
+        """
         if distributed.broadcast(saved.exists()):
             self._restore(saved)
         else:
@@ -79,13 +86,11 @@ class Trainer:
         already = state.done
         far = recipe.is_far(state.curve[0]["kl"])
         loss = generalised_cross_entropy if far else kl_loss
-        batches = islice(
-            endless(self._samples, self._batch_tokens, self._learner.context, self._seed),
-            state.step * state.accumulate,
-            None,
-        )
+        first = state.step * state.accumulate
+        context = self._learner.context
+        batches = endless(self._samples, self._batch_tokens, context, self._seed, first)
         with progress("train") as advance:
-            while state.done < 1:
+            while state.done < until:
                 advance(state.done, self._status())
                 rate = recipe.rate_at(state.step, state.done, far=far)
                 if not self._step(list(islice(batches, state.accumulate)), loss, rate):
@@ -95,7 +100,8 @@ class Trainer:
                 done = min(allowance.used(state.tokens, already), 1)
                 overdue = time.monotonic() - checked > _MOST_SECONDS_UNSAVED
                 state.done, overdue = distributed.broadcast((done, overdue))  # their clocks differ
-                if int(state.done * _CHECKS) > int(before * _CHECKS) or overdue:
+                due = int(state.done * _CHECKS) > int(before * _CHECKS)
+                if due or overdue or state.done >= until:
                     self._check(recipe)
                     groups = {"weights": self._learner.trained, "best": self._best}
                     groups["adam"] = self._optimiser.state()

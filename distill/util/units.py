@@ -5,6 +5,11 @@ import re
 from distill.util.errors import DistillError
 
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
+_BYTES = {"": 1.0} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
+}
 _SECONDS: dict[str, float] = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
@@ -24,6 +29,10 @@ def parse_count(text: str | int) -> int:
     if (count := round(_parse(text, _COUNTS, "count", "200k or 2M"))) < 1:
         raise DistillError(f"{text!r} is less than one. Write a count like 200k or 2M.")
     return count
+
+
+def parse_bytes(text: str | int) -> int:
+    return round(_parse(text, _BYTES, "size", "500MB or 2GiB"))
 
 
 def parse_duration(text: str | float) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 
 from distill.eval.report import tables, verdict
@@ -19,10 +20,13 @@ def write_card(path: Path, report: Report, licence: str | None, source_licence: 
         note(f"{path} is not as we wrote it, so it is left alone.")
         return
     assert report.run
+    base_model = hub_id(report.run.name)
+    report = _without_folders(report)
+    assert report.run
     name = report.run.name
     own = report.drafts[0]
     header = {
-        "base_model": hub_id(name),
+        "base_model": base_model,
         "license": licence,
         "tags": ["gguf", "speculative-decoding", "draft-model"],
     }
@@ -30,7 +34,8 @@ def write_card(path: Path, report: Report, licence: str | None, source_licence: 
     if (source := report.run.plan.source) != name:
         terms += f", and from {_text(source)}, which {_terms(source_licence)}"
     runs = "and in stock" if "llama-server" in own.commands else "but not in stock"
-    commands = printable("\n".join(own.commands.values())).split("\n")
+    lines = (f"# {where}\n{command}" for where, command in verdict.offered(own).items())
+    commands = printable("\n".join(lines)).split("\n")
     blocks = [
         "\n".join(["---", *(f"{k}: {json.dumps(v)}" for k, v in header.items() if v), "---"]),
         _MARK,
@@ -48,6 +53,26 @@ def write_card(path: Path, report: Report, licence: str | None, source_licence: 
         "\n".join(f"    {line}" for line in commands),
     ]
     write_text(path, "\n\n".join(blocks) + "\n")
+
+
+def _without_folders(report: Report) -> Report:
+    """A card is for sharing, so it calls each file by its name alone."""
+    report = report.model_copy(deep=True)
+    assert report.run
+    report.run.name = _file_name(report.run.name)
+    report.run.plan.source = _file_name(report.run.plan.source)
+    report.best = report.best and _file_name(report.best)
+    report.tied = list(map(_file_name, report.tied))
+    for draft in report.drafts:
+        draft.name = _file_name(draft.name)
+        for program, command in draft.commands.items():
+            draft.commands[program] = shlex.join(map(_file_name, shlex.split(command)))
+    return report
+
+
+def _file_name(word: str) -> str:
+    """A hub id stays whole."""
+    return word if hub_id(word) else Path(word).name or word
 
 
 def _terms(licence: str | None) -> str:

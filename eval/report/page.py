@@ -35,7 +35,7 @@ def write_page(report: Report, path: Path) -> None:
     by_text = []
     if report.run and report.run.rounds and stages.generate and stages.train:
         by_text = [(done.teacher_tokens, done.agreement) for done in report.run.rounds]
-        by_text.append((stages.generate.tokens, stages.train.agreement))
+        by_text.append((stages.generate.all_tokens, stages.train.agreement))
     fastest = max(min(d.speedup_ci95[1], 1.5 * d.speedup) for d in drafts)
     page = template.render(
         report=report,

@@ -2,6 +2,7 @@
 
 from distill.eval.report.tables import Rows
 from distill.formats.plan import Plan, RunPrediction, StageNeeds
+from distill.methods import METHODS
 from distill.util.units import show_bytes, show_count, show_duration
 
 _BASES = {"measured": "a measured rate", "estimated": "an estimate", "budget": "the budget"}
@@ -55,7 +56,8 @@ def stages_table(plan: Plan) -> Rows:
             if stage.stage != "download"
             else ["", ""]
         )
-        rows.append([stage.stage, *size_cells(stage), tokens, *time])
+        title = METHODS[plan.method].title_of(stage.stage)
+        rows.append([title, *size_cells(stage), tokens, *time])
     rows.append(["in all", *size_cells(plan), "", show_duration(plan.seconds), ""])
     return rows
 
@@ -67,6 +69,7 @@ def stages_conditions(plan: Plan) -> str:
     )
     return (
         "Memory and disk are estimates of each stage's peak, and disk counts what earlier stages "
-        f"left. The cache is {show_bytes(plan.cache_bytes)} of it, and stops at "
-        f"{show_bytes(plan.cache_limit_bytes)}." + ("" if machine.measured else unknown)
+        f"left. The teacher's text is {show_bytes(plan.cache_bytes)} of it. Beyond "
+        f"{show_bytes(plan.cache_limit_bytes)}, it is written in parts and deleted once trained on."
+        + ("" if machine.measured else unknown)
     )

@@ -3,6 +3,8 @@
 from distill.eval.report.verdict import own_drafts
 from distill.formats.record import ShapeSummary
 from distill.formats.report import BreakEven, Report
+from distill.formats.run import Generated
+from distill.methods import METHODS
 from distill.util.units import show_count, show_duration, show_shares
 
 Rows = list[list[str]]  # the first is the header
@@ -12,8 +14,8 @@ def drafts_table(report: Report) -> Rows:
     header = ["draft", "length", "agree", "accept", "breaks even at", "per step", "tokens/s"]
     header += ["speed-up", "95% interval", "same"]
     speed = f"{report.plain.tokens_per_second:.1f}"
-    rows = [header, ["none", "", "", "", "", "1.00", speed, "1.00x", "", ""]]
-    for draft in report.drafts:
+    rows = [header]
+    for draft in sorted(report.drafts, key=lambda draft: -draft.speedup):
         rows.append([
             draft.name,
             str(draft.draft_max or "auto"),
@@ -26,7 +28,7 @@ def drafts_table(report: Report) -> Rows:
             "{:.2f}-{:.2f}".format(*draft.speedup_ci95),
             "" if draft.identical is None else f"{draft.identical:.0%}",
         ])  # fmt: skip
-    return rows
+    return [*rows, ["none", "", "", "", "", "1.00", speed, "1.00x", "", ""]]
 
 
 def _break_even(point: BreakEven | None) -> str:
@@ -74,6 +76,15 @@ def shape_line(shape: ShapeSummary) -> str:
     )
 
 
+def _text_line(text: Generated) -> str:
+    recorded = f"{show_count(text.recorded_tokens)} recorded tokens"
+    written = text.all_tokens - text.recorded_tokens
+    rate = f"{show_count(written)} tokens, {text.tokens_per_second:.0f} a second on {text.engine}"
+    return "; ".join(
+        part for part, count in ((recorded, text.recorded_tokens), (rate, written)) if count
+    )
+
+
 def run_card(report: Report) -> Rows:
     """Says how the run's draft was made, as label and value."""
     run = report.run
@@ -83,14 +94,14 @@ def run_card(report: Report) -> Rows:
     types = show_shares(run.stages.export.types)
     if trimmed := run.stages.export.head_tokens:
         types += f"; head trimmed to {show_count(trimmed)} tokens in our decoder"
-    times = (f"{name} {show_duration(stage.seconds)}" for name, stage in run.stages.done.items())
+    title_of = METHODS[run.method].title_of
+    times = (f"{title_of(name)} {show_duration(s.seconds)}" for name, s in run.stages.done.items())
     own = own_drafts(report)[-1]
     rows = {
         "teacher": shape_line(run.teacher),
         "method": f"{run.method}, from {run.plan.source}",
         "student": f"{shape_line(run.student)}; {types}",
-        "text": f"{show_count(text.tokens)} tokens, "
-        f"{text.tokens_per_second:.0f} a second on {text.engine}",
+        "text": _text_line(text),
         "training": f"{show_count(train.tokens)} tokens; held-out agreement "
         f"{train.curve[0].agreement:.3f} to {train.agreement:.3f}",
         "time": f"{show_duration(run.seconds)} ({', '.join(times)})",

@@ -9,6 +9,8 @@ from distill.methods.drafting import LOOKUP, SELF, TRANSLATED, Source, spec_type
 
 _LITTLE_USE = 0.25
 _PROMISING = 1.15
+_STILL_RISING = 0.005  # in agreement, over the second half of training
+_COSTLY = 0.2  # target steps
 _ONLY_OURS = {
     SELF: "skips layers of the target, which stock llama.cpp can't do.",
     TRANSLATED: "has another vocabulary, and was translated through text. Stock llama.cpp needs "
@@ -23,11 +25,8 @@ def verdict(report: Report) -> str:
     low, high = draft.speedup_ci95
     figure = f"{draft.speedup:.2f}x (95% interval {low:.2f} to {high:.2f})"
     if report.best:
-        advice = f"Use {draft.name}: {figure}, "
-        advice += f"from {plain:.1f} to {draft.tokens_per_second:.1f} tokens a second."
-        if report.run and draft not in (own := own_drafts(report)):
-            advice += f" It beats the draft that this run made, at {own[-1].speedup:.2f}x."
-        return advice
+        figure += f", from {plain:.1f} to {draft.tokens_per_second:.1f} tokens a second"
+        return _winner(report, draft, figure)
     if draft.speedup >= _PROMISING:
         return (
             f"{draft.name} looks faster, at {figure}, but the prompts were too few or too "
@@ -37,6 +36,59 @@ def verdict(report: Report) -> str:
         "Use no draft on this machine: none beats plain decoding beyond the noise. "
         f"The closest is {draft.name}, at {figure}."
     )
+
+
+def _winner(report: Report, best: DraftReport, figure: str) -> str:
+    """A run's own two files are not each other's rivals."""
+    own = own_drafts(report) if report.run else []
+    rivals = [d for d in report.drafts if d is not best and not (d in own and best in own)]
+    rivals.sort(key=lambda draft: -draft.speedup)
+    if tied := [draft for draft in rivals if draft.name in report.tied]:
+        return (
+            f"A tie. {best.name} gives {figure}, but its lead over {_listed(tied)} is within the "
+            f"noise of {report.prompts} prompts."
+        )
+    beaten = f" It beats {_listed(rivals)} beyond the noise." if rivals else ""
+    return f"Use {best.name}: {figure}.{beaten}"
+
+
+def _listed(drafts: list[DraftReport]) -> str:
+    *others, last = (f"{draft.name} ({draft.speedup:.2f}x)" for draft in drafts)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def improvements(report: Report) -> list[str]:
+    """Says what would make a run's draft faster, going by how its training went."""
+    run = report.run
+    if not (run and run.stages.train and run.stages.generate):
+        return []
+    own = own_drafts(report)[-1]
+    curve = run.stages.train.curve
+    ways = []
+    if run.stages.train.agreement - curve[len(curve) // 2].agreement > _STILL_RISING:
+        ways.append(
+            "Its agreement was still rising. Repeat the command with twice the --budget or "
+            "--tokens, and it goes on from here."
+        )
+    if (own.cost or 0) > _COSTLY and run.method not in heads():
+        ways.append(
+            f"A guess costs {own.cost:.2f} of the target's step. A head's costs far less, but "
+            "it needs a long run: --method eagle3"
+        )
+    if not run.stages.generate.recorded_tokens:
+        ways.append(
+            "Train it on what you really ask: serve with --record DIR, then run with --data DIR "
+            "and another --out."
+        )
+    return ways
+
+
+def offered(draft: DraftReport) -> dict[str, str]:
+    """Gives its commands, by where they run. llama-server's is left out unless it should gain."""
+    found = {"in our decoder": draft.commands["draftsmith"]}
+    if "llama-server" in draft.commands and (estimate := draft.llama_server_estimate or 0) >= 1:
+        found[f"in stock llama-server, at about {estimate:.2f}x"] = draft.commands["llama-server"]
+    return found
 
 
 def own_drafts(report: Report) -> list[DraftReport]:
@@ -63,7 +115,7 @@ def cautions(report: Report) -> list[str]:
                 f"{draft.name} was worth running in only {draft.model_share:.0%} of steps, so its "
                 f"speed is mostly that of n-grams, which --draft {LOOKUP} gives alone."
             )
-        if draft.name == report.best and (draft.llama_server_estimate or 1) < 1:
+        if draft in worth_running(report) and (draft.llama_server_estimate or 1) < 1:
             found.append(
                 f"In stock llama-server, {draft.name} is likely to be slower than no draft: "
                 f"about {draft.llama_server_estimate:.2f}x."
@@ -76,7 +128,9 @@ def cautions(report: Report) -> list[str]:
 
 
 def worth_running(report: Report) -> list[DraftReport]:
-    return [d for d in report.drafts if d in own_drafts(report) or d.name == report.best]
+    """The winner comes first."""
+    drafts = [d for d in report.drafts if d in own_drafts(report) or d.name == report.best]
+    return sorted(drafts, key=lambda draft: draft.name != report.best)
 
 
 def commands(

@@ -13,10 +13,10 @@ import distill
 from distill.data.prompts import Prompt
 from distill.decode.cost import best_length
 from distill.decode.speculation import Speculation
-from distill.eval.figures import best_draft, draft_figures, interval, loops
+from distill.eval.figures import best_draft, draft_figures, interval, loops, ties
 from distill.eval.measure import EvalConfig, measure
 from distill.eval.race import Answer, Lap, Round
-from distill.eval.report.verdict import verdict
+from distill.eval.report.verdict import offered, verdict
 from distill.llamacpp import place
 
 
@@ -93,6 +93,49 @@ def test_best_goes_by_time_beyond_the_noise():
     assert best_draft([draft("slow", 0.7, 0.6), draft("once", 2, 2, prompts=1)]) is None
 
 
+@pytest.mark.parametrize("lead, least, most", [(1, 0.95, 1), (1.2, 0, 0.02)])
+def test_a_tie_goes_by_the_same_prompts_and_not_by_the_intervals(lead, least, most):
+    """Some prompts suit every draft, which makes the drafts' own intervals overlap."""
+    rng, tied = np.random.default_rng(0), []
+
+    def lap(seconds):
+        counts = Speculation(tokens=50, seconds=seconds * rng.lognormal(0, 0.05))
+        return Lap(Answer([], counts), np.ones(1), None)
+
+    for _ in range(200):
+        rounds = [
+            Round("all", 9, 0, lap(3).answer, [lap(slow / lead), lap(slow)], 0)
+            for slow in rng.uniform(1, 3, 8)
+        ]
+        tied.append(ties(rounds, ["ours", "theirs"], "ours") == ["theirs"])
+    assert least <= np.mean(tied) <= most
+
+
+@pytest.mark.parametrize(
+    "tied, opening, words",
+    [
+        ([], "Use b: 1.50x", "beats a (1.40x) and c (1.10x)"),
+        (["a"], "A tie. b", "over a (1.40x) is"),
+    ],
+)
+def test_the_verdict_leads_with_the_winner_or_the_tie(tied, opening, words):
+    drafts = [
+        Fields(name=name, speedup=speedup, speedup_ci95=[1.05, 2], tokens_per_second=9)
+        for name, speedup in zip("abc", (1.4, 1.5, 1.1), strict=True)
+    ]
+    plain = Fields(tokens_per_second=5)
+    said = verdict(Fields(plain=plain, drafts=drafts, best="b", run=None, tied=tied, prompts=8))
+    assert said.startswith(opening) and words in said
+
+
+@pytest.mark.parametrize("estimate, shown", [(1.234, ["1.23x"]), (0.99, []), (None, [])])
+def test_llama_server_is_offered_with_its_speed_up_and_never_at_a_loss(estimate, shown):
+    commands = {"draftsmith": "ours", "llama-server": "stock"}
+    found = offered(Fields(commands=commands, llama_server_estimate=estimate))
+    assert [where.split()[-1] for where, line in found.items() if line == "stock"] == shown
+    assert "ours" in found.values()
+
+
 def test_loops_are_recognised():
     assert loops([*range(20), *[1, 2, 3] * 12]) and not loops([*range(60), 1, 1, 1, 1])
 
@@ -112,7 +155,7 @@ def test_llama_server_gets_the_length_that_its_own_costs_favour(draft, agreement
 def test_a_large_gain_on_few_prompts_is_not_called_a_loss(speedup, interval, words):
     draft = Fields(name="d", prompts=2, speedup=speedup, speedup_ci95=interval, tokens_per_second=9)
     plain, best = Fields(tokens_per_second=5), best_draft([draft])
-    assert words in verdict(Fields(plain=plain, drafts=[draft], best=best, run=None))
+    assert words in verdict(Fields(plain=plain, drafts=[draft], best=best, run=None, tied=[]))
 
 
 @pytest.mark.parametrize("seconds, prompts, tokens", [(0, 4, 24), (1e4, 6, 40), (None, 6, 40)])

@@ -39,9 +39,11 @@ def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, co
         "--prompts",
         prompts,
     )
-    assert code == 0 and "Verdict:" in shown and "--spec-type draft-simple" in shown
+    assert code == 0 and "Verdict:" in shown
     report = json.loads((out / "report.json").read_text())
     train, own = report["run"]["stages"]["train"], report["drafts"][0]
+    assert "--spec-type draft-simple" in own["commands"]["llama-server"]
+    assert (own["commands"]["llama-server"] in shown) == (own["llama_server_estimate"] >= 1)
     before, *after = (point["agreement"] for point in train["curve"])
     assert max(after) > before
     assert train["copying_gain"] > 1 and train["agreement"] > max(after)
@@ -117,6 +119,9 @@ def test_align_starts_from_the_student_and_takes_the_targets_vocabulary(
         prompts=few_prompts, against=[gguf_of(seed=1)], target=gguf_of(quant="Q8_0"),
     )  # fmt: skip
     assert [d["name"] for d in report["drafts"]] == ["draft.gguf", str(gguf_of(seed=1)), "lookup"]
+    card = (tmp_path / "run/README.md").read_text()
+    assert "--draft draft.gguf" in card and "initialise" in card and "prune" not in card
+    assert not re.search(r"[\s'(]/\w", card)
     start = tiny.transformers_logits(tmp_path / "run/untrained")
     assert tiny.error(start, tiny.llamacpp_logits(small)[:, :512]) < 0.01
     curve = report["run"]["stages"]["train"]["curve"]

@@ -1,42 +1,22 @@
 """`distill serve` as a process on loopback, through the real `openai` client."""
 
 import json
-import re
-import signal
 import socket
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
 
 import openai
 import pytest
 
 from distill.server.requests import Message
+from tests.server.serving import KEY, serving
 from tests.stock import StockLlama
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 
-KEY = "a key"
 ASK = [{"role": "user", "content": "Describe the sea in three sentences."}]
 SCHEMA = {"type": "object", "properties": {"red": {"type": "boolean"}}, "required": ["red"]}
 ENDLESS = {"model": "m", "prompt": "1, 2,", "max_tokens": 4000, "logit_bias": {0: -100, 2: -100}}
-
-
-@contextmanager
-def serving(*flags):
-    command = [sys.executable, "-m", "distill", "serve", "--port", "0", *map(str, flags)]
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as server:
-        try:
-            said = (re.search(r"http://127\.0\.0\.1:\d+/v1", line) for line in server.stderr)
-            url = next(filter(None, said))[0]
-            yield openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=120)
-        finally:
-            server.send_signal(signal.SIGINT)
-            assert "Traceback" not in server.stderr.read() and server.wait() == 130
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from distill.decode.sampling import Guess, Sampler, one_hot
 
 _LONGEST = 16
 _WINDOW = 16384  # tokens searched, which bounds the cost of a step
+_BREAK = chr(0x10FFFF)  # No token has this number, so it parts two answers.
 
 
 class Match(NamedTuple):
@@ -15,6 +16,21 @@ class Match(NamedTuple):
     length: int  # of the longest ending of the context that was seen before
     seen: int  # how often it was
     followed: int  # how often by this token
+    earlier: bool = False  # whether that was in an earlier answer
+
+
+class History:
+    """Keeps the last `tokens` tokens of earlier answers, since a server is often asked alike."""
+
+    def __init__(self, tokens: int) -> None:
+        self._most = tokens
+        self.text = ""
+        self.answer: list[int] = []  # It is searched as context until it has ended.
+
+    def end_answer(self) -> None:
+        if self.answer:
+            self.text = (self.text + "".join(map(chr, self.answer)) + _BREAK)[-self._most :]
+        self.answer = []
 
 
 class LookupDrafter:
@@ -33,22 +49,17 @@ class LookupDrafter:
         vocab = self._vocab
         self._text += "".join([chr(token if 0 <= token < vocab else 0) for token in unread])
 
-    def match(self, context: list[int]) -> Match | None:
+    def match(self, context: list[int], history: History | None = None) -> Match | None:
+        """An earlier answer counts only where it matches further back than the context does."""
         self.read(context)
-        text = self._text
-        length = 0
-        end = len(context) - 1
-        start = max(end - _WINDOW, 0)
-        while length < _LONGEST and (at := text.rfind(text[-length - 1 :], start, end)) >= 0:
-            length += 1
-            end = at + length
-        if not length:
-            return None
-        ending = text[-length:]
-        follower = text[end]
-        seen = text.count(ending, start, -1)
-        followed = text.count(ending + follower, start)
-        return Match(ord(follower), length, seen, followed)
+        ending = self._text[-_LONGEST:]
+        own = _longest_match(ending, self._text, max(len(context) - 1 - _WINDOW, 0), 1)
+        if not history:
+            return own
+        earlier = _longest_match(ending, history.text, 0, own.length + 1 if own else 1)
+        if earlier and earlier.token < self._vocab:
+            return earlier._replace(earlier=True)
+        return own
 
     def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
         match = self.match(context)
@@ -59,3 +70,18 @@ class LookupDrafter:
         ends = range(len(context) - rows + 1, len(context) + 1)
         guesses = (self.guess(context[:end], sampler) for end in ends)
         return one_hot(np.array([guess.token if guess else -1 for guess in guesses]), self._vocab)
+
+
+def _longest_match(ending: str, text: str, start: int, shortest: int) -> Match | None:
+    """Finds the longest end of `ending` that something follows in `text`, where it last stands."""
+    length = shortest - 1
+    end = len(text) - 1
+    while length < len(ending) and (at := text.rfind(ending[-length - 1 :], start, end)) >= 0:
+        length += 1
+        end = at + length
+    if length < shortest:
+        return None
+    found = ending[-length:]
+    follower = text[end]
+    seen = text.count(found, start, -1)
+    return Match(ord(follower), length, seen, text.count(found + follower, start))

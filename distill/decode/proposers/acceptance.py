@@ -44,7 +44,8 @@ class AcceptanceModel:
     """Serves one way of sampling. Each method also learns from the token that follows `node`."""
 
     def __init__(self, drawn: bool) -> None:
-        self._lookup = Logistic(_LOOKUP)
+        self._in_context = Logistic(_LOOKUP)
+        self._in_history = Logistic(_LOOKUP)
         self._reviewed, self._model = map(Logistic, _DRAWN if drawn else _FAVOURITE)
 
     def of_match(self, node: Node, match: Match) -> float:
@@ -54,7 +55,8 @@ class AcceptanceModel:
             match.followed / match.seen,
             math.log(match.followed),
         )
-        return _chance(self._lookup, features, node, match.token)
+        regression = self._in_history if match.earlier else self._in_context
+        return _chance(regression, features, node, match.token)
 
     def of_guess(self, node: Node, guess: Guess, copied: dict[int, float]) -> dict[int, float]:
         """Weighs the model's guess together with lookup's token and its chance, if it has one.

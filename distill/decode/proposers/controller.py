@@ -13,7 +13,7 @@ from time import perf_counter
 from distill.decode.cost import LARGEST_BATCH, Costs
 from distill.decode.drafters import NeuralDrafter
 from distill.decode.drafters.block import BlockDrafter
-from distill.decode.drafters.lookup import LookupDrafter
+from distill.decode.drafters.lookup import History, LookupDrafter
 from distill.decode.proposers import Proposer
 from distill.decode.proposers.acceptance import AcceptanceModel
 from distill.decode.proposers.draft_stats import DraftStats
@@ -46,6 +46,7 @@ class Controller(Proposer):
         self._model = model
         self._in_blocks = isinstance(model, BlockDrafter)
         self.branches = branches
+        self.history: History | None = None
         self._acceptance = cache(lambda greedy, drawn: AcceptanceModel(drawn))
         self._tokens_per_step = 1.0
         self._cost_per_step = 1.0
@@ -54,6 +55,8 @@ class Controller(Proposer):
         self._start = self._settled = 0
 
     def begin(self, prompt: list[int], left: int, sampler: Sampler) -> None:
+        if self.history:
+            self.history.end_answer()
         self._start = self._settled = 0
         self._align(prompt)
         self._start = len(prompt)
@@ -67,6 +70,8 @@ class Controller(Proposer):
                 self.costs.timed_draft(backlog, perf_counter() - began)
 
     def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
+        if self.history:
+            self.history.answer += context[self._settled :]
         self._align(context)
         self._set_prices(room)
         acceptance = self._acceptance(sampler.greedy, sampler.draws)
@@ -77,7 +82,7 @@ class Controller(Proposer):
         drawn = 0
         self._passes = 0
         while tip.depth < (deepest := min(left, len(self._prices)) - 1) and tip.chance > _HOPELESS:
-            match = self._lookup.match(context)
+            match = self._lookup.match(context, self.history)
             chances = {match.token: acceptance.of_match(tip, match)} if match else {}
             if model and (copied := sum(chances.values())) < _SURE:
                 forced = self.stats.on_trial and tip is root

@@ -35,6 +35,7 @@ _USUAL_SIZE = "25%"
 
 class Prune(Method):
     name = "prune"
+    first_step = "prune"
     title = "a pruned student"
     recipe = Recipe(2e-3, far_rate=8e-3)
     generate_until = 0.36

@@ -1,0 +1,83 @@
+"""Keeps the server's answers for `distill run --data`, within a limit on their size."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from distill.decode.decoder import Token
+from distill.formats.cache import ROW, TOP_K, Role
+from distill.formats.recording import Exchange, Recording
+from distill.llamacpp.template import Messages
+from distill.util.progress import note
+
+_GROUP = 32  # tokens
+
+
+class Recorder:
+    """The oldest answers make room for new ones. Files are written beside the decoder's thread."""
+
+    def __init__(self, recording: Recording, most_bytes: int) -> None:
+        self._recording = recording
+        self._most_bytes = most_bytes
+        self._kept = deque((path, path.stat().st_size) for path in recording.files())
+        self._bytes = sum(size for _, size in self._kept)
+        self._number = int(self._kept[-1][0].stem) if self._kept else 0
+        self._failing = False
+        self._writer = ThreadPoolExecutor(1, "recorder")
+        self._make_room()
+
+    def watch(
+        self, messages: Messages, prompt: list[int], tokens: Iterator[Token]
+    ) -> Iterator[Token]:
+        """Passes the tokens on, and keeps as many as were taken."""
+        given = np.array(prompt, np.int32)
+        last = prompt[-1]
+        rows = []
+        try:
+            for token in tokens:
+                rows.append((last, Role.ANSWER, *likeliest(token.logits)))
+                last = token.id
+                yield token
+        finally:
+            if rows:
+                self._writer.submit(self._keep, Exchange(messages, given, np.array(rows, ROW)))
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _keep(self, exchange: Exchange) -> None:
+        """A full disk must not stop the server."""
+        try:
+            self._number += 1
+            path: Path = self._recording.write(self._number, exchange)
+            self._kept.append((path, size := path.stat().st_size))
+            self._bytes += size
+            self._make_room()
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                note(f"warning: answers are not being recorded: {error}")
+            self._failing = True
+
+    def _make_room(self) -> None:
+        while self._bytes > self._most_bytes:
+            path, size = self._kept.popleft()
+            path.unlink(missing_ok=True)
+            self._bytes -= size
+
+
+def likeliest(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gives the top tokens and their log-probabilities. The best k lie in the k best groups."""
+    groups = len(logits) // _GROUP
+    peaks = logits[: groups * _GROUP].reshape(_GROUP, groups).max(0)
+    best = np.argpartition(peaks, -min(TOP_K, groups))[-TOP_K:]
+    members = best + groups * np.arange(_GROUP)[:, None]
+    ids = np.append(members, np.arange(groups * _GROUP, len(logits)))
+    ids = ids[np.argpartition(logits[ids], -TOP_K)[-TOP_K:]]
+    ids = ids[np.argsort(-logits[ids])]
+    shifted = logits - logits[ids[0]]
+    top = shifted[ids]
+    return ids, top - np.log(np.exp(shifted, out=shifted).sum())

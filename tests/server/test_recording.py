@@ -1,0 +1,135 @@
+"""`serve --record` keeps answers, and `run --data` trains on them."""
+
+import stat
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import distill
+from distill.data.split import Data
+from distill.decode.decoder import Token
+from distill.formats.recording import Recording
+from distill.llamacpp import Model
+from distill.server.recorder import Recorder, likeliest
+from tests import tiny
+from tests.runs import cache_of
+from tests.server.serving import serving
+
+QUESTIONS = [f"Where is parcel {number}?" for number in range(40)]
+
+
+@pytest.fixture(scope="module")
+def served(gguf_of, tmp_path_factory):
+    """Gives a recording, and the answer to each of its questions."""
+    folder = tmp_path_factory.mktemp("served") / "kept"
+    answers = {}
+    with serving("--target", gguf_of(), "--draft", "lookup", "--record", folder) as client:
+        for question in QUESTIONS:
+            messages = [{"role": "user", "content": question}]
+            reply = client.chat.completions.create(
+                model="m", messages=messages, temperature=0, max_tokens=40
+            )
+            answers[question] = reply
+        with pytest.raises(distill.DistillError, match="another server records"):
+            distill.serve(gguf_of(), record=folder, port=0)
+    return folder, answers
+
+
+def recorder(folder, most_bytes):
+    Recording.claim(folder)
+    return Recorder(Recording.of(folder, "a model", "", ""), most_bytes)
+
+
+def answer(recorder, first):
+    tokens = (Token(n, np.arange(64, dtype=np.float32)) for n in range(20))
+    return [token.id for token in recorder.watch([], [first], tokens)]
+
+
+@given(st.integers(32, 3000), st.integers(0, 99))
+def test_the_likeliest_tokens_are_torchs(size, seed):
+    logits = np.random.default_rng(seed).normal(0, 4, size).astype(np.float32)
+    ids, logprobs = likeliest(logits)
+    expected = torch.from_numpy(logits).log_softmax(0).topk(32)
+    assert ids.tolist() == expected.indices.tolist()
+    assert logprobs == pytest.approx(expected.values.numpy(), abs=1e-4)
+
+
+def test_answers_are_kept_privately_with_the_targets_distributions(served, folder_of):
+    folder, answers = served
+    exchanges = list(Recording(folder).newest_first())
+    assert [e.messages[0]["content"] for e in exchanges] == QUESTIONS[::-1]
+    usage, sample = answers[QUESTIONS[-1]].usage, exchanges[0].sample()
+    assert (len(exchanges[0].prompt), len(exchanges[0].answer)) == (
+        usage.prompt_tokens,
+        usage.completion_tokens,
+    )
+    logits = torch.tensor(tiny.transformers_logits(folder_of(), sample["token"].tolist()))
+    expected = logits.log_softmax(1).gather(1, torch.tensor(sample["top"]).long()).numpy()
+    written = sample["role"] > 0
+    assert sample["logprob"][written] == pytest.approx(expected[written], abs=0.05)
+    assert not any(stat.S_IMODE(p.stat().st_mode) & 0o77 for p in (folder, *folder.glob("*.npz")))
+
+
+@pytest.mark.parametrize("method", ["prune", "eagle3", "medusa"])
+def test_a_run_trains_on_them_without_writing(served, gguf_of, tmp_path, monkeypatch, method):
+    folder, _ = served
+    monkeypatch.delattr("distill.pipeline.generate.fill_cache")
+    options = {"method": method, "tokens": 1000, "until": "train", "quant": "Q8_0"}
+    run = distill.run(gguf_of(), data=[folder], out=tmp_path, **options)["run"]
+    assert run["stages"]["generate"]["recorded_tokens"] >= 1000 and run["prompts"] == "data"
+    model, samples = Model(gguf_of(), vocab_only=True), cache_of(tmp_path).samples()
+    text = "".join(model.text(sample["token"].tolist()) for sample in samples)
+    held_out = [p.messages[0]["content"] for p in Data([folder], held_out_rows=None).held_out]
+    assert len(held_out) > 1 and not any(question in text for question in held_out)
+    assert all(question in text for question in QUESTIONS[-20:] if question not in held_out)
+    if method != "prune":
+        sizes = np.square(np.concatenate(samples)["features"], dtype=float).mean(1)
+        assert sizes == pytest.approx(1, abs=0.01)
+
+
+def test_another_models_recording_is_refused(served, gguf_of, tmp_path):
+    with pytest.raises(distill.DistillError, match="another vocabulary"):
+        distill.run(gguf_of(vocab_size=768), data=[served[0]], tokens="1k", out=tmp_path)
+    with pytest.raises(distill.DistillError, match="answers of another model"):
+        distill.serve(gguf_of(seed=1), record=served[0], port=0)
+
+
+def test_someone_elses_folder_is_left_alone(gguf_of, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    tmp_path.chmod(0o755)
+    with pytest.raises(distill.DistillError, match="is no recording"):
+        distill.serve(gguf_of(), record=tmp_path, port=0)
+    assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o755 and len(list(tmp_path.iterdir())) == 1
+
+
+def test_the_oldest_answers_make_room_across_restarts(tmp_path):
+    for firsts in (range(4), range(4, 9)):
+        kept = recorder(tmp_path, 15_000)
+        assert all(answer(kept, first) == list(range(20)) for first in firsts)
+        kept.close()
+    assert [e.prompt[0] for e in Recording(tmp_path).newest_first()] == [8, 7, 6]
+    assert sum(file.stat().st_size for file in tmp_path.glob("*.npz")) <= 15_000
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:900], lambda data: b"", bytes.swapcase])
+def test_a_damaged_answer_is_named_and_left_out(tmp_path, capsys, damage):
+    kept = recorder(tmp_path, 1 << 20)
+    answer(kept, 1), answer(kept, 2), kept.close()
+    file = Recording(tmp_path).files()[1]
+    file.write_bytes(damage(file.read_bytes()))
+    assert [e.prompt[0] for e in Recording(tmp_path).newest_first()] == [1]
+    assert f"{file} is damaged" in capsys.readouterr().err
+
+
+def test_a_full_disk_does_not_stop_the_answers(tmp_path, monkeypatch, capsys):
+    def full(*arguments, **options):
+        raise OSError(28, "No space left on device")
+
+    kept = recorder(tmp_path, 1 << 20)
+    monkeypatch.setattr(np, "savez", full)
+    assert answer(kept, 1) == answer(kept, 2) == list(range(20))
+    kept.close()
+    assert capsys.readouterr().err.count("not being recorded") == 1
