@@ -1,15 +1,15 @@
 """Converts any model to a GGUF, and can quantise it and give it another model's vocabulary."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from pathlib import Path
 
 import numpy as np
+from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, LlamaFileType
 from gguf import GGMLQuantizationType as Type
-from gguf import GGUFValue, GGUFValueType, LlamaFileType
 
 from distill.export.tokenizer import TOKENS, load_vocabulary, tokenizer_keys
 from distill.export.transplant import Transplant
@@ -20,7 +20,7 @@ from distill.families.rope import YARN_RAMP, llama3_divisors
 from distill.families.shape import DRAFT_IDS, HeadShape
 from distill.formats.gguf_file import GGUFFile, Metadata
 from distill.formats.gguf_writer import LazyTensor, write_gguf
-from distill.formats.quant import BLOCK, WRITABLE, Quant
+from distill.formats.quant import BLOCK, Q8_0, WRITABLE, Quant
 from distill.llamacpp.library import quantise
 from distill.llamacpp.trimmed import HEAD_TOKENS
 from distill.models.weights import Weights, open_gguf, takes_targets_tokenizer
@@ -55,13 +55,15 @@ def convert(
     head: Quant | None = None,
     f16_layers: int = 0,
     head_tokens: Sequence[int] = (),
+    types: Mapping[str, Quant] | None = None,
 ) -> None:
     """Writes `model` to `out`. Without `quant`, a GGUF keeps its types and a folder becomes F16.
 
     Only a draft head needs its `family` given. `head` is the type of the output matrix, which our
-    decoder computes only for `head_tokens`, if there are any.
+    decoder computes only for `head_tokens`, if there are any. A folder's matrices may each have
+    their own of `types`, and any other is then Q8_0.
     """
-    floats = Type.F32 if quant and quant.type == Type.F32 else Type.F16
+    floats = Type.F32 if types is not None or (quant and quant.type == Type.F32) else Type.F16
     if model.is_file():
         contents = _from_gguf(model)
     else:
@@ -75,7 +77,15 @@ def convert(
         ids = sorted(map(int, head_tokens))
         metadata[HEAD_TOKENS] = GGUFValue(ids, GGUFValueType.ARRAY, GGUFValueType.INT32)
     tensors = contents.tensors
-    if quant and family and not family.capabilities.loads:
+    if quant and types is not None:
+        tensors = _typed(contents, _stored_types(Weights(model), types, head or Q8_0, f16_layers))
+        file_type = getattr(LlamaFileType, f"MOSTLY_{quant.name}")
+        metadata["general.file_type"] = GGUFValue(int(file_type), GGUFValueType.UINT32)
+        metadata["general.quantization_version"] = GGUFValue(
+            GGML_QUANT_VERSION, GGUFValueType.UINT32
+        )
+        quant = None
+    elif quant and family and not family.capabilities.loads:
         tensors = _quantised_here(contents, quant, head or quant)
         quant = None
     size = sum(tensor.size for tensor in tensors.values())
@@ -210,11 +220,29 @@ def _quantised_here(contents: _Contents, quant: Quant, head: Quant) -> dict[str,
             f"a {contents.architecture} file can't be {quant.name}. "
             "Use F32, F16, Q8_0, Q5_0 or Q4_0."
         )
+    kinds = {name: (head if name in _HEAD else quant).type for name in contents.tensors}
+    return _typed(contents, kinds)
 
+
+def _stored_types(
+    weights: Weights, types: Mapping[str, Quant], head: Quant, f16_layers: int
+) -> dict[str, Type]:
+    """A tensor that holds several matrices takes the finest type, whose grid has the others'."""
+    dims = weights.shape.tensors()
+    kinds = dict.fromkeys(("token_embd.weight", _HEAD[0]), head.type)
+    for stored in weights.family.gguf_tensors(weights.shape):
+        layer = stored.parts[0].partition(".")[0]
+        if layer.isdecimal() and not stored.stays_f32(dims):
+            own = (types.get(part, Q8_0) for part in stored.parts)
+            finest = max(own, key=lambda quant: quant.bytes_per_weight)
+            kinds[stored.name] = Type.F16 if int(layer) < f16_layers else finest.type
+    return kinds
+
+
+def _typed(contents: _Contents, kinds: dict[str, Type]) -> dict[str, LazyTensor]:
     def again(name: str, old: LazyTensor) -> LazyTensor:
-        if len(old.dims) == 1 or old.dims[-1] % BLOCK:
+        if name not in kinds or len(old.dims) == 1 or old.dims[-1] % BLOCK:
             return old
-        kind = head.type if name in _HEAD else quant.type
-        return LazyTensor.of_floats(old.dims, kind, old.floats)
+        return LazyTensor.of_floats(old.dims, kinds[name], old.floats)
 
     return {name: again(name, tensor) for name, tensor in contents.tensors.items()}

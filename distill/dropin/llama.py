@@ -27,9 +27,8 @@ _GENERATE = inspect.signature(StockLlama.generate)
 _COMPLETE = inspect.signature(StockLlama._create_completion)
 _SCORED_ROWS = 64  # of a prompt's logits, held at once
 
-Watch = Callable[
-    [list[int], Iterator[Token]], Iterator[Token]
-]  # It sees a prompt, and passes its answer on.
+# This sees a prompt, and passes its answer on.
+Watch = Callable[[list[int], Iterator[Token]], Iterator[Token]]
 
 
 class Llama(SharedLlama):

@@ -30,7 +30,7 @@ def migrate_report(report: Json) -> Json:
 
 
 def _overlapping(report: Json) -> list[str]:
-    """Each prompt's times were not kept, so a draft ties where its interval meets the best one's."""
+    """Without each prompt's times, a draft ties where its interval meets the best one's."""
     drafts = {draft["name"]: draft["speedup_ci95"] for draft in report.get("drafts", [])}
     best = drafts.pop(report.get("best"), None)
     return [name for name, (_, high) in drafts.items() if best and high >= best[0]]

@@ -63,6 +63,7 @@ class Initialised(StageResult):
     layer_importance: list[float] = []  # noqa: RUF012
     spans: list[list[int]] = []  # noqa: RUF012
     copying_channels: list[int] | None = None
+    own_vocabulary: bool = False  # The student keeps a donor's tokens.
 
 
 class CurvePoint(Record):
@@ -85,15 +86,25 @@ class QuantTrial(Record):
     body: str | None = None
     head: str | None = None
     head_tokens: int = 0
-    own_vocabulary: bool = False  # It is the donor, untrained and in its own tokens.
+    own_vocabulary: bool = False  # It is a donor, in its own tokens.
+    rounded: bool = False  # Its body is on the grids that were fitted for it.
     cost: float | None = None
     agreement: float | None = None
     speedup: float | None = None
 
 
+class Rounding(StageResult):
+    """Its KLs are from the unrounded student, on held-out text. Its seconds are among export's."""
+
+    tokens: int
+    kl_before_tuning: float
+    kl: float
+
+
 class Exported(StageResult, QuantTrial):
     types: dict[str, float]
     tried: list[QuantTrial] = []  # noqa: RUF012
+    rounding: Rounding | None = None
     fastest: QuantTrial | None = None  # if that is not draft.gguf
 
 

@@ -1,6 +1,6 @@
 """The fourth stage quantises the student in several ways, and keeps the fastest as `draft.gguf`.
 
-A donor is tried in its own tokens too, and is kept beside that file if it is faster still.
+A donor is transplanted for that file, and is kept beside it in its own tokens if that is faster.
 """
 
 from functools import cached_property
@@ -12,7 +12,7 @@ import numpy as np
 from distill.decode.cost import expected_speedup
 from distill.eval import audition
 from distill.export.convert import convert, tensor_types
-from distill.export.tokenizer import tokenizer_of, vocabulary_keys
+from distill.export.tokenizer import TOKENS, tokenizer_of, vocabulary_keys
 from distill.export.trimming import common_tokens, translated_uses
 from distill.formats.cache import Sample, first_tokens, token_uses
 from distill.formats.run import Exported, QuantTrial, RunState
@@ -20,12 +20,13 @@ from distill.formats.rundir import DRAFT, FASTEST, remove_checkpoint
 from distill.llamacpp import Model
 from distill.methods.drafting import drafter_for, load
 from distill.models.locating import short_name
-from distill.models.weights import Weights, model_fingerprint
+from distill.models.weights import model_fingerprint
 from distill.pipeline.job import Job
 from distill.pipeline.refills import remove_refills
-from distill.planner.quant_options import QuantOption, donor_options, quant_options
+from distill.pipeline.rounding import Rounded, round_into
+from distill.planner.quant_options import QuantOption, quant_options
 from distill.util.files import atomic, remove, scratch_folder
-from distill.util.machine import free_memory
+from distill.util.machine import free_memory, release_memory
 from distill.util.progress import progress
 from distill.util.timed_choices import remembered
 
@@ -33,56 +34,64 @@ _JUDGED = 1500, 8000  # The options are compared on between so many tokens of he
 _WORTH_IT = 1.01  # A rougher option must gain this much, since timings are noisy.
 
 
-def export(job: Job, state: RunState) -> Exported:
+def export(job: Job, state: RunState, rounding_seconds: float) -> Exported:
     config = job.config
-    writer = _Writer(job, state)
-    student = writer.student
-    options = quant_options(student.family, student.shape, config.quant, free_memory())
-    if config.loads_target:
-        options += donor_options(job.donor, config.quant, free_memory()) if job.donor else []
-        found = _search(job, options, writer)
-    else:
-        writer.write(options[0], config.folder / DRAFT)
-        found = _trial(options[0]).to_json() | {"tried": []}
+    with scratch_folder(config.folder) as scratch:
+        rounded = None
+        if job.rounds:
+            rounded = round_into(scratch / "rounded", job, state, rounding_seconds)
+            release_memory()
+        writer = _Writer(job, state, rounded)
+        options = quant_options(job.candidate, config.quant, free_memory())
+        if config.loads_target:
+            if job.own_tokens(state):
+                options += quant_options(job.candidate, config.quant, free_memory(), True)
+            found = _search(job, options, writer)
+        else:
+            option = options[-1] if rounded and not config.quant else options[0]
+            writer.write(option, config.folder / DRAFT)
+            found = _trial(option).to_json() | {"tried": []}
     remove_checkpoint(config.folder)
     remove_refills(config.folder)
     for number in range(len(state.rounds)):
         remove(config.folder / f"start-{number + 1}")
+    found |= {"rounding": rounded.result} if rounded else {}
     return Exported(types=tensor_types(config.folder / DRAFT), **found)
 
 
 class _Writer:
-    def __init__(self, job: Job, state: RunState) -> None:
+    def __init__(self, job: Job, state: RunState, rounded: Rounded | None) -> None:
         assert state.stages.prune
         config = job.config
         self._job = job
+        self._rounded = rounded
         self._f16_layers = job.candidate.method.f16_layers(state.stages.prune)
         self._keys = vocabulary_keys(job.target if config.loads_target else job.tokenizer_source)
         self._name = f"Draft for {short_name(config.teacher.name)}"
-        self.student = Weights(config.folder / "student", head=job.candidate.method.family)
 
     def write(self, option: QuantOption, path: Path) -> None:
-        source = self._job.candidate.source.path
         own = option.own_vocabulary
+        keys = vocabulary_keys(self._job.candidate.source.path) if own else self._keys
         tokens = []
         if option.head_tokens:
-            keys = vocabulary_keys(source) if own else self._keys
             tokens = common_tokens(keys, option.head_tokens, self._own_uses if own else self._uses)
+        rounded = self._rounded if option.rounded else None
         convert(
-            source if own else self.student.path,
+            rounded.folder if rounded else self._job.config.folder / "student",
             path,
             option.body,
             family=self._job.candidate.method.family,
-            match=None if own else self._keys,
+            match=keys,
             name=self._name,
             head=option.head,
             f16_layers=self._f16_layers,
             head_tokens=tokens,
+            types=rounded.types if rounded else None,
         )
 
     @cached_property
     def _uses(self) -> np.ndarray:
-        return token_uses(self._job.cache().split()[0], self.student.shape.vocab)
+        return token_uses(self._job.cache().split()[0], len(self._keys[TOKENS].value))
 
     @cached_property
     def _own_uses(self) -> np.ndarray:
@@ -135,15 +144,15 @@ def _search(job: Job, options: list[QuantOption], writer: _Writer) -> dict[str, 
 
 
 def _judged_text(job: Job, target: Model) -> list[Sample]:
-    """The teacher's own prompts would favour the student that was trained on them over a donor."""
+    """With donors, the audition has already written text on prompts like a user's."""
     config = job.config
-    if job.donor and not len(job.data.training):
+    if job.donor and not (len(job.data.training) or job.data.recordings):
         return audition.answers(target, config.placement.threads, config.thinking)
     judged = int(np.clip(config.seconds or (config.tokens or 0) / 50, *_JUDGED))
     return first_tokens(job.cache().split()[1], judged)
 
 
 def _trial(option: QuantOption, **figures: Any) -> QuantTrial:
-    own: dict[str, Any] = {"own_vocabulary": True} if option.own_vocabulary else {}
+    own = {flag: True for flag in ("own_vocabulary", "rounded") if getattr(option, flag)}
     fields = {"body": option.body.name, "head": option.head.name, "head_tokens": option.head_tokens}
     return QuantTrial.model_validate(fields | own | figures)

@@ -2,6 +2,7 @@
 
 from distill.compute.device import open_device
 from distill.export.student import write_student
+from distill.export.tokenizer import tokenizer_of
 from distill.formats.run import Initialised
 from distill.methods.method import Materials
 from distill.pipeline.job import Job
@@ -19,13 +20,14 @@ def initialise(job: Job) -> Initialised:
         seed=job.eval_config.seed,
     )
     made = job.candidate.method.initialise(job.candidate, materials)
+    source = job.candidate.source.path if made.result.own_vocabulary else None
     write_student(
         job.config.folder / "untrained",
         job.candidate.family,
         made.shape,
         made.read,
-        materials.target,
-        job.tokenizer_source,
+        tokenizer_of(source) if source else materials.target,
+        source or job.tokenizer_source,
         made.draft_ids,
     )
     return made.result

@@ -25,6 +25,7 @@ from distill.models.weights import Weights, model_fingerprint
 from distill.planner.candidates import candidates
 from distill.planner.config import AUTO, RunConfig
 from distill.planner.plan import make_plan
+from distill.planner.quant_options import is_rounded
 from distill.util.errors import DistillError, DoesNotFit
 from distill.util.files import digest
 from distill.util.progress import note
@@ -77,6 +78,17 @@ class Job:
         if self.target.exists():
             return Model(self.target, vocab_only=True)
         return tokenizer_of(self.tokenizer_source)
+
+    def own_tokens(self, state: RunState) -> tuple[Path, Path] | None:
+        """Gives the target's tokenizer and the student's, if the student keeps its own."""
+        if state.stages.prune and state.stages.prune.own_vocabulary:
+            target = self.target if self.target.exists() else self.tokenizer_source
+            return target, self.candidate.source.path
+        return None
+
+    @property
+    def rounds(self) -> bool:
+        return is_rounded(self.candidate, self.config.quant)
 
     def cache(self, name: str = "cache", share: float = 1) -> Cache:
         fingerprint = digest(self.fingerprints.to_json(), self.eval_config.seed)

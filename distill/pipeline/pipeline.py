@@ -12,7 +12,7 @@ from distill.pipeline.generate import convert_target, generate, mend_cache
 from distill.pipeline.initialise import initialise
 from distill.pipeline.job import Job
 from distill.pipeline.train import round_start, train
-from distill.util.budget import Allowance, measuring_seconds
+from distill.util.budget import ROUNDING_SHARE, Allowance, measuring_seconds
 from distill.util.errors import DistillError
 from distill.util.machine import release_memory
 from distill.util.progress import note
@@ -56,11 +56,12 @@ class Pipeline:
             case "prune":
                 return initialise(job)
             case "train":
-                step = 1 / job.plan.machine.plain_tokens_per_second
-                kept = measuring_seconds(self._budget, step, donors=bool(job.config.donors))
+                kept = self._measuring_seconds + job.rounds * ROUNDING_SHARE * self._budget
                 return train(job, self._run, lambda: self._seconds_until(1) - kept)
             case "export":
-                return export(job, self._run.state)
+                return export(
+                    job, self._run.state, self._seconds_until(1) - self._measuring_seconds
+                )
             case _:
                 return evaluate(
                     job, self._run.state, self._config.seconds and self._seconds_until(1)
@@ -89,6 +90,11 @@ class Pipeline:
     def _budget(self) -> float:
         """A run that was given more shares out only the addition."""
         return (self._config.seconds or 0) - self._run.state.earlier_seconds
+
+    @property
+    def _measuring_seconds(self) -> float:
+        step = 1 / self._job.plan.machine.plain_tokens_per_second
+        return measuring_seconds(self._budget, step, donors=bool(self._config.donors))
 
     def _seconds_until(self, share: float) -> float:
         return self._run.state.earlier_seconds + share * self._budget - self._run.seconds

@@ -8,16 +8,18 @@ from pathlib import Path
 
 from distill.compute import distributed
 from distill.compute.device import open_device
+from distill.export.tokenizer import tokenizer_of
 from distill.formats.cache import Cache, Sample, with_short_openings
 from distill.formats.run import Initialised, Trained
 from distill.formats.rundir import CHECKPOINT, RunDir, remove_checkpoint
 from distill.llamacpp import Placement
+from distill.methods.align.own_tokens import OwnTokens
 from distill.methods.method import Method
 from distill.pipeline.job import Job
 from distill.pipeline.refills import Part, parts, start_again
 from distill.train import checkpoint
 from distill.train.trainer import Trainer
-from distill.util.budget import Allowance
+from distill.util.budget import MOST_PASSES, Allowance
 from distill.util.errors import Damaged, DistillError
 from distill.util.files import atomic
 from distill.util.progress import note
@@ -34,6 +36,7 @@ class TrainConfig:
     frozen_layers: int
     cache: Cache
     part: Part
+    own_tokens: tuple[Path, Path] | None
     accumulate: int | None
     placement: Placement
     seed: int
@@ -54,6 +57,7 @@ def train(job: Job, run: RunDir, seconds_left: Callable[[], float]) -> Trained:
         initialised=run.state.stages.prune,
         frozen_layers=0 if trains_all else job.candidate.frozen_layers,
         cache=job.cache(),
+        own_tokens=job.own_tokens(run.state),
         accumulate=job.accumulate,
         placement=job.config.placement,
         seed=job.eval_config.seed,
@@ -64,12 +68,27 @@ def train(job: Job, run: RunDir, seconds_left: Callable[[], float]) -> Trained:
         part = next(texts)
         tokens = round(job.candidate.method.passes * part.rows) if job.config.tokens else None
         allowance = Allowance(seconds_left() - part.writing_seconds, tokens, run.save)
+        allowance.most_tokens = round(MOST_PASSES * part.rows)
         result = distributed.run_on_all(_train, config(part=part), allowance=allowance)
     return result
 
 
 def round_start(run: RunDir) -> Path:
     return run.folder / f"start-{len(run.state.rounds)}"
+
+
+def student_text(
+    cache: Cache, own_tokens: tuple[Path, Path] | None, context: int, part: Cache | None = None
+) -> tuple[list[Sample], list[Sample]]:
+    """Gives samples to train on and held-out ones, as the student reads them."""
+    samples, held_out = cache.split()
+    samples = part.samples() if part else samples
+    if not cache.has_features:  # Those would be too large to copy.
+        samples = with_short_openings(samples)
+    if own_tokens:
+        translate = OwnTokens(*map(tokenizer_of, own_tokens))
+        samples, held_out = (list(map(translate, own)) for own in (samples, held_out))
+    return _within(samples, context), _within(held_out, context)
 
 
 def _train(config: TrainConfig, allowance: Allowance | None = None) -> Trained | None:
@@ -80,11 +99,8 @@ def _train(config: TrainConfig, allowance: Allowance | None = None) -> Trained |
     method = config.method
     device = open_device(distributed.share_of(config.placement))
     learner = method.learner(config.start, device, config.frozen_layers)
-    samples, held_out = config.cache.split()
-    samples = _within(config.part.text.samples() if config.part.text else samples, learner.context)
-    held_out = _within(held_out, learner.context)
-    if not config.cache.has_features:  # Those would be too large to copy.
-        samples = with_short_openings(samples)
+    text = config.cache, config.own_tokens, learner.context, config.part.text
+    samples, held_out = student_text(*text)
     trainer = Trainer(learner, samples, held_out, config.seed, config.accumulate)
     saved = config.folder / CHECKPOINT
     result = trainer.train(allowance or Allowance(), method.recipe, saved, config.part.until)

@@ -10,8 +10,8 @@ from distill.methods.method import Candidate
 from distill.planner.config import RunConfig
 from distill.planner.dummy_model import weights_read
 from distill.planner.hardware import Hardware
-from distill.planner.quant_options import quant_options
-from distill.util.budget import measuring_seconds
+from distill.planner.quant_options import is_rounded, quant_options
+from distill.util.budget import MOST_PASSES, ROUNDING_SHARE, measuring_seconds
 
 MEASURED = "measured"
 ESTIMATED = "estimated"
@@ -26,7 +26,7 @@ _RANKING = 5e-8  # seconds for each logit of a written token, on one core
 _OF_PEAK = 0.5  # Real work gets this share of a CPU's matmul rate.
 _OF_A_GPUS_PEAK = 0.3
 _GIVEN = 1.35  # tokens of text for each that the teacher writes
-_MOST_PASSES = 8
+_ROUNDING_PASSES = 3  # Rounding takes as long as training on the text so many times.
 _SHARED = 0.8  # Generating and training have about this much of a budget.
 _LEAST_WRITTEN = 1000
 _LEAST_STEPS = 200
@@ -57,7 +57,7 @@ class Schedule:
         if self.config.teacher_url:  # whose speed is not known
             return usual
         writing = self._writing(10**9)
-        return max(usual, _SHARED * writing / (writing + _MOST_PASSES * _GIVEN * self._training))
+        return max(usual, _SHARED * writing / (writing + MOST_PASSES * _GIVEN * self._training))
 
     def stages(self) -> dict[str, Duration]:
         config = self.config
@@ -71,13 +71,16 @@ class Schedule:
         prune = self._initialise(tokens)
         export = self._export()
         steps = config.measured_prompts * (3 + bool(config.sibling or config.donors)) * self._round
+        rounds = is_rounded(self.candidate, config.quant)
         if config.tokens:
+            rounding = rounds * _ROUNDING_PASSES * _GIVEN * tokens * self._training
             trained = round(self.candidate.method.passes * _GIVEN * tokens)
             train = Duration(_LOADING + trained * self._training, trained)
             measure = Duration(_LOADING + steps * self.timings.step, basis=timed)
         else:
             kept = measuring_seconds(budget, self.timings.step, donors=bool(config.donors))
-            left = max(budget - kept - convert.seconds - writing - prune.seconds, 0)
+            rounding = rounds * ROUNDING_SHARE * budget
+            left = max(budget - kept - rounding - convert.seconds - writing - prune.seconds, 0)
             train = Duration(left, round(left / self._training), BUDGET)
             least = _LEAST_STEPS * self.timings.step
             most = _LOADING + steps * self.timings.step
@@ -87,7 +90,7 @@ class Schedule:
             "generate": generate,
             "prune": prune,
             "train": train,
-            "export": export,
+            "export": Duration(export.seconds + rounding),
             "eval": measure,
         }
 
@@ -112,9 +115,7 @@ class Schedule:
 
     def _export(self) -> Duration:
         student = self.candidate.shape
-        options = quant_options(
-            self.candidate.family, student, self.config.quant, self.hardware.memory
-        )
+        options = quant_options(self.candidate, self.config.quant, self.hardware.memory)
         judging = 3000 / self.reading_rate * weights_read(student)
         judging /= weights_read(self.config.teacher.shape)
         timing = 100 * self.timings.step if self.config.loads_target else 0

@@ -5,13 +5,12 @@ from math import inf
 
 from gguf import GGMLQuantizationType
 
-from distill.families.family import Family
-from distill.families.shape import Shape
-from distill.formats.quant import K_BLOCK, Q4_0, Q8_0, QUANTS, Quant
-from distill.models.weights import Weights
+from distill.formats.quant import BLOCK, K_BLOCK, Q4_0, Q8_0, QUANTS, Quant
+from distill.methods.method import Candidate
 
 _HEAD_TOKENS = 16384
 _MOST_TRIED = 4 * 10**9  # A student with more parameters gets only one option.
+_MOST_ROUNDED = 8 * 10**8  # parameters; rounding holds several copies of them
 
 
 @dataclass(frozen=True)
@@ -19,38 +18,49 @@ class QuantOption:
     body: Quant
     head: Quant
     head_tokens: int = 0  # Zero keeps all of them.
-    own_vocabulary: bool = False  # It is the donor as it comes, and not the student.
+    own_vocabulary: bool = False  # It is a donor, in its own tokens.
+    rounded: bool = False
 
     @property
     def key(self) -> str:
         """Stored choices hash this, so it must never change."""
         fields = f"body={self.body.name!r}, head={self.head.name!r}"
         own = ", own_vocabulary=True" if self.own_vocabulary else ""
-        return f"Packing({fields}, head_tokens={self.head_tokens}{own})"
+        rounded = ", rounded=True" if self.rounded else ""
+        return f"Packing({fields}, head_tokens={self.head_tokens}{own}{rounded})"
 
 
-def donor_options(donor: Weights, quant: Quant | None, memory: int | None) -> list[QuantOption]:
-    """Translated guesses are slow to judge, so few options are tried."""
-    first, *others = quant_options(donor.family, donor.shape, quant, memory)
-    kept = [first, *(option for option in others if option.head_tokens)]
-    return [replace(option, own_vocabulary=True) for option in kept]
+def is_rounded(candidate: Candidate, quant: Quant | None) -> bool:
+    """Says whether the student is fitted to its grids. Any other is rounded to the nearest."""
+    shape = candidate.shape
+    widths = (dims[1] for dims in shape.block_tensors().values() if len(dims) == 2)
+    suits = not shape.experts and all(width % BLOCK == 0 for width in widths)
+    small = shape.parameters <= _MOST_ROUNDED
+    return candidate.method.rounds and quant in (None, Q4_0) and suits and small
 
 
 def quant_options(
-    family: Family, shape: Shape, quant: Quant | None, memory: int | None
+    candidate: Candidate, quant: Quant | None, memory: int | None, own_vocabulary: bool = False
 ) -> list[QuantOption]:
     """The most faithful comes first. A `quant` that the user chose leaves only trimming open."""
+    shape = candidate.shape
+    capabilities = candidate.family.capabilities
+    rounded = is_rounded(candidate, quant)
     if quant:
-        whole = [QuantOption(quant, quant)]
+        whole = [QuantOption(quant, quant, rounded=rounded)]
+    elif rounded:
+        whole = [QuantOption(Q8_0, Q8_0), QuantOption(Q4_0, Q8_0, rounded=True)]
     else:
         whole = [QuantOption(body, head) for body in (Q8_0, Q4_0) for head in (Q8_0, Q4_0)]
         widths = [dims[1] for dims in shape.tensors().values() if len(dims) == 2]
-        if family.capabilities.loads and all(width % K_BLOCK == 0 for width in widths):
+        if capabilities.loads and all(width % K_BLOCK == 0 for width in widths):
             whole.append(QuantOption(QUANTS["Q4_K_S"], Quant("Q4_K", GGMLQuantizationType.Q4_K)))
+    whole = [replace(option, own_vocabulary=own_vocabulary) for option in whole]
     if shape.parameters > min((memory or inf) / 16, _MOST_TRIED):  # All are loaded at once.
         return whole[:1]
-    if not family.capabilities.trimmable or shape.vocab < 2 * _HEAD_TOKENS:
+    if not capabilities.trimmable or shape.vocab < 2 * _HEAD_TOKENS:
         return whole
     # A trimmed head is small, so its type matters little for speed.
     trimmable = [option for option in whole if quant or option.head == Q8_0]
-    return whole + [replace(option, head_tokens=_HEAD_TOKENS) for option in trimmable]
+    trimmed = [replace(option, head_tokens=_HEAD_TOKENS) for option in trimmable]
+    return trimmed if rounded and not quant else whole + trimmed

@@ -11,10 +11,11 @@ from distill.methods.method import Candidate
 from distill.models.weights import Weights
 from distill.planner.config import RunConfig
 from distill.planner.hardware import Hardware
-from distill.planner.quant_options import quant_options
+from distill.planner.quant_options import is_rounded, quant_options
 
 _PROCESS = 0.55 * 2**30  # Python, torch and llama.cpp, with no model
 _TRANSFORMERS = 0.3 * 2**30
+_ROUNDING_BYTES = 28  # for each weight: its three copies, their gradients, and activations
 _LONGEST_BATCH = 2048  # tokens
 
 
@@ -91,14 +92,19 @@ class Footprint:
 
     def export(self) -> Space:
         student = self.candidate.shape
-        options = quant_options(
-            self.candidate.family, student, self.config.quant, self.hardware.memory
-        )
+        options = quant_options(self.candidate, self.config.quant, self.hardware.memory)
         exported = len(options) * student.parameters
         disk = self._trained_folder + 16 * self._trained + 2 * student.parameters + 0.8 * exported
-        if not self.config.loads_target:
-            return Space(_PROCESS + 6 * student.largest_tensor, disk)
-        return self._beside_target(0.8 * exported, disk)
+        space = Space(_PROCESS + 6 * student.largest_tensor, disk)
+        if self.config.loads_target:
+            space = self._beside_target(0.8 * exported, disk)
+        if not is_rounded(self.candidate, self.config.quant):
+            return space
+        rounding = _ROUNDING_BYTES * student.parameters
+        disk += 4 * student.parameters
+        if self.hardware.gpus:
+            return Space(space.memory, disk, max(space.gpu, rounding))
+        return Space(max(space.memory, _PROCESS + _TRANSFORMERS + rounding), disk)
 
     def eval(self) -> Space:
         sibling = self.config.sibling.shape.parameters if self.config.sibling else 0

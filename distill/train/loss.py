@@ -34,14 +34,14 @@ def sampled_columns(head: Tensor, top: Tensor, rng: np.random.Generator) -> Colu
 
     The full head would be most of a small student's cost.
     """
-    ranked, columns = top.unique(return_inverse=True)
+    ranked, columns = top.clamp_min(0).unique(return_inverse=True)
     others = np.setdiff1d(np.arange(len(head)), ranked.cpu().numpy(), assume_unique=True)
     if len(others) <= 2 * _SAMPLED:
         return all_columns(head, top)
     drawn = torch.from_numpy(rng.choice(others, _SAMPLED, replace=False)).to(ranked.device)
     log_weight = head.new_zeros(len(ranked) + _SAMPLED)
     log_weight[len(ranked) :] = math.log(len(others) / _SAMPLED)
-    return Columns(head[torch.cat([ranked, drawn])], log_weight, columns)
+    return Columns(head[torch.cat([ranked, drawn])], log_weight, columns.where(top >= 0, -1))
 
 
 def _logprobs_at(top: Tensor, logits: Tensor) -> Tensor:
@@ -85,3 +85,17 @@ def loss_and_gradient(
         gradients.append(torch.autograd.grad(value, part)[0])
         total = total + value.detach()
     return float(total), torch.cat(gradients)
+
+
+def clip_by_token(output: Tensor) -> Tensor:
+    """Every token attends to the first, whose gradient would be hundreds of times any other's."""
+
+    def clip(gradient: Tensor) -> Tensor:
+        norms = gradient.norm(dim=-1, keepdim=True, dtype=torch.float32)
+        flat = norms.flatten()
+        limit = 1.5 * flat.where(flat > 0, torch.nan).nanquantile(0.9).nan_to_num()
+        return gradient * (limit / norms.clamp_min(1e-30)).clamp_max(1).to(gradient.dtype)
+
+    if output.requires_grad:
+        output.register_hook(clip)
+    return output

@@ -17,7 +17,7 @@ from distill.formats.cache import Role, Sample
 from distill.train import sharding
 from distill.train.batches import Batch
 from distill.train.checkpoint import save_student
-from distill.train.loss import Loss, loss_and_gradient, sampled_columns
+from distill.train.loss import Loss, clip_by_token, loss_and_gradient, sampled_columns
 from distill.train.optimiser import RelativeAdam, rising_shares, step_scale
 
 _TILE = 32  # tokens; matrix kernels are faster on whole tiles, and are compiled for each size
@@ -46,7 +46,7 @@ class ModelLearner:
             if isinstance(module, nn.Embedding):
                 module.requires_grad_(False)
             elif isinstance(module, nn.Linear | Conv1D):
-                module.register_forward_hook(_clip_gradient_by_token)
+                module.register_forward_hook(lambda _, inputs, output: clip_by_token(output))
         model.get_output_embeddings().requires_grad_(False)
         shares = shares or rising_shares(model.config.num_hidden_layers)
         for layer, block in enumerate(sharding.blocks_of(model)):
@@ -113,16 +113,3 @@ class ModelLearner:
 
 def _trained(model: nn.Module) -> dict[str, Tensor]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
-
-
-def _clip_gradient_by_token(module: nn.Module, inputs: object, output: Tensor) -> None:
-    """Every token attends to the first, whose gradient would be hundreds of times any other's."""
-
-    def clip(gradient: Tensor) -> Tensor:
-        norms = gradient.norm(dim=-1, keepdim=True, dtype=torch.float32)
-        flat = norms.flatten()
-        limit = 1.5 * flat.where(flat > 0, torch.nan).nanquantile(0.9).nan_to_num()
-        return gradient * (limit / norms.clamp_min(1e-30)).clamp_max(1).to(gradient.dtype)
-
-    if output.requires_grad:
-        output.register_hook(clip)

@@ -4,6 +4,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+MOST_PASSES = 8  # A student that sees its text more often only learns it by heart.
+ROUNDING_SHARE = 0.2  # of a budget
+
 _MEASURING_STEPS = 4000
 _WITH_DONORS = 7000  # Translated guesses are slow to judge, and there are more drafts to measure.
 
@@ -21,6 +24,7 @@ class Allowance:
     seconds: float = 0
     tokens: int | None = None
     saved: Callable[[], None] = lambda: None  # called when work so far is safely on disk
+    most_tokens: int | None = None  # These end it before its seconds do.
     began: float = field(default_factory=time.monotonic)
 
     @property
@@ -31,4 +35,5 @@ class Allowance:
         """Gives the share used. A resumed stage spreads its seconds over what `already` leaves."""
         if self.tokens is not None:
             return tokens / max(self.tokens, 1)
-        return already + (1 - already) * self.elapsed / max(self.seconds, 1e-3)
+        by_time = already + (1 - already) * self.elapsed / max(self.seconds, 1e-3)
+        return max(by_time, tokens / self.most_tokens) if self.most_tokens else by_time

@@ -95,7 +95,12 @@ def run_card(report: Report) -> Rows:
     if trimmed := run.stages.export.head_tokens:
         types += f"; head trimmed to {show_count(trimmed)} tokens in our decoder"
     title_of = METHODS[run.method].title_of
-    times = (f"{title_of(name)} {show_duration(s.seconds)}" for name, s in run.stages.done.items())
+    seconds = {title_of(name): stage.seconds for name, stage in run.stages.done.items()}
+    if rounding := run.stages.export.rounding:
+        later = {name: seconds.pop(name) for name in ("export", "eval")}
+        later["export"] -= rounding.seconds
+        seconds |= {"round": rounding.seconds} | later
+    times = (f"{name} {show_duration(spent)}" for name, spent in seconds.items())
     own = own_drafts(report)[-1]
     rows = {
         "teacher": shape_line(run.teacher),
@@ -108,9 +113,14 @@ def run_card(report: Report) -> Rows:
         "predicted": f"{run.plan.speedup:.2f}x at agreement {run.plan.agreement:.2f}; "
         f"measured {own.speedup:.2f}x at {own.agreement:.2f}",
     }
+    if rounding:
+        rows["rounding"] = (
+            f"KL from the unrounded student {rounding.kl_before_tuning:.3f}, and {rounding.kl:.3f} "
+            f"after tuning on {show_count(rounding.tokens)} tokens"
+        )
     if fastest := run.stages.export.fastest:
         rows["fastest"] = (
-            f"{own.name} is {run.plan.source} at {fastest.body}, untrained and in its own tokens. "
+            f"{own.name} is the student at {fastest.body}, in its own tokens. "
             "The run's folder stands for it as a --draft"
         )
     if run.prompts == "data":

@@ -4,15 +4,18 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import distill
 from distill.decode.timing import Timings
 from distill.eval import audition
-from distill.export.tokenizer import vocabulary_of
-from distill.formats.cache import Role, with_short_openings
+from distill.export.tokenizer import tokenizer_of, vocabulary_of
+from distill.formats.cache import ROW, Role, with_short_openings
 from distill.formats.rundir import run_draft
 from distill.llamacpp import Model
 from distill.llamacpp.template import Template
+from distill.methods.align.own_tokens import OwnTokens
 from distill.methods.drafting import draft_source
 from distill.models import small
 from distill.models.weights import Weights
@@ -159,3 +162,28 @@ def test_a_long_system_prompt_is_cut_short_for_training(opening):
     assert {len(sample) for sample in shorter} == ({260} if opening == 20 else {260, 108})
     for before, after in zip(samples, shorter, strict=True):
         assert np.array_equal(before[before["role"] > 0], after[after["role"] > 0])
+
+
+@given(st.text("ab cé1.\n字", min_size=2, max_size=60))
+def test_a_donor_learns_the_teachers_text_in_its_own_tokens(vocabularies, text):
+    """The teacher gives its own text a chance of 0.9, and the rest to one other word."""
+    target, donor = vocabularies
+    tokens, (other, *_) = target.tokenize("So" + text), target.tokenize(" the")
+    sample = np.zeros(len(tokens) - 1, ROW)
+    sample["token"], sample["role"], sample["logprob"] = tokens[:-1], Role.ANSWER, -np.inf
+    sample["top"][:, 0], sample["top"][:, 1] = tokens[1:], other
+    sample["logprob"][:, :2] = np.log([0.9, 0.1])
+    rows = OwnTokens(target, donor)(sample)
+    taught = rows[rows["role"] > 0]
+    own = [*rows["token"].tolist(), rows["top"][-1, 0]]
+    if rows["role"][-1]:
+        assert donor.text(own).endswith("So" + text)
+    assert (rows["top"][:-1, 0] == rows["token"][1:])[rows["role"][:-1] > 0].all()
+    chances = np.exp(taught["logprob"], dtype=float)
+    assert chances.sum(1) == pytest.approx(1, abs=0.002) and (chances[:, 0] > 0.89).all()
+    assert all(" the".startswith(donor.text([t])) for t in taught["top"][:, 1] if t >= 0)
+
+
+@pytest.fixture(scope="module")
+def vocabularies(folder_of):
+    return tokenizer_of(folder_of()), tokenizer_of(folder_of(foreign=True))

@@ -1,5 +1,6 @@
 """Translates a target's tokens into a draft's vocabulary, and back, by way of their bytes."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate
 
@@ -42,6 +43,12 @@ class Translation:
                 self._starts.append((start := end, len(self.tokens)))
         self.tokens += self._word(tuple(self._context[start:]))
         return unchanged
+
+    def words(self) -> Iterator[tuple[range, range]]:
+        """Gives each word's places in the context, and in `tokens`."""
+        ends = [*self._starts[1:], (len(self._context), len(self.tokens))]
+        for start, end in zip(self._starts, ends, strict=True):
+            yield range(start[0], end[0]), range(start[1], end[1])
 
     def _starts_word(self, at: int, length: int) -> bool:
         before, token = self._context[at - 1 : at + 1]

@@ -5,6 +5,7 @@ from distill.export.student import in_vocabulary
 from distill.export.tokenizer import vocabulary_of
 from distill.families.shape import Shape
 from distill.formats.quant import Quant
+from distill.formats.run import Initialised
 from distill.llamacpp.vocab import same_language
 from distill.methods.method import (
     Candidate,
@@ -26,9 +27,9 @@ class Align(Method):
     name = "align"
     title = "an aligned model"
     recipe = Recipe(2e-3)
-    generate_until = 0.6
+    generate_until = 0.4
     passes = 2
-    loss_at_4_bits = 0.04
+    loss_at_4_bits = 0.015
 
     def conflict(self, *, student: bool, size: bool, quant: Quant | None) -> str | None:
         if not student:
@@ -58,16 +59,21 @@ class Heal(Align):
     """A model whose vocabulary was transplanted starts further off, and trains every layer."""
 
     recipe = Recipe(2e-3, far_rate=8e-3)
+    generate_until = 0.5
 
     def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
         return min(0.48 + 0.02 * text, 0.7)
 
 
 class Donor(Heal):
-    """The run can always fall back on the donor in its own tokens, so it does no worse."""
+    """A donor trains in its own tokens, where it starts well ahead of its transplant."""
+
+    def initialise(self, candidate: Candidate, materials: Materials) -> Untrained:
+        source = candidate.source
+        return Untrained(source.shape, source.read, result=Initialised(own_vocabulary=True))
 
     def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
-        """Healing closes most of the gap between a donor and a sibling of its size."""
+        """Training closes most of the gap between a donor and a sibling of its size."""
         own = candidate.agreement or donor_agreement(teacher, candidate.shape)
         gap = max(sibling_agreement(teacher, candidate.shape) - _NEVER_HEALED - own, 0)
         return own + gap * min(1 + 0.1 * text, 1)

@@ -1,0 +1,44 @@
+"""Runs a whole student from its tensors, over samples that are laid end to end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distill.compute.attention import PackedAttention
+from distill.compute.block import Block, Tensors, embed, head_of, normalise
+from distill.compute.linear import MakeLinear, differentiable_linear
+from distill.families.shape import Shape
+from distill.formats.cache import Sample
+
+
+@dataclass(frozen=True)
+class Network:
+    shape: Shape
+    tensors: Tensors
+
+    @property
+    def head(self) -> Tensor:
+        return head_of(self.tensors)
+
+    def block(self, layer: int, make: MakeLinear = differentiable_linear) -> Block:
+        own = {name: self.tensors[f"{layer}.{name}"] for name in self.shape.block_tensors()}
+        return Block(self.shape, own, make)
+
+    def embedded(self, samples: list[Sample]) -> tuple[Tensor, PackedAttention]:
+        attention = PackedAttention(self.shape, list(map(len, samples)), self.head.device)
+        tokens = self.field(samples, "token").long()
+        return embed(self.tensors, tokens, attention.positions), attention
+
+    def hidden(self, samples: list[Sample], block: Callable[[int], Block] | None = None) -> Tensor:
+        """Gives what the head reads at every position."""
+        x, attention = self.embedded(samples)
+        for layer in range(self.shape.layers):
+            x = (block or self.block)(layer)(x, attention.at(layer)).output
+        return normalise(x, self.shape, self.tensors, "norm")
+
+    def field(self, samples: list[Sample], name: str) -> Tensor:
+        rows = np.concatenate([sample[name] for sample in samples])
+        return torch.from_numpy(rows).to(self.head.device)
