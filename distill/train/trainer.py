@@ -97,7 +97,7 @@ class Trainer:
                     note("warning: the loss is no longer finite. Keeping the best weights so far.")
                     break
                 before = state.done
-                done = min(allowance.used(state.tokens, already), 1)
+                done = min(max(allowance.used(state.tokens, already), before), 1)
                 overdue = time.monotonic() - checked > _MOST_SECONDS_UNSAVED
                 state.done, overdue = distributed.broadcast((done, overdue))  # their clocks differ
                 due = int(state.done * _CHECKS) > int(before * _CHECKS)

@@ -67,7 +67,7 @@ def test_answers_are_kept_privately_with_the_targets_distributions(served, folde
         usage.completion_tokens,
     )
     logits = torch.tensor(tiny.transformers_logits(folder_of(), sample["token"].tolist()))
-    expected = logits.log_softmax(1).gather(1, torch.tensor(sample["top"]).long()).numpy()
+    expected = logits.log_softmax(1).gather(1, torch.tensor(sample["top"].tolist())).numpy()
     written = sample["role"] > 0
     assert sample["logprob"][written] == pytest.approx(expected[written], abs=0.05)
     assert not any(stat.S_IMODE(p.stat().st_mode) & 0o77 for p in (folder, *folder.glob("*.npz")))

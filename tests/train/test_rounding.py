@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distill.compute.block import LazyTensors
+from distill.data.prompts import built_in_prompts
 from distill.export.convert import convert, tensor_types
 from distill.export.student import write_student
 from distill.export.tokenizer import tokenizer_of
+from distill.formats.cache import ROW, Role
 from distill.formats.quant import Q4_0, QUANTS
 from distill.models.weights import Weights
 from distill.train.rounding.blocks import round_blocks
@@ -59,7 +61,7 @@ def test_errors_cancel_where_inputs_move_together():
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_llama_cpp_runs_the_very_weights_that_were_tuned(folder_of, tmp_path, kind):
+def test_llama_cpp_runs_the_very_weights_that_were_tuned(folder_of, gguf_of, tmp_path, kind):
     student, samples = Weights(folder_of(kind)), tiny.samples(8, 64)
     config = RoundingConfig(500, inf, 0, CPU, 0)
     network, types, _ = round_student(student, samples, samples, config, Allowance(tokens=1))
@@ -71,8 +73,13 @@ def test_llama_cpp_runs_the_very_weights_that_were_tuned(folder_of, tmp_path, ki
     assert tensor_types(path).keys() >= {"Q4_0", "Q5_0", "Q8_0"} and last in types
     for name in types:
         assert np.allclose(Weights(path).read(name), arrays[name], rtol=2e-3, atol=1e-6)
-    expected = tiny.transformers_logits(tmp_path / "s")
-    assert tiny.error(tiny.llamacpp_logits(path), expected) < 0.05
+    # llama.cpp rounds the activations too, which moves any quantised file's logits.
+    files = {path: tmp_path / "s", gguf_of(kind, quant="Q8_0"): folder_of(kind)}
+    ours, usual = (
+        tiny.error(tiny.llamacpp_logits(file), tiny.transformers_logits(folder))
+        for file, folder in files.items()
+    )
+    assert ours < 1.3 * usual
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -102,9 +109,6 @@ def test_a_matrix_gets_the_bits_that_pay_for_their_bytes(harm, bits):
 
 
 def test_a_real_model_keeps_its_predictions_better_than_rounded_to_nearest(pretrained):
-    from distill.data.prompts import built_in_prompts
-    from distill.formats.cache import ROW, Role
-
     student = Weights(pretrained("smollm2-135m"))
     tokenizer, samples = tokenizer_of(student.path), []
     for prompt in built_in_prompts():

@@ -17,7 +17,7 @@ class OwnTokens:
     """The donor reads the text as it will when it drafts.
 
     Where a token of each starts at the same byte, the teacher's tokens pass their chances on to
-    the donor's first pieces of them. Inside one of the teacher's tokens, the text says what follows.
+    the donor's first pieces of them. Inside a teacher's token, the text says what follows.
     """
 
     def __init__(self, target: Model, donor: Model) -> None:

@@ -1,4 +1,4 @@
-"""Rounds a student: it evens out its channels, fits grids, chooses each type, and trains on them."""
+"""Rounding fits a student's grids, chooses each matrix's type, and trains on those grids."""
 
 from dataclasses import dataclass
 from math import inf
