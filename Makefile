@@ -35,7 +35,7 @@ $(UPSTREAM): $(INSTALLED)
 	rm -r $@.partial
 
 test: $(INSTALLED) $(UPSTREAM)
-	LLAMA_CPP_SOURCE=$(UPSTREAM) $(BIN)/pytest
+	LLAMA_CPP_SOURCE=$(UPSTREAM) $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
