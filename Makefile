@@ -7,19 +7,21 @@ UPSTREAM := .venv/llama.cpp
 
 install: $(INSTALLED)
 
-# Some GCC releases miscompile llama.cpp's AMX code unless dead stores are kept. pip would reuse a
-# wheel that it built without these flags, so its cache is left out too.
+# llama-cpp-python's vision and common libraries are half of its build, and we load neither.
+CORE_ONLY := -DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/core-only.cmake'
+# Some GCC releases miscompile llama.cpp's AMX code unless dead stores are kept.
 KEEP_STORES := -fno-tree-dse -fno-dse
 AMX_FLAGS = $(shell grep -qs amx_int8 /proc/cpuinfo \
 	&& $(CXX) $(KEEP_STORES) -Werror -E -x c++ /dev/null >/dev/null 2>&1 && echo $(KEEP_STORES))
 
-# torch goes first and pinned, so that nothing else pulls in another build of it.
+# torch goes first and pinned, so that nothing else pulls in another build of it. pip's cache is
+# left out, since it would mix up wheels that were built with these flags and without.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	@echo "Installing. llama-cpp-python compiles for 5 to 12 minutes the first time."
-	CXXFLAGS="$(CXXFLAGS) $(AMX_FLAGS)" $(BIN)/pip install --quiet $(if $(AMX_FLAGS),--no-cache-dir) \
-		--editable '.[train,serve,dev]'
+	@echo "Installing. llama-cpp-python compiles for a few minutes."
+	CMAKE_ARGS="$(CORE_ONLY) $(CMAKE_ARGS)" CXXFLAGS="$(CXXFLAGS) $(AMX_FLAGS)" \
+		$(BIN)/pip install --quiet --no-cache-dir --editable '.[train,serve,dev]'
 	touch $@
 
 demo: $(INSTALLED)

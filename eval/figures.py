@@ -50,13 +50,13 @@ def best_draft(drafts: list[DraftReport]) -> str | None:
     return max(winners, key=lambda draft: draft.speedup).name if winners else None
 
 
-def ties(rounds: list[Round], names: list[str], best: str | None) -> list[str]:
-    """Names the drafts that the best does not beat beyond the noise, prompt by prompt."""
+def leads(rounds: list[Round], names: list[str], best: str | None) -> dict[str, list[float]]:
+    """Gives intervals of the best draft's speed over each other's, paired prompt by prompt."""
     if best is None:
-        return []
+        return {}
     tallies = {name: _tally([r.laps[n].answer for r in rounds]) for n, name in enumerate(names)}
     leader = tallies.pop(best)
-    return [n for n, own in tallies.items() if interval(np.hstack([leader, own]), _ratio)[0] <= 1]
+    return {name: interval(np.hstack([leader, own]), _ratio) for name, own in tallies.items()}
 
 
 def loops(tokens: list[int]) -> bool:

@@ -144,7 +144,7 @@ def measure(
         plain=figures.plain_figures(rounds),
         drafts=results,
         best=best,
-        tied=figures.ties(rounds, list(drafts), best),
+        leads=figures.leads(rounds, list(drafts), best),
     )
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from functools import partial
 from typing import Annotated, Any
@@ -126,6 +127,8 @@ def run(
     options = _options(locals(), data=data or (), against=against or ())
     if not options.pop("yes") and _on_a_terminal():
         options["confirm"] = partial(typer.confirm, err=True)
+    if os.environ.get("RANK", "0") == "0":  # Importing and fetching take some seconds.
+        note(f"Planning a draft for {teacher}")
     try:
         report = distill.run(**options)
     except DoesNotFit as error:

@@ -23,17 +23,21 @@ def migrate_report(report: Json) -> Json:
     """The `run` section is dropped, because it is always made afresh from `run.json`."""
     added = dict.fromkeys(("kind", "cost", "weight_bytes", "break_even"))
     return {key: value for key, value in report.items() if key != "run"} | {
-        "tied": report["tied"] if "tied" in report else _overlapping(report),
+        "leads": report["leads"] if "leads" in report else _widest_leads(report),
         "machine": {"verify": None, "ceiling": None} | report.get("machine", {}),
         "drafts": [added | draft for draft in report.get("drafts", [])],
     }
 
 
-def _overlapping(report: Json) -> list[str]:
-    """Without each prompt's times, a draft ties where its interval meets the best one's."""
+def _widest_leads(report: Json) -> Json:
+    """Each prompt's times were not kept, so only the drafts' own intervals bound a lead."""
     drafts = {draft["name"]: draft["speedup_ci95"] for draft in report.get("drafts", [])}
-    best = drafts.pop(report.get("best"), None)
-    return [name for name, (_, high) in drafts.items() if best and high >= best[0]]
+    if not (best := drafts.pop(report.get("best"), None)):
+        return {}
+    return {
+        name: [best[0] / max(high, 0.01), best[1] / max(low, 0.01)]
+        for name, (low, high) in drafts.items()
+    }
 
 
 def migrate_cache(index: Json) -> Json:

@@ -92,7 +92,7 @@ class Report(Record):
     plain: PlainFigures
     drafts: list[DraftReport]
     best: str | None
-    tied: list[str]  # The best draft's lead over these is within the noise.
+    leads: dict[str, list[float]]  # 95% intervals of the best draft's speed over each other's
     run: RunSummary | None = None
 
 

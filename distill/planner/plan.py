@@ -31,6 +31,7 @@ from distill.planner.latency import Option
 from distill.planner.needs import needs, ways_out
 from distill.planner.space import target_bytes
 from distill.util.machine import free_memory
+from distill.util.progress import progress
 from distill.util.timed_choices import remembered
 from distill.util.units import show_duration
 
@@ -59,7 +60,9 @@ def make_plan(
     if elsewhere:
         timings, rate = latency.estimated(config, ours + ready, elsewhere.processor)
     else:
-        timings, rate = latency.timed(config, ours + ready)
+        with progress("plan") as advance:
+            advance(0, "timing the target and each kind of draft")
+            timings, rate = latency.timed(config, ours + ready)
     hardware = elsewhere or this_machine(config.placement, config.folder)
     schedules = [Schedule(config, hardware, option.candidate, timings, rate) for option in ours]
     runs = []

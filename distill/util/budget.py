@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 MOST_PASSES = 8  # A student that sees its text more often only learns it by heart.
 ROUNDING_SHARE = 0.2  # of a budget
 
+_LEAST_MEASURING = 75  # seconds
 _MEASURING_STEPS = 4000
 _WITH_DONORS = 7000  # Translated guesses are slow to judge, and there are more drafts to measure.
 
@@ -14,7 +15,7 @@ _WITH_DONORS = 7000  # Translated guesses are slow to judge, and there are more 
 def measuring_seconds(budget: float, step: float, *, donors: bool = False) -> float:
     """Reserves time for export and eval. A slower `step` needs more, to fit enough prompts in."""
     steps = _WITH_DONORS if donors else _MEASURING_STEPS
-    return max(0.1 * budget, min(0.25 * budget, max(150, steps * step)))
+    return max(0.08 * budget, min(0.2 * budget, max(_LEAST_MEASURING, steps * step)))
 
 
 @dataclass

@@ -61,10 +61,15 @@ def _without_folders(report: Report) -> Report:
     assert report.run
     report.run.name = _file_name(report.run.name)
     report.run.plan.source = _file_name(report.run.plan.source)
-    report.best = report.best and _file_name(report.best)
-    report.tied = list(map(_file_name, report.tied))
+    short = [_file_name(draft.name) for draft in report.drafts]
+    names = {
+        draft.name: f"{name} ({number + 1})" if name in short[:number] else name
+        for number, (draft, name) in enumerate(zip(report.drafts, short, strict=True))
+    }
+    report.best = report.best and names[report.best]
+    report.leads = {names[name]: lead for name, lead in report.leads.items()}
     for draft in report.drafts:
-        draft.name = _file_name(draft.name)
+        draft.name = names[draft.name]
         for program, command in draft.commands.items():
             draft.commands[program] = shlex.join(map(_file_name, shlex.split(command)))
     return report

@@ -43,7 +43,7 @@ def _winner(report: Report, best: DraftReport, figure: str) -> str:
     own = own_drafts(report) if report.run else []
     rivals = [d for d in report.drafts if d is not best and not (d in own and best in own)]
     rivals.sort(key=lambda draft: -draft.speedup)
-    if tied := [draft for draft in rivals if draft.name in report.tied]:
+    if tied := [draft for draft in rivals if report.leads[draft.name][0] <= 1]:
         return (
             f"A tie. {best.name} gives {figure}, but its lead over {_listed(tied)} is within the "
             f"noise of {report.prompts} prompts."

@@ -13,7 +13,7 @@ import distill
 from distill.data.prompts import Prompt
 from distill.decode.cost import best_length
 from distill.decode.speculation import Speculation
-from distill.eval.figures import best_draft, draft_figures, interval, loops, ties
+from distill.eval.figures import best_draft, draft_figures, interval, leads, loops
 from distill.eval.measure import EvalConfig, measure
 from distill.eval.race import Answer, Lap, Round
 from distill.eval.report.verdict import offered, verdict
@@ -107,7 +107,7 @@ def test_a_tie_goes_by_the_same_prompts_and_not_by_the_intervals(lead, least, mo
             Round("all", 9, 0, lap(3).answer, [lap(slow / lead), lap(slow)], 0)
             for slow in rng.uniform(1, 3, 8)
         ]
-        tied.append(ties(rounds, ["ours", "theirs"], "ours") == ["theirs"])
+        tied.append(leads(rounds, ["ours", "theirs"], "ours")["theirs"][0] <= 1)
     assert least <= np.mean(tied) <= most
 
 
@@ -124,7 +124,8 @@ def test_the_verdict_leads_with_the_winner_or_the_tie(tied, opening, words):
         for name, speedup in zip("abc", (1.4, 1.5, 1.1), strict=True)
     ]
     plain = Fields(tokens_per_second=5)
-    said = verdict(Fields(plain=plain, drafts=drafts, best="b", run=None, tied=tied, prompts=8))
+    ahead = {name: [0.99 if name in tied else 1.01, 2] for name in "ac"}
+    said = verdict(Fields(plain=plain, drafts=drafts, best="b", run=None, leads=ahead, prompts=8))
     assert said.startswith(opening) and words in said
 
 
@@ -155,7 +156,7 @@ def test_llama_server_gets_the_length_that_its_own_costs_favour(draft, agreement
 def test_a_large_gain_on_few_prompts_is_not_called_a_loss(speedup, interval, words):
     draft = Fields(name="d", prompts=2, speedup=speedup, speedup_ci95=interval, tokens_per_second=9)
     plain, best = Fields(tokens_per_second=5), best_draft([draft])
-    assert words in verdict(Fields(plain=plain, drafts=[draft], best=best, run=None, tied=[]))
+    assert words in verdict(Fields(plain=plain, drafts=[draft], best=best, run=None, leads={}))
 
 
 @pytest.mark.parametrize("seconds, prompts, tokens", [(0, 4, 24), (1e4, 6, 40), (None, 6, 40)])
