@@ -3,6 +3,7 @@
 A donor is transplanted for that file, and is kept beside it in its own tokens if that is faster.
 """
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,14 +39,14 @@ def export(job: Job, state: RunState, rounding_seconds: float) -> Exported:
     config = job.config
     with scratch_folder(config.folder) as scratch:
         rounded = None
-        if job.rounds:
+        if job.plan.rounds:
             rounded = round_into(scratch / "rounded", job, state, rounding_seconds)
             release_memory()
         writer = _Writer(job, state, rounded)
-        options = quant_options(job.candidate, config.quant, free_memory())
+        options = quant_options(job.candidate, config.quant, free_memory(), bool(rounded))
         if config.loads_target:
             if job.own_tokens(state):
-                options += quant_options(job.candidate, config.quant, free_memory(), True)
+                options += [replace(option, own_vocabulary=True) for option in options]
             found = _search(job, options, writer)
         else:
             option = options[-1] if rounded and not config.quant else options[0]

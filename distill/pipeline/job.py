@@ -25,7 +25,6 @@ from distill.models.weights import Weights, model_fingerprint
 from distill.planner.candidates import candidates
 from distill.planner.config import AUTO, RunConfig
 from distill.planner.plan import make_plan
-from distill.planner.quant_options import is_rounded
 from distill.util.errors import DistillError, DoesNotFit
 from distill.util.files import digest
 from distill.util.progress import note
@@ -85,10 +84,6 @@ class Job:
             target = self.target if self.target.exists() else self.tokenizer_source
             return target, self.candidate.source.path
         return None
-
-    @property
-    def rounds(self) -> bool:
-        return is_rounded(self.candidate, self.config.quant)
 
     def cache(self, name: str = "cache", share: float = 1) -> Cache:
         fingerprint = digest(self.fingerprints.to_json(), self.eval_config.seed)

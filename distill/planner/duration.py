@@ -10,7 +10,7 @@ from distill.methods.method import Candidate
 from distill.planner.config import RunConfig
 from distill.planner.dummy_model import weights_read
 from distill.planner.hardware import Hardware
-from distill.planner.quant_options import is_rounded, quant_options
+from distill.planner.quant_options import can_round, quant_options
 from distill.util.budget import MOST_PASSES, ROUNDING_SHARE, measuring_seconds
 
 MEASURED = "measured"
@@ -22,11 +22,13 @@ _READING = 3e-9
 _WRITING = 8e-9
 _QUANTISING = 15e-9
 _K_QUANTISING = 180e-9  # which searches for its scales
+_FITTING = 150e-9  # to two grids
 _RANKING = 5e-8  # seconds for each logit of a written token, on one core
 _OF_PEAK = 0.5  # Real work gets this share of a CPU's matmul rate.
 _OF_A_GPUS_PEAK = 0.3
 _GIVEN = 1.35  # tokens of text for each that the teacher writes
 _ROUNDING_PASSES = 3  # Rounding takes as long as training on the text so many times.
+_LEAST_ROUNDED = 4000  # The shortest rounding takes as long as training on so many tokens.
 _SHARED = 0.8  # Generating and training have about this much of a budget.
 _LEAST_WRITTEN = 1000
 _LEAST_STEPS = 200
@@ -59,6 +61,13 @@ class Schedule:
         writing = self._writing(10**9)
         return max(usual, _SHARED * writing / (writing + MOST_PASSES * _GIVEN * self._training))
 
+    @property
+    def rounds(self) -> bool:
+        """A short budget has no time to fit the student to its grids."""
+        least = _LEAST_ROUNDED * self._training + _FITTING * self.candidate.shape.parameters
+        in_time = not self.config.seconds or least < ROUNDING_SHARE * self.config.seconds
+        return in_time and can_round(self.candidate, self.config.quant)
+
     def stages(self) -> dict[str, Duration]:
         config = self.config
         timed = ESTIMATED if self.hardware.described else MEASURED
@@ -71,15 +80,14 @@ class Schedule:
         prune = self._initialise(tokens)
         export = self._export()
         steps = config.measured_prompts * (3 + bool(config.sibling or config.donors)) * self._round
-        rounds = is_rounded(self.candidate, config.quant)
         if config.tokens:
-            rounding = rounds * _ROUNDING_PASSES * _GIVEN * tokens * self._training
+            rounding = self.rounds * _ROUNDING_PASSES * _GIVEN * tokens * self._training
             trained = round(self.candidate.method.passes * _GIVEN * tokens)
             train = Duration(_LOADING + trained * self._training, trained)
             measure = Duration(_LOADING + steps * self.timings.step, basis=timed)
         else:
             kept = measuring_seconds(budget, self.timings.step, donors=bool(config.donors))
-            rounding = rounds * ROUNDING_SHARE * budget
+            rounding = self.rounds * ROUNDING_SHARE * budget
             left = max(budget - kept - rounding - convert.seconds - writing - prune.seconds, 0)
             train = Duration(left, round(left / self._training), BUDGET)
             least = _LEAST_STEPS * self.timings.step
@@ -115,7 +123,9 @@ class Schedule:
 
     def _export(self) -> Duration:
         student = self.candidate.shape
-        options = quant_options(self.candidate, self.config.quant, self.hardware.memory)
+        options = quant_options(
+            self.candidate, self.config.quant, self.hardware.memory, self.rounds
+        )
         judging = 3000 / self.reading_rate * weights_read(student)
         judging /= weights_read(self.config.teacher.shape)
         timing = 100 * self.timings.step if self.config.loads_target else 0

@@ -30,8 +30,8 @@ class QuantOption:
         return f"Packing({fields}, head_tokens={self.head_tokens}{own}{rounded})"
 
 
-def is_rounded(candidate: Candidate, quant: Quant | None) -> bool:
-    """Says whether the student is fitted to its grids. Any other is rounded to the nearest."""
+def can_round(candidate: Candidate, quant: Quant | None) -> bool:
+    """Says whether the student can be fitted to its grids. Any other is rounded to the nearest."""
     shape = candidate.shape
     widths = (dims[1] for dims in shape.block_tensors().values() if len(dims) == 2)
     suits = not shape.experts and all(width % BLOCK == 0 for width in widths)
@@ -40,12 +40,11 @@ def is_rounded(candidate: Candidate, quant: Quant | None) -> bool:
 
 
 def quant_options(
-    candidate: Candidate, quant: Quant | None, memory: int | None, own_vocabulary: bool = False
+    candidate: Candidate, quant: Quant | None, memory: int | None, rounded: bool
 ) -> list[QuantOption]:
     """The most faithful comes first. A `quant` that the user chose leaves only trimming open."""
     shape = candidate.shape
     capabilities = candidate.family.capabilities
-    rounded = is_rounded(candidate, quant)
     if quant:
         whole = [QuantOption(quant, quant, rounded=rounded)]
     elif rounded:
@@ -55,7 +54,6 @@ def quant_options(
         widths = [dims[1] for dims in shape.tensors().values() if len(dims) == 2]
         if capabilities.loads and all(width % K_BLOCK == 0 for width in widths):
             whole.append(QuantOption(QUANTS["Q4_K_S"], Quant("Q4_K", GGMLQuantizationType.Q4_K)))
-    whole = [replace(option, own_vocabulary=own_vocabulary) for option in whole]
     if shape.parameters > min((memory or inf) / 16, _MOST_TRIED):  # All are loaded at once.
         return whole[:1]
     if not capabilities.trimmable or shape.vocab < 2 * _HEAD_TOKENS:

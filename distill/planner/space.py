@@ -11,7 +11,7 @@ from distill.methods.method import Candidate
 from distill.models.weights import Weights
 from distill.planner.config import RunConfig
 from distill.planner.hardware import Hardware
-from distill.planner.quant_options import is_rounded, quant_options
+from distill.planner.quant_options import can_round, quant_options
 
 _PROCESS = 0.55 * 2**30  # Python, torch and llama.cpp, with no model
 _TRANSFORMERS = 0.3 * 2**30
@@ -92,13 +92,14 @@ class Footprint:
 
     def export(self) -> Space:
         student = self.candidate.shape
-        options = quant_options(self.candidate, self.config.quant, self.hardware.memory)
+        rounds = can_round(self.candidate, self.config.quant)
+        options = quant_options(self.candidate, self.config.quant, self.hardware.memory, rounds)
         exported = len(options) * student.parameters
         disk = self._trained_folder + 16 * self._trained + 2 * student.parameters + 0.8 * exported
         space = Space(_PROCESS + 6 * student.largest_tensor, disk)
         if self.config.loads_target:
             space = self._beside_target(0.8 * exported, disk)
-        if not is_rounded(self.candidate, self.config.quant):
+        if not rounds:
             return space
         rounding = _ROUNDING_BYTES * student.parameters
         disk += 4 * student.parameters
