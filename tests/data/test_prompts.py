@@ -185,7 +185,7 @@ def test_nothing_is_dropped_silently(tmp_path, capsys, name, text, said):
         ("a.csv", b"text,Text\na,b", "line 1 has the columns: text, text"),
         ("a.csv", b"id,text\n1,a, b\n", "line 2 has 3 cells, and the columns are: id, text"),
         ("a.xlsx", b"PK\3\4\0\0", "is not text"),
-        ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "cut short or damaged"),
+        ("a.txt.gz", gzip.compress(b"a\n" * 99, mtime=0)[:-9], "cut short or damaged"),
         ("a.parquet", b"PAR1 cut", "can't be read"),
     ],
     ids=lambda value: repr(value)[:30],
