@@ -144,6 +144,8 @@ def expected_speedup(verify: list[float], draft: float, agreement: float) -> flo
     Each step falls in one kind of text and takes the best batch for it. At the fastest speedup, the
     steps' tokens just pay for their time, so iterating finds it (Dinkelbach's method).
     """
+    # A draft misses half as often where the text repeats itself, and n-grams have those steps.
+    agreement = max(agreement - _COPYING * (1 - agreement) / 2 / (1 - _COPYING), 0)
     doubt = min(agreement, 1 - agreement) * _DOUBT
     kinds = [(_COPYING, _choices(verify, 0, _COPY, _COPY, 0))]
     for first in (agreement + doubt, agreement - doubt):

@@ -14,11 +14,12 @@ from distill.llamacpp import Context
 
 ROOM = 2 * LARGEST_BATCH  # that the target needs beyond its text
 
-_SIZES = (1, 2, 3, 4, 1, 6, 8, LARGEST_BATCH)
+# llama.cpp keeps its graph while the size stays the same, as it does in plain decoding.
+_SIZES = (1, 1, 1, 2, 3, 4, 6, 8, LARGEST_BATCH)
 _LEAST_ROUNDS = 3
 _MOST_ROUNDS = 10
 _SECONDS = 4  # A target that is fast enough gets more rounds.
-_PASSES = 2  # of a drafter, between two of the target
+_PASSES = 3  # of a drafter, between two of the target
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ the common rows, and is fed vectors from the full embedding in place of tokens.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import llama_cpp
@@ -25,6 +25,7 @@ HEAD_TOKENS = "draftsmith.head_tokens"
 
 _TABLES = ("token_embd.weight", "output.weight")
 _MOST_RARE = 1024
+_KEPT_ROWS = 4096  # of the embedding, since unpacking one takes a twentieth of a pass
 
 
 class TrimmedContext(Context):
@@ -39,8 +40,9 @@ class TrimmedContext(Context):
         super().__init__(Model(copy, gpu_layers=full.gpu_layers, name=full.name), size, threads)
         self.vocab_size = full.vocab_size
         self._is_common = set(ids.tolist())
-        self._embedding = full.file.tensors[_TABLES[0]]
-        self._head = full.file.tensors.get(_TABLES[1], self._embedding)
+        table = full.file.tensors[_TABLES[0]]
+        self._embedded = lru_cache(_KEPT_ROWS)(lambda token: table.rows([token]).floats()[0])
+        self._head = full.file.tensors.get(_TABLES[1], table)
         self._rare: dict[int, int] = {}  # where each other token of the context first stands
         self._rare_rows = np.empty((_MOST_RARE, self._head.dims[1]), np.float32)
         self._vectors = VectorBatch(self._handle)
@@ -81,7 +83,7 @@ class TrimmedContext(Context):
                 self._rare[token] = position
 
     def _submit(self, rows: list[Row]) -> int:
-        vectors = self._embedding.rows([row[0] for row in rows]).floats()
+        vectors = np.array([self._embedded(row[0]) for row in rows])
         return self._vectors.process(rows, vectors, tokens=False)
 
 

@@ -6,7 +6,7 @@ from math import gcd, prod
 from pathlib import Path
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
+from gguf import GGML_QUANT_SIZES, quantize
 from gguf import GGMLQuantizationType as Type
 
 from distill.families.family import Family
@@ -15,6 +15,8 @@ from distill.families.shape import DRAFT_IDS, HeadShape, Shape
 from distill.formats.gguf_writer import LazyTensor, blank_vocabulary, write_gguf
 from distill.formats.quant import WRITABLE
 from distill.util.machine import require_disk
+
+_NOISY_ROWS = 1021  # Further rows repeat these.
 
 
 def dummy_model(family: Family, shape: Shape, usual: Type, folder: Path) -> Path:
@@ -27,8 +29,8 @@ def dummy_model(family: Family, shape: Shape, usual: Type, folder: Path) -> Path
             kind = Type.F32
         elif size[-1] % GGML_QUANT_SIZES[kind][0]:
             kind = Type.F16 if size[-1] % 32 else Type.Q5_0  # as llama.cpp falls back
-        routes = shape.experts and re.search("embed|norm|router", stored.parts[0])
-        tensors[stored.name] = (_noise if routes else _zeros)(size, kind)
+        carries = re.search("embed|norm|router", stored.parts[0])
+        tensors[stored.name] = (_noise if carries else _zeros)(size, kind)
     if isinstance(shape, HeadShape):
         ids = np.arange(shape.draft_vocab, dtype=np.int64)
         tensors[DRAFT_IDS] = LazyTensor(ids.shape, Type.I64, lambda: ids)
@@ -67,7 +69,8 @@ def _zeros(dims: tuple[int, ...], kind: Type) -> LazyTensor:
 
 
 def _noise(dims: tuple[int, ...], kind: Type) -> LazyTensor:
-    """With zeros, all tokens of a batch would share their experts, which costs far less."""
-    rng = np.random.default_rng(0)
+    """With states of zero, a batch's tokens would share their experts, and heads would not run."""
     kind = kind if kind in WRITABLE else Type.Q8_0
-    return LazyTensor.of_floats(dims, kind, lambda: rng.standard_normal(dims, np.float32))
+    count = prod(dims[:-1])
+    rows = np.random.default_rng(0).standard_normal((min(count, _NOISY_ROWS), dims[-1]), np.float32)
+    return LazyTensor(dims, kind, lambda: quantize(rows, kind)[np.arange(count) % len(rows)])

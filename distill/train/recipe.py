@@ -1,9 +1,11 @@
 """A recipe says how hard to train."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 _FAR = 2.0  # This is in nats of held-out KL.
 _WARM_UP_STEPS = 8
+_NOISE = 0.5  # This is two deviations of a change in agreement, at one position.
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,17 @@ class Recipe:
     rate: float
     far_rate: float = 0
     keeps_least_kl: bool = False  # A draft keeps the weights that agree most.
+    needs_clear_gain: bool = False  # Training that gains only noise here loses on other text.
 
-    def merit(self, agreement: float, kl: float) -> tuple[float, float]:
-        return (-kl, agreement) if self.keeps_least_kl else (agreement, -kl)
+    def kept(self, curve: Sequence[Mapping[str, float]], positions: int) -> int:
+        """Says which point's weights to keep. Each was scored on so many held-out `positions`."""
+        if self.keeps_least_kl:
+            merits = [(-point["kl"], point["agreement"]) for point in curve]
+        else:
+            merits = [(point["agreement"], -point["kl"]) for point in curve]
+        best = merits.index(max(merits))
+        gain = curve[best]["agreement"] - curve[0]["agreement"]
+        return 0 if self.needs_clear_gain and gain < _NOISE / positions**0.5 else best
 
     def is_far(self, first_kl: float) -> bool:
         return bool(self.far_rate) and first_kl > _FAR

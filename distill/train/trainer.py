@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from distill.compute import distributed
-from distill.formats.cache import Sample
+from distill.formats.cache import Role, Sample
 from distill.formats.run import CurvePoint, Trained
 from distill.train import checkpoint
 from distill.train.batches import endless, grouped
@@ -113,7 +113,7 @@ class Trainer:
         curve = list(map(CurvePoint.model_validate, state.curve))
         return Trained(
             tokens=state.tokens,
-            agreement=max(point.agreement for point in curve),
+            agreement=curve[self._kept(recipe)].agreement,
             flops_per_second=state.flops / max(state.stepping_seconds, 1e-9),
             curve=curve,
         )
@@ -173,12 +173,15 @@ class Trainer:
         curve = self._state.curve
         if not math.isfinite(loss) and curve:
             return
-        earlier = (recipe.merit(point["agreement"], point["kl"]) for point in curve)
-        if all(recipe.merit(agreement, loss) > merit for merit in earlier):
+        curve.append({"tokens": self._state.tokens, "agreement": agreement, "kl": loss})
+        if self._kept(recipe) == len(curve) - 1:
             self._best = {
                 name: p.detach().to("cpu", copy=True) for name, p in learner.trained.items()
             }
-        curve.append({"tokens": self._state.tokens, "agreement": agreement, "kl": loss})
+
+    def _kept(self, recipe: Recipe) -> int:
+        answers = sum(np.count_nonzero(own["role"] == Role.ANSWER) for own in self._held_out)
+        return recipe.kept(self._state.curve, max(answers, 1))
 
     @torch.no_grad()
     def _load(self, weights: dict[str, Tensor]) -> None:

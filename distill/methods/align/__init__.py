@@ -26,7 +26,7 @@ _NEVER_HEALED = 0.04  # A healed donor stays about this far behind a sibling.
 class Align(Method):
     name = "align"
     title = "an aligned model"
-    recipe = Recipe(2e-3)
+    recipe = Recipe(2e-3, needs_clear_gain=True)
     generate_until = 0.4
     passes = 2
     loss_at_4_bits = 0.015
