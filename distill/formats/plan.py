@@ -69,7 +69,7 @@ class Plan(RunPrediction):
     machine: PlannedMachine
     candidates: list[RunPrediction | Prediction]
     why: list[str]
-    rounds: bool = False  # The student is fitted to its grids.
+    rounded: bool = False  # The student is fitted to its grids.
     auditioned: list[str] = []  # noqa: RUF012
 
     @property

@@ -68,7 +68,7 @@ class HeadMethod(HeadKind, Method):
     family: Family
     generate_until = 0.6
     loss_at_4_bits = 0.005
-    rounds = False
+    rounded = False
 
     @abstractmethod
     def shape(self, teacher: Shape) -> HeadShape: ...

@@ -115,7 +115,7 @@ class Method(ABC):
     passes: int  # A run that is sized by tokens trains on its text this many times.
     loss_at_4_bits: float  # Agreement falls by about this much.
     falls_back = True  # If it is named and has an obstacle, the choice goes on as for `auto`.
-    rounds = True  # Its draft is a language model, which can be fitted to 4-bit grids.
+    rounded = True  # Its draft is a language model, which can be fitted to 4-bit grids.
     family: Family | None = None  # A draft that has none of its own keeps its source's.
 
     def title_of(self, stage: str) -> str:

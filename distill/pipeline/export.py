@@ -39,7 +39,7 @@ def export(job: Job, state: RunState, rounding_seconds: float) -> Exported:
     config = job.config
     with scratch_folder(config.folder) as scratch:
         rounded = None
-        if job.plan.rounds:
+        if job.plan.rounded:
             rounded = round_into(scratch / "rounded", job, state, rounding_seconds)
             release_memory()
         writer = _Writer(job, state, rounded)

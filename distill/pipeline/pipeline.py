@@ -56,7 +56,7 @@ class Pipeline:
             case "prune":
                 return initialise(job)
             case "train":
-                kept = self._measuring_seconds + job.plan.rounds * ROUNDING_SHARE * self._budget
+                kept = self._measuring_seconds + job.plan.rounded * ROUNDING_SHARE * self._budget
                 return train(job, self._run, lambda: self._seconds_until(1) - kept)
             case "export":
                 return export(

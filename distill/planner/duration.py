@@ -62,7 +62,7 @@ class Schedule:
         return max(usual, _SHARED * writing / (writing + MOST_PASSES * _GIVEN * self._training))
 
     @property
-    def rounds(self) -> bool:
+    def rounded(self) -> bool:
         """A short budget has no time to fit the student to its grids."""
         least = _LEAST_ROUNDED * self._training + _FITTING * self.candidate.shape.parameters
         in_time = not self.config.seconds or least < ROUNDING_SHARE * self.config.seconds
@@ -81,13 +81,13 @@ class Schedule:
         export = self._export()
         steps = config.measured_prompts * (3 + bool(config.sibling or config.donors)) * self._round
         if config.tokens:
-            rounding = self.rounds * _ROUNDING_PASSES * _GIVEN * tokens * self._training
+            rounding = self.rounded * _ROUNDING_PASSES * _GIVEN * tokens * self._training
             trained = round(self.candidate.method.passes * _GIVEN * tokens)
             train = Duration(_LOADING + trained * self._training, trained)
             measure = Duration(_LOADING + steps * self.timings.step, basis=timed)
         else:
             kept = measuring_seconds(budget, self.timings.step, donors=bool(config.donors))
-            rounding = self.rounds * ROUNDING_SHARE * budget
+            rounding = self.rounded * ROUNDING_SHARE * budget
             left = max(budget - kept - rounding - convert.seconds - writing - prune.seconds, 0)
             train = Duration(left, round(left / self._training), BUDGET)
             least = _LEAST_STEPS * self.timings.step
@@ -124,7 +124,7 @@ class Schedule:
     def _export(self) -> Duration:
         student = self.candidate.shape
         options = quant_options(
-            self.candidate, self.config.quant, self.hardware.memory, self.rounds
+            self.candidate, self.config.quant, self.hardware.memory, self.rounded
         )
         judging = 3000 / self.reading_rate * weights_read(student)
         judging /= weights_read(self.config.teacher.shape)

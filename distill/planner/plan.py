@@ -108,7 +108,7 @@ def make_plan(
         candidates=rows,
         why=[*notes, *_why(best, rows, lookup), *caveats, *_too_short(config.seconds, best)],
         auditioned=list(heard),
-        rounds=schedules[winner].rounds,
+        rounded=schedules[winner].rounded,
     )
 
 

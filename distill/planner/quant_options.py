@@ -36,7 +36,7 @@ def can_round(candidate: Candidate, quant: Quant | None) -> bool:
     widths = (dims[1] for dims in shape.block_tensors().values() if len(dims) == 2)
     suits = not shape.experts and all(width % BLOCK == 0 for width in widths)
     small = shape.parameters <= _MOST_ROUNDED
-    return candidate.method.rounds and quant in (None, Q4_0) and suits and small
+    return candidate.method.rounded and quant in (None, Q4_0) and suits and small
 
 
 def quant_options(

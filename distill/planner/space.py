@@ -92,14 +92,14 @@ class Footprint:
 
     def export(self) -> Space:
         student = self.candidate.shape
-        rounds = can_round(self.candidate, self.config.quant)
-        options = quant_options(self.candidate, self.config.quant, self.hardware.memory, rounds)
+        rounded = can_round(self.candidate, self.config.quant)
+        options = quant_options(self.candidate, self.config.quant, self.hardware.memory, rounded)
         exported = len(options) * student.parameters
         disk = self._trained_folder + 16 * self._trained + 2 * student.parameters + 0.8 * exported
         space = Space(_PROCESS + 6 * student.largest_tensor, disk)
         if self.config.loads_target:
             space = self._beside_target(0.8 * exported, disk)
-        if not rounds:
+        if not rounded:
             return space
         rounding = _ROUNDING_BYTES * student.parameters
         disk += 4 * student.parameters
