@@ -8,9 +8,22 @@ from functools import partial
 import pytest
 
 import distill
-from benchmarks import deep_cuts, donors, falcon, fidelity, loading, passes, pruning, race, unseen
+from benchmarks import (
+    deep_cuts,
+    donors,
+    falcon,
+    fidelity,
+    loading,
+    passes,
+    pruning,
+    race,
+    stock_draft,
+    traffic,
+    unseen,
+)
 from benchmarks.servers import ask, serving
 from benchmarks.watch import watched
+from distill.formats.recording import Recording
 from distill.llamacpp import kernel
 from distill.models.weights import Weights
 from tests import tiny
@@ -48,6 +61,33 @@ def test_a_run_is_held_to_its_plan(figures, gguf_of, folder_of, few_prompts, tmp
     found = figures(donors.main, few_prompts, gguf_of(), tmp_path / "run")
     assert found["the plan"]["agreement"] > 0.3 > 0.2 > found["the run"]["agreement"]
     assert not found["targets"]["the plan's agreement"]
+
+
+def test_a_run_races_the_best_stock_draft(
+    figures, gguf_of, folder_of, few_prompts, tmp_path, monkeypatch
+):
+    stock = folder_of(num_hidden_layers=1)
+    distill.run(gguf_of(), student=stock, tokens="1k", quant="Q8_0", until="export", out=tmp_path)
+    monkeypatch.setattr(stock_draft, "QUANTS", ("Q8_0", "Q4_0"))
+    monkeypatch.setattr(stock_draft, "TEMPERATURES", (0.0,))
+    words = ["stock_draft", few_prompts, gguf_of(), tmp_path, 1000, "--stock", stock]
+    monkeypatch.setattr(sys, "argv", list(map(str, words)))
+    found = figures(stock_draft.main)
+    row = found["at 0.0"]
+    assert found["heats"][found["stock"]] == max(found["heats"].values())
+    speeds = [row[name]["tokens_per_second"] for name in ("ours", "stock")]
+    assert row["ratio"] == pytest.approx(speeds[0] / speeds[1])
+    assert found["targets"] == {"1000.0x at 0.0": False}
+
+
+def test_traffic_is_recorded_by_one_of_three_servers(gguf_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(traffic, "MAX_TOKENS", 8)
+    prompts = traffic.requests()
+    assert len(set(map(str, prompts))) == len(prompts) > 130
+    found = traffic.served(gguf_of(), gguf_of(), tmp_path / "recording", prompts[:3])
+    assert found["recording"]["ratio"] > 0 and found["history"]["ratio"] > 0
+    recorded = [exchange.messages for exchange in Recording(tmp_path / "recording").newest_first()]
+    assert list(dict.fromkeys(map(str, recorded))) == list(map(str, prompts[2::-1]))
 
 
 def test_an_answer_that_ends_at_once_counts_no_tokens(gguf_of):

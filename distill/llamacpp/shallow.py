@@ -21,7 +21,7 @@ from distill.formats.gguf_writer import write_gguf
 from distill.llamacpp.architectures import ROPELESS_EVERY
 from distill.llamacpp.bypass import Bypass
 from distill.llamacpp.model import Model
-from distill.llamacpp.skipping import kept_parts, lazy_tensors
+from distill.llamacpp.skipping import kept_layers, kept_parts, lazy_tensors
 from distill.util.errors import DistillError
 
 _PERIODS = ("interleave_moe_layer_step", "moe_every_n_layers", "rescale_every_n_layers")
@@ -38,7 +38,7 @@ def write_without(model: Model, dropped: Collection[int], path: Path) -> None:
     """Every tensor that stays is copied byte for byte."""
     file = model.file
     metadata, tensors = kept_parts(file, dropped)
-    kept = [layer for layer in range(file.setting("block_count")) if layer not in dropped]
+    kept = kept_layers(file.setting("block_count"), dropped)
 
     def restate(key: str, flags: list[bool]) -> None:
         """A pattern that still holds is left as it was, for the sake of older llama.cpps."""
@@ -85,7 +85,7 @@ def _compare(whole: Path, dropped: list[int], cut: Path) -> str | None:
         logits = Bypass(student, threads).logits(tokens)
     except DistillError as error:
         return str(error).replace(str(cut), "the result").partition(". Use ")[0]
-    kept = [layer for layer in range(teacher.file.depth) if layer not in dropped]
+    kept = kept_layers(teacher.file.depth, dropped)
     if any((old in teacher.windowed) != (new in student.windowed) for new, old in enumerate(kept)):
         return "llama.cpp would give other layers the sliding window"
     allowed = np.isfinite(wanted)  # A suppressed token's logit is not.

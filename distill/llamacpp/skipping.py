@@ -58,9 +58,13 @@ def without_layers(file: GGUFFile, skipped: Sequence[int], gpu_layers: int, copy
     return Model(copy, gpu_layers=gpu_layers)
 
 
+def kept_layers(depth: int, dropped: Collection[int]) -> list[int]:
+    return [layer for layer in range(depth) if layer not in dropped]
+
+
 def kept_parts(file: GGUFFile, skipped: Collection[int]) -> tuple[Metadata, dict[str, Tensor]]:
     count = f"{file.architecture}.block_count"
-    kept = [layer for layer in range(file.get(count)) if layer not in skipped]
+    kept = kept_layers(file.get(count), skipped)
     metadata = file.metadata | {count: GGUFValue(len(kept), file.metadata[count].type)}
     for key, field in file.metadata.items():
         is_list = key.startswith(file.architecture) and isinstance(field.value, list)

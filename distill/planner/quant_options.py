@@ -61,4 +61,4 @@ def quant_options(
     # A trimmed head is small, so its type matters little for speed.
     trimmable = [option for option in whole if quant or option.head == Q8_0]
     trimmed = [replace(option, head_tokens=_HEAD_TOKENS) for option in trimmable]
-    return (whole[:1] if rounded else whole) + trimmed
+    return whole[:1] + trimmed[-1:] if rounded else whole + trimmed

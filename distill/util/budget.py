@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 MOST_PASSES = 8  # A student that sees its text more often only learns it by heart.
 ROUNDING_SHARE = 0.2  # of a budget
 
-_LEAST_MEASURING = 75  # seconds
+_LEAST_MEASURING = 85  # seconds
 _MEASURING_STEPS = 4000
 _WITH_DONORS = 7000  # Translated guesses are slow to judge, and there are more drafts to measure.
 

@@ -65,7 +65,8 @@ def improvements(report: Report) -> list[str]:
     own = own_drafts(report)[-1]
     curve = run.stages.train.curve
     ways = []
-    if run.stages.train.agreement - curve[len(curve) // 2].agreement > _STILL_RISING:
+    halfway = max(point.agreement for point in curve[: len(curve) // 2 + 1])
+    if run.stages.train.agreement - halfway > _STILL_RISING:
         ways.append(
             "Its agreement was still rising. Repeat the command with twice the --budget or "
             "--tokens, and it goes on from here."

@@ -109,7 +109,10 @@ def test_a_reduced_dummy_model_of_every_family_runs(folder_of, tmp_path, kind):
     shape = reduced(weights.shape, 150_000)
     assert shape.parameters < weights.shape.parameters / 2
     model = Model(dummy_model(weights.family, shape, QUANTS["Q4_K_M"].type, tmp_path))
-    assert Context(model, 8, 1).feed([1, 2]).shape == (1, tiny.VOCAB)
+    context = Context(model, 8, 1)
+    context.states.watch(last := [context.states.final])
+    assert context.feed([1, 2], 2).shape == (2, tiny.VOCAB)
+    assert context.states.at(last, 0, 2).any(1).all()  # Medusa heads would skip their work.
 
 
 @given(st.floats(0, 0.5), st.floats(0, 1), st.floats(0.05, 0.9))

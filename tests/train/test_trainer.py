@@ -60,3 +60,10 @@ def test_training_that_goes_wrong_ends_with_its_best_weights(tmp_path, late_rate
     assert last.agreement < 0.1 if late_rate < 0 else result.tokens < 9000
     kl = kl_loss(*next(learner.predictions(held_out))).mean().item()
     assert kl == pytest.approx(best.kl)
+
+
+@pytest.mark.parametrize(("positions", "kept"), [(100, 0), (10_000, 2)])
+def test_a_gain_within_the_noise_keeps_the_start(positions, kept):
+    curve = [{"agreement": agreement, "kl": 1} for agreement in (0.8, 0.79, 0.82, 0.81)]
+    assert Recipe(1, needs_clear_gain=True).kept(curve, positions) == kept
+    assert Recipe(1).kept(curve, positions) == 2

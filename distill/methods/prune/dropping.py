@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from distill.families.shape import Shape
+from distill.llamacpp.skipping import kept_layers
 from distill.util.errors import DistillError
 
 Dropped = frozenset[int]
@@ -56,10 +57,6 @@ def require_kinds_kept(teacher: Shape, dropped: Dropped) -> None:
             f"without {show_layers(dropped)}, layer {moved[0]} would run as another kind of layer, "
             f"since its number decides that. Drop {teacher.period} adjacent layers at a time."
         )
-
-
-def kept_layers(depth: int, dropped: Dropped) -> list[int]:
-    return [layer for layer in range(depth) if layer not in dropped]
 
 
 def gaps(dropped: Dropped) -> list[range]:

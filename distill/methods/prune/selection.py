@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from distill.families.shape import Shape
-from distill.methods.prune.dropping import Dropped, kept_layers, spans
+from distill.llamacpp.skipping import kept_layers
+from distill.methods.prune.dropping import Dropped, spans
 from distill.methods.prune.importance import Importance
 
 

@@ -94,7 +94,7 @@ class _Stages:
         repaired = made.student is not made.plain
         models = {"plain": made.plain, "repaired": written} if repaired else {"plain": written}
         with progress("score") as advance:
-            advance(0, f"{counted(self._texts.reporting)} tokens")
+            advance(0, f"{counted(self._reporting)} tokens")
             students = [Shortened(teacher), *models.values()]
             scores = Judge(teacher, self._device).scores(students, self._reporting)
         merged = isinstance(made.student, Refitted)
