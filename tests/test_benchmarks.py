@@ -66,11 +66,11 @@ def test_a_run_is_held_to_its_plan(figures, gguf_of, folder_of, few_prompts, tmp
 def test_a_run_races_the_best_stock_draft(
     figures, gguf_of, folder_of, few_prompts, tmp_path, monkeypatch
 ):
-    stock = folder_of(num_hidden_layers=1)
-    distill.run(gguf_of(), student=stock, tokens="1k", quant="Q8_0", until="export", out=tmp_path)
+    stock, run = folder_of(num_hidden_layers=1), tmp_path / "run"
+    distill.run(gguf_of(), student=stock, tokens="1k", quant="Q8_0", until="export", out=run)
     monkeypatch.setattr(stock_draft, "QUANTS", ("Q8_0", "Q4_0"))
     monkeypatch.setattr(stock_draft, "TEMPERATURES", (0.0,))
-    words = ["stock_draft", few_prompts, gguf_of(), tmp_path, 1000, "--stock", stock]
+    words = ["stock_draft", few_prompts, gguf_of(), run, 1000, "--stock", stock]
     monkeypatch.setattr(sys, "argv", list(map(str, words)))
     found = figures(stock_draft.main)
     row = found["at 0.0"]
