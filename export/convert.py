@@ -56,12 +56,14 @@ def convert(
     f16_layers: int = 0,
     head_tokens: Sequence[int] = (),
     types: Mapping[str, Quant] | None = None,
+    advise: bool = True,
 ) -> None:
     """Writes `model` to `out`. Without `quant`, a GGUF keeps its types and a folder becomes F16.
 
     Only a draft head needs its `family` given. `head` is the type of the output matrix, which our
     decoder computes only for `head_tokens`, if there are any. A folder's matrices may each have
-    their own of `types`, and any other is then Q8_0.
+    their own of `types`, and any other is then Q8_0. With `advise`, it says how to heal a
+    transplant.
     """
     floats = Type.F32 if types is not None or (quant and quant.type == Type.F32) else Type.F16
     if model.is_file():
@@ -70,7 +72,7 @@ def convert(
         keys = match if takes_targets_tokenizer(model) else None
         contents = _from_folder(Weights(model, head=family), floats, name or model.name, keys)
     if match:
-        contents = _matched(contents, match)
+        contents = _matched(contents, match, advise)
     metadata = contents.metadata | {MADE_BY: GGUFValue(FORMAT, GGUFValueType.UINT32)}
     if head_tokens:
         _require_trimmable(model, contents.architecture)
@@ -166,7 +168,7 @@ def _from_gguf(path: Path) -> _Contents:
     return _Contents(file.architecture, file.metadata, tensors)
 
 
-def _matched(contents: _Contents, keys: Metadata) -> _Contents:
+def _matched(contents: _Contents, keys: Metadata, advise: bool) -> _Contents:
     own = {key: value for key, value in contents.metadata.items() if key.startswith("tokenizer.")}
     tensors = dict(contents.tensors)
     metadata = dict(contents.metadata)
@@ -177,6 +179,7 @@ def _matched(contents: _Contents, keys: Metadata) -> _Contents:
             metadata.pop(HEAD_TOKENS, None)
         if transplant.builds:
             metadata[TRANSPLANTED] = GGUFValue(True, GGUFValueType.BOOL)
+        if transplant.builds and advise:
             note(
                 f"{np.mean(transplant.rows < 0):.0%} of the tokens were built from pieces. "
                 "Training heals them: distill run --teacher TARGET --student DRAFT"

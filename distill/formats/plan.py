@@ -70,6 +70,7 @@ class Plan(RunPrediction):
     candidates: list[RunPrediction | Prediction]
     why: list[str]
     rounded: bool = False  # The student is fitted to its grids.
+    rounding_share: float = 0  # of a budget
     auditioned: list[str] = []  # noqa: RUF012
 
     @property

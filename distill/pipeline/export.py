@@ -88,6 +88,7 @@ class _Writer:
             f16_layers=self._f16_layers,
             head_tokens=tokens,
             types=rounded.types if rounded else None,
+            advise=False,
         )
 
     @cached_property

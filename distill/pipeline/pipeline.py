@@ -12,7 +12,7 @@ from distill.pipeline.generate import convert_target, generate, mend_cache
 from distill.pipeline.initialise import initialise
 from distill.pipeline.job import Job
 from distill.pipeline.train import round_start, train
-from distill.util.budget import ROUNDING_SHARE, Allowance, measuring_seconds
+from distill.util.budget import Allowance, measuring_seconds
 from distill.util.errors import DistillError
 from distill.util.machine import release_memory
 from distill.util.progress import note
@@ -56,7 +56,7 @@ class Pipeline:
             case "prune":
                 return initialise(job)
             case "train":
-                kept = self._measuring_seconds + job.plan.rounded * ROUNDING_SHARE * self._budget
+                kept = self._measuring_seconds + job.plan.rounding_share * self._budget
                 return train(job, self._run, lambda: self._seconds_until(1) - kept)
             case "export":
                 return export(

@@ -21,7 +21,7 @@ from distill.util.budget import Allowance
 from distill.util.timed_choices import remembered
 
 _FITTED = 2000, 24_000  # tokens
-_FITTING_SHARE = 0.4  # of the time
+_FITTING_SHARE = 0.75  # of the time
 _FITTING_FLOPS = 6  # for each weight and token
 _AGREEMENT_PER_KL = 0.2  # SmolLM2-135M loses this much with the 1.7B.
 _PRICES = [2.0**power for power in range(-40, -10)]

@@ -11,7 +11,7 @@ from distill.planner.config import RunConfig
 from distill.planner.dummy_model import weights_read
 from distill.planner.hardware import Hardware
 from distill.planner.quant_options import can_round, quant_options
-from distill.util.budget import MOST_PASSES, ROUNDING_SHARE, measuring_seconds
+from distill.util.budget import MOST_PASSES, measuring_seconds
 
 MEASURED = "measured"
 ESTIMATED = "estimated"
@@ -29,6 +29,7 @@ _OF_A_GPUS_PEAK = 0.3
 _GIVEN = 1.35  # tokens of text for each that the teacher writes
 _ROUNDING_PASSES = 3  # Rounding takes as long as training on the text so many times.
 _LEAST_ROUNDED = 4000  # The shortest rounding takes as long as training on so many tokens.
+_MOST_ROUNDING = 0.25  # of a budget
 _SHARED = 0.8  # Generating and training have about this much of a budget.
 _LEAST_WRITTEN = 1000
 _LEAST_STEPS = 200
@@ -64,9 +65,18 @@ class Schedule:
     @property
     def rounded(self) -> bool:
         """A short budget has no time to fit the student to its grids."""
-        least = _LEAST_ROUNDED * self._training + _FITTING * self.candidate.shape.parameters
-        in_time = not self.config.seconds or least < ROUNDING_SHARE * self.config.seconds
+        budget = self.config.seconds
+        in_time = not budget or self._least_rounding < _MOST_ROUNDING * budget
         return in_time and can_round(self.candidate, self.config.quant)
+
+    @property
+    def rounding_share(self) -> float:
+        """Tuning on the grids gains little, so it gets only time that training has no use for."""
+        if not (self.rounded and (budget := self.config.seconds)):
+            return 0
+        if self.candidate.method.recipe.needs_clear_gain:
+            return _MOST_ROUNDING
+        return min(1.5 * self._least_rounding / budget, _MOST_ROUNDING)
 
     def stages(self) -> dict[str, Duration]:
         config = self.config
@@ -87,7 +97,7 @@ class Schedule:
             measure = Duration(_LOADING + steps * self.timings.step, basis=timed)
         else:
             kept = measuring_seconds(budget, self.timings.step, donors=bool(config.donors))
-            rounding = self.rounded * ROUNDING_SHARE * budget
+            rounding = self.rounding_share * budget
             left = max(budget - kept - rounding - convert.seconds - writing - prune.seconds, 0)
             train = Duration(left, round(left / self._training), BUDGET)
             least = _LEAST_STEPS * self.timings.step
@@ -135,6 +145,10 @@ class Schedule:
         quantising = _K_QUANTISING if quant.is_k_quant else _QUANTISING
         each = _READING + _WRITING + quantising / self.hardware.threads
         return 2 + each * shape.parameters
+
+    @property
+    def _least_rounding(self) -> float:
+        return _LEAST_ROUNDED * self._training + _FITTING * self.candidate.shape.parameters
 
     @property
     def _round(self) -> float:

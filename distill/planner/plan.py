@@ -109,6 +109,7 @@ def make_plan(
         why=[*notes, *_why(best, rows, lookup), *caveats, *_too_short(config.seconds, best)],
         auditioned=list(heard),
         rounded=schedules[winner].rounded,
+        rounding_share=schedules[winner].rounding_share,
     )
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 MOST_PASSES = 8  # A student that sees its text more often only learns it by heart.
-ROUNDING_SHARE = 0.2  # of a budget
 
 _LEAST_MEASURING = 85  # seconds
 _MEASURING_STEPS = 4000

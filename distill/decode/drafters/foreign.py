@@ -1,6 +1,6 @@
 """Drafts with a model that has another vocabulary than the target's."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from distill.decode.sampling import Guess, Sampler
 from distill.llamacpp.token_bytes import TokenBytes
 
 _LIKELIEST = 24  # of the draft's tokens, that are translated for one guess
+_NEGLIGIBLE = 12  # nats below the likeliest
+_RECENT = 8  # guesses
 
 
 class ForeignDrafter:
@@ -25,6 +27,7 @@ class ForeignDrafter:
         self._vocab = len(target.pieces)
         self._translation = Translation(target, draft)
         self._settled = 0
+        self._recent: deque[tuple[list[int], np.ndarray]] = deque(maxlen=_RECENT)
 
     def align(self, context: list[int], settled: int) -> None:
         self._settled = min(self._settled, settled)
@@ -74,10 +77,22 @@ class ForeignDrafter:
         if not own:
             return votes
         longer = self._draft.extensions(own[-1])[: None if len(own) > 1 else 0]
-        rows = self._model.logits(own, 1 + bool(len(longer)))
-        if len(longer) and np.isfinite(exact := rows[0, own[-1]]):
-            cast(longer, rows[0, longer] - exact, len(self._draft.pieces[own[-1]]))
-        if np.isfinite(most := rows[-1].max()):
-            after = rows[-1] - most
-            cast(np.arange(len(after)), after - np.log(np.exp(after).sum()), 0)
+        before, after = self._rows(own, both=bool(len(longer)))
+        if len(longer) and np.isfinite(exact := before[own[-1]]):
+            cast(longer, before[longer] - exact, len(self._draft.pieces[own[-1]]))
+        if np.isfinite(most := after.max()):
+            likely = np.flatnonzero(after >= most - _NEGLIGIBLE)
+            shifted = after[likely] - most
+            cast(likely, shifted - np.log(np.exp(shifted).sum()), 0)
         return {token: weight for token, weight in votes.items() if weight > 0}
+
+    def _rows(self, own: list[int], *, both: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Gives the logits before the last token, if `both` are wanted, and after it.
+
+        An earlier guess has often left the first, which saves reading a token again.
+        """
+        start = own[:-1]
+        before = next((row for tokens, row in self._recent if tokens == start), None)
+        rows = self._model.logits(own, 2 if both and before is None else 1)
+        self._recent.appendleft((list(own), rows[-1].copy()))
+        return rows[0] if before is None else before, rows[-1]

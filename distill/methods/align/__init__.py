@@ -59,7 +59,7 @@ class Heal(Align):
     """A model whose vocabulary was transplanted starts further off, and trains every layer."""
 
     recipe = Recipe(2e-3, far_rate=8e-3)
-    generate_until = 0.5
+    generate_until = 0.45
 
     def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
         return min(0.48 + 0.02 * text, 0.7)
