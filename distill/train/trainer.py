@@ -181,7 +181,7 @@ class Trainer:
 
     def _kept(self, recipe: Recipe) -> int:
         answers = sum(np.count_nonzero(own["role"] == Role.ANSWER) for own in self._held_out)
-        return recipe.kept(self._state.curve, max(answers, 1))
+        return recipe.kept(self._state.curve, max(int(answers), 1))
 
     @torch.no_grad()
     def _load(self, weights: dict[str, Tensor]) -> None:
