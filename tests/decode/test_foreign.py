@@ -72,6 +72,19 @@ def test_guesses_cross_token_boundaries(real, pretrained, text, following):
     assert context == expected
 
 
+def test_a_guess_is_the_same_whatever_was_guessed_before(gguf_of):
+    target = Context(model := Model(gguf_of()), 128, 1)
+    draft = Model(gguf_of(foreign=True))
+    used = drafter_for(target, draft, 128, 1)
+    text, rng = model.tokenize(tiny.TEXT)[:40], np.random.default_rng(0)
+    for length in 20 + rng.integers(-1, 3, 24).cumsum():
+        context = [*text[:length], *rng.integers(300, 500, rng.integers(2)).tolist()]
+        used.align(context, 0)
+        drafters = used, drafter_for(target, draft, 128, 1)
+        warm, fresh = (own.distributions(context, 1, Sampler(1, 0)) for own in drafters)
+        assert np.allclose(warm, fresh, atol=1e-3)
+
+
 def test_shared_tokens_are_copied_and_the_rest_built_from_pieces(small):
     (target, draft), table = small, np.eye(512, dtype=np.float32)
     transplant = Transplant(target.model, draft.model)
