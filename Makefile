@@ -1,9 +1,12 @@
 PYTHON ?= python3
-BIN := .venv/bin
-INSTALLED := .venv/installed
-UPSTREAM := .venv/llama.cpp
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/installed
+UPSTREAM := $(VENV)/llama.cpp
+LOOPBACK := $(VENV)/rpc/loopback.so
+LLAMA_SERVER ?= $(VENV)/peer/bin/llama-server
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-offload gpu-check check-here lint
 
 install: $(INSTALLED)
 
@@ -17,7 +20,7 @@ AMX_FLAGS = $(shell grep -qs amx_int8 /proc/cpuinfo \
 # torch goes first and pinned, so that nothing else pulls in another build of it. pip's cache is
 # left out, since it would mix up wheels that were built with these flags and without.
 $(INSTALLED): pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
 	@echo "Installing. llama-cpp-python compiles for a few minutes."
 	CMAKE_ARGS="$(CORE_ONLY) $(CMAKE_ARGS)" CXXFLAGS="$(CXXFLAGS) $(AMX_FLAGS)" \
@@ -38,6 +41,32 @@ $(UPSTREAM): $(INSTALLED)
 
 test: $(INSTALLED) $(UPSTREAM)
 	LLAMA_CPP_SOURCE=$(UPSTREAM) $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+$(LOOPBACK): tests/offload/loopback.c tests/offload/build | $(UPSTREAM)
+	tests/offload/build $(BIN)/python $(UPSTREAM) $(@D)
+
+# Tests ask for a GPU, and llama.cpp's RPC back end makes the CPU look like two.
+test-offload: $(INSTALLED) $(UPSTREAM) $(LOOPBACK)
+	GGML_BACKEND_PATH=$(abspath $(LOOPBACK)) LLAMA_CPP_SOURCE=$(UPSTREAM) $(BIN)/pytest tests/offload
+
+$(VENV)/peer/bin/llama-server: | $(UPSTREAM)
+	$(BIN)/pip install --quiet cmake
+	$(BIN)/cmake -S $(UPSTREAM) -B $(VENV)/peer -DCMAKE_BUILD_TYPE=Release $(CMAKE_ARGS) \
+		-DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_UI=OFF
+	$(BIN)/cmake --build $(VENV)/peer --target llama-server --parallel $$(getconf _NPROCESSORS_ONLN)
+
+# GPU is one of llama.cpp's back ends, such as CUDA, METAL, HIP or VULKAN. RPC needs no card.
+GPU ?= $(if $(filter Darwin,$(shell uname)),METAL,CUDA)
+ifeq ($(GPU),RPC)
+gpu-check: $(LOOPBACK)
+	GGML_BACKEND_PATH=$(abspath $(LOOPBACK)) $(MAKE) check-here
+else
+gpu-check:
+	$(MAKE) check-here VENV=.venv-$(GPU) CMAKE_ARGS="-DGGML_$(GPU)=on $(CMAKE_ARGS)"
+endif
+
+check-here: $(INSTALLED) $(UPSTREAM) $(LLAMA_SERVER)
+	LLAMA_CPP_SOURCE=$(UPSTREAM) $(BIN)/python -m benchmarks.gpu_check $(LLAMA_SERVER) $(OPTIONS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

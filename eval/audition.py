@@ -12,7 +12,6 @@ from time import monotonic
 
 import numpy as np
 
-from distill.decode.cost import expected_speedup
 from distill.decode.drafters import Drafter
 from distill.decode.sampling import Sampler
 from distill.decode.timing import ROOM, Timings, time_steps
@@ -33,6 +32,7 @@ _FEWEST_PROMPTS = 4
 _SECONDS = 60  # A slow target answers fewer prompts, and more briefly.
 _ROWS = 64  # So many vocabulary-sized distributions are held at once.
 _TIMED_TEXT = 192  # tokens
+_USUAL_DRAFT = 1 << 29  # bytes
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def audition(
     target: Path, drafts: Sequence[str], placement: Placement, thinking: bool | None
 ) -> tuple[dict[str, Result], float]:
     """Gives each draft's result, and lookup's speed-up. One that can't be loaded is left out."""
-    model = Model(target, gpu_layers=placement.gpu_layers, mtp=MTP in drafts)
+    model = placement.load(target, drafts=len(drafts) * _USUAL_DRAFT, mtp=MTP in drafts)
     samples = answers(model, placement.threads, thinking)
     context = context_for(model, samples, placement.threads)
     files: dict[str, GGUFFile] = {}
@@ -63,12 +63,12 @@ def audition(
             note(f"{name} is left out: {error}")
     agreements, timings = score(context, drafters, samples)
     results = {
-        name: Result(file, agreement, cost, expected_speedup(timings.verify, cost, agreement))
+        name: Result(file, agreement, cost, timings.speedup(cost, agreement))
         for (name, file), agreement, cost in zip(
             files.items(), agreements, timings.drafts, strict=True
         )
     }
-    return results, expected_speedup(timings.verify, 0, 0)
+    return results, timings.speedup(0, 0)
 
 
 def audition_prompts() -> list[str]:

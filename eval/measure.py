@@ -17,7 +17,16 @@ from distill.formats.record import Json
 from distill.formats.report import FORMAT, DraftReport, MeasuredMachine, Report
 from distill.llamacpp import Context, Model, Placement, kernel, open_context
 from distill.llamacpp.template import Template
-from distill.methods.drafting import MTP, SELF, Drafting, Source, kind_of, load_for, spec_type
+from distill.methods.drafting import (
+    MTP,
+    SELF,
+    Drafting,
+    Source,
+    draft_bytes,
+    kind_of,
+    load_for,
+    spec_type,
+)
 from distill.methods.head import Draft
 from distill.methods.mtp import OwnHead
 from distill.util import machine
@@ -67,7 +76,8 @@ def measure(
 ) -> Report:
     """`drafts` are by name. To fit `seconds`, it measures less."""
     began = time.monotonic()
-    model = Model(target[1], gpu_layers=placement.gpu_layers, mtp=MTP in drafts.values())
+    beside = draft_bytes(target[1], drafts.values())
+    model = placement.load(target[1], config.context, beside, mtp=MTP in drafts.values())
     model.require_causal()
     template = Template(model, config.thinking)
     limit = min(config.context, model.trained_context)
@@ -119,7 +129,9 @@ def measure(
             cost=timings.drafts[index],
             weight_bytes=_own_bytes(models[name]),
             break_even=break_even(timings.verify, timings.drafts[index], config.draft_max),
-            commands=commands(target[1], source, kinds[name], config.draft_max, length, modes),
+            commands=commands(
+                target[1], source, kinds[name], config.draft_max, length, modes, placement.wanted
+            ),
         )
         results.append(result)
     thinking = template.thinks if config.thinking is None else config.thinking
@@ -135,7 +147,7 @@ def measure(
         machine=MeasuredMachine(
             cpu=machine.describe(),
             threads=threads,
-            kernel=kernel.in_use(),
+            kernel=None if model.gpu_layers else kernel.in_use(),
             gpu_layers=model.gpu_layers,
             verify=timings.verify,
             ceiling=ceiling(timings.verify),

@@ -4,8 +4,9 @@ from time import perf_counter
 
 import numpy as np
 
+from distill.decode.timing import warm_up
 from distill.llamacpp import Context, Model
-from distill.llamacpp.trimmed import HEAD_TOKENS
+from distill.llamacpp.trimmed import is_trimmed
 from distill.methods.head import Draft
 
 LONGEST = 7
@@ -16,14 +17,16 @@ _REREADS = 1.5  # llama-server also runs a head over every batch that it verifie
 
 def batch_seconds(model: Model, threads: int, largest: int) -> list[float]:
     """Times each number of tokens from 1, on llama.cpp's own kernels."""
-    if model.store or HEAD_TOKENS in model.file.metadata:  # llama-server runs all of a head
-        model = Model(model.file.parts[0], gpu_layers=model.gpu_layers, own_kernel=False)
+    if model.store or is_trimmed(model.file, model.gpu_layers):  # llama-server runs all of a head
+        model = Model(model.file.parts[0], offload=model.offload, own_kernel=False)
     context = Context(model, largest, threads)
 
     def timed(tokens: int) -> float:
         context.rewind(0)
+        batch = list(range(tokens))  # Equal tokens would share their experts.
+        warm_up(context, batch)
         began = perf_counter()
-        context.feed(list(range(tokens)), tokens)  # Equal tokens would share their experts.
+        context.feed(batch, tokens)
         return perf_counter() - began
 
     rounds = [[timed(size + 1) for size in range(context.size)] for _ in range(_TIMINGS)]

@@ -12,7 +12,7 @@ from distill.decode.proposers.controller import Controller
 class Markov:
     """A context whose logits depend on the last token alone. `spend` is told each batch's size."""
 
-    size, room, end_tokens = 1 << 20, 512, frozenset()
+    size, room, end_tokens, candidates = 1 << 20, 512, frozenset(), None
 
     def __init__(self, logits, spend=lambda tokens: None):
         self.model, self.tokens, self.spend = self, [[]], spend

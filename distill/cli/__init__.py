@@ -41,8 +41,12 @@ Data = Annotated[
 Prompts = Annotated[str | None, Option(help="Measure on these, not the built-in.", metavar="FILE")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
 Threads = Annotated[int | None, Option(help="By default, the physical cores.")]
-GpuLayers = Annotated[int | None, Option(help="Layers to offload; -1 is all.")]
-DraftGpuLayers = Annotated[int | None, Option(help="The same for the draft.")]
+GpuLayers = Annotated[
+    int | None, Option(help="Layers to offload, or -1. By default, what fits.")
+]
+DraftGpuLayers = Annotated[int | None, Option(help="The draft's layers to offload.")]
+CpuMoe = Annotated[int, Option(help="Layers whose experts stay in RAM; -1 is all.")]
+CacheType = Annotated[str, Option(help="Of the target's KV cache: f16, q8_0 or q4_0.")]
 Context = Annotated[int, Option(help="The most tokens in a prompt and its answer.")]
 _DRAFT = "A model, a run's folder, auto, mtp, lookup or self."
 Draft = Annotated[str | None, Option(help=_DRAFT)]
@@ -84,6 +88,8 @@ def plan(
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
     draft_gpu_layers: DraftGpuLayers = None,
+    n_cpu_moe: CpuMoe = 0,
+    cache_type: CacheType = "f16",
     context: Context = 4096,
     seed: int = 0,
     thinking: Thinking = None,
@@ -117,6 +123,8 @@ def run(
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
     draft_gpu_layers: DraftGpuLayers = None,
+    n_cpu_moe: CpuMoe = 0,
+    cache_type: CacheType = "f16",
     context: Context = 4096,
     seed: int = 0,
     thinking: Thinking = None,
@@ -209,6 +217,8 @@ def evaluate(
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
     draft_gpu_layers: DraftGpuLayers = None,
+    n_cpu_moe: CpuMoe = 0,
+    cache_type: CacheType = "f16",
     context: Context = 4096,
     seed: int = 0,
     thinking: Thinking = None,
@@ -237,6 +247,8 @@ def chat(
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
     draft_gpu_layers: DraftGpuLayers = None,
+    n_cpu_moe: CpuMoe = 0,
+    cache_type: CacheType = "f16",
     context: Context = 4096,
     seed: int | None = None,
     thinking: Thinking = None,
@@ -260,6 +272,8 @@ def serve(
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
     draft_gpu_layers: DraftGpuLayers = None,
+    n_cpu_moe: CpuMoe = 0,
+    cache_type: CacheType = "f16",
     context: Context = 4096,
     seed: Annotated[int | None, Option(help="For requests that give none.")] = None,
     thinking: Thinking = None,

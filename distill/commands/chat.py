@@ -27,6 +27,8 @@ def chat(
     threads: int | None = None,
     gpu_layers: int | None = None,
     draft_gpu_layers: int | None = None,
+    n_cpu_moe: int = 0,
+    cache_type: str = "f16",
     context: int = 4096,
     seed: int | None = None,
     thinking: bool | None = None,
@@ -40,7 +42,7 @@ def chat(
         raise DistillError(f"--temperature is {temperature}. Give a number from 0 to 100.")
     if max_tokens is not None and max_tokens < 1:
         raise DistillError(f"--max-tokens is {max_tokens}. Give 1 or more.")
-    placement = place(device, threads, gpu_layers, draft_gpu_layers)
+    placement = place(device, threads, gpu_layers, draft_gpu_layers, n_cpu_moe, cache_type)
     llama = open_llama(target, draft, draft_max, placement, context, seed, thinking)
     messages = [{"role": "system", "content": system}] if system else []
     timings = []

@@ -28,6 +28,8 @@ def evaluate(
     threads: int | None = None,
     gpu_layers: int | None = None,
     draft_gpu_layers: int | None = None,
+    n_cpu_moe: int = 0,
+    cache_type: str = "f16",
     context: int = 4096,
     seed: int = 0,
     thinking: bool | None = None,
@@ -38,7 +40,7 @@ def evaluate(
     controller decides in each step what to draft. `report` is a path for the HTML page.
     """
     config = EvalConfig(max_tokens, temperature, draft_max, context, seed, thinking)
-    placement = place(device, threads, gpu_layers, draft_gpu_layers)
+    placement = place(device, threads, gpu_layers, draft_gpu_layers, n_cpu_moe, cache_type)
     names = [str(drafts)] if isinstance(drafts, str | Path) else list(map(str, drafts))
     if not names:
         raise DistillError("there is no draft to measure. Give --draft MODEL or --draft lookup.")

@@ -28,6 +28,8 @@ def plan_run(
     threads: int | None = None,
     gpu_layers: int | None = None,
     draft_gpu_layers: int | None = None,
+    n_cpu_moe: int = 0,
+    cache_type: str = "f16",
     thinking: bool | None = None,
 ) -> dict[str, Any]:
     """Says what `run` would make with these options, and why.
@@ -41,7 +43,7 @@ def plan_run(
     arguments = dict(locals())
     if gpus is None:
         elsewhere = None
-        placement = place(device, threads, gpu_layers, draft_gpu_layers)
+        placement = place(device, threads, gpu_layers, draft_gpu_layers, n_cpu_moe, cache_type)
     else:  # This machine's own GPUs are beside the point.
         elsewhere = described(gpus, threads, gpu_layers)
         placement = place(device, threads, 0, 0)

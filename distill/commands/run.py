@@ -43,6 +43,8 @@ def run(
     threads: int | None = None,
     gpu_layers: int | None = None,
     draft_gpu_layers: int | None = None,
+    n_cpu_moe: int = 0,
+    cache_type: str = "f16",
     context: int = 4096,
     seed: int = 0,
     thinking: bool | None = None,
@@ -59,7 +61,7 @@ def run(
     Under torchrun the workers share generating and training. All but the first return `{}`.
     """
     options = dict(locals())
-    placement = place(device, threads, gpu_layers, draft_gpu_layers)
+    placement = place(device, threads, gpu_layers, draft_gpu_layers, n_cpu_moe, cache_type)
     if under_torchrun():
         require_extra("train", "making a draft")
         from distill.compute import distributed

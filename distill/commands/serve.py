@@ -29,6 +29,8 @@ def serve(
     threads: int | None = None,
     gpu_layers: int | None = None,
     draft_gpu_layers: int | None = None,
+    n_cpu_moe: int = 0,
+    cache_type: str = "f16",
     context: int = 4096,
     seed: int | None = None,
     thinking: bool | None = None,
@@ -48,7 +50,7 @@ def serve(
     from distill.server.recorder import Recorder
     from distill.server.worker import Worker
 
-    placement = place(device, threads, gpu_layers, draft_gpu_layers)
+    placement = place(device, threads, gpu_layers, draft_gpu_layers, n_cpu_moe, cache_type)
     if api_key is not None and not api_key.strip():
         raise DistillError("the API key is empty. Give one, or leave --api-key out.")
     most_bytes = parse_bytes(record_limit)

@@ -1,5 +1,6 @@
 """Decides which device and precision torch uses. No other torch code tests a device's name."""
 
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ import torch
 
 from distill.llamacpp import Placement
 from distill.util.errors import DistillError
-from distill.util.machine import under_torchrun
+from distill.util.machine import trim_heap, under_torchrun
 
 
 def open_device(placement: Placement) -> torch.device:
@@ -58,6 +59,16 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 def own_memory(device: torch.device) -> tuple[int, int] | None:
     """Gives a GPU's free and total bytes, unless the device shares the main memory."""
     return torch.cuda.mem_get_info(device) if device.type == "cuda" else None
+
+
+def release_memory() -> None:
+    """Hands back what torch keeps for reuse, since llama.cpp may need it next."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if torch.mps.is_available():
+        torch.mps.empty_cache()
+    trim_heap()
 
 
 def seconds_per_call(call: Callable[[], torch.Tensor], repeats: int = 5) -> float:

@@ -3,7 +3,6 @@
 Outside torchrun there is one worker, and every function here does the obvious.
 """
 
-import gc
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from distill.compute.device import gpu_memory, open_device
+from distill.compute.device import gpu_memory, open_device, release_memory
 from distill.llamacpp import Placement
 from distill.util.errors import DistillError
 from distill.util.progress import silenced
@@ -55,8 +54,7 @@ def _follow() -> None:
     with silenced():
         while order := _next_order():
             order[0](*order[1])
-            gc.collect()
-            torch.cuda.empty_cache()  # the leader's next stage may offload to every GPU
+            release_memory()  # The leader's next stage may offload to every GPU.
     distributed.destroy_process_group()
 
 

@@ -7,6 +7,8 @@ import numpy as np
 from distill.formats.report import BreakEven
 
 LARGEST_BATCH = 16
+WIDTHS = (1, 2, 4, 8)  # of a step on a GPU, whose quantised products change kernel above 8 rows
+COLD_STEPS = 2  # After a change of shape, a GPU runs a step kernel by kernel, and records the next.
 
 # What batches typically cost, in plain steps.
 ON_GPU = np.linspace(1, 2, LARGEST_BATCH).tolist()
@@ -33,6 +35,9 @@ _DOUBT = 0.6  # how far the draft's confidence tells a likely guess from an unli
 _DEEPER = 0.95  # A deeper guess keeps this share of the agreement.
 _RUNNER_UP = 0.45  # A runner-up has this share of it.
 _OVERHEAD = 0.03  # of a step, outside llama.cpp
+
+# However small a layer is, a GPU takes about as long to start its kernels as to read so many bytes.
+_LAYER_BYTES = 50e6
 
 
 class Costs:
@@ -108,6 +113,16 @@ class AssumedCosts(Costs):
         pass
 
 
+def step_work(weight_bytes: float, layers: int, on_gpu: bool) -> float:
+    """Gives a measure that a step's time is roughly in proportion to."""
+    return weight_bytes + on_gpu * layers * _LAYER_BYTES
+
+
+def padded(verify: list[float], width: int) -> list[float]:
+    """Gives the costs of batches that are all padded to `width` rows."""
+    return [verify[width - 1]] * width
+
+
 def ceiling(verify: list[float]) -> float:
     """Gives the speed-up from a free draft that is always right."""
     return max((drafted + 1) / cost for drafted, cost in enumerate(verify))
@@ -138,7 +153,15 @@ def best_length(verify: list[float], draft: float, agreement: float) -> tuple[in
     return best, float(speedups[best])
 
 
-def expected_speedup(verify: list[float], draft: float, agreement: float) -> float:
+def expected_steady_speedup(verify: list[float], draft: float, agreement: float) -> float:
+    """Predicts the same as `expected_speedup` on a GPU, which verifies chains of one width."""
+    speedups = (expected_speedup(padded(verify, w), draft, agreement, False) for w in WIDTHS[1:])
+    return max(1.0, *speedups)
+
+
+def expected_speedup(
+    verify: list[float], draft: float, agreement: float, branches: bool = True
+) -> float:
     """Predicts the controller's speed-up, with n-grams and a model of this cost and agreement.
 
     Each step falls in one kind of text and takes the best batch for it. At the fastest speedup, the
@@ -149,7 +172,8 @@ def expected_speedup(verify: list[float], draft: float, agreement: float) -> flo
     doubt = min(agreement, 1 - agreement) * _DOUBT
     kinds = [(_COPYING, _choices(verify, 0, _COPY, _COPY, 0))]
     for first in (agreement + doubt, agreement - doubt):
-        choices = _choices(verify, draft, first, agreement * _DEEPER, agreement * _RUNNER_UP)
+        runner_up = agreement * _RUNNER_UP * branches
+        choices = _choices(verify, draft, first, agreement * _DEEPER, runner_up)
         kinds.append(((1 - _COPYING) / 2, choices))
     speedup = 1.0
     for _ in range(8):
@@ -163,7 +187,7 @@ def _choices(
     verify: list[float], draft: float, first: float, later: float, runner_up: float
 ) -> np.ndarray:
     """Gives the tokens and the time of each depth and size of batch, as [choices, 2]."""
-    rows = [(1.0, 1.0)]
+    rows = [(1.0, verify[0])]
     chances = []
     reach = 1.0
     for passes, chance in enumerate([first, *[later] * 6], 1):

@@ -43,6 +43,7 @@ def decode(
     nodes: list[Node] = []
     row = 0
     verifying = 0.0
+    step_began = 0.0  # by `counts`, whose clock stands still while the caller has a token
     proposer.begin(context, end - len(context), sampler)
     while True:
         child = node.reveal(sampler.choose(logits[row], node.draw))
@@ -65,9 +66,11 @@ def decode(
             if nodes:  # Taking back what was rejected is part of what that batch cost.
                 target.settle()
                 proposer.verified(nodes, verifying + perf_counter() - began)
+                proposer.stepped(node.depth + 1, counts.seconds - step_began)
+            step_began = counts.seconds
             nodes = proposer.propose(context, max(end - len(context), 1), target.room - 1, sampler)
             started = perf_counter()
-            logits = target.feed_tree(*as_batch(nodes))
+            logits = target.feed_tree(*as_batch(nodes, min(proposer.width, target.room)))
             verifying = perf_counter() - started
             node = nodes[0]
             row = 0

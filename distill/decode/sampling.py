@@ -28,6 +28,12 @@ class Guess:
     def token(self) -> int:
         return next(iter(self.confidence))
 
+    def among(self, ids: np.ndarray) -> "Guess":
+        """Turns places in the sorted `ids` into tokens."""
+        confidence = {int(ids[place]): share for place, share in self.confidence.items()}
+        draw = self.draw and Draw(int(ids[self.draw.token]), ids[self.draw.ids], self.draw.probs)
+        return Guess(confidence, draw)
+
 
 class Sampler:
     """Chooses the target's tokens. A drafted token is accepted if it is the one chosen."""

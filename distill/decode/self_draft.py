@@ -1,16 +1,18 @@
 """Makes the target its own draft, by a short search for the layers that it can best do without."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 
-from distill.decode.cost import best_length
+from distill.decode.cost import best_length, step_work
 from distill.decode.timing import ROOM, time_steps
-from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp import Context, Model, open_context
-from distill.llamacpp.skipping import require_skippable, without_layers
+from distill.llamacpp import Context, Model, open_context, place
+from distill.llamacpp.bypass import Bypass
+from distill.llamacpp.context import BATCH
+from distill.llamacpp.skipping import kept_parts, require_skippable, without_layers
 from distill.llamacpp.template import Template
 from distill.util.errors import DistillError
 from distill.util.files import (
@@ -22,6 +24,7 @@ from distill.util.files import (
     write_json,
 )
 from distill.util.progress import note, progress
+from distill.util.units import show_bytes
 
 FORMAT = 1
 
@@ -35,24 +38,35 @@ _ANSWER = 40  # tokens
 _SECONDS = 40  # for ranking the layers; a slow target has them ranked in groups
 _FEWEST_GROUPS = 6
 _SHARES = (0.25, 0.33, 0.42, 0.5, 0.62, 0.75)  # of the layers, skipped
+MOST_KEPT = 1 - _SHARES[0]
 
 
 def self_draft(target: Model, gpu_layers: int, threads: int) -> Model:
     file = target.file
     depth = require_skippable(target.file, target.name)
-    kept = cache_home() / "self" / f"{fingerprint(file.parts)}.json"
+    where = "-gpu" if gpu_layers else ""
+    kept = cache_home() / "self" / f"{fingerprint(file.parts)}{where}.json"
     if not (skipped := _stored(kept, depth)):
         with scratch_folder(kept.parent) as scratch:
-            choice = _Search(file, threads, scratch / "trial.gguf").run(depth)
+            model = _searched(target, gpu_layers)
+            choice = _Search(model, threads, scratch / "trial.gguf").run(depth)
+            del model
         write_json(kept, {"format": FORMAT, **choice})
         skipped = _stored(kept, depth)
     copy = kept.with_name(f"{digest(kept.stem, skipped)}.gguf")
     draft = without_layers(file, skipped, gpu_layers, copy)
-    note(
-        f"self skips {len(skipped)} of {depth} layers, and "
-        + ("shares the target's weights." if draft.shares_weights else f"loads a copy: {copy}")
-    )
+    weights = "shares the target's weights."
+    if not draft.shares_weights:
+        weights = f"loads a copy of {show_bytes(copy.stat().st_size)}: {copy}"
+    note(f"self skips {len(skipped)} of {depth} layers, and {weights}")
     return draft
+
+
+def _searched(target: Model, gpu_layers: int) -> Model:
+    """Gives the whole model where its draft will run. What is there already is not loaded again."""
+    if gpu_layers and target.gpu_layers and not target.vocab_only:
+        return target
+    return place("auto" if gpu_layers else "cpu").load(target.file.parts[0], BATCH)
 
 
 def _stored(path: Path, depth: int) -> list[int]:
@@ -65,16 +79,16 @@ def _stored(path: Path, depth: int) -> list[int]:
 
 
 class _Search:
-    """It runs on the CPU, and on the target's own greedy answers."""
+    """It runs on the target's own greedy answers. A GPU bypasses layers, which needs no copy."""
 
-    def __init__(self, file: GGUFFile, threads: int, copy: Path) -> None:
-        self._file = file
+    def __init__(self, model: Model, threads: int, copy: Path) -> None:
+        self._file = model.file
         self._threads = threads
         self._copy = copy
-        model = Model(file.parts[0])
+        self._bypass = Bypass(model, threads) if model.gpu_layers else None
         template = Template(model)
-        self._bytes = model.step_bytes
-        room = max(model.trained_context - _ANSWER - ROOM, 1)
+        self._work = step_work(model.step_bytes, model.file.depth, bool(self._bypass))
+        room = max(min(model.trained_context, BATCH) - _ANSWER - ROOM, 1)
         prompts = [template.encode([{"role": "user", "content": p}])[-room:] for p in _PROMPTS]
         self._size = max(map(len, prompts)) + _ANSWER + ROOM
         context = open_context(model, self._size, threads)
@@ -109,21 +123,33 @@ class _Search:
             answer.append(int(context.feed(answer[-1:]).argmax()))
         return prompt, answer
 
-    def _trial(self, skipped: list[int]) -> dict[str, float]:
+    def _reader(self, skipped: list[int]) -> Callable[[list[int], int], np.ndarray]:
+        """It gives the logits after the last so many of some tokens."""
+        if bypass := self._bypass:
+            return lambda tokens, outputs: bypass.logits(tokens, skipped)[-outputs:]
         model = without_layers(self._file, skipped, 0, self._copy)
         context = Context(model, self._size, self._threads)
+
+        def read(tokens: list[int], outputs: int) -> np.ndarray:
+            context.rewind(0)
+            return context.feed(tokens, outputs)
+
+        return read
+
+    def _trial(self, skipped: list[int]) -> dict[str, float]:
+        read = self._reader(skipped)
         hits = []
         losses = []
         for prompt, answer in self._texts:
-            context.rewind(0)
-            logits = context.feed(prompt + answer[:-1], len(answer))
+            logits = read(prompt + answer[:-1], len(answer))
             logits = logits - logits.max(1, keepdims=True)
             chosen = logits[np.arange(len(answer)), answer]
             hits += (chosen == 0).tolist()
             losses += (np.log(np.exp(logits).sum(1)) - chosen).tolist()
         self._copy.unlink(missing_ok=True)
         agreement = float(np.mean(hits))
-        cost = model.step_bytes / self._bytes
+        cut = self._file.altered(*kept_parts(self._file, skipped))
+        cost = step_work(cut.step_bytes, cut.depth, bool(self._bypass)) / self._work
         speedup = best_length(self._verify, cost, agreement)[1]
         loss = float(np.nan_to_num(np.mean(losses), nan=1e9))
         return {"agreement": agreement, "loss": loss, "cost": cost, "speedup": speedup}

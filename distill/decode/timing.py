@@ -7,7 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
-from distill.decode.cost import LARGEST_BATCH
+from distill.decode.cost import COLD_STEPS, LARGEST_BATCH, expected_speedup, expected_steady_speedup
 from distill.decode.drafters import Drafter
 from distill.decode.sampling import Guess, Sampler
 from distill.llamacpp import Context
@@ -27,6 +27,12 @@ class Timings:
     step: float  # seconds for one plain token
     verify: list[float]  # in plain steps, by how many tokens are drafted
     drafts: list[float]  # one pass of each drafter, in plain steps
+    on_gpu: bool = False
+
+    def speedup(self, draft: float, agreement: float) -> float:
+        """Predicts the decoder's, with a draft of this cost and agreement."""
+        predict = expected_steady_speedup if self.on_gpu else expected_speedup
+        return predict(self.verify, draft, agreement)
 
 
 class _NoRanking(Sampler):
@@ -44,6 +50,7 @@ def time_steps(target: Context, drafters: Sequence[Drafter] = ()) -> Timings:
     for drafter in drafters:
         drafter.align(text, 0)
         drafter.read(text)
+        _drafting(drafter, text)  # The first passes load its weights, and a GPU records them.
     least = max(_LEAST_ROUNDS * len(_SIZES), 5 * len(drafters))
     deadline = perf_counter() + _SECONDS
     tokens_in_turn = cycle(text)  # A batch's cost depends on how many experts its tokens share.
@@ -53,6 +60,7 @@ def time_steps(target: Context, drafters: Sequence[Drafter] = ()) -> Timings:
         size = _SIZES[turn % len(_SIZES)]
         tokens = list(islice(tokens_in_turn, min(size, target.room)))
         target.mark()
+        warm_up(target, tokens)
         began = perf_counter()
         target.feed(tokens, len(tokens))
         target.rewind(len(text) + 1)
@@ -64,7 +72,16 @@ def time_steps(target: Context, drafters: Sequence[Drafter] = ()) -> Timings:
     seconds = np.interp(np.arange(LARGEST_BATCH) + 1, sizes, [np.median(batches[n]) for n in sizes])
     step = float(seconds[0])
     verify = np.maximum(seconds / step, 1).tolist()
-    return Timings(step, verify, [float(np.median(times)) / step for times in passes])
+    drafts = [float(np.median(times)) / step for times in passes]
+    return Timings(step, verify, drafts, bool(target.model.gpu_layers))
+
+
+def warm_up(context: Context, tokens: list[int]) -> None:
+    """Brings a GPU to where it replays a batch of this shape, as it does in decoding."""
+    held = len(context.tokens[0])
+    for _ in range(COLD_STEPS if context.model.gpu_layers else 0):
+        context.feed(tokens, len(tokens))
+        context.rewind(held)
 
 
 def _drafting(drafter: Drafter, text: list[int]) -> float:

@@ -35,8 +35,11 @@ def chain(root: int, tokens: list[int]) -> list[Node]:
     return nodes
 
 
-def as_batch(nodes: list[Node]) -> tuple[list[int], list[int]]:
-    """Numbers the rows; gives each row's token and parent row. Parents must come first."""
+def as_batch(nodes: list[Node], width: int = 0) -> tuple[list[int], list[int]]:
+    """Numbers the rows; gives each row's token and parent row. Parents must come first.
+
+    The last token is repeated up to `width` rows. No node leads to those, so none is accepted.
+    """
     parents = [-1] * len(nodes)
     for row, node in enumerate(nodes):
         node.row = row
@@ -44,4 +47,5 @@ def as_batch(nodes: list[Node]) -> tuple[list[int], list[int]]:
         for child in node.children.values():
             if child.row is not None:
                 parents[child.row] = row
-    return [node.token for node in nodes], parents
+    padding = range(len(nodes) - 1, width - 1)
+    return [node.token for node in nodes] + [nodes[-1].token] * len(padding), [*parents, *padding]

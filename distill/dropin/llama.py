@@ -18,6 +18,7 @@ from distill.dropin.logprobs import Logprobs
 from distill.dropin.sampler import ChainSampler
 from distill.formats.gguf_file import split_parts
 from distill.llamacpp import Context
+from distill.llamacpp.placement import require_cpu_moe
 from distill.llamacpp.stock import NO_SEEDS, LlamaDraftModel, SharedLlama, StockLlama, exclusive
 from distill.methods.drafting import MTP, Drafting
 from distill.util.errors import BadValue
@@ -37,7 +38,8 @@ class Llama(SharedLlama):
     Ours are a path, a run's folder, "lookup", "self", "mtp" and "auto", which becomes its choice.
     `draft_max` fixes the draft length, and 0 turns drafting off; by default it follows the measured
     speed. It can be changed between calls. `draft_gpu_layers` offloads the draft, by default wholly
-    if any of the target is. `speculation` has the counts of the latest call.
+    if any of the target is. `n_cpu_moe` keeps the experts of the first so many layers in RAM, or
+    with -1 of all. `speculation` has the counts of the latest call.
 
     Calls from several threads take turns. A stream that another call cuts into raises ValueError.
     """
@@ -49,9 +51,12 @@ class Llama(SharedLlama):
         draft_model: DraftModel = None,
         draft_max: int | None = None,
         draft_gpu_layers: int | None = None,
+        n_cpu_moe: int = 0,
         **options: Any,
     ) -> None:
         require_length(draft_max)
+        require_cpu_moe(n_cpu_moe)
+        self._n_cpu_moe = n_cpu_moe
         self.draft_max = draft_max
         self.speculation = Speculation()
         self._draft_gpu_layers = draft_gpu_layers
@@ -150,6 +155,7 @@ class Llama(SharedLlama):
             "seed": self._seed if self._seeded else None,
             "draft_max": self.draft_max,
             "draft_gpu_layers": self._draft_gpu_layers,
+            "n_cpu_moe": self._n_cpu_moe,
         }
 
     @property

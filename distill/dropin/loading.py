@@ -11,7 +11,8 @@ from distill.dropin.gguf_draft import GGUFDraft
 from distill.eval.choosing import chosen_draft
 from distill.llamacpp import Context, Model, place
 from distill.llamacpp.context import MOST_BRANCHES
-from distill.llamacpp.placement import gpu_layers_for, has_gpu
+from distill.llamacpp.devices import has_gpu
+from distill.llamacpp.placement import gpu_layers_for
 from distill.llamacpp.stock import LlamaDraftModel, StockLlama
 from distill.methods.compatibility import require_compatible
 from distill.methods.drafting import AUTO, LOOKUP, MTP, SELF, Drafting, draft_source, load_for
@@ -87,9 +88,7 @@ def drafting_for(
         require_compatible(llama.model_path, target.model.vocabulary, name)
         layers = gpu_layers_for("auto" if offloaded else "cpu", gpu_layers if name != LOOKUP else 0)
         model = load_for(target.model, draft_source(name, path), layers, llama.n_threads_batch)
-        return Drafting(
-            target, model, target.size, llama.n_threads_batch, bool(offloaded) and has_gpu()
-        )
+        return Drafting(target, model, target.size, llama.n_threads_batch)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from distill.export.cached import as_gguf
 from distill.formats.rundir import run_draft, stored_run
 from distill.llamacpp import Placement, kernel
 from distill.llamacpp.template import Template
+from distill.methods.drafting import draft_bytes, draft_source
 from distill.util.errors import DistillError
 from distill.util.progress import note
 
@@ -33,11 +34,13 @@ def open_llama(
         raise DistillError(f"--history is {history}. Give a number from 0 to {_MOST_HISTORY}.")
     if not 32 <= context <= 1 << 22:
         raise DistillError(f"--context is {context}. Give a number from 32 to {1 << 22}.")
-    layers = placement.gpu_layers
     path = as_gguf(target)
     if draft is not None:
         draft = chosen_draft(draft, target, path, placement, thinking)
         _note_other_mode(draft, thinking)
+    drafts = [draft_source(draft, path)] if draft is not None and placement.automatic else []
+    offload = placement.offload(path, context, draft_bytes(path, drafts))
+    layers = offload.layers
     try:
         llama = Llama(
             path,
@@ -45,10 +48,13 @@ def open_llama(
             draft_max=draft_max,
             draft_gpu_layers=placement.draft_gpu_layers,
             n_gpu_layers=layers,
+            n_cpu_moe=offload.cpu_moe,
+            type_k=offload.ggml_cache_type,
+            type_v=offload.ggml_cache_type,
             n_ctx=context,
             n_threads=placement.threads,
             seed=seed,
-            flash_attn=layers != 0 or bool(kernel.in_use()),
+            flash_attn=bool(layers or kernel.in_use() or offload.cache_type != "f16"),
             offload_kqv=layers != 0,
             op_offload=placement.device != "cpu",
             verbose=False,
@@ -57,7 +63,8 @@ def open_llama(
         if isinstance(error, DistillError | UnicodeError):
             raise
         raise DistillError(
-            f"llama.cpp can't load {target}: {error}. Lower --context or --gpu-layers."
+            f"llama.cpp can't load {target}: {error}. Lower --context or --gpu-layers, or try "
+            "another --cache-type."
         ) from None
     if llama._drafting and history:
         llama._drafting.controller.history = History(history)

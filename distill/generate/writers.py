@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from distill.compute import distributed
-from distill.compute.device import compute_dtype, open_device, own_memory
+from distill.compute.device import compute_dtype, open_device, own_memory, release_memory
 from distill.formats.cache import Sample
 from distill.generate import capacity
 from distill.generate.batch import write_batch
@@ -21,6 +21,8 @@ from distill.generate.engines import Engine, LlamaCppEngine, TorchEngine
 from distill.generate.served import write_served_batch
 from distill.generate.spread import SpreadEngine, gpu_room
 from distill.llamacpp import Model, Placement
+from distill.llamacpp.devices import gpus
+from distill.llamacpp.offload import SPARE
 from distill.models.weights import Weights, open_teacher
 from distill.util.machine import free_memory
 from distill.util.timed_choices import remembered
@@ -100,14 +102,16 @@ class _Local(Writer):
     ) -> None:
         self._teacher = teacher
         self._ends = target.end_tokens
-        self._device = open_device(placement)
+        device = open_device(placement)
         self._engine, self.rate = _fastest_engine(
-            teacher, target, self._device, placement.threads, layers, repeatable
+            teacher, target, device, placement.threads, layers, repeatable
         )
+        release_memory()  # of the engine that lost
+        self._room = _room(self._engine, target, device)
         self.name = self._engine.name
 
     def capacity(self, length: int) -> int:
-        return _capacity(self._teacher, self._device, length)
+        return capacity.sequences_at_once(self._teacher.shape, length, *self._room)
 
     def write(self, batch: ScriptBatch, go_on: GoOn) -> list[Sample]:
         return write_batch(
@@ -172,7 +176,7 @@ def _write_own(batch: ScriptBatch, go_on: GoOn = lambda written: True) -> list[S
 
 def _close_own() -> None:
     _own.clear()
-    torch.cuda.empty_cache()
+    release_memory()
 
 
 def _fastest_engine(
@@ -188,7 +192,8 @@ def _fastest_engine(
         engines.append(TorchEngine(teacher, device, layers=layers))
     elif _spreads(teacher, target, device):
         engines = [SpreadEngine(teacher.path, device, layers, max_memory=gpu_room())]
-    sequences = min(32, _capacity(teacher, device, 256))
+    rooms = (_room(engine, target, device) for engine in engines)
+    sequences = min(32, *(capacity.sequences_at_once(teacher.shape, 256, *room) for room in rooms))
     held = min(_PROBED, teacher.shape.context // 2)
     rates = [_probe(engine, sequences, held, target.vocab_size) for engine in engines]
     best = int(np.argmax(rates))
@@ -226,9 +231,15 @@ def _probe(engine: Engine, sequences: int, held: int, vocab: int) -> float:
         began = time.perf_counter()
         engine.step(tokens)[0, 0].item()
         times.append(time.perf_counter() - began)
+    engine.start([], 1, 1)  # This gives its KV cache back.
     return sequences / min(times)
 
 
-def _capacity(teacher: Weights, device: torch.device, length: int) -> int:
-    memory = gpu[1] if (gpu := own_memory(device)) else _share_of_memory()
-    return capacity.sequences_at_once(teacher.shape, length, memory, bool(gpu))
+def _room(engine: Engine, target: Model, device: torch.device) -> tuple[int, bool]:
+    """Gives the bytes that are free where its KV cache goes, and whether that is a GPU."""
+    if not isinstance(engine, LlamaCppEngine):
+        return (gpu[0], True) if (gpu := own_memory(device)) else (_share_of_memory(), False)
+    if not target.gpu_layers:
+        return _share_of_memory(), False
+    spare = [max(gpu.free - SPARE, 0) for gpu in gpus()]
+    return len(spare) * min(spare), True  # Each holds the cache of its own layers.

@@ -9,6 +9,7 @@ import llama_cpp
 import numpy as np
 
 from distill.llamacpp import amx, kernel
+from distill.llamacpp.branches import Branches, lay_out
 from distill.llamacpp.library import last_error, prepare
 from distill.llamacpp.model import Model
 from distill.llamacpp.states import States, as_rows
@@ -63,7 +64,8 @@ class Context:
         # A head's store would keep the tables of whichever target it met first.
         apart = other and not model.shares_weights
         store = model.store and (kernel.Store(model.store.kind) if apart else model.store)
-        self.workspace = kernel.Workspace(store, threads) if store else None
+        beside_gpu = other and other.model.gpu_layers  # It then has that GPU as a back end too.
+        self.workspace = kernel.Workspace(store, threads) if store and not beside_gpu else None
         self._handle: llama_cpp.llama_context_p = borrowed or self._open(threads, other)
         self.states = States(self._handle, model, self.size)
         self.vocab_size = model.vocab_size  # of the tokens that it reads
@@ -84,6 +86,7 @@ class Context:
         self._memory = memory
         self._tree: list[Row] = []  # the last one fed, until it is settled
         self._followed = 0
+        self._branches = Branches(self._handle)
 
     @property
     def handle(self) -> llama_cpp.llama_context_p:
@@ -93,6 +96,11 @@ class Context:
     def room(self) -> int:
         """Says how many tokens the next tree may have."""
         return min(self.size - len(self.tokens[0]), self._capacity)
+
+    @property
+    def candidates(self) -> np.ndarray | None:
+        """Lists in order the only tokens that have logits in the last row, unless all have."""
+        return None
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> np.ndarray:
         """Appends to the first sequence; returns the logits after each of the last `outputs`."""
@@ -124,12 +132,11 @@ class Context:
         """Gives logits for every row. It keeps the root, row 0, and the rows that you `follow`."""
         self.settle()
         self._check(0, tokens, 1)
-        branches, positions = _lay_out(parents, len(self.tokens[0]))
+        branches, positions = lay_out(parents, len(self.tokens[0]))
         most = MOST_BRANCHES if self.takes_trees else 1
         if len(tokens) > self.room or len(branches[0]) > most or len(self.tokens) > 1:
             raise ValueError("this context can't hold the tree")
-        for branch in branches[0][1:]:
-            llama_cpp.llama_memory_seq_cp(self._memory, 0, branch, -1, -1)
+        self._branches.extend(branches[0][1:], len(self.tokens[0]))
         self._tree = list(zip(tokens, positions, branches, [True] * len(tokens), strict=True))
         self._followed = 0
         logits = self._decode(self._tree)
@@ -155,14 +162,14 @@ class Context:
             llama_cpp.llama_memory_seq_cp(self._memory, winner, 0, start, end)
         elif end - start < len(tree):
             self._remove(0, end)
-        for branch in branches[1:]:
-            self._remove(branch, 0)
+        self._branches.trim(branches[1:])
 
     def rewind(self, length: int, sequence: int = 0) -> None:
         """Forgets all but the first `length` tokens."""
         self.settle()
         self._check(sequence, (), 0)
         if length < len(self.tokens[sequence]):
+            self._branches.cut(length)
             self._remove(sequence, length)
             del self.tokens[sequence][length:]
 
@@ -178,9 +185,14 @@ class Context:
         while self._dependants:
             self._dependants.pop()()
 
+    def hand_back(self) -> None:
+        """Leaves only the first sequence in a borrowed cache, as its owner expects."""
+        self.settle()
+        self._branches.cut(0)
+
     def adopt(self, tokens: list[int]) -> None:
         """Takes over a borrowed cache, whose owner says that it starts with these."""
-        self.settle()
+        self.hand_back()
         tokens = tokens[: llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1]
         if self.states.layers:
             self.states.forget(shared_prefix([self.tokens[0], tokens]), len(tokens))
@@ -205,17 +217,18 @@ class Context:
         params.swa_full = True
         params.ctx_other = other.handle if other else None
         params.offload_kqv = params.op_offload = model.gpu_layers != 0
+        params.type_k = params.type_v = model.offload.ggml_cache_type
         if self.workspace:
             self.workspace.attach(params)
         if len(self.tokens) == 1:
-            if not (model.gpu_layers or self.workspace):
+            if not (model.gpu_layers or self.workspace or model.offload.cache_type != "f16"):
                 params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
             self._configure(params)
         prepare()
         if not (handle := llama_cpp.llama_init_from_model(model.handle, params)):
             raise DistillError(
                 f"llama.cpp can't make a context for {model.name}: {last_error()}. "
-                "Try a smaller --context or fewer --gpu-layers."
+                "Try a smaller --context, fewer --gpu-layers or another --cache-type."
             )
         return handle
 
@@ -272,11 +285,14 @@ class Context:
         if not (outputs := sum(row[3] for row in rows)):
             llama_cpp.llama_synchronize(self._handle)
             return np.empty((0, self.model.vocab_size), np.float32)
-        pointer = llama_cpp.llama_get_logits(self._handle)
-        logits = as_rows(pointer, outputs, self.model.vocab_size, owner=self)
+        logits = self._logits(outputs)
         if self.model.suppressed:
             logits[:, self.model.suppressed] = -np.inf
         return logits
+
+    def _logits(self, outputs: int) -> np.ndarray:
+        pointer = llama_cpp.llama_get_logits(self._handle)
+        return as_rows(pointer, outputs, self.model.vocab_size, owner=self)
 
     def _restore_tiles(self) -> None:
         if not self.workspace:
@@ -293,23 +309,6 @@ class Context:
             for j, sequence in enumerate(sequences):
                 batch.seq_id[i][j] = sequence
         return llama_cpp.llama_decode(self._handle, batch)
-
-
-def _lay_out(parents: list[int], start: int) -> tuple[list[list[int]], list[int]]:
-    """Gives each row's sequences, one for every leaf under it, and its position."""
-    if not all(0 <= parent < row for row, parent in enumerate(parents[1:], 1)):
-        raise ValueError("a parent must come before its children")
-    positions = [start]
-    inner = set(parents)
-    for parent in parents[1:]:
-        positions.append(positions[parent] + 1)
-    branches: list[list[int]] = [[] for _ in parents]
-    leaves = [row for row in range(len(parents)) if row not in inner]
-    for branch, row in enumerate(sorted(leaves, key=lambda leaf: -positions[leaf])):
-        while row >= 0:
-            branches[row].append(branch)
-            row = parents[row] if row else -1
-    return branches, positions
 
 
 @contextmanager

@@ -28,6 +28,8 @@ def target_mismatches(head: GGUFFile, target: Outline) -> list[str]:
 
 
 class DFlashContext(HeadContext):
+    rows = 8
+
     def __init__(self, head: Model, target: Context, threads: int) -> None:
         if problems := target_mismatches(head.file, outline_of(target.model.file)):
             raise WrongTarget(target.model.name, head.name, problems)
@@ -41,12 +43,11 @@ class DFlashContext(HeadContext):
             raise DistillError(f"{head.name} is not a valid DFlash draft. Convert it again.")
         depth = target.model.file.depth
         layers = [LAST_OUTPUT if n == depth else n for n in head.setting("target_layers")]
-        super().__init__(head, target, threads, layers)
+        super().__init__(head, target, threads, layers, only_best=False)
         is_dspark = variant == llama_cpp.LLAMA_DFLASH_VARIANT_DSPARK
         self._unread = int(not (is_dspark and head.setting("sample_from_anchor", True)))  # rows
         self.longest: int = size - self._unread
         self._candidates: int = llama_cpp.llama_model_dflash_selector_top_k(head.handle)
-        self._inputs: np.ndarray | None = None
         llama_cpp.llama_set_embeddings_nextn(self._handle, True, not self._candidates)
         llama_cpp.llama_set_causal_attn(self._handle, head.setting("attention.causal", False))
 
@@ -54,8 +55,11 @@ class DFlashContext(HeadContext):
         """Makes the cache hold the target's first `end` positions."""
         self.rewind(end)
         for start in range(len(self.tokens[0]), end, BATCH):
-            self._inputs = self.features(start, min(start + BATCH, end))
-            self.feed([0] * len(self._inputs), 0)
+            self._set_inputs(self.features(start, min(start + BATCH, end)))
+            if self._steady:
+                self._padded([0] * len(self._inputs), wanted=False)
+            else:
+                self.feed([0] * len(self._inputs), 0)
 
     def block(self, anchor: int, length: int) -> Block:
         """Guesses up to `length` tokens after `anchor`, which follows the cache."""
@@ -63,8 +67,9 @@ class DFlashContext(HeadContext):
         rows = min(length + self._unread, self.size - held)
         if rows <= self._unread:
             return lambda place, before: None
-        self._inputs = None
-        logits = self.feed([anchor, *[self._mask] * (rows - 1)], 0 if self._candidates else rows)
+        self._set_inputs(np.empty(0))
+        tokens = [anchor, *[self._mask] * (rows - 1)]
+        logits = self.feed_each({0: tokens}, 0 if self._candidates else rows)  # all in one pass
         found = (self.own_states(rows) if self._candidates else logits.copy())[self._unread :]
         self.rewind(held)
 
@@ -87,6 +92,6 @@ class DFlashContext(HeadContext):
         return logits
 
     def _submit(self, rows: list[Row]) -> int:
-        if self._inputs is None:
+        if not self._inputs.size:
             return super()._submit(rows)
-        return self._vectors.process(rows, self._inputs, tokens=False)
+        return self._vectors.process(rows, self._inputs_of(rows), tokens=False)

@@ -5,11 +5,13 @@ import numpy as np
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import architectures
 from distill.llamacpp.context import Context, Row
-from distill.llamacpp.head import PairContext, has_valid_tables
+from distill.llamacpp.head import HeadContext, PairContext, has_valid_tables
 from distill.llamacpp.library import last_error
 from distill.llamacpp.model import Model
 from distill.llamacpp.states import NEXTN, Outline, outline_of, unreadable_layers
 from distill.util.errors import DistillError, WrongTarget
+
+_FUSED = 8  # rows, on a GPU
 
 
 class Eagle3Context(PairContext):
@@ -18,18 +20,25 @@ class Eagle3Context(PairContext):
         depth = target.model.file.depth
         layers = [NEXTN if layer == depth else layer for layer in head.setting("target_layers")]
         super().__init__(head, target, threads, layers)
+        # A context keeps only its last graph, so on a GPU each of the two passes has its own.
+        self._fuser = None
+        if self._steady:
+            self._fuser = HeadContext(head, target, threads, layers, size=1, only_best=False)
 
     def target_states(self, start: int, end: int) -> np.ndarray:
+        fuser = self._fuser or self
         features = self.features(start, end)
-        held = len(self.tokens[0])  # this pass uses no positions, but llama.cpp checks them
-        rows = [(0, held + row, (0,), True) for row in range(len(features))]
+        count = max(len(features), _FUSED if self._steady else 0)
+        held = len(fuser.tokens[0])  # this pass uses no positions, but llama.cpp checks them
+        rows = [(0, held + row, (0,), True) for row in range(count)]
         self._restore_tiles()
-        if self._vectors.process(rows, features, tokens=False, encode=True):
+        padded = features.take(range(count), 0, mode="clip")
+        if fuser._vectors.process(rows, padded, tokens=False, encode=True):
             raise DistillError(f"llama.cpp failed to run {self.model.name}: {last_error()}")
-        return self.own_states(len(rows))
+        return fuser.own_states(len(features))
 
     def _submit(self, rows: list[Row]) -> int:
-        return self._vectors.process(rows, self._inputs, tokens=True)
+        return self._vectors.process(rows, self._inputs_of(rows), tokens=True)
 
 
 def target_mismatches(head: GGUFFile, target: Outline) -> list[str]:

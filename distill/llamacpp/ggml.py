@@ -1,21 +1,13 @@
 """Binds the few calls of ggml that llama-cpp-python does not."""
 
 import ctypes
-import weakref
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from typing import Any
 
 import llama_cpp
-import numpy as np
 
-from distill.formats.gguf_file import Tensor
-from distill.llamacpp import kernel
-from distill.llamacpp.library import prepare
-from distill.util.errors import DistillError
-
-_GRAPH_BYTES = 1 << 18
-_CPU = 0
+from distill.llamacpp.library import prepare, symbol
 
 
 class RawTensor(ctypes.Structure):
@@ -62,6 +54,16 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "ggml_backend_cpu_set_n_threads": (None, c_void_p, c_int),
     "ggml_backend_graph_compute": (c_int, c_void_p, c_void_p),
     "ggml_backend_free": (None, c_void_p),
+    "ggml_backend_supports_op": (c_bool, c_void_p, _TENSOR),
+    "ggml_backend_alloc_ctx_tensors": (c_void_p, c_void_p, c_void_p),
+    "ggml_backend_buffer_free": (None, c_void_p),
+    "ggml_backend_cpu_buffer_type": (c_void_p,),
+    "ggml_backend_dev_count": (c_size_t,),
+    "ggml_backend_dev_get": (c_void_p, c_size_t),
+    "ggml_backend_dev_type": (c_int, c_void_p),
+    "ggml_backend_dev_description": (c_char_p, c_void_p),
+    "ggml_backend_dev_memory": (None, c_void_p, c_void_p, c_void_p),
+    "ggml_backend_dev_init": (c_void_p, c_void_p, c_char_p),
     "gguf_init_from_file": (c_void_p, c_char_p, HeaderParams),
     "gguf_free": (None, c_void_p),
     "llama_model_init_from_user": (
@@ -74,10 +76,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 @cache
 def function(name: str) -> Any:
     prepare()
-    try:
-        return ctypes.CFUNCTYPE(*_SIGNATURES[name])((name, llama_cpp.llama_cpp._lib))
-    except AttributeError:
-        raise DistillError(f"this build of llama.cpp hides {name}. Use another draft.") from None
+    return symbol(name, *_SIGNATURES[name])
 
 
 def download(tensor: int) -> bytes:
@@ -92,39 +91,3 @@ def upload(tensor: int, data: bytes) -> bool:
     if fits := len(data) == function("ggml_nbytes")(tensor):
         function("ggml_backend_tensor_set")(tensor, data, 0, len(data))
     return bool(fits)
-
-
-class Product:
-    """Multiplies a matrix of any type by a vector, on llama.cpp's CPU threads.
-
-    numpy has no quantised types, and its own threads would spin against llama.cpp's.
-    """
-
-    def __init__(self, matrix: Tensor, threads: int) -> None:
-        rows, width = matrix.dims
-        self._matrix = np.ascontiguousarray(matrix.data)
-        self._vector = np.zeros(width, np.float32)
-        self._result = np.zeros(rows, np.float32)
-        context = function("ggml_init")(ContextParams(_GRAPH_BYTES, None, True))
-        self._backend = function("ggml_backend_init_by_type")(_CPU, None)
-        weakref.finalize(self, function("ggml_free"), context).atexit = False
-        weakref.finalize(self, function("ggml_backend_free"), self._backend).atexit = False
-        function("ggml_backend_cpu_set_n_threads")(self._backend, threads)
-        weights = function("ggml_new_tensor_2d")(context, matrix.type, width, rows)
-        vector = function("ggml_new_tensor_2d")(context, 0, width, 1)
-        result = function("ggml_mul_mat")(context, weights, vector)
-        arrays = self._matrix, self._vector, self._result
-        for tensor, array in zip((weights, vector, result), arrays, strict=True):
-            tensor.contents.data = array.ctypes.data
-        self._graph = function("ggml_new_graph")(context)
-        function("ggml_build_forward_expand")(self._graph, result)
-        if kind := kernel.in_use():
-            weights.contents.name = b"matrix.weight"
-            self._workspace = kernel.Workspace(kernel.Store(kind), threads)
-            self._workspace.take_over(result)
-
-    def __call__(self, vector: np.ndarray) -> np.ndarray:
-        """The result is valid until the next call."""
-        self._vector[:] = vector
-        function("ggml_backend_graph_compute")(self._backend, self._graph)
-        return self._result

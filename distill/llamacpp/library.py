@@ -6,10 +6,12 @@ import re
 from collections import deque
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 from gguf import GGMLQuantizationType
 from llama_cpp import _logger
+from llama_cpp._ctypes_extensions import load_shared_library
 
 from distill.formats.quant import Quant
 from distill.util.errors import DistillError
@@ -35,6 +37,18 @@ def _keep_errors(level: int, text: bytes, _: ctypes.c_void_p) -> None:
 def _initialise() -> None:
     llama_cpp.llama_log_set(_keep_errors, ctypes.c_void_p(0))
     llama_cpp.llama_backend_init()
+    if path := os.environ.get("GGML_BACKEND_PATH"):  # llama.cpp's own programs load this too.
+        load = symbol("ggml_backend_load", ctypes.c_void_p, ctypes.c_char_p)
+        if not load(os.fsencode(path)):
+            raise DistillError(f"GGML_BACKEND_PATH names no back end: {last_error()}. Unset it.")
+
+
+def symbol(name: str, *signature: Any) -> Any:
+    """Finds a C function. Windows does not look for it in a library's dependencies."""
+    for part in ("llama", "ggml", "ggml-base", "ggml-cpu"):
+        if hasattr(library := load_shared_library(part, llama_cpp.llama_cpp._base_path), name):
+            return ctypes.CFUNCTYPE(*signature)((name, library))
+    raise DistillError(f"this build of llama.cpp hides {name}. Install llama-cpp-python again.")
 
 
 def prepare() -> None:

@@ -12,7 +12,9 @@ import llama_cpp
 from distill.families.shape import DRAFT_IDS
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import amx, kernel
+from distill.llamacpp.devices import device_list, roomiest
 from distill.llamacpp.library import last_error, prepare, windowed_layers
+from distill.llamacpp.offload import Offload, experts_in_ram
 from distill.llamacpp.vocab import Vocabulary
 from distill.util.errors import DistillError
 
@@ -32,12 +34,13 @@ class Model:
     shares_weights = False  # with the model that it was made from
     owner: "Model | None" = None  # That model, if it must be kept alive.
     mtp = False
+    offload = Offload()
 
     def __init__(
         self,
         path: Path,
         *,
-        gpu_layers: int = 0,
+        offload: Offload = offload,
         vocab_only: bool = False,
         name: str | None = None,
         own_kernel: bool = True,
@@ -46,10 +49,11 @@ class Model:
         self.mtp = mtp
         self.name = name or str(path)
         self.file = GGUFFile(path)
-        self.gpu_layers = gpu_layers
+        self.offload = offload
         self._load(vocab_only, own_kernel)
 
     def _load(self, vocab_only: bool, own_kernel: bool = True) -> None:
+        self.vocab_only = vocab_only
         if DRAFT_IDS in self.file.tensors and not self.is_head:
             raise DistillError(f"{self.name} is only a head. Give it as its target's draft.")
         tokens = self.file.get("tokenizer.ggml.tokens")
@@ -65,6 +69,12 @@ class Model:
         prepare()
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = self.gpu_layers
+        if not self.gpu_layers:  # Weights that lie in a GPU's host buffers are not repacked.
+            params.devices = device_list()
+        elif self.offload.one_gpu:
+            params.devices = device_list(roomiest())
+        if self.gpu_layers and self.offload.cpu_moe:
+            params.tensor_buft_overrides = experts_in_ram(self.offload.cpu_moe)
         params.vocab_only = vocab_only
         params.load_mtp = self.mtp
         on_kernel = own_kernel and not (vocab_only or self.gpu_layers)
@@ -95,6 +105,10 @@ class Model:
 
     def setting(self, key: str, default: Any = None) -> Any:
         return self.file.setting(key, default)
+
+    @property
+    def gpu_layers(self) -> int:
+        return self.offload.layers
 
     @property
     def is_head(self) -> bool:
@@ -181,3 +195,8 @@ class Model:
 
     def text(self, tokens: list[int]) -> str:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+
+def load_draft(path: Path, gpu_layers: int, **options: Any) -> Model:
+    """A draft stays on one GPU, since its short pass would mostly be spent going between them."""
+    return Model(path, offload=Offload(gpu_layers, one_gpu=True), **options)

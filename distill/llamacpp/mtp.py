@@ -103,13 +103,16 @@ class MtpContext(PairContext):
             setattr(params, name, getattr(self.target.params, name))
         params.n_ctx = max(llama_cpp.llama_n_ctx(self.target.handle), BATCH)
         params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+        params.n_outputs_max_per_seq = self.rows
 
     def _submit(self, rows: list[Row]) -> int:
-        return self._vectors.process(rows, self._inputs, tokens=True, as_state=True)
+        return self._vectors.process(rows, self._inputs_of(rows), tokens=True, as_state=True)
 
 
 class AssistantContext(MtpContext):
     """Gemma 4's assistant attends to the target's cache, and keeps none of its own."""
+
+    rows = 1
 
     def __init__(self, head: Model, target: Context, threads: int) -> None:
         own, theirs = (_attention_sizes(model.file) for model in (head, target.model))
@@ -122,6 +125,9 @@ class AssistantContext(MtpContext):
         """Every guess stands just after the target's last token."""
         self._inputs = state
         return self._decode([(token, len(self.target.tokens[0]), (0,), True)])
+
+    def _inputs_of(self, rows: list[Row]) -> np.ndarray:
+        return self._inputs
 
 
 def _attention_sizes(file: GGUFFile) -> list[int]:

@@ -1,23 +1,52 @@
 """The options that say where models run are resolved here, once for each command."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import llama_cpp
 
-from distill.llamacpp.library import prepare
-from distill.util.errors import DistillError
+from distill.formats.gguf_file import GGUFFile
+from distill.llamacpp.devices import gpus, has_gpu
+from distill.llamacpp.model import Model
+from distill.llamacpp.offload import CACHE_TYPES, Offload, fitted
+from distill.util.errors import BadValue, DistillError
 from distill.util.machine import cores
+from distill.util.progress import note_once
 
 _DEVICES = ("auto", "cpu", "cuda", "mps")
+_MOST_LAYERS = 1024
+_USUAL_CONTEXT = 4096
+_WITH_ITS_CACHE = 1.5  # A draft takes about so many times its file's size.
 
 
 @dataclass(frozen=True)
 class Placement:
     device: str  # torch resolves "auto" for itself, since it may see a GPU that llama.cpp can't.
     threads: int
-    gpu_layers: int  # -1 offloads all of them.
+    wanted: Offload  # for the target
+    automatic: bool  # Less is offloaded if the target does not fit.
     draft_gpu_layers: int
     key: str  # Stored runs and choices hash this, so it must never change.
+
+    @property
+    def gpu_layers(self) -> int:
+        return self.wanted.layers
+
+    def offload(self, target: Path, context: int = _USUAL_CONTEXT, drafts: float = 0) -> Offload:
+        """Fits a target into the memory that is free now, beside drafts' files of so many bytes."""
+        if not self.automatic:
+            return self.wanted
+        beside = _WITH_ITS_CACHE * drafts if self.draft_gpu_layers else 0
+        found = fitted(self.wanted, GGUFFile(target), context, [gpu.free for gpu in gpus()], beside)
+        if found != self.wanted:
+            moe = f" --n-cpu-moe {found.cpu_moe}" if found.cpu_moe else ""
+            note_once(f"To fit the GPU's memory, {target} gets --gpu-layers {found.layers}{moe}.")
+        return found
+
+    def load(
+        self, target: Path, context: int = _USUAL_CONTEXT, drafts: float = 0, *, mtp: bool = False
+    ) -> Model:
+        return Model(target, offload=self.offload(target, context, drafts), mtp=mtp)
 
 
 def place(
@@ -25,23 +54,33 @@ def place(
     threads: int | None = None,
     gpu_layers: int | None = None,
     draft_gpu_layers: int | None = None,
+    n_cpu_moe: int = 0,
+    cache_type: str = "f16",
 ) -> Placement:
     if device not in _DEVICES:
         raise DistillError(f"--device {device} is unknown. Use {', '.join(_DEVICES)}.")
     if threads is not None and not 1 <= threads <= 512:
         raise DistillError(f"--threads is {threads}. Give a number from 1 to 512.")
+    require_cpu_moe(n_cpu_moe)
+    if cache_type.lower() not in CACHE_TYPES:
+        raise DistillError(f"--cache-type {cache_type} is unknown. Use {', '.join(CACHE_TYPES)}.")
+    wanted = Offload(gpu_layers_for(device, gpu_layers), n_cpu_moe, cache_type.lower())
+    key = f"Placement({device=}, {threads=}, {gpu_layers=}, {draft_gpu_layers=})"
+    if wanted != Offload(wanted.layers):
+        key += f" {wanted.cpu_moe} {wanted.cache_type}"
     return Placement(
         device=device,
         threads=threads or cores(),
-        gpu_layers=gpu_layers_for(device, gpu_layers),
+        wanted=wanted,
+        automatic=gpu_layers is None and wanted.layers != 0,
         draft_gpu_layers=gpu_layers_for(device, draft_gpu_layers),
-        key=f"Placement({device=}, {threads=}, {gpu_layers=}, {draft_gpu_layers=})",
+        key=key,
     )
 
 
-def has_gpu() -> bool:
-    prepare()
-    return llama_cpp.llama_supports_gpu_offload()
+def require_cpu_moe(count: int) -> None:
+    if count not in range(-1, _MOST_LAYERS + 1):
+        raise BadValue(f"--n-cpu-moe is {count}. Give a number of layers, or -1 for all.")
 
 
 def gpu_layers_for(device: str, asked: int | None) -> int:
@@ -50,8 +89,9 @@ def gpu_layers_for(device: str, asked: int | None) -> int:
     if not available and (asked or (asked is None and device in ("cuda", "mps"))):
         backend = "METAL" if device == "mps" else "CUDA"
         raise DistillError(
-            "a GPU was asked for, but this llama-cpp-python finds none. Use the CPU, or "
-            f'rebuild it: CMAKE_ARGS="-DGGML_{backend}=on" pip install --force-reinstall '
+            "a GPU was asked for, but this llama-cpp-python finds none. Leave the option out, and "
+            "torch will still train on any GPU that it has. Or rebuild it: "
+            f'CMAKE_ARGS="-DGGML_{backend}=on" pip install --force-reinstall '
             f"--no-cache-dir llama-cpp-python=={llama_cpp.__version__}"
         )
     if asked is not None:

@@ -18,7 +18,7 @@ from distill.formats.gguf_file import GGUFFile, Metadata, Tensor
 from distill.formats.gguf_writer import LazyTensor, write_gguf, write_header
 from distill.llamacpp import ggml
 from distill.llamacpp.library import last_error
-from distill.llamacpp.model import Model
+from distill.llamacpp.model import Model, load_draft
 from distill.util.errors import DistillError
 from distill.util.files import atomic
 from distill.util.machine import require_disk
@@ -55,7 +55,7 @@ def without_layers(file: GGUFFile, skipped: Sequence[int], gpu_layers: int, copy
         require_disk(sum(tensor.data.nbytes for tensor in tensors.values()), copy)
         with atomic(copy) as scratch:
             write_gguf(scratch, file.architecture, metadata, lazy_tensors(tensors))
-    return Model(copy, gpu_layers=gpu_layers)
+    return load_draft(copy, gpu_layers)
 
 
 def kept_layers(depth: int, dropped: Collection[int]) -> list[int]:
@@ -93,7 +93,6 @@ class _Shared(Model):
 
     def __init__(self, whole: GGUFFile, metadata: Metadata, tensors: dict[str, Tensor]) -> None:
         self.name = str(whole.parts[0])
-        self.gpu_layers = 0
         self.file = whole.altered(metadata, tensors)
         self._tensors = {"output.weight": tensors["token_embd.weight"]} | tensors
         self._names = {id(tensor): name.encode() for name, tensor in whole.tensors.items()}

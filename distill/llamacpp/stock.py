@@ -22,7 +22,9 @@ from distill.formats.gguf_file import split_parts
 from distill.llamacpp import amx, kernel
 from distill.llamacpp.chain import Chain
 from distill.llamacpp.context import Context, allow_trees
+from distill.llamacpp.devices import has_gpu
 from distill.llamacpp.model import Model
+from distill.llamacpp.offload import Offload, experts_in_ram
 from distill.llamacpp.recurrent import allow_chains, open_context
 from distill.llamacpp.sandbox import Sandbox
 from distill.util.errors import BadValue
@@ -51,6 +53,7 @@ class SharedLlama(StockLlama):
     _lent: Context | None = None
     _workspace: kernel.Workspace | None = None
     _drafted = False
+    _n_cpu_moe = 0
     _vocabulary: Model | None = None  # It says what the model is, before that is loaded.
     _turn = 0  # changes whenever the cache changes hands
     _lock: RLock
@@ -98,7 +101,9 @@ class SharedLlama(StockLlama):
     def _use_kernel(self, params: llama_cpp.llama_context_params) -> None:
         """By now the model's parameters are all set, and it is not loaded yet."""
         loading = self.model_params
-        offloaded = loading.n_gpu_layers and llama_cpp.llama_supports_gpu_offload()
+        offloaded = loading.n_gpu_layers and has_gpu()
+        if offloaded and self._n_cpu_moe:
+            loading.tensor_buft_overrides = experts_in_ram(self._n_cpu_moe)
         parts = split_parts(Path(self.model_path))
         if not (loading.vocab_only or offloaded) and (store := kernel.store_for(parts)):
             kernel.leave_weights_alone(loading)
@@ -109,6 +114,7 @@ class SharedLlama(StockLlama):
 
     def _lend(self, model: Model) -> Context:
         """`model` is this one's vocabulary."""
+        model.offload = Offload(self.model_params.n_gpu_layers if has_gpu() else 0)
         self._lent = open_context(model, self.n_ctx(), self.n_threads, borrowed=self.ctx)
         self._lent.params = self.context_params
         self._lent.workspace = self._workspace
@@ -138,7 +144,7 @@ class SharedLlama(StockLlama):
     def _take_turn(self) -> None:
         self._require_open()
         if self._lent:
-            self._lent.settle()
+            self._lent.hand_back()
         self._turn += 1
 
     def _chain(self, grammar: LlamaGrammar | None, **settings: Any) -> Chain:

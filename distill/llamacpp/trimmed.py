@@ -28,6 +28,11 @@ _MOST_RARE = 1024
 _KEPT_ROWS = 4096  # of the embedding, since unpacking one takes a twentieth of a pass
 
 
+def is_trimmed(file: GGUFFile, gpu_layers: int) -> bool:
+    """A GPU reads the whole head in less time than the host takes to add the rare tokens."""
+    return HEAD_TOKENS in file.metadata and not gpu_layers
+
+
 class TrimmedContext(Context):
     def __init__(self, full: Model, size: int, threads: int, folder: Path | None = None) -> None:
         """The copy is kept in `folder`, or else in the cache."""
@@ -37,7 +42,7 @@ class TrimmedContext(Context):
         if not (trimmable and 0 <= min(ids) <= max(ids) < full.vocab_size):
             raise DistillError(f"{full.name} has an invalid {HEAD_TOKENS}. Export it again.")
         copy = _trimmed_copy(full.file, ids, folder or cache_home() / "trimmed")
-        super().__init__(Model(copy, gpu_layers=full.gpu_layers, name=full.name), size, threads)
+        super().__init__(Model(copy, name=full.name), size, threads)
         self.vocab_size = full.vocab_size
         self._is_common = set(ids.tolist())
         table = full.file.tensors[_TABLES[0]]

@@ -1,9 +1,18 @@
 """These functions load any kind of draft, and make it ready to propose."""
 
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from distill.decode.cost import LARGEST_BATCH, ON_CPU, ON_GPU, ON_KERNEL, AssumedCosts, Costs
+from distill.decode.cost import (
+    LARGEST_BATCH,
+    ON_CPU,
+    ON_GPU,
+    ON_KERNEL,
+    AssumedCosts,
+    Costs,
+    step_work,
+)
 from distill.decode.drafters import Drafter, NeuralDrafter
 from distill.decode.drafters.block import BlockDrafter
 from distill.decode.drafters.foreign import ForeignDrafter
@@ -12,13 +21,16 @@ from distill.decode.drafters.model import ModelDrafter
 from distill.decode.proposers import Proposer, require_length
 from distill.decode.proposers.controller import Controller
 from distill.decode.proposers.fixed import FixedLength
-from distill.decode.self_draft import self_draft
+from distill.decode.proposers.steady import USUAL_WIDTH, Steady
+from distill.decode.self_draft import MOST_KEPT, self_draft
 from distill.export.cached import as_gguf
-from distill.formats.gguf_file import GGUFFile
+from distill.formats.gguf_file import GGUFFile, split_parts
 from distill.formats.rundir import run_draft
 from distill.llamacpp import Context, Model, open_context
+from distill.llamacpp.draft import DraftContext
+from distill.llamacpp.model import load_draft
 from distill.llamacpp.token_bytes import TokenBytes
-from distill.llamacpp.trimmed import HEAD_TOKENS, TrimmedContext
+from distill.llamacpp.trimmed import TrimmedContext, is_trimmed
 from distill.llamacpp.vocab import is_foreign
 from distill.methods import head_family, head_of, heads
 from distill.methods.head import Draft
@@ -56,11 +68,23 @@ def draft_gguf(draft: str | Path, target: Path | None = None) -> Path:
     return as_gguf(draft, head_family(path, target) if path.is_dir() else None, target)
 
 
+def draft_bytes(target: Path, sources: Iterable[Source]) -> float:
+    """Says how much these drafts add to the target's weights."""
+
+    def size(path: Path) -> int:
+        return sum(part.stat().st_size for part in split_parts(path))
+
+    return sum(
+        size(source) if isinstance(source, Path) else (source == SELF) * MOST_KEPT * size(target)
+        for source in sources
+    )
+
+
 def load(path: Path, gpu_layers: int) -> Draft:
     """A model with a trimmed head runs from a copy, so its own weights stay on disk."""
     if head := head_of(file := GGUFFile(path)):
         return head.load(path, gpu_layers)
-    model = Model(path, gpu_layers=gpu_layers, vocab_only=HEAD_TOKENS in file.metadata)
+    model = load_draft(path, gpu_layers, vocab_only=is_trimmed(file, gpu_layers))
     model.require_causal()
     return model
 
@@ -111,8 +135,10 @@ def drafter_for(
     foreign = target and kind_of(draft, target.model) == TRANSLATED
     if foreign:  # It may need more tokens for the same text.
         size = size * 3 // 2
-    if HEAD_TOKENS in draft.file.metadata:
+    if is_trimmed(draft.file, draft.gpu_layers):
         context: Context = TrimmedContext(draft, size, threads, scratch)
+    elif draft.gpu_layers and not draft.is_recurrent:  # Translating reads unlikely tokens too.
+        context = DraftContext(draft, size, threads, only_best=not foreign)
     else:
         context = open_context(draft, size, threads)
     if target and foreign:
@@ -125,26 +151,22 @@ class Drafting:
     """Without a `draft` it has lookup alone. `target` may be None where it is not ours to see."""
 
     def __init__(
-        self,
-        target: Context | None,
-        draft: Draft | None,
-        size: int,
-        threads: int,
-        on_gpu: bool = False,
+        self, target: Context | None, draft: Draft | None, size: int, threads: int
     ) -> None:
         model = drafter_for(target, draft, size, threads) if draft else None
         known = target or draft
         assert isinstance(known, Context | Model)
         lookup = LookupDrafter(known.vocab_size)
-        share = _USUAL_SHARE
-        if target and draft:
-            share = _OVERHEAD * draft.step_bytes / target.model.step_bytes
-        self._takes_trees = not target or target.takes_trees
+        self._on_gpu = bool(target and target.model.gpu_layers)
+        share = _share(draft, target.model) if target and draft else _USUAL_SHARE
+        # On a GPU, each number of leaves is another shape.
+        self._takes_trees = not target or (target.takes_trees and not self._on_gpu)
         self.drafter: Drafter = model or lookup
         self.controller = Controller(lookup, model, Costs(share))
         on_cpu = ON_KERNEL if target and target.workspace else ON_CPU
-        assumed = AssumedCosts(share, ON_GPU if on_gpu else on_cpu)
+        assumed = AssumedCosts(share, ON_GPU if self._on_gpu else on_cpu)
         self._untimed = partial(Controller, lookup, model, assumed, branches=False)
+        self._timed = Steady(self.controller) if self._on_gpu else self.controller
 
     def proposer(
         self, draft_max: int | None, *, branches: bool = True, timed: bool = True
@@ -156,7 +178,21 @@ class Drafting:
         require_length(draft_max)
         if isinstance(self.drafter, BlockDrafter):
             self.drafter.draft_at_most(draft_max or LARGEST_BATCH - 1)
-        if draft_max is None:
+        if draft_max:
+            return FixedLength(self.drafter, int(draft_max), padded=self._on_gpu)
+        if draft_max is not None:
+            return Proposer()
+        if timed:
             self.controller.branches = branches and self._takes_trees
-            return self.controller if timed else self._untimed()
-        return FixedLength(self.drafter, int(draft_max)) if draft_max else Proposer()
+            return self._timed
+        untimed = self._untimed()
+        untimed.width = USUAL_WIDTH if self._on_gpu else 0
+        return untimed
+
+
+def _share(draft: Draft, target: Model) -> float:
+    """Makes a first guess at what a guess costs, in target steps."""
+    on_gpu = bool(target.gpu_layers)
+    layers = 1 if head_of(draft.file) or not isinstance(draft, Model) else draft.file.depth
+    own = step_work(_OVERHEAD * draft.step_bytes, layers, on_gpu)
+    return own / step_work(target.step_bytes, target.file.depth, on_gpu)

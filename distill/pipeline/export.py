@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from distill.decode.cost import expected_speedup
+from distill.compute.device import release_memory
 from distill.eval import audition
 from distill.export.convert import convert, tensor_types
 from distill.export.tokenizer import TOKENS, tokenizer_of, vocabulary_keys
@@ -27,7 +27,7 @@ from distill.pipeline.refills import remove_refills
 from distill.pipeline.rounding import Rounded, round_into
 from distill.planner.quant_options import QuantOption, quant_options
 from distill.util.files import atomic, remove, scratch_folder
-from distill.util.machine import free_memory, release_memory
+from distill.util.machine import free_memory
 from distill.util.progress import progress
 from distill.util.timed_choices import remembered
 
@@ -105,7 +105,7 @@ def _search(job: Job, options: list[QuantOption], writer: _Writer) -> dict[str, 
     """Times and scores each option, and moves the best into the run's folder."""
     folder = job.config.folder
     placement = job.config.placement
-    model = Model(job.target, gpu_layers=placement.gpu_layers)
+    model = placement.load(job.target, drafts=len(options) * job.candidate.shape.parameters)
     samples = _judged_text(job, model)
     target = audition.context_for(model, samples, placement.threads)
     with scratch_folder(folder) as scratch, progress("export") as advance:
@@ -121,7 +121,7 @@ def _search(job: Job, options: list[QuantOption], writer: _Writer) -> dict[str, 
         tried: list[QuantTrial] = []
         scores = []
         for option, cost, agreement in zip(options, timings.drafts, agreements, strict=True):
-            speedup = expected_speedup(timings.verify, cost, agreement)
+            speedup = timings.speedup(cost, agreement)
             scores.append(speedup if tried else speedup * _WORTH_IT)
             tried.append(_trial(option, cost=cost, agreement=agreement, speedup=speedup))
         models = map(model_fingerprint, (folder / "student", job.target))

@@ -8,6 +8,7 @@ from distill.formats.quant import Q8_0
 from distill.formats.record import Json
 from distill.formats.run import EarlierRound, Generated, Refills
 from distill.formats.rundir import RunDir
+from distill.generate import capacity
 from distill.generate.generate import fill_cache
 from distill.generate.recorded import copy_recorded
 from distill.llamacpp import Model
@@ -80,7 +81,7 @@ def mend_cache(job: Job, run: RunDir) -> None:
 
 
 def _target(job: Job) -> Model:
-    return Model(job.target, gpu_layers=job.config.placement.gpu_layers)
+    return job.config.placement.load(job.target, capacity.FEWEST_ON_GPU * capacity.CONVERSATION)
 
 
 def _copy_recorded(job: Job, cache: Cache, allowance: Allowance) -> Generated:

@@ -1,7 +1,6 @@
 """The pipeline runs the stages in order, shares out the budget, and redoes what is stale."""
 
-import gc
-
+from distill.compute.device import release_memory
 from distill.formats.report import Report, Unfinished
 from distill.formats.run import StageResult
 from distill.formats.rundir import DRAFT, FASTEST, RunDir
@@ -14,7 +13,6 @@ from distill.pipeline.job import Job
 from distill.pipeline.train import round_start, train
 from distill.util.budget import Allowance, measuring_seconds
 from distill.util.errors import DistillError
-from distill.util.machine import release_memory
 from distill.util.progress import note
 from distill.util.units import show_duration
 
@@ -41,7 +39,6 @@ class Pipeline:
                 left = show_duration(max(self._seconds_until(1), 0))
                 note(f"{title}: starting, {left} of the budget left")
             self._run.finish(stage, self._do(stage))
-            gc.collect()
             release_memory()
         return publish(self._job, self._run.state)
 

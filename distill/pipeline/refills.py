@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from distill.compute.device import release_memory
 from distill.formats.cache import REFILL_SHARE, Cache
 from distill.formats.run import Refills
 from distill.formats.rundir import RunDir
@@ -73,7 +74,9 @@ def _refill(job: Job, refills: Refills) -> tuple[Cache, bool]:
     text.roll_back()
     note(f"{show_count(refills.tokens)} of {show_count(refills.wanted)} tokens are trained on.")
     left = Allowance(tokens=refills.wanted - refills.tokens)
+    release_memory()
     filled = write_text(job, text, left, refills.scripts).filled
+    release_memory()
     if not text.written:
         raise DistillError("the disk has no room for more of the teacher's text. Free some.")
     return text, filled

@@ -11,6 +11,7 @@ from distill.planner.config import RunConfig
 from distill.planner.dummy_model import weights_read
 from distill.planner.hardware import Hardware
 from distill.planner.quant_options import can_round, quant_options
+from distill.planner.space import sequences_at_once
 from distill.util.budget import MOST_PASSES, measuring_seconds
 
 MEASURED = "measured"
@@ -117,9 +118,7 @@ class Schedule:
         teacher = self.config.teacher.shape
         hardware = self.hardware
         room = hardware.processor.memory or hardware.memory or 0
-        at_once = capacity.sequences_at_once(
-            teacher, capacity.CONVERSATION, room, bool(hardware.gpus)
-        )
+        at_once = sequences_at_once(self.config, hardware)
         at_once = min(at_once, max(tokens // capacity.TYPICALLY_WRITTEN, 6))
         ranking = _RANKING * teacher.vocab / hardware.threads
         copies = hardware.workers if hardware.gpus and capacity.suits_torch(teacher, room) else 1

@@ -10,7 +10,7 @@ from timeit import repeat
 
 import numpy as np
 
-from distill.llamacpp import Placement, amx, kernel
+from distill.llamacpp import Placement, amx, devices, kernel
 from distill.util import machine
 from distill.util.errors import DistillError
 
@@ -52,7 +52,14 @@ class Hardware:
     gpu_layers: int  # of the target, in llama.cpp; -1 is all
     memory: int | None = None  # free; unknown for a described machine
     disk: int | None = None
+    offload_room: tuple[int, ...] = ()  # bytes, on each GPU that llama.cpp has
+    unified: bool = False  # Those GPUs share the main memory.
     repacks: bool = False  # llama.cpp keeps a second copy of the weights, laid out for AMX
+
+    @property
+    def gpu_memory(self) -> int | None:
+        """Gives the bytes of the smallest GPU that torch or llama.cpp would use."""
+        return self.processor.memory or min(self.offload_room, default=None)
 
     @property
     def described(self) -> bool:
@@ -76,11 +83,13 @@ def described(gpus: str, threads: int | None, gpu_layers: int | None) -> Hardwar
         gpus=near,
         workers=count,
         gpu_layers=-1 if gpu_layers is None else gpu_layers,
+        offload_room=(memory << 30,) * near,
     )
 
 
 def this_machine(placement: Placement, folder: Path) -> Hardware:
     processor, gpus = _timed(placement)
+    offloaded_to = devices.gpus() if placement.gpu_layers or placement.draft_gpu_layers else []
     return Hardware(
         name=machine.describe(),
         processor=processor,
@@ -90,6 +99,8 @@ def this_machine(placement: Placement, folder: Path) -> Hardware:
         gpu_layers=placement.gpu_layers,
         memory=machine.free_memory(),
         disk=machine.free_disk(folder),
+        offload_room=tuple(gpu.free for gpu in offloaded_to),
+        unified=any(gpu.shares_memory for gpu in offloaded_to),
         repacks=not kernel.in_use() and amx.in_use(),
     )
 
@@ -98,13 +109,14 @@ def this_machine(placement: Placement, folder: Path) -> Hardware:
 def _timed(placement: Placement) -> tuple[Processor, int]:
     """Times torch's device. Planning needs no torch, and then numpy stands in."""
     with suppress(ImportError, DistillError):
-        from distill.compute.device import gpu_memory, matmul_rate, open_device
+        from distill.compute.device import gpu_memory, matmul_rate, open_device, release_memory
         from distill.compute.linear import weight_bytes
 
         device = open_device(placement)
         memories = gpu_memory(device)
         rates = matmul_rate(device), matmul_rate(device, exact=True)
         processor = Processor(*rates, min(memories, default=0), weight_bytes=weight_bytes(device))
+        release_memory()
         return processor, len(memories)
     matrix = np.ones((1024, 1024), np.float32)
     rate = 2 * len(matrix) ** 3 / min(repeat(lambda: matrix @ matrix, number=1))

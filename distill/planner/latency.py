@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from time import perf_counter
 
-from distill.decode.cost import ON_GPU
+from distill.decode.cost import ON_GPU, step_work
 from distill.decode.timing import ROOM, Timings, time_steps
 from distill.eval.audition import audition_prompts
 from distill.families.llama import LLAMA
 from distill.families.shape import Shape
 from distill.formats.quant import Q8_0, Quant
 from distill.llamacpp import Model, open_context
+from distill.llamacpp.devices import gpus
 from distill.methods.drafting import drafter_for, load
 from distill.methods.head import HeadMethod
 from distill.methods.method import Candidate
@@ -49,7 +50,7 @@ def estimated(config: RunConfig, options: list[Option], gpu: Processor) -> tuple
     target = step(teacher, target_bytes(config) / stored_parameters(config.teacher))
     drafts = [step(o.candidate.shape, o.quant.bytes_per_weight) for o in options]
     rate = _OF_FLOPS * gpu.flops / (2 * weights_read(teacher))
-    return Timings(target, ON_GPU, [draft / target for draft in drafts]), rate
+    return Timings(target, ON_GPU, [draft / target for draft in drafts], on_gpu=True), rate
 
 
 def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
@@ -60,13 +61,17 @@ def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
     with scratch_folder(cache_home()) as folder:
         shape = teacher.shape
         path = config.runnable
-        if not path or target_bytes(config) >= machine.free_memory() // 2:
+        room = machine.free_memory() // 2
+        if placement.gpu_layers:
+            room += sum(gpu.free for gpu in gpus() if not gpu.shares_memory)
+        if not path or target_bytes(config) >= room:
             shape = reduced(shape, _MOST_TARGET)
             path = dummy_model(
                 LLAMA if teacher.opaque else teacher.family, shape, Q8_0.type, folder
             )
-        target = open_context(Model(path, gpu_layers=placement.gpu_layers), size, placement.threads)
-        scale = weights_read(teacher.shape) / weights_read(shape)
+        beside = len(options) * _MOST_DRAFT
+        target = open_context(placement.load(path, size, beside), size, placement.threads)
+        scale = _scale(teacher.shape, shape, placement.gpu_layers)
         drafters = []
         scales = []
         for option in options:
@@ -78,15 +83,21 @@ def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
             path = dummy_model(candidate.family, small, option.quant.type, folder)
             draft = load(path, placement.draft_gpu_layers)
             drafters.append(drafter_for(target, draft, size, placement.threads))
-            scales.append(weights_read(candidate.shape) / weights_read(small) / scale)
+            scales.append(_scale(candidate.shape, small, placement.draft_gpu_layers) / scale)
         text = _text(target.model, max(target.size - ROOM, 1))
         target.feed(text[:1], 0)  # the first pass pages the weights in
         began = perf_counter()
         target.feed(text[1:], 0)
-        rate = len(text) / (perf_counter() - began) / scale
+        rate = len(text) / (perf_counter() - began) / _scale(teacher.shape, shape, 0)
         steps = time_steps(target, drafters)
     drafts = [share * factor for share, factor in zip(steps.drafts, scales, strict=True)]
-    return Timings(steps.step * scale, steps.verify, drafts), rate
+    return replace(steps, step=steps.step * scale, drafts=drafts), rate
+
+
+def _scale(shape: Shape, timed: Shape, gpu_layers: int) -> float:
+    """Says how many times longer a step of `shape` takes than one of the shape that was timed."""
+    whole, part = (step_work(weights_read(s), s.layers, bool(gpu_layers)) for s in (shape, timed))
+    return whole / part
 
 
 def _text(model: Model, length: int) -> list[int]:

@@ -30,7 +30,7 @@ def needs(schedule: Schedule) -> Needs:
     disk = max(stage.disk_bytes for stage in stages)
     limits = (
         (memory, hardware.memory, "memory"),
-        (gpu, hardware.processor.memory or None, "memory on each GPU"),
+        (gpu, hardware.gpu_memory, "memory on each GPU"),
         (disk, None if stored_run(config.folder) else hardware.disk, "disk"),
     )
     reasons = (lacking(peak, room, what) for peak, room, what in limits if room is not None)

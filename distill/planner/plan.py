@@ -85,7 +85,7 @@ def make_plan(
         notes = [*notes, f"These heads may do as well, and were not tried: {untried}."]
     chosen = ours[winner].candidate
     caveats = filter(None, [chosen.method.caveat(chosen)])
-    lookup = cost.expected_speedup(timings.verify, 0, 0)
+    lookup = timings.speedup(0, 0)
     seconds = sum(stage.seconds for stage in best.stages)
     return chosen, Plan(
         **dict(best),
@@ -157,7 +157,7 @@ def _figures(agreement: float, share: float, timings: Timings) -> Json:
         "cost": share,
         "agreement": agreement,
         "draft_length": cost.best_length(timings.verify, share, agreement)[0],
-        "speedup": cost.expected_speedup(timings.verify, share, agreement),
+        "speedup": timings.speedup(share, agreement),
     }
 
 

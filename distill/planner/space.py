@@ -1,14 +1,15 @@
 """Estimates the memory and disk that each stage of a run takes at its peak, in bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
 from distill.formats.gguf_file import split_parts
 from distill.formats.quant import Q8_0
 from distill.generate import capacity
+from distill.llamacpp.offload import SPARE, Needs
 from distill.methods.method import Candidate
-from distill.models.weights import Weights
+from distill.models.weights import Weights, open_gguf
 from distill.planner.config import RunConfig
 from distill.planner.hardware import Hardware
 from distill.planner.quant_options import can_round, quant_options
@@ -17,6 +18,7 @@ _PROCESS = 0.55 * 2**30  # Python, torch and llama.cpp, with no model
 _TRANSFORMERS = 0.3 * 2**30
 _ROUNDING_BYTES = 28  # for each weight: its three copies, their gradients, and activations
 _LONGEST_BATCH = 2048  # tokens
+_FOR_WEIGHTS = 0.85  # of a GPU that the target is fitted to; caches and drafts get the rest
 
 
 @dataclass(frozen=True)
@@ -49,22 +51,23 @@ class Footprint:
         if self.config.teacher_url:
             return Space(_PROCESS, disk)
         room = hardware.processor.memory or hardware.memory or 0
-        at_once = capacity.sequences_at_once(
-            teacher, capacity.CONVERSATION, room, bool(hardware.gpus)
-        )
+        at_once = sequences_at_once(self.config, hardware)
         at_once = min(at_once, max(self.tokens // capacity.TYPICALLY_WRITTEN, 1))
         working = at_once * (
             capacity.sequence_bytes(teacher, capacity.CONVERSATION) + 12 * teacher.vocab
         )
+        host, gpu = self._target
+        on_gpu = bool(gpu) and not hardware.unified
         if capacity.suits_torch(teacher, room) and not self.config.teacher.opaque:
             each = hardware.processor.weight_bytes
             working += each * teacher.parameters + 4 * teacher.outer_parameters
-        elif hardware.gpus:
-            working //= hardware.gpus
-        host, gpu = self._target
-        if hardware.gpus:
-            return Space(_PROCESS + host, disk, min(gpu + working, max(gpu, room)))
+            on_gpu = bool(hardware.gpus)
+        elif on_gpu:
+            working //= self._all_gpus
         # The engine and the batch are chosen to fit whatever the target leaves.
+        if on_gpu:
+            most = max(gpu, hardware.gpu_memory or 0)
+            return Space(_PROCESS + host, disk, min(gpu + working, most))
         return Space(min(_PROCESS + host + working, max(_PROCESS + host, room)), disk, gpu)
 
     def prune(self) -> Space:
@@ -114,9 +117,9 @@ class Footprint:
 
     def _beside_target(self, drafts: float, disk: float) -> Space:
         host, gpu = self._target
-        if gpu:
+        if gpu and not self.hardware.unified:
             return Space(_PROCESS + _TRANSFORMERS + host, disk, gpu + drafts / self._all_gpus)
-        return Space(_PROCESS + _TRANSFORMERS + host + drafts, disk)
+        return Space(_PROCESS + _TRANSFORMERS + host + drafts, disk, gpu)
 
     @property
     def _near(self) -> int:
@@ -125,7 +128,7 @@ class Footprint:
 
     @property
     def _all_gpus(self) -> int:
-        return max(self.hardware.gpus, 1)
+        return max(len(self.hardware.offload_room), 1)
 
     @property
     def _recomputes(self) -> bool:
@@ -142,10 +145,9 @@ class Footprint:
     @cached_property
     def _target(self) -> tuple[float, float]:
         """Gives the target's bytes in main memory, and on each GPU."""
-        layers = self.hardware.gpu_layers
         size = target_bytes(self.config)
-        offloaded = 1 if layers < 0 else min(layers / self.config.teacher.shape.layers, 1)
-        host = (1 - offloaded) * size
+        offloaded = _offloaded_share(self.config, self.hardware)
+        host = size if self.hardware.unified else (1 - offloaded) * size
         if self.hardware.repacks:  # the file's own pages go when memory is short
             host = min(2 * host, max(host, (self.hardware.memory or 0) / 2))
         return host, offloaded * size / self._all_gpus
@@ -159,6 +161,33 @@ class Footprint:
     @property
     def _models(self) -> float:
         return self._downloads + (target_bytes(self.config) if self.config.converts else 0)
+
+
+def sequences_at_once(config: RunConfig, hardware: Hardware) -> int:
+    """Foresees the size of the teacher's batch."""
+    if offloaded := _offloaded_share(config, hardware):
+        room = _offload_room(hardware) - round(offloaded * target_bytes(config))
+    else:
+        room = hardware.processor.memory or hardware.memory or 0
+    on_gpu = bool(offloaded or hardware.gpus)
+    return capacity.sequences_at_once(config.teacher.shape, capacity.CONVERSATION, room, on_gpu)
+
+
+def _offload_room(hardware: Hardware) -> int:
+    return sum(max(free - SPARE, 0) for free in hardware.offload_room)
+
+
+def _offloaded_share(config: RunConfig, hardware: Hardware) -> float:
+    if not (layers := hardware.gpu_layers):
+        return 0
+    if config.target:
+        offload = replace(config.placement.wanted, layers=layers)
+        share = Needs(open_gguf(config.target), 0, offload.ggml_cache_type).share(offload)
+    else:
+        share = 1 if layers < 0 else min(layers / config.teacher.shape.layers, 1)
+    if config.placement.automatic:
+        return min(share, _FOR_WEIGHTS * _offload_room(hardware) / target_bytes(config))
+    return share
 
 
 def target_bytes(config: RunConfig) -> float:

@@ -59,7 +59,7 @@ def require_disk(needed: int, path: Path) -> None:
         raise DistillError(f"{path} {reason}. Free some space, or write to another disk.")
 
 
-def release_memory() -> None:
+def trim_heap() -> None:
     """Hands freed memory back, which glibc otherwise keeps from one stage to the next."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -23,6 +24,9 @@ def printable(text: str) -> str:
 
 def note(text: str) -> None:
     _console.print(printable(text))
+
+
+note_once = cache(note)
 
 
 @contextmanager

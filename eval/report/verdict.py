@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from distill.formats.report import DraftReport, Report
+from distill.llamacpp.offload import Offload
 from distill.methods import heads
 from distill.methods.drafting import LOOKUP, SELF, TRANSLATED, Source, spec_type
 
@@ -141,6 +142,7 @@ def commands(
     fixed: int | None,
     length: int,
     modes: tuple[bool | None, bool | None],
+    offload: Offload,
 ) -> dict[str, str]:
     """Says how to run a draft. llama-server needs a `length` even if none is `fixed`.
 
@@ -150,6 +152,10 @@ def commands(
     ours: list[object] = ["distill", "serve", "--target", target, "--draft", draft]
     if asked is not None:
         ours.append("--thinking" if asked else "--no-thinking")
+    if offload.cpu_moe:
+        ours += ["--n-cpu-moe", offload.cpu_moe]
+    if quantised := offload.cache_type != Offload.cache_type:
+        ours += ["--cache-type", offload.cache_type]
     found = {"draftsmith": ours + (["--draft-max", fixed] if fixed else [])}
     if spec := spec_type(kind):
         found["llama-server"] = stock = ["llama-server", "-m", target, "--spec-type", spec]
@@ -157,6 +163,10 @@ def commands(
             stock += ["-md", draft]
         if kind != LOOKUP:  # Older builds stop drafting early unless p-min is given.
             stock += ["--spec-draft-n-max", fixed or length, "--spec-draft-p-min", 0]
+        if offload.cpu_moe:
+            stock += ["--cpu-moe"] if offload.cpu_moe < 0 else ["--n-cpu-moe", offload.cpu_moe]
+        if quantised:
+            stock += ["-ctk", offload.cache_type, "-ctv", offload.cache_type]
         if thinks is False:  # Left alone, it thinks wherever it can.
             stock += ["--reasoning", "off"]
     return {program: shlex.join(map(str, words)) for program, words in found.items()}

@@ -48,3 +48,12 @@ class Stateless:
 
     def read(self, context: list[int]) -> None:
         pass
+
+
+def guess_from(logits: np.ndarray, candidates: np.ndarray | None, sampler: Sampler) -> Guess | None:
+    """Where only `candidates` have logits, it does not go through the rest."""
+    if candidates is None:
+        return sampler.guess(logits)
+    ids = candidates[: candidates.searchsorted(len(logits))]
+    guess = sampler.guess(logits[ids]) if len(ids) else None
+    return guess and guess.among(ids)

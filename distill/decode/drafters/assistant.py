@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distill.decode.drafters import Stateless
+from distill.decode.drafters import Stateless, guess_from
 from distill.decode.sampling import Guess, Sampler
 from distill.llamacpp.mtp import AssistantContext
 
@@ -20,7 +20,7 @@ class AssistantDrafter(Stateless):
 
     def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
         logits = self._logits(context)
-        return None if logits is None else sampler.guess(logits)
+        return None if logits is None else guess_from(logits, self._head.candidates, sampler)
 
     def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         """It sees all that the target holds, so the target goes back, and then reads on again."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from distill.decode.drafters import guess_from
 from distill.decode.sampling import Guess, Sampler
 from distill.llamacpp import Context
 from distill.util.tokens import shared_prefix
@@ -40,7 +41,7 @@ class ModelDrafter:
         self.logits(context, 0)
 
     def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
-        return sampler.guess(self.logits(context, 1)[0])
+        return guess_from(self.logits(context, 1)[0], self._context.candidates, sampler)
 
     def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         probs = np.zeros((rows, self._vocab), np.float32)

@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from distill.decode.drafters import guess_from
 from distill.decode.sampling import Guess, Sampler
 from distill.llamacpp.head import PairContext
 from distill.util.tokens import shared_prefix
 
 _CHUNK = 128  # positions read at once; llama.cpp makes a row of logits for each, wanted or not
+_FEW = 16  # After more positions, only the last is asked for logits.
 
 
 class PairDrafter:
@@ -46,15 +48,15 @@ class PairDrafter:
         if self._state is None or self._end >= len(context) - 1:
             self._keep(known - 1)
         if self._end < known:
-            if known - self._end > _CHUNK:
+            if known - self._end > _FEW:
                 self._ground(context, known - 1, wanted=False)
             logits = self._ground(context, known, wanted=True)
-            self._state = self._head.own_states(len(logits))[-1:]
+            self._state = self._head.last_state()
         while self._end < len(context) - 1:
             assert self._state is not None
             logits = self._head.feed_guess(self._next(context, 1)[0], self._state)
-            self._state = self._head.own_states(len(logits))[-1:]
-        return sampler.guess(logits[-1, : self._target.vocab_size])
+            self._state = self._head.last_state()
+        return guess_from(logits[-1, : self._target.vocab_size], self._head.candidates, sampler)
 
     def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         probs = np.zeros((rows, self._target.vocab_size), np.float32)

@@ -15,6 +15,8 @@ def require_length(draft_max: int | None) -> None:
 class Proposer:
     """This one proposes nothing, which is plain decoding."""
 
+    width = 0  # Each batch is padded to so many rows.
+
     def begin(self, prompt: list[int], left: int, sampler: Sampler) -> None:
         """An answer of up to `left` tokens starts. From here on, each context extends the last."""
 
@@ -28,3 +30,6 @@ class Proposer:
 
     def verified(self, nodes: list[Node], seconds: float) -> None:
         """Learns how long the target took to verify these nodes."""
+
+    def stepped(self, tokens: int, seconds: float) -> None:
+        """Learns what the whole step gave and took, with its drafting and sampling."""

@@ -10,7 +10,7 @@ from itertools import accumulate
 from operator import sub
 from time import perf_counter
 
-from distill.decode.cost import LARGEST_BATCH, Costs
+from distill.decode.cost import LARGEST_BATCH, Costs, padded
 from distill.decode.drafters import NeuralDrafter
 from distill.decode.drafters.block import BlockDrafter
 from distill.decode.drafters.lookup import History, LookupDrafter
@@ -31,7 +31,10 @@ _RECENT = 24  # tokens
 
 
 class Controller(Proposer):
-    """Merges lookup's guesses with the model's, if there is a model. `branches` allows a tree."""
+    """Merges lookup's guesses with the model's, if there is a model. `branches` allows a tree.
+
+    With a `width`, every batch costs the same, and has room for that many rows.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,7 @@ class Controller(Proposer):
         self._start = len(prompt)
         self._lookup.read(prompt)
         self._set_prices(LARGEST_BATCH)
-        if self._model and self._pays_to_read(self._model, prompt, left - 1):
+        if self._model and left and self._pays_to_read(self._model, prompt, left - 1):
             began = perf_counter()
             backlog = self._model.backlog(prompt)
             self._model.read(prompt)
@@ -70,9 +73,7 @@ class Controller(Proposer):
                 self.costs.timed_draft(backlog, perf_counter() - began)
 
     def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
-        if self.history:
-            self.history.answer += context[self._settled :]
-        self._align(context)
+        self._follow(context)
         self._set_prices(room)
         acceptance = self._acceptance(sampler.greedy, sampler.draws)
         model = self._ready_model(context, left)
@@ -103,18 +104,29 @@ class Controller(Proposer):
         return self._best_batch(line[: drawn + 1], drafted)
 
     def verified(self, nodes: list[Node], seconds: float) -> None:
-        self.costs.timed_verify(len(nodes) - 1, seconds)
-        cost = self.costs.verify[len(nodes) - 1] + self._passes * self.costs.draft
+        rows = max(len(nodes), self.width)
+        self.costs.timed_verify(rows - 1, seconds)
+        cost = self.costs.verify[rows - 1] + self._passes * self.costs.draft
         tokens = sum(node.chance for node in nodes)
         self._tokens_per_step += _SMOOTHING * (tokens - self._tokens_per_step)
         self._cost_per_step += _SMOOTHING * (cost - self._cost_per_step)
         if not self._passes:
             self.stats.idled(cost)
 
+    def sit_out(self, context: list[int]) -> None:
+        """A plain step goes by without it."""
+        self._follow(context)
+        self.stats.idled(1)
+
     @property
     def _speedup(self) -> float:
         """Gives tokens in the time of a plain step."""
         return max(self._tokens_per_step / self._cost_per_step, 1.0)
+
+    def _follow(self, context: list[int]) -> None:
+        if self.history:
+            self.history.answer += context[self._settled :]
+        self._align(context)
 
     def _align(self, context: list[int]) -> None:
         self._lookup.align(context, self._settled)
@@ -124,7 +136,8 @@ class Controller(Proposer):
 
     def _set_prices(self, room: int) -> None:
         speedup = self._speedup
-        self._prices = [speedup * cost for cost in self.costs.verify[: room + 1]]
+        verify = padded(self.costs.verify, self.width) if self.width else self.costs.verify
+        self._prices = [speedup * cost for cost in verify[: room + 1]]
 
     def _best_batch(self, required: list[Node], drafted: list[Node]) -> list[Node]:
         """Keeps the likeliest nodes, as many as pay. No child is likelier than its parent."""

@@ -7,7 +7,8 @@ from distill.decode.tree import Node
 
 
 class FixedLength(Proposer):
-    def __init__(self, drafter: Drafter, length: int) -> None:
+    def __init__(self, drafter: Drafter, length: int, *, padded: bool = False) -> None:
+        self.width = length + 1 if padded else 0
         self._drafter = drafter
         self._length = length
         self._settled = 0

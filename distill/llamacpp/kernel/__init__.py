@@ -11,11 +11,11 @@ from typing import Any
 
 import llama_cpp
 
-from distill.llamacpp.library import prepare
+from distill.llamacpp.devices import device_list, has_accelerator
 from distill.llamacpp.native import build
 from distill.util.errors import DistillError
 from distill.util.machine import free_memory
-from distill.util.progress import note
+from distill.util.progress import note, note_once
 from distill.util.units import show_bytes
 
 SWITCH = "DISTILL_KERNEL"
@@ -30,8 +30,6 @@ KINDS = {
     "avx2-vnni": ("avx2.h", 8, _AVX2 | {"AVX_VNNI": "-mavxvnni"}),
     "avx2": ("avx2.h", 8, _AVX2),
 }
-
-_note_once = cache(note)
 
 
 class Store:
@@ -69,14 +67,14 @@ def store_for(parts: Sequence[Path]) -> Store | None:
     """Models that are open on the same files share one. None leaves them to llama.cpp's code."""
     if not (kind := in_use()):
         if (reason := _obstacle()) and os.environ.get(SWITCH) != "off":
-            _note_once(f"Models will run slower, as our kernel {reason}.")
+            note_once(f"Models will run slower, as our kernel {reason}.")
         return None
     stats = [part.stat() for part in parts]
     key = kind, *((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)
     if store := _stores.get(key):
         return store
     if (size := sum(stat.st_size for stat in stats)) > free_memory():
-        _note_once(
+        note_once(
             f"{parts[0]} will run slower, straight from its file: our kernel needs "
             f"{show_bytes(size)} of free memory to hold it."
         )
@@ -90,6 +88,7 @@ def leave_weights_alone(params: llama_cpp.llama_model_params) -> None:
     locked = (llama_cpp.LLAMA_LOAD_MODE_MLOCK, llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK)
     params.load_mode = locked[1] if params.load_mode in locked else llama_cpp.LLAMA_LOAD_MODE_MMAP
     params.use_extra_bufts = False
+    params.devices = device_list()  # A GPU would abort at our operations.
 
 
 def in_use() -> str | None:
@@ -141,9 +140,8 @@ def _wrong_build() -> str | None:
         return "runs only on Linux"
     if "LLAMA_CPP_LIB_PATH" in os.environ:
         return "may not match the llama.cpp that LLAMA_CPP_LIB_PATH names"
-    prepare()
-    if llama_cpp.llama_cpp._lib.ggml_backend_dev_count() != 1:  # It would abort at our operations.
-        return "is off where llama.cpp has a GPU or BLAS back end"
+    if has_accelerator():  # It would abort at our operations.
+        return "is off where llama.cpp has a BLAS back end"
     return None
 
 

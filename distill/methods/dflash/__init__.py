@@ -8,6 +8,7 @@ from distill.families.family import Config, Family
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import Context, Model
 from distill.llamacpp.dflash import DFlashContext, target_mismatches
+from distill.llamacpp.model import load_draft
 from distill.llamacpp.states import Outline
 from distill.methods.head import Draft, HeadKind
 from distill.models.locating import how_to_convert
@@ -27,7 +28,7 @@ class DFlash(HeadKind):
         raise Unsupported(f"{folder} holds {self.title}, which we can't convert. {fix}")
 
     def load(self, path: Path, gpu_layers: int) -> Model:
-        return Model(path, gpu_layers=gpu_layers)
+        return load_draft(path, gpu_layers)
 
     def drafter(self, draft: Draft, target: Context, threads: int) -> BlockDrafter:
         assert isinstance(draft, Model)

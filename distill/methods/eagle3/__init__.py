@@ -12,6 +12,7 @@ from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import Context, Model
 from distill.llamacpp.architectures import LAYER_INPUTS
 from distill.llamacpp.eagle3 import Eagle3Context, target_mismatches
+from distill.llamacpp.model import load_draft
 from distill.llamacpp.states import Outline
 from distill.methods.eagle3.layout import FAMILY, shape_for
 from distill.methods.eagle3.published import is_ours, published_family
@@ -66,7 +67,7 @@ class Eagle3(HeadMethod):
         return Eagle3Learner(Weights(folder, head=FAMILY), device)
 
     def load(self, path: Path, gpu_layers: int) -> Model:
-        return Model(path, gpu_layers=gpu_layers)
+        return load_draft(path, gpu_layers)
 
     def drafter(self, draft: Draft, target: Context, threads: int) -> PairDrafter:
         assert isinstance(draft, Model)

@@ -50,7 +50,7 @@ class Medusa(HeadMethod):
         return MedusaLearner(Weights(folder, head=FAMILY), device)
 
     def load(self, path: Path, gpu_layers: int) -> MedusaFile:
-        return MedusaFile(path)
+        return MedusaFile(path, gpu_layers)
 
     def drafter(self, draft: Draft, target: Context, threads: int) -> MedusaDrafter:
         assert isinstance(draft, MedusaFile)

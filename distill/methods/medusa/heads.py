@@ -9,15 +9,17 @@ from gguf import GGMLQuantizationType
 from distill.families.shape import DRAFT_IDS
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.quant import WRITABLE
-from distill.llamacpp.ggml import Product
+from distill.llamacpp.devices import roomiest
 from distill.llamacpp.model import Model
+from distill.llamacpp.product import product
 from distill.util.errors import DistillError, WrongTarget
 
 _MATRICES = ("linear", "ffn_up", "ffn_down")
 
 
 class MedusaFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, gpu_layers: int = 0) -> None:
+        self.gpu_layers = gpu_layers
         self.name = str(path)
         self.file = GGUFFile(path)
         try:
@@ -69,9 +71,10 @@ class MedusaHeads:
             tensors[name].floats()
             for name in ("state_norm.weight", "state_norm.bias", "output.bias")
         )
-        self._output = Product(tensors["output.weight"], threads)
+        gpu = roomiest() if heads.gpu_layers else None
+        self._output = product(tensors["output.weight"], threads, gpu)
         self._heads = [
-            [Product(tensors[f"blk.{head}.{name}.weight"], threads) for name in _MATRICES]
+            [product(tensors[f"blk.{head}.{name}.weight"], threads, gpu) for name in _MATRICES]
             for head in range(heads.count)
         ]
 

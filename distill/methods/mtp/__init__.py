@@ -8,7 +8,7 @@ from distill.decode.drafters.assistant import AssistantDrafter
 from distill.decode.drafters.pairs import PairDrafter
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import Context, Model, mtp
-from distill.llamacpp.model import ASSISTANT, is_mtp_head
+from distill.llamacpp.model import ASSISTANT, is_mtp_head, load_draft
 from distill.llamacpp.states import Outline
 from distill.methods.head import Draft, HeadKind
 from distill.util.errors import DistillError
@@ -35,7 +35,7 @@ class Mtp(HeadKind):
         return is_mtp_head(file)
 
     def load(self, path: Path, gpu_layers: int) -> Model:
-        return Model(path, gpu_layers=gpu_layers, mtp=True)
+        return load_draft(path, gpu_layers, mtp=True)
 
     def own(self, target: Model) -> OwnHead:
         if not (target.mtp and (file := mtp.own_head(target.file))):

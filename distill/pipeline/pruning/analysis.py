@@ -8,7 +8,6 @@ from distill.families.metadata import file_summary
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.pruning import FORMAT, Analysis
 from distill.formats.record import ShapeSummary
-from distill.llamacpp import Model
 from distill.methods.prune.gguf_judge import GGUFJudge
 from distill.methods.prune.search import Search, shares
 from distill.models.weights import Weights
@@ -18,7 +17,7 @@ from distill.util.progress import progress
 
 
 def analyse_gguf(file: GGUFFile, block: int, job: PruneJob, out: Path | None) -> Analysis:
-    teacher = Model(file.parts[0], gpu_layers=job.placement.gpu_layers)
+    teacher = job.placement.load(file.parts[0])
     teacher.require_causal()
     with scratch_folder(cache_home()) as scratch, progress("analyse") as advance:
         judge = GGUFJudge(teacher, job.placement.threads, scratch)

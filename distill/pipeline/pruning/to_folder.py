@@ -4,7 +4,7 @@ import time
 from functools import cached_property
 from pathlib import Path
 
-from distill.compute.device import open_device
+from distill.compute.device import open_device, release_memory
 from distill.export.cached import as_gguf
 from distill.export.tokenizer import tokenizer_of
 from distill.families.shape import Shape
@@ -27,7 +27,6 @@ from distill.train.recipe import Recipe
 from distill.train.trainer import Learner, Trainer
 from distill.util.budget import Allowance
 from distill.util.files import atomic, digest, link_or_copy, read_json, write_json
-from distill.util.machine import release_memory
 from distill.util.progress import note, progress
 
 _RATE = 2e-3
@@ -156,7 +155,7 @@ class _Stages:
 
     @cached_property
     def _target(self) -> Model:
-        return Model(as_gguf(self._teacher.name), gpu_layers=self._job.placement.gpu_layers)
+        return self._job.placement.load(as_gguf(self._teacher.name))
 
     def _calibration(self) -> list[Sample]:
         tokens = self._job.tokens

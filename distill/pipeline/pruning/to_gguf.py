@@ -25,7 +25,7 @@ def prune_gguf(file: GGUFFile, layers: int, job: PruneJob, out: Path) -> Pruned:
     if not job.dropped:
         _require_whole_periods(file, layers)
     require_disk(sum(part.stat().st_size for part in file.parts), out)
-    teacher = Model(file.parts[0], gpu_layers=job.placement.gpu_layers)
+    teacher = job.placement.load(file.parts[0])
     teacher.require_causal()
     texts = job.texts(teacher)
     importance: list[float] = []

@@ -1,0 +1,143 @@
+"""Decoding on a simulated GPU, which replays a graph only once a shape has come three times."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distill.decode import decoder, timing
+from distill.decode.cost import Costs, expected_steady_speedup
+from distill.decode.drafters.lookup import History, LookupDrafter
+from distill.decode.drafters.model import ModelDrafter
+from distill.decode.proposers import Proposer, controller
+from distill.decode.proposers.fixed import FixedLength
+from distill.decode.proposers.steady import Steady
+from distill.decode.sampling import Sampler
+from distill.decode.tree import as_batch, chain
+from distill.eval.race import answer
+from tests.decode.test_controller import VOCAB, guessing, mostly
+from tests.markov import Markov
+
+# In milliseconds: building the graph and starting each kernel, and then recording them.
+EAGER, CAPTURE = 4.0, 2.0
+PYTHON = 0.03  # for a token, and again for each guess
+STEPS = [1.5, 5, 30]
+# N-grams often match here, and what they offer is nearly always wrong.
+CONFUSING = [*np.random.default_rng(2).integers(VOCAB, size=3000).tolist(), 0]
+
+
+class Gpu:
+    def __init__(self, monkeypatch, step, logits, draft_cost, row=0.03):
+        self.now, self.states, self._rng = 0.0, Counter(), np.random.default_rng(0)
+        for module in (decoder, controller, timing):
+            monkeypatch.setattr(module, "perf_counter", lambda: self.now)
+        verifying = self._device(lambda rows: step * (1 + row * (rows - 1)), 1, self.states)
+        drafting = self._device(lambda rows: draft_cost * step * (1 + rows / 100), 0.3, Counter())
+
+        def in_pairs(rows):  # as `DraftContext` reads
+            for part in [2] * -(-rows // 2) if rows <= 7 else [rows, 2]:
+                drafting(part)
+
+        self.target = Markov(mostly(1), verifying)
+        self.target.gpu_layers = -1
+        self.model = ModelDrafter(Markov(logits, in_pairs), VOCAB)
+
+    def _device(self, replay, slowness, states):
+        shapes = [0, 0]
+
+        def spend(rows):
+            state = "eager" if rows != shapes[-1] else "capture" if rows != shapes[-2] else "replay"
+            shapes.append(rows)
+            states[state] += 1
+            extra = slowness * {"eager": EAGER, "capture": CAPTURE, "replay": 0}[state]
+            self.now += (replay(rows) + extra + PYTHON) * self._rng.lognormal(0, 0.05)
+
+        return spend
+
+    def controller(self, drafted=True):
+        model = self.model if drafted else None
+        return controller.Controller(LookupDrafter(VOCAB), model, Costs(0.15), branches=False)
+
+    def speed(self, proposer, prompt=(0,), tokens=2400):
+        made = answer(self.target, list(prompt), tokens, Sampler(0, 0), proposer)
+        assert made.tokens == [(prompt[-1] + n + 1) % VOCAB for n in range(tokens)]
+        return made.counts.tokens_per_second
+
+
+def patchy(share):
+    """A prompt in which this share of the answer's pairs of tokens stands."""
+    starts = np.flatnonzero(np.random.default_rng(3).random(VOCAB // 2) < share) * 2
+    return [*CONFUSING[:-1], *np.stack([starts, starts + 1, starts * 7 % VOCAB], 1).flat, 0]
+
+
+@pytest.mark.parametrize("step", STEPS[:2])
+def test_choosing_a_size_in_every_step_loses_where_steady_widths_do_not(monkeypatch, step):
+    gpu, prompt = Gpu(monkeypatch, step, mostly(0), 0.1), [int(token) for token in patchy(0.3)]
+    plain = gpu.speed(Proposer(), prompt)
+    assert gpu.speed(gpu.controller(drafted=False), prompt) < 0.95 * plain
+    assert gpu.speed(Steady(gpu.controller(drafted=False)), prompt) > 0.97 * plain
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("draft_cost", [0.1, 0.9])
+@pytest.mark.parametrize("row", [0.03, 0.3])
+def test_a_useless_draft_costs_under_three_percent(monkeypatch, step, draft_cost, row):
+    gpu = Gpu(monkeypatch, step, mostly(0), draft_cost, row)
+    assert gpu.speed(Steady(gpu.controller()), CONFUSING) > 0.97 * gpu.speed(Proposer(), CONFUSING)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("share, draft_cost", [(0.6, 0.1), (0.8, 0.1), (0.95, 0.05), (0.85, 0.4)])
+@pytest.mark.parametrize("row", [0.03, 0.3])
+def test_a_good_draft_is_within_a_tenth_of_the_best_fixed_width(
+    monkeypatch, step, share, draft_cost, row
+):
+    gpu = Gpu(monkeypatch, step, mostly(share), draft_cost, row)
+    best = max(gpu.speed(FixedLength(gpu.model, n, padded=True), tokens=800) for n in range(8))
+    gpu.states.clear()
+    assert gpu.speed(Steady(gpu.controller())) > 0.9 * best
+    assert gpu.states["replay"] > 0.9 * gpu.states.total()
+
+
+def test_it_leaves_plain_decoding_when_the_text_gets_easy(monkeypatch):
+    gpu = Gpu(monkeypatch, 5, guessing(np.arange(VOCAB) > 600), 0.1, row=0.1)
+    steady = Steady(gpu.controller())
+    gpu.speed(steady, tokens=500)
+    assert steady.width == 1
+    assert gpu.speed(steady, [500], 1900) > 1.5 * gpu.speed(Proposer(), [500], 1900)
+
+
+def test_answers_join_the_history_whatever_the_width(monkeypatch):
+    gpu = Gpu(monkeypatch, 5, mostly(0), 0.1, row=0.3)
+    inner = gpu.controller(drafted=False)
+    inner.history = History(1000)
+    steady = Steady(inner)
+    gpu.speed(steady, tokens=300)
+    assert steady.width == 1 and inner.history.answer == list(range(1, 300))
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_short_timings_are_of_a_replayed_graph_and_foresee_the_speed(monkeypatch, step):
+    gpu = Gpu(monkeypatch, step, mostly(0.8), 0.2)
+    gpu.target.feed(list(range(50)), 0)
+    timings = timing.time_steps(gpu.target, [gpu.model])
+    assert timings.step == pytest.approx(step, rel=0.08)
+    assert timings.verify[7] == pytest.approx(1.21, rel=0.08)
+    assert timings.drafts[0] == pytest.approx(0.2, rel=0.2)
+    speedup = gpu.speed(Steady(gpu.controller())) / gpu.speed(Proposer())
+    assert timings.speedup(timings.drafts[0], 0.8) == pytest.approx(speedup, rel=0.15)
+
+
+def test_no_loss_is_foreseen_where_plain_decoding_would_be_chosen():
+    assert expected_steady_speedup(list(range(1, 17)), 0.9, 0.1) == 1
+
+
+@given(st.lists(st.integers(0, 9), max_size=9), st.integers(0, 9))
+def test_padding_goes_on_from_the_chain_and_cannot_be_accepted(drafted, width):
+    nodes = chain(3, drafted)
+    tokens, parents = as_batch(nodes, width)
+    assert tokens[: len(nodes)] == [3, *drafted] and len(tokens) == max(width, len(nodes))
+    assert parents == list(range(-1, len(tokens) - 1))
+    assert nodes[-1].reveal(tokens[-1]).row is None

@@ -1,0 +1,183 @@
+"""Every kind of draft keeps the target's output, with either of them on a GPU, or both."""
+
+from itertools import islice
+
+import llama_cpp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import softmax
+
+import distill
+from distill.decode.drafters.model import ModelDrafter
+from distill.decode.proposers.fixed import FixedLength
+from distill.decode.sampling import Sampler
+from distill.eval.race import answer
+from distill.llamacpp import Context, Model, kernel, open_context
+from distill.llamacpp.devices import gpus
+from distill.llamacpp.draft import DraftContext
+from distill.llamacpp.model import load_draft
+from distill.llamacpp.offload import Offload
+from tests import tiny
+from tests.markov import pooled_p_value
+from tests.methods.test_published import PAIRS, PROMPTS
+
+PLACES = {"target": (-1, 0), "draft": (0, -1), "both": (-1, -1), "part": (2, -1)}
+OURS = ["lookup", "model", "trimmed", "translated", "self", "eagle3", "medusa"]
+PUBLISHED = ["-".join(pair[:2]) for pair in PAIRS]
+HYBRIDS = ["qwen35-qwen3.gguf", "qwen3-qwen35.gguf"]
+NEAR_TIE = 0.05  # A GPU rounds otherwise than the CPU.
+
+
+@pytest.fixture(scope="module", params=[*OURS, *PUBLISHED, *HYBRIDS])
+def pair(request, gguf_of, tmp_path_factory):
+    if (kind := request.param) not in OURS:
+        converted = request.getfixturevalue("converted")
+        target, draft = kind.split("-", 1)
+        return converted / f"{target}.gguf", draft if draft == "mtp" else converted / draft
+    out = tmp_path_factory.mktemp(kind)
+    if kind in ("eagle3", "medusa"):
+        options = {"tokens": "4k", "quant": "F32", "until": "export", "device": "cpu"}
+        distill.run(gguf_of(), method=kind, out=out, **options)
+    elif kind == "trimmed":
+        distill.export_gguf(gguf_of(), out / "draft.gguf", quant="Q8_0", head_tokens=480)
+    others = {"model": gguf_of(quant="Q4_0"), "translated": gguf_of(foreign=True)}
+    return gguf_of(), kind if kind in ("lookup", "self") else others.get(kind, out / "draft.gguf")
+
+
+def opened(pair, target_layers, draft_layers, **options):
+    where = {"n_gpu_layers": target_layers, "draft_gpu_layers": draft_layers}
+    return distill.Llama(pair[0], draft_model=pair[1], verbose=False, **where, **options)
+
+
+def greedy(llama, prompt, count):
+    return list(islice(llama.generate(prompt, temp=0), count))
+
+
+def reused(context):
+    """Gives llama.cpp's own count of the batches that needed no new graph."""
+    return llama_cpp.llama_perf_context(context.handle).n_reused
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_greedy_output_is_the_targets(pair, place):
+    llama = opened(pair, *PLACES[place])
+    judge = open_context(Model(pair[0]), 128, 1)
+    for prompt, llama.draft_max in zip(PROMPTS, (None, 1, 3, 9), strict=True):
+        tokens = greedy(llama, prompt, 40)
+        judge.rewind(0)
+        logits = judge.feed(prompt + tokens[:-1], len(tokens))
+        assert (logits.max(1) - logits[np.arange(len(tokens)), tokens]).max() < NEAR_TIE
+    llama.close()
+
+
+@pytest.mark.parametrize("place", ["target", "draft", "both"])
+def test_a_draft_guesses_as_it_does_on_the_cpu(pair, place):
+    """A wrong state or a wrong row would leave the output right, and only slower."""
+
+    def accepted(*layers):
+        llama = opened(pair, *layers, draft_max=3)
+        counts = []
+        for prompt in PROMPTS[:2]:
+            greedy(llama, prompt, 40)
+            counts += [llama.speculation.accepted, llama.speculation.drafted]
+        llama.close()
+        return counts
+
+    # Each place has its own search for the layers to skip.
+    reference = (0, PLACES[place][1] if pair[1] == "self" else 0)
+    assert accepted(*PLACES[place]) == pytest.approx(accepted(*reference), rel=0.1, abs=2)
+
+
+def test_the_targets_graph_is_reused_in_nine_steps_of_ten(pair):
+    llama = opened(pair, -1, -1, n_ctx=512)
+    greedy(llama, PROMPTS[0], 460)
+    assert reused(llama._lent) > 0.9 * llama.speculation.steps
+    assert llama.speculation.drafted or pair[1] == "lookup"
+    llama.close()
+
+
+@pytest.mark.parametrize("pair", ["model", "trimmed", "eagle3", "qwen35-mtp"], indirect=True)
+def test_a_drafts_graphs_are_reused(pair, monkeypatch):
+    llama = opened(pair, -1, -1, draft_max=5)
+    passes = []
+    for name in ("llama_decode", "llama_process"):
+        call = getattr(llama_cpp, name)
+        monkeypatch.setattr(llama_cpp, name, lambda *a, call=call: passes.append(a[0]) or call(*a))
+    greedy(llama, PROMPTS[0], 200)
+    for handle in set(passes):
+        assert llama_cpp.llama_perf_context(handle).n_reused > 0.9 * passes.count(handle)
+    assert len(set(passes)) == 2 + hasattr(getattr(llama._drafting.drafter, "_head", 0), "_fuser")
+    llama.close()
+
+
+@pytest.fixture(scope="module")
+def on_gpu(gguf_of):
+    return DraftContext(load_draft(gguf_of(), -1), 64, 1), Context(Model(gguf_of()), 64, 1)
+
+
+@given(st.lists(st.tuples(st.integers(1, 12), st.integers(0, 12)), max_size=5))
+def test_a_draft_sends_back_its_best_logits_however_it_is_fed(on_gpu, feeds):
+    tokens = iter(np.random.default_rng(0).integers(5, 512, 64).tolist())
+    for context in on_gpu:
+        context.rewind(0)
+    for count, outputs in feeds:
+        fed = list(islice(tokens, count))
+        best, whole = (context.feed(fed, min(outputs, count)) for context in on_gpu)
+        kept = np.isfinite(best)
+        assert on_gpu[0].tokens == on_gpu[1].tokens and (kept.sum(1) == 32).all()
+        assert best[kept] == pytest.approx(whole[kept], abs=NEAR_TIE)
+        assert (whole.max(1) == np.where(kept, whole, -np.inf).max(1)).all()
+        assert not outputs or on_gpu[0].candidates.tolist() == np.flatnonzero(kept[-1]).tolist()
+
+
+def test_sampling_has_transformers_distribution(folder_of, gguf_of):
+    """The draft draws from its best tokens alone, and the target's others must still come."""
+    prompt, temperature = tiny.TOKENS[:6], 1.0
+    target = Context(Model(gguf_of(), offload=Offload(-1)), 64, 1)
+    draft = DraftContext(load_draft(gguf_of(quant="Q4_0"), -1), 64, 1)
+    proposer = FixedLength(ModelDrafter(draft, 512), 1, padded=True)
+
+    class FirstTokenFixed(Sampler):
+        def choose(self, logits, draw):
+            return super().choose(logits, draw) if draw else 300
+
+    sampler = FirstTokenFixed(temperature, 0)
+    drawn = [answer(target, prompt, 3, sampler, proposer).tokens[1] for _ in range(1000)]
+    logits = tiny.transformers_logits(folder_of(), [*prompt, 300])[-1]
+    assert len(set(drawn)) > 32
+    assert pooled_p_value(np.bincount(drawn, minlength=512), softmax(logits / temperature)) > 1e-3
+
+
+def test_a_seed_takes_the_same_steps_at_one_width(gguf_of):
+    llama = opened((gguf_of(), gguf_of(quant="Q4_0")), -1, -1)
+    texts = {llama(PROMPTS[0], max_tokens=200, seed=1)["choices"][0]["text"] for _ in range(2)}
+    assert len(texts) == 1 and reused(llama._lent) > 1.8 * llama.speculation.steps
+
+
+@pytest.mark.skipif(not kernel.suitable(), reason="there is no kernel for this CPU")
+def test_a_target_in_ram_keeps_the_kernel_beside_a_draft_on_a_gpu(gguf_of):
+    target = gguf_of(quant="Q4_0")
+    llama = opened((target, gguf_of()), 0, -1, draft_max=3)
+    assert llama._workspace and not llama._drafting.drafter._context.workspace
+    assert greedy(llama, PROMPTS[0], 40) == greedy(opened((target, None), 0, 0), PROMPTS[0], 40)
+
+
+def test_a_draft_stays_on_one_gpu_while_the_target_takes_all(gguf_of, monkeypatch):
+    if len(gpus()) < 2:
+        pytest.skip("there is only one GPU")
+    lines = []
+    log = llama_cpp.llama_log_callback(lambda level, text, _: lines.append(text.decode()))
+
+    def used(load):
+        lines.clear()
+        load()
+        return {line.split()[5] for line in lines if "assigned to device" in line} - {"CPU,"}
+
+    llama_cpp.llama_log_set(log, None)
+    try:
+        assert len(used(lambda: Model(gguf_of(), offload=Offload(-1)))) > 1
+        assert len(used(lambda: load_draft(gguf_of(), -1))) == 1
+    finally:
+        llama_cpp.llama_log_set(distill.llamacpp.library._keep_errors, None)
