@@ -169,8 +169,8 @@ class Track:
         chosen = list(dict.fromkeys([ranked[0], PLAIN, *ranked]))[:finalists]
         return {f"{name}, -fa {mode}": [*settings[name], "-fa", mode] for name in chosen}
 
-    def against_the_peer(self, finalists: int, also: list[str]) -> dict[str, Any]:
-        best = self.best_settings(finalists)
+    def against(self, best: dict[str, list[object]], also: list[str]) -> dict[str, Any]:
+        """Races the peer at each of these settings."""
         variants = {
             OURS: (self.draft, ""),
             "lookup": ("lookup", ""),
@@ -264,7 +264,7 @@ def main() -> None:
         met = {}
         found = {t: figures[f"at {t}"]["whole requests"] for t in TEMPERATURES}
     else:
-        figures = track.against_the_peer(given.finalists, given.also)
+        figures = track.against(track.best_settings(given.finalists), given.also)
         found = {t: figures[f"at {t}"]["over the peer"] for t in TEMPERATURES}
         met = {"the same answers": not figures["greedy answers that drafting changed"]}
     met |= {f"{given.least}x at {t}": row["ratio"] >= given.least for t, row in found.items()}

@@ -41,9 +41,7 @@ Data = Annotated[
 Prompts = Annotated[str | None, Option(help="Measure on these, not the built-in.", metavar="FILE")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
 Threads = Annotated[int | None, Option(help="By default, the physical cores.")]
-GpuLayers = Annotated[
-    int | None, Option(help="Layers to offload, or -1. By default, what fits.")
-]
+GpuLayers = Annotated[int | None, Option(help="Layers to offload, or -1. By default, what fits.")]
 DraftGpuLayers = Annotated[int | None, Option(help="The draft's layers to offload.")]
 CpuMoe = Annotated[int, Option(help="Layers whose experts stay in RAM; -1 is all.")]
 CacheType = Annotated[str, Option(help="Of the target's KV cache: f16, q8_0 or q4_0.")]

@@ -71,13 +71,13 @@ class Needs:
         kv_heads = np.resize(file.setting("attention.head_count_kv", heads), self.blocks)
         block_size, block_bytes = GGML_QUANT_SIZES[cache_type]
         vocab = len(file.get("tokenizer.ggml.tokens", ()))
-        cache = context * kv_heads * sizes * block_bytes / block_size
-        self._kept = np.append(cache, 4 * _BATCH * vocab)  # KV, and then the logits
+        self.cache = context * kv_heads * sizes * block_bytes / block_size
+        self._kept = np.append(self.cache, 4 * _BATCH * vocab)  # The head keeps logits.
         self._working = 4 * _BATCH * (_WORKING_WIDTHS * width + context)
 
     def on_each(self, offload: Offload, free: Sequence[int]) -> np.ndarray:
         """llama.cpp gives each GPU a run of layers, as many as its share of the free memory."""
-        sizes = (self._offloaded(offload) + self._kept)[self._first(offload) :]
+        sizes = (self._offloaded(offload) + self._kept)[self.first_layer(offload) :]
         ends = np.cumsum(free) / max(sum(free), 1)
         owners = ends.searchsorted(np.arange(len(sizes)) / max(len(sizes), 1), "right")
         used = np.bincount(owners.clip(max=len(free) - 1), sizes, len(free))
@@ -85,10 +85,10 @@ class Needs:
 
     def share(self, offload: Offload) -> float:
         """Says how much of the weights is on GPUs."""
-        offloaded = self._offloaded(offload)[self._first(offload) :]
+        offloaded = self._offloaded(offload)[self.first_layer(offload) :]
         return float(offloaded.sum() / max((self.weights + self.experts).sum(), 1))
 
-    def _first(self, offload: Offload) -> int:
+    def first_layer(self, offload: Offload) -> int:
         return 0 if offload.layers < 0 else max(self.blocks + 1 - offload.layers, 0)
 
     def _offloaded(self, offload: Offload) -> np.ndarray:

@@ -72,16 +72,20 @@ def patchy(share):
     return [*CONFUSING[:-1], *np.stack([starts, starts + 1, starts * 7 % VOCAB], 1).flat, 0]
 
 
-@pytest.mark.parametrize("step", STEPS[:2])
-def test_choosing_a_size_in_every_step_loses_where_steady_widths_do_not(monkeypatch, step):
-    gpu, prompt = Gpu(monkeypatch, step, mostly(0), 0.1), [int(token) for token in patchy(0.3)]
-    plain = gpu.speed(Proposer(), prompt)
-    assert gpu.speed(gpu.controller(drafted=False), prompt) < 0.95 * plain
-    assert gpu.speed(Steady(gpu.controller(drafted=False)), prompt) > 0.97 * plain
+@pytest.mark.parametrize("step", STEPS)
+def test_choosing_a_size_in_every_step_loses(monkeypatch, step):
+    gpu = Gpu(monkeypatch, step, mostly(0), 0.3)
+    assert gpu.speed(gpu.controller(), CONFUSING, 1200) < 0.95 * gpu.speed(Proposer(), CONFUSING)
 
 
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("draft_cost", [0.1, 0.9])
+def test_ngrams_that_are_seldom_right_still_gain(monkeypatch, step):
+    gpu, prompt = Gpu(monkeypatch, step, mostly(0), 0.1), [int(token) for token in patchy(0.3)]
+    assert gpu.speed(Steady(gpu.controller(drafted=False)), prompt) > gpu.speed(Proposer(), prompt)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("draft_cost", [0.1, 0.3, 0.9])
 @pytest.mark.parametrize("row", [0.03, 0.3])
 def test_a_useless_draft_costs_under_three_percent(monkeypatch, step, draft_cost, row):
     gpu = Gpu(monkeypatch, step, mostly(0), draft_cost, row)
