@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 from distill.llamacpp.ggml import function
 
@@ -37,7 +38,7 @@ def roomiest() -> Gpu:
     return max(gpus(), key=lambda gpu: gpu.free)
 
 
-def device_list(*chosen: Gpu) -> ctypes.c_void_p:
+def device_list(*chosen: Gpu) -> Any:
     """Gives them in the form of a model's `devices`. The pointer keeps its array alive."""
     handles = (ctypes.c_void_p * (len(chosen) + 1))(*(gpu.handle for gpu in chosen))
     return ctypes.cast(handles, ctypes.c_void_p)

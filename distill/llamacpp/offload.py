@@ -105,5 +105,5 @@ def experts_in_ram(count: int) -> ctypes.c_void_p:
     """Gives a model's `tensor_buft_overrides`."""
     layers = r"\d+" if count < 0 else "|".join(map(str, range(count)))
     pattern = rf"blk\.({layers}){_EXPERTS}".encode()
-    overrides = (_Override * 2)((pattern, ggml.function("ggml_backend_cpu_buffer_type")()))
-    return ctypes.cast(overrides, ctypes.c_void_p)
+    override = _Override(pattern, ggml.function("ggml_backend_cpu_buffer_type")())
+    return ctypes.cast((_Override * 2)(override), ctypes.c_void_p)  # It ends in a null.
