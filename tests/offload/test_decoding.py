@@ -173,7 +173,7 @@ def test_a_draft_stays_on_one_gpu_while_the_target_takes_all(gguf_of, monkeypatc
     def used(load):
         lines.clear()
         load()
-        return {line.split()[5] for line in lines if "assigned to device" in line} - {"CPU,"}
+        return {line.split()[6] for line in lines if "assigned to device" in line} - {"CPU,"}
 
     llama_cpp.llama_log_set(log, None)
     try:
