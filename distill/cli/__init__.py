@@ -278,9 +278,19 @@ def serve(
     history: Annotated[int, Option(help="Tokens of earlier answers to draft from.")] = 32768,
     record: Annotated[str | None, Option(help="Keep answers to train on.", metavar="DIR")] = None,
     record_limit: Annotated[str, Option(help="The oldest are deleted beyond this.")] = "1GiB",
+    cache_limit: Annotated[str, Option(help="Memory for earlier conversations.")] = "2GiB",
+    reasoning_format: Annotated[
+        str, Option(help="deepseek puts thinking in reasoning_content.")
+    ] = "none",
+    chat_template_file: Annotated[
+        str | None, Option(help="In place of the GGUF's template.", metavar="FILE")
+    ] = None,
+    cors_origins: Annotated[
+        list[str] | None, Option(help="Let its pages call the server.", metavar="ORIGIN")
+    ] = None,
 ) -> None:
     """Serve a model with its draft, in OpenAI's protocol."""
-    distill.serve(**_options(locals(), draft_max=_length(draft_max)))
+    distill.serve(**_options(locals(), draft_max=_length(draft_max), cors_origins=cors_origins or ()))
 
 
 def _on_a_terminal() -> bool:

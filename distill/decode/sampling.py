@@ -28,12 +28,6 @@ class Guess:
     def token(self) -> int:
         return next(iter(self.confidence))
 
-    def among(self, ids: np.ndarray) -> "Guess":
-        """Turns places in the sorted `ids` into tokens."""
-        confidence = {int(ids[place]): share for place, share in self.confidence.items()}
-        draw = self.draw and Draw(int(ids[self.draw.token]), ids[self.draw.ids], self.draw.probs)
-        return Guess(confidence, draw)
-
 
 class Sampler:
     """Chooses the target's tokens. A drafted token is accepted if it is the one chosen."""
@@ -52,13 +46,25 @@ class Sampler:
         weights /= weights.sum(-1, keepdims=True)
         return weights
 
-    def guess(self, logits: np.ndarray) -> Guess | None:
-        """Makes a guess from the draft's logits."""
+    def look_ahead(self, guesses: list[int]) -> list[int] | None:
+        """Moves on past these guesses. Where a grammar leaves a draft no choice, gives what is left.
+
+        That is the token that it forces, or none if the answer can only end.
+        """
+        return None
+
+    def allows(self, token: int) -> bool:
+        """Says whether a token may come after the guesses that it last looked at."""
+        return True
+
+    def guess(self, logits: np.ndarray, tokens: np.ndarray | None = None) -> Guess | None:
+        """Makes a guess from the draft's logits, which may be for these sorted `tokens` alone."""
         best = logits[logits.argmax()]
         if not np.isfinite(best):
             return None
         ids = np.flatnonzero(logits >= best + np.log(_LEAST_ODDS, dtype=np.float32))
         odds = np.exp(logits[ids] - best, dtype=np.float64)
+        ids = ids if tokens is None else tokens[ids]
         ranked = odds.argsort()[: -_CANDIDATES - 1 : -1].tolist()
         draw = None
         if self.draws:

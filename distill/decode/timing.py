@@ -38,7 +38,7 @@ class Timings:
 class _NoRanking(Sampler):
     """Dummy models give equal logits, which take far longer to rank than real ones."""
 
-    def guess(self, logits: np.ndarray) -> Guess | None:
+    def guess(self, logits: np.ndarray, tokens: np.ndarray | None = None) -> Guess | None:
         return None
 
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from random import Random
 from typing import Any
 
@@ -32,13 +33,14 @@ class Call:
     seeded: bool = False
     logprobs: Logprobs | None = None
     echo: bool = False
+    shown: frozenset[int] = frozenset()  # These special tokens are spelt out in the text.
 
 
 def complete(
     llama: SharedLlama, given: dict[str, Any], call: Call, ends: frozenset[int]
 ) -> Iterator[dict[str, Any]]:
     """`given` has the arguments of `create_completion`, and `ends` are the end tokens."""
-    prompt = _prompt_tokens(llama, given["prompt"], given["suffix"])
+    prompt = prompt_tokens(llama, given["prompt"], given["suffix"])
     if (room := llama.n_ctx() - len(prompt)) <= 0:
         raise BadValue(f"Requested tokens ({len(prompt)}) exceed context window of {llama.n_ctx()}")
     most = min(call.max_tokens or room, room)
@@ -58,7 +60,12 @@ def complete(
     stops = [given["stop"]] if isinstance(given["stop"], str) else list(given["stop"] or ())
     # After a BOS, the space that opens a SentencePiece text is left out.
     lead = [] if len(given["prompt"]) else [llama.token_bos()]
-    answer = Answer(lambda tokens: llama.detokenize(lead + tokens, prev_tokens=prompt), stops)
+
+    def spell(tokens: list[int]) -> bytes:
+        runs = groupby(lead + tokens, call.shown.__contains__) if call.shown else [(False, lead + tokens)]
+        return b"".join(llama.detokenize(list(run), prompt, shown) for shown, run in runs)
+
+    answer = Answer(spell, stops)
     reason = "length"
     for token in _tokens(llama, prompt, given):
         if token not in ends:
@@ -108,7 +115,7 @@ def _tokens(llama: SharedLlama, prompt: list[int], given: dict[str, Any]) -> Ite
     )
 
 
-def _prompt_tokens(llama: SharedLlama, prompt: str | list[int], suffix: str | None) -> list[int]:
+def prompt_tokens(llama: SharedLlama, prompt: str | list[int], suffix: str | None) -> list[int]:
     """Follows the stock class, which marks the parts of an infill with token 0."""
     model = llama._model
     is_text = isinstance(prompt, str)

@@ -8,24 +8,29 @@ from typing import Any
 
 import numpy as np
 
+from distill.decode.constraint import Constraint
 from distill.decode.decoder import Token, decode
+from distill.decode.grammars import Grammar, gbnf_grammar, json_grammar
 from distill.decode.proposers import Proposer, require_length
 from distill.decode.speculation import Speculation
 from distill.dropin.completion import Call, complete
 from distill.dropin.gguf_draft import GGUFDraft, StockDraft
 from distill.dropin.loading import DraftModel, drafting_for, open_target, resolved, tuned
 from distill.dropin.logprobs import Logprobs
+from distill.dropin.prefixes import Prefixes
 from distill.dropin.sampler import ChainSampler
+from distill.dropin.schemas import forced_tool_schema, format_schema
 from distill.formats.gguf_file import split_parts
 from distill.llamacpp import Context
 from distill.llamacpp.placement import require_cpu_moe
-from distill.llamacpp.stock import NO_SEEDS, LlamaDraftModel, SharedLlama, StockLlama, exclusive
+from distill.llamacpp.stock import NO_SEEDS, LlamaDraftModel, LlamaGrammar, SharedLlama, StockLlama, exclusive
 from distill.methods.drafting import MTP, Drafting
 from distill.util.errors import BadValue
 from distill.util.tokens import shared_prefix
 
 _GENERATE = inspect.signature(StockLlama.generate)
 _COMPLETE = inspect.signature(StockLlama._create_completion)
+_CHAT = inspect.signature(StockLlama.create_chat_completion)
 _SCORED_ROWS = 64  # of a prompt's logits, held at once
 
 # This sees a prompt, and passes its answer on.
@@ -63,6 +68,9 @@ class Llama(SharedLlama):
         self._seeded = options.get("seed") not in NO_SEEDS
         self._call: Call | None = None
         self._watch: Watch = lambda prompt, tokens: tokens
+        self._shown: frozenset[int] = frozenset()
+        self._prefixes: Prefixes | None = None
+        self._tool_grammar: Grammar | None = None
         self._drafted = draft_model is not None
         model = open_target(Path(model_path), options, drafted=self._drafted)
         options |= tuned(options, self._drafted)
@@ -115,9 +123,11 @@ class Llama(SharedLlama):
         seeded = call.seeded or self._seeded
         self._take_turn()
         self.speculation = Speculation()
-        sampler = self._sampler_for(settings, seeded)
+        sampler = self._sampler_for(target, settings, seeded)
         proposer = self._proposer(target, seeded, sampler.greedy)
         target.adopt(self._input_ids.tolist())
+        if self._prefixes:
+            self._prefixes.prepare(target, context)
         sent: Sequence[int] | None = []
         while sent is not None:
             context += sent
@@ -162,8 +172,25 @@ class Llama(SharedLlama):
     def _scores(self) -> np.ndarray:
         return super()._scores if self._logits_all else self.scores[:1]
 
+    @exclusive
+    def create_chat_completion(self, *args: Any, **options: Any) -> Any:
+        given = _arguments(_CHAT, self, *args, **options)
+        given |= given.pop("kwargs", {})
+        if self._lent and (schema := format_schema(given["response_format"])) is not None:
+            given |= {"response_format": None, "grammar": json_grammar(schema)}
+        if self._lent and self._has_plain_handler and (schema := forced_tool_schema(given)):
+            self._tool_grammar = json_grammar(schema)
+        try:
+            return super().create_chat_completion(**given)
+        finally:
+            self._tool_grammar = None
+
     def _create_completion(self, *args: Any, **options: Any) -> Iterator[Any]:
-        parts = self._parts(_arguments(_COMPLETE, self, *args, **options))
+        given = _arguments(_COMPLETE, self, *args, **options)
+        given["grammar"] = self._tool_grammar or given["grammar"]
+        return self._in_turn(self._parts(given))
+
+    def _in_turn(self, parts: Iterator[Any]) -> Iterator[Any]:
         while True:
             with self._lock:  # An abandoned stream must not keep it.
                 part = next(parts, None)
@@ -178,6 +205,7 @@ class Llama(SharedLlama):
             yield from super()._create_completion(**given)
             return
         call = Call(max(given["max_tokens"] or 0, 0), given["seed"] not in NO_SEEDS)
+        call.shown = self._shown
         if count is not None:
             call.echo = given["echo"] and not given["stream"]
             offset = 0 if call.echo else len(given["prompt"])
@@ -212,7 +240,7 @@ class Llama(SharedLlama):
                 if echoed:
                     echoed.add(prompt[kept], logits)
 
-    def _sampler_for(self, settings: dict[str, Any], seeded: bool) -> ChainSampler:
+    def _sampler_for(self, target: Context, settings: dict[str, Any], seeded: bool) -> ChainSampler:
         processors = settings.pop("logits_processor")
 
         def process(logits: np.ndarray) -> np.ndarray:
@@ -220,7 +248,14 @@ class Llama(SharedLlama):
                 logits = processor(self._input_ids, logits)
             return logits
 
-        return ChainSampler(self._chain(**settings), settings, processors and process, seeded)
+        grammar = settings["grammar"]
+        if isinstance(grammar, LlamaGrammar):
+            grammar = gbnf_grammar(grammar._grammar)
+        constraint = grammar and Constraint(grammar, target.model)
+        if constraint:  # Otherwise llama.cpp's sampler follows any grammar.
+            settings["grammar"] = None
+        chain = self._chain(**settings)
+        return ChainSampler(chain, settings, processors and process, seeded, constraint=constraint)
 
     def _load_draft(self, target: Context) -> None:
         """Loads the draft again whenever `draft_model` has been replaced."""

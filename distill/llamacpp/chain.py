@@ -6,7 +6,9 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from distill.util.errors import DistillError
+from distill.util.errors import BadValue
+
+NO_TOKEN = "no token is allowed next. Loosen the grammar or the logit bias."
 
 _CANDIDATE = np.dtype([("id", np.intc), ("logit", np.single), ("p", np.single)])
 
@@ -32,7 +34,7 @@ class Chain:
         left = self._candidates[: array.size]
         # A grammar aborts the process when it is handed a token that it had ruled out.
         if not (0 <= array.selected < array.size and left["logit"][array.selected] > -np.inf):
-            raise DistillError("no token is allowed next. Loosen the grammar or the logit bias.")
+            raise BadValue(NO_TOKEN)
         return int(left["id"][array.selected]), left
 
     def accept(self, token: int) -> None:

@@ -42,7 +42,7 @@ class RecurrentContext(Context):
     def __init__(self, model: Model, size: int, threads: int, **options: Any) -> None:
         super().__init__(model, size, threads, **options)
         self._snapshots: int = llama_cpp.llama_n_rs_seq(self._handle)
-        self._checkpoints: dict[int, np.ndarray] = {}  # by how many tokens each has read
+        self.checkpoints: dict[int, np.ndarray] = {}  # by how many tokens each has read
         self._passing: int | None = None  # This one makes way for the next that is marked.
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> np.ndarray:
@@ -64,15 +64,15 @@ class RecurrentContext(Context):
 
     def mark(self) -> None:
         self.settle()
-        if (length := len(self.tokens[0])) not in self._checkpoints:
-            self._checkpoints.pop(self._passing or 0, None)
+        if (length := len(self.tokens[0])) not in self.checkpoints:
+            self.checkpoints.pop(self._passing or 0, None)
             self._save(length)
             self._passing = length
 
     def resume_point(self, length: int) -> int:
         if length >= len(self.tokens[0]):
             return length
-        return max((at for at in self._checkpoints if at <= length), default=0)
+        return max((at for at in self.checkpoints if at <= length), default=0)
 
     def adopt(self, tokens: list[int]) -> None:
         self.settle()
@@ -104,21 +104,21 @@ class RecurrentContext(Context):
         del self.tokens[0][self._restore() :]
 
     def _save(self, length: int) -> None:
-        if not length or length in self._checkpoints:
+        if not length or length in self.checkpoints:
             return
         state = np.empty(llama_cpp.llama_state_seq_get_size_ext(self._handle, 0, _STATE_ONLY), "u1")
         llama_cpp.llama_state_seq_get_data_ext(
             self._handle, _bytes(state), len(state), 0, _STATE_ONLY
         )
-        self._checkpoints[length] = state
-        if len(self._checkpoints) > _MOST_KEPT:
-            older = sorted(self._checkpoints)[:-_NEWEST]
-            del self._checkpoints[older[int(np.diff(older, prepend=0).argmin())]]
+        self.checkpoints[length] = state
+        if len(self.checkpoints) > _MOST_KEPT:
+            older = sorted(self.checkpoints)[:-_NEWEST]
+            del self.checkpoints[older[int(np.diff(older, prepend=0).argmin())]]
 
     def _restore(self) -> int:
         """Goes back to the latest checkpoint, and gives its length."""
-        if length := max(self._checkpoints, default=0):
-            state = self._checkpoints[length]
+        if length := max(self.checkpoints, default=0):
+            state = self.checkpoints[length]
             if not llama_cpp.llama_state_seq_set_data_ext(
                 self._handle, _bytes(state), len(state), 0, _STATE_ONLY
             ):
@@ -127,8 +127,8 @@ class RecurrentContext(Context):
         return length
 
     def _drop_after(self, length: int) -> None:
-        self._checkpoints = {at: state for at, state in self._checkpoints.items() if at <= length}
-        if self._passing not in self._checkpoints:
+        self.checkpoints = {at: state for at, state in self.checkpoints.items() if at <= length}
+        if self._passing not in self.checkpoints:
             self._passing = None
 
 

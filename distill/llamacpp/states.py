@@ -109,6 +109,10 @@ class States:
         """Gives these positions' states, as [positions, layers x width]."""
         return np.concatenate([self._kept[layer][start:end] for layer in layers], 1)
 
+    def up_to(self, end: int) -> dict[int, np.ndarray]:
+        """Gives a view of each watched layer's first positions."""
+        return {layer: kept[:end] for layer, kept in self._kept.items()}
+
     def keep(self, rows: slice, position: int) -> None:
         """These rows of the last batch stand from `position` on."""
         for layer, kept in self._kept.items():

@@ -13,6 +13,7 @@ from llama_cpp.llama_chat_format import (
     ChatFormatterResponse,
     Jinja2ChatFormatter,
     chat_formatter_to_chat_completion_handler,
+    get_chat_completion_handler,
     guess_chat_format_from_gguf_metadata,
 )
 from llama_cpp.llama_speculative import LlamaDraftModel
@@ -131,6 +132,15 @@ class SharedLlama(StockLlama):
             return ChatFormatterResponse(text, [eos] if eos else None, added_special=has_bos)
 
         self.chat_handler = chat_formatter_to_chat_completion_handler(formatter)
+
+    @property
+    def _has_plain_handler(self) -> bool:
+        """Says whether a chat takes one completion. Some handlers make several for a tool call."""
+        name = self.chat_format or ""
+        handler = self.chat_handler or self._chat_handlers.get(name)
+        handler = handler or get_chat_completion_handler(name)
+        maker = chat_formatter_to_chat_completion_handler.__name__
+        return getattr(handler, "__qualname__", "").startswith(maker)
 
     def _stop_when(self, unwanted: Callable[[], bool]) -> None:
         """Work then ends in `Interrupted`."""

@@ -14,6 +14,7 @@ from distill.util.errors import DistillError
 
 Messages = list[dict[str, str]]
 
+_KEY = "tokenizer.chat_template"
 _SLOT = "DRAFTSMITHSLOT"
 _SYSTEM = ("system", "developer")
 _FAILURES = (
@@ -33,7 +34,8 @@ def _refuse(message: str) -> NoReturn:
 class Template:
     """A base model has no template: its prompts are plain text to continue.
 
-    The date is fixed unless a `clock` is given, so that a run gives the same text on any day.
+    The date is fixed unless a `clock` is given, so that a run gives the same text on any day. `source`
+    stands in for the model's own templates.
     """
 
     def __init__(
@@ -41,21 +43,25 @@ class Template:
         model: Model,
         thinking: bool | None = None,
         clock: Callable[[], datetime] = lambda: datetime(2026, 1, 1),
+        source: str | None = None,
     ) -> None:
         self.model = model
         self._clock = clock
         self._values: dict[str, Any] = {"tools": None, "documents": None}  # as in transformers
+        self._values["add_generation_prompt"] = True
         if thinking is not None:
             self._values["enable_thinking"] = thinking
-        self._jinja = self._compiled("tokenizer.chat_template")
+        self.source: str = source or model.file.get(_KEY, "")
+        self.source_with_tools: str = source or model.file.get(f"{_KEY}.tool_use") or self.source
+        self._jinja = self._compiled(self.source)
 
     @cached_property
     def _with_tools(self) -> jinja2.Template | None:
-        return self._compiled("tokenizer.chat_template.tool_use") or self._jinja
+        return self._compiled(self.source_with_tools)
 
-    def _compiled(self, key: str) -> jinja2.Template | None:
+    def _compiled(self, source: str) -> jinja2.Template | None:
         try:
-            return Sandbox().from_string(source) if (source := self.model.file.get(key)) else None
+            return Sandbox().from_string(source) if source else None
         except _FAILURES as error:
             raise self._broken(error) from None
 
@@ -85,8 +91,8 @@ class Template:
         text = "\n\n".join(message["content"] for message in system + first)
         return [{"role": "user", "content": text}, *rest]
 
-    def render(self, messages: Messages, **values: Any) -> str:
-        return self._rendered(self.adapted(messages), **values)
+    def render(self, messages: Messages, tools: list[Any] | None = None, **values: Any) -> str:
+        return self._rendered(self.adapted(messages), tools=tools or None, **values)
 
     def _rendered(self, messages: Messages, **values: Any) -> str:
         if not (template := self._with_tools if values.get("tools") else self._jinja):
@@ -94,7 +100,6 @@ class Template:
         try:
             return template.render(
                 messages=messages,
-                add_generation_prompt=True,
                 bos_token=self.model.text([self.model.bos]),
                 eos_token=self.model.text([self.model.eos]),
                 raise_exception=_refuse,

@@ -1,26 +1,47 @@
-"""Says what a request may hold, and turns it into arguments. Unknown fields are ignored."""
+"""Says what a request may hold. A field that is unknown here and in `unsupported` is ignored."""
 
 import json
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, Json, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, Json, model_validator
 
 from distill.data.reading.rows import DEEPEST_ROW, is_too_deep
+from distill.decode.grammars import Schema
 from distill.decode.proposers import LONGEST_DRAFT
-from distill.llamacpp.stock import LlamaGrammar
+from distill.llamacpp import Model
+from distill.server.unsupported import refuse_unsupported
 from distill.util.errors import BadValue
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
+ReasoningFormat = Literal["none", "auto", "deepseek", "deepseek-legacy"]
 
-_SAMPLING = {
-    *("temperature", "top_p", "top_k", "min_p", "typical_p", "logit_bias", "stream"),
-    *("presence_penalty", "frequency_penalty", "repeat_penalty"),
+_MOST_CHOICES = 128
+_TOKEN_LIMIT = AliasChoices("max_tokens", "n_predict")
+# A GGUF may give a default for each of these, as `general.sampling.*`.
+_IN_THE_FILE = {
+    **{name: name for name in ("top_k", "top_p", "min_p", "mirostat", "mirostat_tau")},
+    "mirostat_eta": "mirostat_eta",
+    "temperature": "temp",
+    "repeat_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
 }
+_SAMPLING = {*_IN_THE_FILE, "typical_p", "presence_penalty", "frequency_penalty"}
+_RESERVED = {"self", "messages", "tools"}  # The template gets these from the request itself.
 
 
-class _Fields(BaseModel):
+def describe(errors: Sequence[Any]) -> str:
+    return "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in errors[:3])
+
+
+def require_known(tokens: Sequence[int], vocab_size: int, name: str) -> None:
+    if not all(0 <= token < vocab_size for token in tokens):
+        raise BadValue(f"{name} has an unknown token. Use ids under {vocab_size}.")
+
+
+class Fields(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -31,11 +52,32 @@ class _Fields(BaseModel):
         return {name: value for name, value in given.items() if value is not None}
 
 
-class StreamOptions(_Fields):
+class Body(Fields):
+    @model_validator(mode="before")
+    @classmethod
+    def _sound(cls, given: Any) -> Any:
+        if is_too_deep(given):
+            raise BadValue(f"it is nested over {DEEPEST_ROW} deep, the limit. Flatten it.")
+        if isinstance(given, dict):
+            refuse_unsupported(given)
+            json.dumps(given, ensure_ascii=False).encode()  # raises at half of a surrogate pair
+        return given
+
+
+class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class Request(_Fields):
+class WithSchema(Fields):
+    given: Schema = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(WithSchema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: WithSchema | None = None
+
+
+class Request(Body):
     """The sampling defaults are llama-server's."""
 
     temperature: float = Field(0.8, ge=0, le=100)
@@ -45,73 +87,95 @@ class Request(_Fields):
     typical_p: Share = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    repeat_penalty: float = Field(1.0, gt=0, le=100)
+    repeat_penalty: float = Field(
+        1.0, gt=0, le=100, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
+    )
+    repeat_last_n: int = Field(64, ge=-1, le=1 << 22)
+    mirostat: Literal[0, 1, 2] = 0
+    mirostat_tau: float = Field(5.0, gt=0, le=100)
+    mirostat_eta: Share = 0.1
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    ignore_eos: bool = False
     seed: int | None = None
     stop: str | Annotated[list[str], Field(max_length=64)] = []
-    max_tokens: int = Field(-1, ge=-1)
+    skip_special_tokens: bool = True
+    max_tokens: int = Field(-1, ge=-1, validation_alias=_TOKEN_LIMIT)
     grammar: str | None = None
-    n: Literal[1] = 1
+    json_schema: Schema | None = None
+    response_format: ResponseFormat | None = None
+    n: int = Field(1, ge=1, le=_MOST_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     draft_max: Annotated[int, Field(ge=0, le=LONGEST_DRAFT)] | Literal["auto"] | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _shallow(cls, given: Any) -> Any:
-        if is_too_deep(given):
-            raise BadValue(f"it is nested over {DEEPEST_ROW} deep, the limit. Flatten it.")
-        return given
+    @model_validator(mode="after")
+    def _one_constraint(self) -> Self:
+        if self.grammar and self.answer_schema() is not None:
+            raise BadValue("grammar and a schema can't both be followed. Give only one.")
+        return self
 
-    def arguments(self, vocab_size: int) -> dict[str, Any]:
-        if not all(0 <= token < vocab_size for token in self.logit_bias or ()):
-            raise BadValue(f"logit_bias names an unknown token. Use ids under {vocab_size}.")
-        if self.max_tokens == 0:
-            raise BadValue("max_tokens is 0. Give 1 or more, or leave it out.")
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return self.model_dump(include=_SAMPLING) | {
-            "stop": [stop for stop in stops if stop],
-            "max_tokens": self.max_tokens,
-            "grammar": LlamaGrammar.from_string(self.grammar) if self.grammar else None,
-        }
+    @property
+    def most_tokens(self) -> int:
+        """Gives -1 if only the context limits them."""
+        return self.max_tokens
+
+    @property
+    def stops(self) -> list[str]:
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+
+    def answer_schema(self) -> Schema | None:
+        if (form := self.response_format) and form.type != "text":
+            return (form.json_schema or form).given
+        return self.json_schema
+
+    def sampling(self, model: Model) -> dict[str, Any]:
+        values = self.model_dump(include=_SAMPLING)
+        for name, key in _IN_THE_FILE.items():
+            default = model.file.get(f"general.sampling.{key}")
+            if name not in self.model_fields_set and isinstance(default, int | float):
+                values[name] = type(values[name])(default)
+        biases = self.logit_bias or {}
+        require_known(list(biases), model.vocab_size, "logit_bias")
+        banned = dict.fromkeys(model.end_tokens if self.ignore_eos else (), -float("inf"))
+        values["mirostat_mode"] = values.pop("mirostat")
+        return values | {"logit_bias": biases | banned}
 
 
 class Completion(Request):
-    prompt: str | list[int] | Annotated[list[str], Field(min_length=1, max_length=1)]
-    max_tokens: int = Field(16, ge=-1)
+    prompt: str | list[int] | Annotated[list[str] | list[list[int]], Field(max_length=_MOST_CHOICES)]
+    max_tokens: int = Field(16, ge=-1, validation_alias=_TOKEN_LIMIT)
     logprobs: Alternatives | None = None
     echo: bool = False
 
-    def arguments(self, vocab_size: int) -> dict[str, Any]:
-        prompt: Any = self.prompt
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str):
-            prompt = prompt[0]
-        if self.echo and (self.stream or not isinstance(prompt, str)):
-            raise BadValue("echo needs a prompt of text, and no streaming.")
-        if isinstance(prompt, list) and not all(0 <= token < vocab_size for token in prompt):
-            raise BadValue(f"the prompt has an unknown token. Use ids under {vocab_size}.")
-        own = {"prompt": prompt, "logprobs": self.logprobs, "echo": self.echo}
-        return super().arguments(vocab_size) | own
+    def prompts(self, vocab_size: int) -> list[str | list[int]]:
+        given: Any = self.prompt
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        prompts = [given] if is_one else given
+        if self.echo and self.stream:
+            raise BadValue("echo can't be streamed. Leave one of them out.")
+        for prompt in prompts:
+            require_known([] if isinstance(prompt, str) else prompt, vocab_size, "the prompt")
+        return prompts
 
 
-class TextPart(_Fields):
+class TextPart(Fields):
     type: Literal["text"]
     text: str
 
 
-class Called(_Fields):
+class Called(Fields):
     name: str
     # OpenAI sends JSON in a string; templates expect the object.
     arguments: Json[dict[str, Any]] | dict[str, Any] | str = Field({}, union_mode="left_to_right")
 
 
-class ToolCall(_Fields):
+class ToolCall(Fields):
     id: str = ""
     type: str = "function"
     function: Called
 
 
-class Message(_Fields):
+class Message(Fields):
     model_config = ConfigDict(extra="allow")  # for the template
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
@@ -120,30 +184,23 @@ class Message(_Fields):
 
     def for_template(self) -> dict[str, Any]:
         parts = self.content
-        return self.model_dump(exclude_none=True) | {
+        unset = set() if self.tool_calls else {"tool_calls"}  # Templates test for the key.
+        return self.model_dump(exclude_none=True, exclude=unset) | {
             "role": "system" if self.role == "developer" else self.role,
             "content": parts if isinstance(parts, str) else "\n".join(p.text for p in parts),
         }
 
 
-class Function(_Fields):
-    name: str
+class Function(Fields):
+    name: str = Field(min_length=1)
     description: str = ""
-    parameters: dict[str, Any] = {"type": "object"}
+    parameters: Schema = {"type": "object", "properties": {}}
+    strict: bool | None = None  # With False, keywords that can't be enforced are let through.
 
 
-class Tool(_Fields):
+class Tool(Fields):
     type: Literal["function"] = "function"
     function: Function
-
-
-class Schema(_Fields):
-    given: dict[str, Any] = Field({"type": "object"}, alias="schema")
-
-
-class ResponseFormat(Schema):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: Schema | None = None
 
 
 class Chat(Request):
@@ -151,38 +208,73 @@ class Chat(Request):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    response_format: ResponseFormat | None = None
     tools: list[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool | None = None
+    reasoning_format: ReasoningFormat | None = None
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool | None = None
+    echo: Literal[False] = False
 
-    def arguments(self, vocab_size: int) -> dict[str, Any]:
-        arguments = super().arguments(vocab_size) | {
-            "messages": [message.for_template() for message in self.messages],
-            "max_tokens": self.max_completion_tokens or self.max_tokens,
-            "logprobs": self.logprobs,
-            "top_logprobs": self.top_logprobs,
-        }
-        if (form := self.response_format) and form.type != "text":
-            arguments["grammar"] = _grammar_of((form.json_schema or form).given)
-        if self.tools and self.tool_choice != "none":
-            arguments["tools"] = [tool.model_dump() for tool in self.tools]
-        if forced := self._forced_tool():
-            _grammar_of(forced.function.parameters)  # the stock class would ignore a bad schema
-            arguments["tool_choice"] = forced.model_dump()
-        return arguments
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        tools = self.callable_tools()
+        if self.must_call and not tools:
+            raise BadValue("tool_choice asks for a tool that is not in tools. Add it there.")
+        if self.grammar and tools:
+            raise BadValue("grammar and tools can't both be followed. Give only one.")
+        if self.continue_final_message and not self.continues:
+            raise BadValue("continue_final_message needs a last turn of the assistant's text.")
+        if taken := sorted(_RESERVED & self.chat_template_kwargs.keys()):
+            raise BadValue(f"chat_template_kwargs can't set {taken[0]}. Leave it out.")
+        return self
 
-    def _forced_tool(self) -> Tool | None:
-        if self.tool_choice in ("none", "auto"):
-            return None
-        named = self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else None
-        tools = [tool for tool in self.tools if named in (None, tool.function.name)]
-        if len(tools) != 1:
-            raise BadValue("tool_choice must settle on one of the tools. Name the one to call.")
-        return tools[0]
+    @property
+    def most_tokens(self) -> int:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def continues(self) -> bool:
+        """Says whether the answer goes on from the last turn."""
+        last = self.messages[-1]
+        can = last.role == "assistant" and not (last.tool_calls or self.must_call)
+        return can and self.continue_final_message is not False
+
+    def listed_tools(self) -> list[dict[str, Any]]:
+        tools = [] if self.tool_choice == "none" else self.tools
+        return [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools]
+
+    def callable_tools(self) -> dict[str, Function]:
+        tools = {tool.function.name: tool.function for tool in self.tools}
+        if isinstance(choice := self.tool_choice, Tool):
+            return {name: tool for name, tool in tools.items() if name == choice.function.name}
+        return {} if choice == "none" else tools
+
+    def template_values(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        if self.reasoning_effort == "none":
+            values["enable_thinking"] = False
+        elif self.reasoning_effort:
+            values["reasoning_effort"] = self.reasoning_effort
+        if self.enable_thinking is not None:
+            values["enable_thinking"] = self.enable_thinking
+        prompts = self.add_generation_prompt or self.continues
+        return values | self.chat_template_kwargs | {"add_generation_prompt": prompts}
 
 
-def _grammar_of(schema: dict[str, Any]) -> LlamaGrammar:
-    try:
-        return LlamaGrammar.from_json_schema(json.dumps(schema))
-    except Exception as error:  # the converter raises whatever it trips on
-        raise BadValue(f"the JSON schema can't be used: {error!r}. Simplify it.") from None
+class Tokenize(Body):
+    content: str = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class Detokenize(Body):
+    tokens: list[int] = []

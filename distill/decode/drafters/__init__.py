@@ -55,5 +55,4 @@ def guess_from(logits: np.ndarray, candidates: np.ndarray | None, sampler: Sampl
     if candidates is None:
         return sampler.guess(logits)
     ids = candidates[: candidates.searchsorted(len(logits))]
-    guess = sampler.guess(logits[ids]) if len(ids) else None
-    return guess and guess.among(ids)
+    return sampler.guess(logits[ids], ids) if len(ids) else None

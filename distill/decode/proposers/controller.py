@@ -83,12 +83,15 @@ class Controller(Proposer):
         drawn = 0
         self._passes = 0
         while tip.depth < (deepest := min(left, len(self._prices)) - 1) and tip.chance > _HOPELESS:
-            match = self._lookup.match(context, self.history)
-            chances = {match.token: acceptance.of_match(tip, match)} if match else {}
-            if model and (copied := sum(chances.values())) < _SURE:
-                forced = self.stats.on_trial and tip is root
-                forced |= self._in_blocks and not model.backlog(context)
-                if forced or self._gain(drafted, tip, copied, deepest - tip.depth) > 0:
+            forced = sampler.look_ahead(context[self._settled :])
+            chances = dict.fromkeys(forced or (), 1.0)
+            match = self._lookup.match(context, self.history) if forced is None else None
+            if match and sampler.allows(match.token):
+                chances = {match.token: acceptance.of_match(tip, match)}
+            if model and forced is None and (copied := sum(chances.values())) < _SURE:
+                due = self.stats.on_trial and tip is root
+                due |= self._in_blocks and not model.backlog(context)
+                if due or self._gain(drafted, tip, copied, deepest - tip.depth) > 0:
                     chances = self._ask(model, context, sampler, acceptance, tip, chances)
                     drawn = tip.depth if tip.draw else drawn
                 else:

@@ -2,7 +2,7 @@
 
 from distill.decode.drafters import Drafter, NeuralDrafter
 from distill.decode.proposers import Proposer
-from distill.decode.sampling import Sampler
+from distill.decode.sampling import Guess, Sampler
 from distill.decode.tree import Node
 
 
@@ -24,10 +24,14 @@ class FixedLength(Proposer):
         self._settled = len(context)
         nodes = [Node(context[-1])]
         for _ in range(min(self._length, left - 1, room)):
-            if not (guess := self._drafter.guess(context, sampler)):
+            if (forced := sampler.look_ahead(context[self._settled :])) is None:
+                guess = self._drafter.guess(context, sampler)
+            else:
+                guess = Guess({forced[0]: 1.0}) if forced else None
+            if not guess:
                 break
             nodes[-1].draw = guess.draw
-            nodes[-1].asked = self._neural
+            nodes[-1].asked = self._neural and forced is None
             nodes.append(nodes[-1].grow(guess.token))
             context.append(guess.token)
         del context[self._settled :]

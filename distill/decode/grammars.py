@@ -1,0 +1,89 @@
+"""Writes JSON schemas and GBNF in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from distill.util.errors import BadValue
+
+Schema = dict[str, Any]
+
+# One space is allowed between any two parts, so a model can't go on writing spaces.
+_STYLE = {"whitespace_pattern": " "}
+_COMBINING = ("allOf", "anyOf", "oneOf", "$ref")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_NESTED = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
+_ANY_CHARACTER = re.compile(r"(?<=[\s(])/\./(?=[\s)*+?{])")
+
+
+@dataclass(frozen=True)
+class Grammar:
+    lark: str
+    written: tuple[int, ...] = ()  # The prompt ends in these tokens of the answer.
+
+
+def json_grammar(schema: Schema) -> Grammar:
+    return Grammar(f"start: {json_rule(schema)}")
+
+
+def json_rule(schema: Schema, *, lenient: bool = False, name: str = "the JSON schema") -> str:
+    """Unless it is `lenient`, a keyword that can't be enforced is refused."""
+    rule = "%json " + json.dumps(_closed(schema) | {"x-guidance": _STYLE | {"lenient": lenient}})
+    if fault := LLMatcher.validate_grammar(f"start: {rule}"):
+        cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", first_line(fault))
+        raise BadValue(f"{name} can't be enforced: {cause}. Take that out of it.")
+    return rule
+
+
+def gbnf_grammar(gbnf: str) -> Grammar | None:
+    """Gives None for one that only llama.cpp may be able to read."""
+    try:
+        lark = _ANY_CHARACTER.sub("/(?s:.)/", gbnf_to_lark(_ESCAPE.sub(_unescaped, gbnf)))
+    except Exception:  # The converter raises whatever it trips on.
+        return None
+    # llguidance takes the longest match of each terminal, and never goes back. So a grammar without
+    # recursion becomes one terminal, which keeps its meaning exactly and is faster too.
+    regular = re.sub(r"(?m)^start:", "start: ALL_OF_IT\nALL_OF_IT:", lark)
+    return next((Grammar(g) for g in (regular, lark) if not LLMatcher.validate_grammar(g)), None)
+
+
+def first_line(fault: str) -> str:
+    return fault.strip().partition("\n")[0]
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    """The converter drops the leading zeros of a code point."""
+    if not (digits := escape[1] or escape[2]):
+        return escape[0]
+    return chr(code) if (code := int(digits, 16)) > 0x7F else f"\\x{code:02x}"
+
+
+def _closed(schema: Schema) -> Schema:
+    """Objects that list their properties get no others unless they say so, as in llama.cpp."""
+    schema = deepcopy(schema)
+    parts = list(_parts(schema))
+    objects = [part for part in parts if isinstance(part.get("properties"), dict)]
+    merges = any("allOf" in part for part in parts)
+    if not (merges or any(word in part for part in objects for word in _COMBINING)):
+        for part in objects:
+            required = part.get("required", [])
+            if isinstance(required, list) and {*map(str, required)} <= part["properties"].keys():
+                part.setdefault("additionalProperties", False)
+    return schema
+
+
+def _parts(schema: object) -> Iterator[Schema]:
+    if isinstance(schema, list):
+        for part in schema:
+            yield from _parts(part)
+    elif isinstance(schema, dict):
+        yield schema
+        named = (schema[word] for word in _BY_NAME if isinstance(schema.get(word), dict))
+        yield from _parts([*map(schema.get, _NESTED), *(list(group.values()) for group in named)])
