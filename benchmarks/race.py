@@ -179,7 +179,7 @@ class Track:
         with ExitStack() as servers:
             askers = {name: self.peer(servers, flags) for name, flags in best.items()}
             for name in (OURS, *also):
-                askers[name] = partial(ask, servers.enter_context(self.ours(*variants[name])))
+                askers[name] = self.asker(servers.enter_context(self.ours(*variants[name])))
             results, figures = self.race(askers, self.prompts)
             figures["greedy answers that drafting changed"] = sum(
                 askers[OURS](prompt, 0, self.max_tokens, draft_max=0).text != reply.text
@@ -225,7 +225,10 @@ class Track:
 
     def peer(self, servers: ExitStack, flags: list[object]) -> Asker:
         command = [self.program, "-m", self.target, *peer_flags(CONTEXT), *flags]
-        return partial(ask, servers.enter_context(serving(command)))
+        return self.asker(servers.enter_context(serving(command)))
+
+    def asker(self, url: str) -> Asker:
+        return partial(ask, url)
 
     def ours(self, draft: Path | str, switch: str = "") -> Any:
         command = ["env", f"{kernel.SWITCH}={switch}", sys.executable, "-m", "distill", "serve"]

@@ -9,6 +9,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from gguf import GGUFValue, GGUFValueType
+from distill.formats.gguf_file import GGUFFile
+from distill.formats.gguf_writer import write_gguf
+from distill.llamacpp.skipping import lazy_tensors
 from distill.formats.cache import ROW, Role
 from distill.llamacpp import Context, Model
 from distill.methods.prune import cut as cutting
@@ -151,3 +155,11 @@ def llamacpp_logits(path, tokens=TOKENS):
 def error(logits, expected):
     """Relative to the spread of the expected logits."""
     return float(np.sqrt(np.mean((logits - expected) ** 2)) / expected.std())
+
+
+def with_keys(source, path, numbers):
+    """Copies a GGUF, with these whole numbers added to its metadata."""
+    file = GGUFFile(source)
+    added = {key: GGUFValue(value, GGUFValueType.INT32) for key, value in numbers.items()}
+    write_gguf(path, file.architecture, file.metadata | added, lazy_tensors(file.tensors))
+    return path

@@ -57,6 +57,7 @@ Method = Annotated[str, Option(help="prune, align, eagle3, medusa, or auto: the 
 Student = Annotated[str | None, Option(help="A small model to start from.", metavar="MODEL")]
 Target = Annotated[str | None, Option(help="The GGUF you will run.", metavar="GGUF")]
 TeacherUrl = Annotated[str | None, Option(help="A server to write its text.", metavar="URL")]
+TeacherModel = Annotated[str | None, Option(help="Its name on that server.", metavar="NAME")]
 Quant = Annotated[str, Option(help="The draft's quantisation, or auto: the fastest here.")]
 Against = Annotated[list[str] | None, Option(help="Measure it too.", metavar="DRAFT")]
 Accumulate = Annotated[int | None, Option(help="Batches in a step; by default, one a worker.")]
@@ -76,6 +77,7 @@ def plan(
     student: Student = None,
     target: Target = None,
     teacher_url: TeacherUrl = None,
+    teacher_model: TeacherModel = None,
     quant: Quant = "auto",
     against: Against = None,
     accumulate: Accumulate = None,
@@ -95,7 +97,7 @@ def plan(
 ) -> None:
     """Show what run would make with the same options, and why."""
     options = _options(locals())
-    for name in ("data", "against", "accumulate", "context", "seed"):
+    for name in ("data", "against", "accumulate", "context", "seed", "teacher_model"):
         del options[name]  # none changes the plan
     _print(distill.plan_run(**options), "show_plan", as_json)
 
@@ -112,6 +114,7 @@ def run(
     student: Student = None,
     target: Target = None,
     teacher_url: TeacherUrl = None,
+    teacher_model: TeacherModel = None,
     quant: Quant = "auto",
     against: Against = None,
     accumulate: Accumulate = None,

@@ -34,6 +34,7 @@ def run(
     student: str | Path | None = None,
     target: str | Path | None = None,
     teacher_url: str | None = None,
+    teacher_model: str | None = None,
     quant: str = "auto",
     against: Sequence[str | Path] = (),
     accumulate: int | None = None,
@@ -55,8 +56,8 @@ def run(
     The run is sized by `budget` (wall-clock; 30 minutes by default) or by `tokens` for the teacher
     to write. The same call resumes an interrupted run, and a larger `budget` or `tokens` carries a
     finished one further. Stopped early by `until`, the report holds only `run`. With `teacher_url`,
-    an OpenAI-compatible server of the teacher writes the text. If the plan expects no gain,
-    `confirm` is asked whether to go on.
+    an OpenAI-compatible server of the teacher writes the text; `teacher_model` picks among its
+    models. If the plan expects no gain, `confirm` is asked whether to go on.
 
     Under torchrun the workers share generating and training. All but the first return `{}`.
     """
@@ -111,9 +112,10 @@ def run(
     )
     require_extra("train", "making a draft")
     if teacher_url and not stored:
-        from distill.generate.endpoint import Endpoint
+        from distill.generate.endpoint import Endpoint, Server
 
-        Endpoint(teacher_url, tokenizer_of(config.target or teacher))  # before any download
+        server = Server(teacher_url, config.teacher.name, teacher_model)
+        Endpoint(server, tokenizer_of(config.target or teacher))  # before any download
     job = job.with_vocabularies_checked()
     if job.fetch_weights():
         return run(**options)

@@ -2,6 +2,8 @@
 
 import os
 from typing import Any
+from urllib.parse import unquote
+from urllib.request import getproxies, proxy_bypass
 
 import urllib3
 
@@ -21,6 +23,7 @@ _RETRY = urllib3.Retry(
     allowed_methods=None,
     raise_on_status=False,
 )
+_THIS_MACHINE = ("localhost", "127.0.0.1", "[::1]")
 _FIRST_TIMEOUT = 20
 _TIMEOUT = urllib3.Timeout(connect=10, read=600)
 
@@ -45,7 +48,7 @@ class Client:
         if not (key.isascii() and key.isprintable()):
             raise DistillError(f"${KEY} is not one line of ASCII. Set it to the key alone.")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._pool = urllib3.PoolManager(maxsize=MOST_REQUESTS)
+        self._pool = _pool_for(parts)
         self._reached = False
 
     def ask(self, route: str, body: dict[str, Any] | None = None) -> Any:
@@ -78,3 +81,20 @@ class Client:
             return reply.json()
         except ValueError:
             raise Refused(f"{said}. Give the address of an OpenAI-compatible server.") from None
+
+
+def _pool_for(url: urllib3.util.Url) -> urllib3.PoolManager:
+    """Follows $HTTPS_PROXY, $HTTP_PROXY and $NO_PROXY. A proxy can't reach this machine's own."""
+    given = getproxies().get(url.scheme or "")
+    if not given or url.host in _THIS_MACHINE or proxy_bypass(url.netloc or ""):
+        return urllib3.PoolManager(maxsize=MOST_REQUESTS)
+    try:
+        proxy = urllib3.util.parse_url(given if "://" in given else f"http://{given}")
+        login = urllib3.make_headers(proxy_basic_auth=proxy.auth and unquote(proxy.auth))
+        address = proxy._replace(auth=None).url
+        return urllib3.ProxyManager(address, proxy_headers=login, maxsize=MOST_REQUESTS)
+    except ValueError:
+        raise DistillError(
+            f"${url.scheme}_proxy is not an HTTP proxy's address. Correct it, or add {url.host} to "
+            "$no_proxy."
+        ) from None

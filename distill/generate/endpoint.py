@@ -1,17 +1,20 @@
 """Asks a teacher behind OpenAI's completions route, in token ids.
 
-The protocol names tokens by their text. llama-server adds ids, and vLLM gives them when asked.
+The protocol names tokens by their text. llama-server adds ids, vLLM gives them when asked, and SGLang
+gives them on another route.
 """
 
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, takewhile
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from distill.formats.cache import TOP_K
+from distill.generate import sglang
 from distill.generate.client import MOST_REQUESTS, Client, Refused
 from distill.llamacpp import Model
 from distill.llamacpp.template import Template
@@ -21,6 +24,17 @@ from distill.util.progress import note
 _FEWER = (20, 5)  # top tokens: vLLM's default limit, and OpenAI's
 _PROBE = "def f(x):\n    return 12345 * x  # naïve café, 東京\n\nThe weather in Paris today is"
 _BY_ID = "token_id:"
+_LISTED = 20  # models, in an error
+# Unset ones would come from the model's own defaults.
+_NO_PENALTIES = {"repetition_penalty": 1, "repeat_penalty": 1}
+_NO_PENALTIES |= {"frequency_penalty": 0, "presence_penalty": 0}
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    teacher: str  # as the user named it
+    model: str | None = None  # the server's own name for it
 
 
 @dataclass(frozen=True)
@@ -33,14 +47,16 @@ class Step:
 class Endpoint:
     """Making one checks that the server gives log-probabilities, in `teacher`'s tokens."""
 
-    def __init__(self, url: str, teacher: Model) -> None:
-        self._client = Client(url)
+    def __init__(self, server: Server, teacher: Model) -> None:
+        self._client = Client(server.url)
         self._teacher = teacher
         self.url = self._client.url
         self._top_k = TOP_K
         self._tempers = False
         try:
-            self._model = self._served_model()
+            listed = self._served_model(server)
+            self._model = listed["id"]
+            self._is_sglang = listed.get("owned_by") == "sglang"
             self._check_tokenizer(self._first_reply())
             self._tempers = self._tempers_logprobs()
         except (KeyError, IndexError, TypeError, AttributeError):
@@ -67,7 +83,10 @@ class Endpoint:
         body = {"model": self._model, "prompt": prompt, "max_tokens": most, "logprobs": self._top_k}
         unfiltered = {"top_k": TOP_K, "top_p": 1, "min_p": 0, "temperature": 0}
         exact = {"return_tokens_as_token_ids": True, "skip_special_tokens": False}
-        return self._client.ask("/v1/completions", body | unfiltered | exact | fields)
+        body |= unfiltered | _NO_PENALTIES | exact | fields
+        if self._is_sglang:
+            return sglang.complete(self._client, body)
+        return self._client.ask("/v1/completions", body)
 
     def _steps(self, reply: dict[str, Any]) -> list[Step]:
         given = reply["choices"][0]["logprobs"]
@@ -119,16 +138,25 @@ class Endpoint:
         text = self._teacher.text([token])
         return None if "\ufffd" in text else text
 
-    def _served_model(self) -> str:
-        names = [model["id"] for model in self._client.ask("/v1/models")["data"]]
-        if len(names) > 1:
-            note(f"{self.url} serves {len(names)} models; the first, {names[0]}, is the teacher.")
-        return str(names[0])
+    def _served_model(self, server: Server) -> dict[str, Any]:
+        """Another size of the same family would pass every check, so it never guesses."""
+        models = {model["id"]: model for model in self._client.ask("/v1/models")["data"]}
+        if server.model:
+            names = [name for name in models if name == server.model]
+        else:
+            names = [n for n in models if len(models) == 1 or _stem(n) == _stem(server.teacher)]
+        if len(names) != 1:
+            raise DistillError(
+                f"it is not clear which model at {self.url} is {server.model or server.teacher}. "
+                f"Give --teacher-model, with one of: {', '.join(list(models)[:_LISTED])}."
+            )
+        return models[names[0]]
 
     def _first_reply(self) -> dict[str, Any]:
         for fewer in _FEWER:
             with suppress(Refused):
                 return self._reply(_PROBE, 8)
+            note(f"{self.url} refused to give the top {self._top_k} tokens, so {fewer} are asked for.")
             self._top_k = fewer
         return self._reply(_PROBE, 8)
 
@@ -163,5 +191,9 @@ class Endpoint:
     def _no_logprobs(self) -> DistillError:
         return DistillError(
             f"{self.url} gives no top log-probabilities on /v1/completions. "
-            "Serve the teacher with vLLM, SGLang or llama-server, without speculative decoding."
+            "Serve the teacher with vLLM, SGLang or llama-server."
         )
+
+
+def _stem(name: str) -> str:
+    return PurePath(name).name.lower().removesuffix(".gguf")

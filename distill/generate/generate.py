@@ -16,6 +16,7 @@ from distill.formats.run import Generated
 from distill.generate.capacity import CONVERSATION, TYPICALLY_WRITTEN
 from distill.generate.conversation import Script
 from distill.generate.scripts import ANSWER, SelfPrompter
+from distill.generate.endpoint import Server
 from distill.generate.writers import ScriptBatch, Writer, writer_for
 from distill.llamacpp import Model, Placement
 from distill.llamacpp.template import Template
@@ -42,7 +43,7 @@ def fill_cache(
     placement: Placement,
     seed: int,
     layers: Sequence[int] = (),
-    url: str | None = None,
+    server: Server | None = None,
     thinking: bool | None = None,
     documents: int = 0,
     skipped: int = 0,
@@ -52,7 +53,7 @@ def fill_cache(
     The teacher writes so many plain `documents` after each conversation. The first `skipped`
     scripts went into other caches.
     """
-    writer = writer_for(teacher, target, placement, layers, url, repeatable=bool(allowance.tokens))
+    writer = writer_for(teacher, target, placement, layers, server, repeatable=bool(allowance.tokens))
     rate = writer.rate
     room = min(target.trained_context, _LONGEST) - ANSWER.most // 4
     source = _Scripts(Template(target, thinking), prompts, room)

@@ -16,7 +16,7 @@ from distill.formats.cache import Sample
 from distill.generate import capacity
 from distill.generate.batch import write_batch
 from distill.generate.conversation import Script
-from distill.generate.endpoint import Endpoint
+from distill.generate.endpoint import Endpoint, Server
 from distill.generate.engines import Engine, LlamaCppEngine, TorchEngine
 from distill.generate.served import write_served_batch
 from distill.generate.spread import SpreadEngine, gpu_room
@@ -61,11 +61,11 @@ def writer_for(
     target: Model,
     placement: Placement,
     layers: Sequence[int],
-    url: str | None,
+    server: Server | None,
     repeatable: bool = False,
 ) -> Writer:
-    if url:
-        return _Served(url, target)
+    if server:
+        return _Served(server, target)
     # One model that is spread over all GPUs leaves the other workers nothing to do.
     device = open_device(placement)
     spread = target.gpu_layers or _spreads(teacher, target, device)
@@ -77,8 +77,8 @@ def writer_for(
 class _Served(Writer):
     name = "a server"
 
-    def __init__(self, url: str, target: Model) -> None:
-        self._endpoint = Endpoint(url, target)
+    def __init__(self, server: Server, target: Model) -> None:
+        self._endpoint = Endpoint(server, target)
         self._ends = target.end_tokens
         self.rate = 30 * self.capacity(0)  # a high guess: a batch that is cut short loses little
 

@@ -9,6 +9,7 @@ from distill.formats.record import Json
 from distill.formats.run import EarlierRound, Generated, Refills
 from distill.formats.rundir import RunDir
 from distill.generate import capacity
+from distill.generate.endpoint import Server
 from distill.generate.generate import fill_cache
 from distill.generate.recorded import copy_recorded
 from distill.llamacpp import Model
@@ -54,16 +55,17 @@ def generate(job: Job, allowance: Allowance, earlier: Sequence[EarlierRound] = (
 
 def write_text(job: Job, cache: Cache, allowance: Allowance, skipped: int = 0) -> Generated:
     config = job.config
+    url = config.teacher_url
     return fill_cache(
         config.teacher,
-        job.tokenizer() if config.teacher_url else _target(job),
+        job.tokenizer() if url else _target(job),
         job.data.training,
         cache,
         allowance,
         placement=config.placement,
         seed=job.eval_config.seed,
         layers=job.candidate.captured_layers,
-        url=config.teacher_url,
+        server=Server(url, config.teacher.name, config.teacher_model) if url else None,
         thinking=job.eval_config.thinking,
         skipped=skipped,
     )

@@ -29,6 +29,7 @@ class RunConfig(DraftRequest):
     measured_prompts: int
     thinking: bool | None
     published: tuple[str, ...]  # These heads came with the target.
+    teacher_model: str | None  # This is the teacher's name on its server.
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -68,6 +69,7 @@ def run_config(
     measured: list[Prompt] | None,
     placement: Placement,
     thinking: bool | None = None,
+    teacher_model: str | None = None,
     **others: object,
 ) -> RunConfig:
     """Takes a command's arguments by name, and ignores the `others`. It fetches no weights."""
@@ -81,6 +83,8 @@ def run_config(
             raise DistillError(conflict)
     if None not in (budget, tokens):
         raise DistillError("--budget and --tokens both size the run. Give only one.")
+    if teacher_model and not teacher_url:
+        raise DistillError("--teacher-model names a model on a server. Give --teacher-url too.")
     weights = open_teacher(teacher)
     start = open_model(student) if student else None
     if weights.opaque:
@@ -109,6 +113,7 @@ def run_config(
         measured_prompts=len(measured or built_in_prompts()),
         thinking=thinking,
         published=tuple(published_heads(target or teacher, file)) if file else (),
+        teacher_model=teacher_model,
     )
 
 

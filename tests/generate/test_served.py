@@ -6,6 +6,7 @@ import threading
 from contextlib import contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from distill.data.prompts import Prompt
 from distill.export.tokenizer import tokenizer_of
 from distill.formats.cache import Cache, Role
 from distill.generate import client
-from distill.generate.endpoint import Endpoint
+from distill.generate.endpoint import Endpoint, Server
 from distill.generate.generate import fill_cache
 from distill.llamacpp import Context, Model, place
 from distill.models.weights import Weights
@@ -65,13 +66,13 @@ def completion(folder, body, dialect, shift=0):
 
 
 @contextmanager
-def mock(complete, key=None):
+def mock(complete, key=None, models=({"id": "m"},)):
     """`complete` turns a request into a reply, or into a status."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            known = {"/v1/models": {"data": [{"id": "m"}]}, "/props": {"total_slots": 3}}
-            self.reply(known.get(self.path, 404))
+            known = {"/v1/models": {"data": models}, "/props": {"total_slots": 3}}
+            self.reply(known.get(urlsplit(self.path).path, 404))
 
         def do_POST(self):
             self.reply(complete(json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
@@ -96,7 +97,8 @@ def mock(complete, key=None):
 
 def written(teacher, url, folder, tokens, prompts=()):
     cache, arguments = Cache(folder, ""), (Weights(teacher), tokenizer_of(teacher), list(prompts))
-    fill_cache(*arguments, cache, Allowance(tokens=tokens), placement=place(), seed=0, url=url)
+    options = {"placement": place(), "seed": 0, "server": Server(url, "m")}
+    fill_cache(*arguments, cache, Allowance(tokens=tokens), **options)
     assert cache.written >= 0.6 * tokens
     return cache.samples()
 
@@ -166,9 +168,9 @@ def test_a_server_that_will_not_do_is_refused(folder_of, fault, words):
         return 500 if fault == "broken" else reply
 
     with mock(complete) as url, pytest.raises(DistillError, match=words):
-        Endpoint(url, tokenizer_of(folder_of()))
+        Endpoint(Server(url, "m"), tokenizer_of(folder_of()))
     with pytest.raises(DistillError, match="did not answer"):
-        Endpoint(url, tokenizer_of(folder_of()))
+        Endpoint(Server(url, "m"), tokenizer_of(folder_of()))
 
 
 @pytest.mark.parametrize(
@@ -178,6 +180,59 @@ def test_only_a_plain_http_address_is_taken(url):
     with pytest.raises(DistillError, match="plain HTTP address") as refusal:
         client.Client(url)
     assert "hush" not in str(refusal.value)
+
+
+def test_sglang_is_asked_for_token_ids(folder_of, tmp_path):
+    def generate(body):
+        asked = body["sampling_params"]
+        request = {"prompt": body.get("text") or body["input_ids"], "logprobs": body["top_logprobs_num"]}
+        request |= {"max_tokens": asked["max_new_tokens"], "temperature": asked["temperature"]}
+        reply = completion(folder_of(), request, "vLLM")
+        given = reply["choices"][0]["logprobs"]
+
+        def listed(ranks):
+            return [[value, int(name.partition(":")[2]), None] for name, value in ranks]
+
+        meta = reply["usage"] | {
+            "output_token_logprobs": listed((name, 0) for name in given["tokens"]),
+            "output_top_logprobs": [listed(ranks.items()) for ranks in given["top_logprobs"]],
+        }
+        return {"text": reply["choices"][0]["text"], "meta_info": meta}
+
+    with mock(generate, models=[{"id": "m", "owned_by": "sglang"}]) as url:
+        for sample in written(folder_of(), url, tmp_path, 300):
+            logits = tiny.transformers_logits(folder_of(), sample["token"].tolist())
+            assert_the_teachers(sample, logits, 0.02)
+
+
+def test_the_named_model_is_asked_without_penalties(folder_of):
+    bodies, models = [], [{"id": "owner/Small"}, {"id": "owner/Large"}]
+
+    def complete(body):
+        bodies.append(body)
+        return completion(folder_of(), body, "vLLM")
+
+    def chosen(*names):
+        Endpoint(Server(url, *names), tokenizer_of(folder_of()))
+        return bodies[-1]["model"]
+
+    with mock(complete, models=models) as url:
+        assert chosen("models/large.gguf") == "owner/Large"
+        assert chosen("large", "owner/Small") == "owner/Small"
+        for names in (["medium"], ["large", "other"]):
+            with pytest.raises(DistillError, match=r"--teacher-model.*owner/Small, owner/Large"):
+                chosen(*names)
+    kinds = "repetition", "repeat", "frequency", "presence"
+    assert {tuple(body[f"{kind}_penalty"] for kind in kinds) for body in bodies} == {(1, 1, 0, 0)}
+
+
+def test_a_proxy_is_used_for_any_other_machine(monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with mock(None, models=["the proxy's"]) as proxy, mock(None, models=["its own"]) as url:
+        monkeypatch.setenv("http_proxy", proxy.removesuffix("/v1"))
+        assert client.Client("http://teacher.invalid").ask("/v1/models")["data"] == ["the proxy's"]
+        assert client.Client(url).ask("/v1/models")["data"] == ["its own"]
 
 
 def test_a_malformed_key_is_refused_and_not_shown(monkeypatch):
@@ -193,7 +248,7 @@ def test_stock_llama_server_as_the_teacher(steady_target, pretrained, tmp_path):
     with serving([LLAMA_SERVER, "-m", steady_target, "-c", 2048, "-np", 4]) as url:
         samples = written(steady_target, url, tmp_path, 900, [split])
         with pytest.raises(DistillError, match="another tokenizer"):
-            Endpoint(url, tokenizer_of(pretrained("distilgpt2")))
+            Endpoint(Server(url, "m"), tokenizer_of(pretrained("distilgpt2")))
     context = Context(Model(steady_target), 512, 2)
     for sample in samples:
         context.rewind(0)

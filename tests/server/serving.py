@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from functools import partial
+from threading import Thread
 
 import openai
 
@@ -13,14 +14,20 @@ KEY = "a key"
 
 
 @contextmanager
-def serving(*flags):
+def serving(*flags, log=None):
+    """Whatever the server says once it is ready is added to `log`."""
+    log = [] if log is None else log
     command = [sys.executable, "-m", "distill", "serve", "--port", "0", *map(str, flags)]
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as server:
+        reader = Thread(target=log.extend, args=(server.stderr,))
         try:
             said = (re.search(r"http://127\.0\.0\.1:\d+/v1", line) for line in server.stderr)
             url = next(filter(None, said))[0]
+            reader.start()
             yield openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=120)
         finally:
             server.send_signal(signal.SIGINT)
-            assert "Traceback" not in server.stderr.read() and server.wait() == 130
+            assert server.wait() == 130
+            reader.join()
+            assert "Traceback" not in "".join(log)

@@ -47,8 +47,12 @@ HERMES = CallFormat(("<tool_call>",), ("\n" + _IN_JSON,), "}\n</tool_call>", "\n
 # The first whose words all stand in a template is its format.
 _CALLS: dict[tuple[str, ...], CallFormat] = {
     ("<|channel|>", "functions."): CallFormat(
-        ("<|channel|>commentary to=functions.",),
-        ("NAME <|constrain|>json<|message|>", "NAME<|constrain|>json<|message|>"),
+        ("",),
+        (
+            "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>",
+            " to=functions.NAME<|channel|>commentary json<|message|>",
+            "to=functions.NAME<|channel|>commentary json<|message|>",
+        ),
         after_text=False,
     ),
     ("<|tool_call>call:",): CallFormat(

@@ -1,0 +1,205 @@
+"""Each family's tool calls and thinking, with the chat templates that llama.cpp collects."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import jsonschema
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import distill
+from distill.decode.constraint import Constraint
+from distill.llamacpp.template import Template
+from distill.server.answering import Answering, Usage
+from distill.server.chat.turn import Deltas, Turns
+from distill.server.requests import Chat
+from tests import tiny, upstream
+
+pytestmark = pytest.mark.skipif(not upstream.SOURCE, reason="`make test` fetches the templates")
+
+# Each has what starts and ends the assistant's turn, if the template writes calls as the model does.
+TEMPLATES = {
+    "Qwen-Qwen2.5-7B-Instruct": ("<|im_start|>assistant\n", "<|im_end|>"),
+    "Qwen-Qwen3-0.6B": ("<|im_start|>assistant\n", "<|im_end|>"),
+    "Qwen3-Coder": ("<|im_start|>assistant\n", "<|im_end|>"),
+    "Qwen3.5-4B": ("<|im_start|>assistant\n<think>\n", "<|im_end|>"),
+    "meta-llama-Llama-3.1-8B-Instruct": ("assistant<|end_header_id|>\n\n", "<|eot_id|>"),
+    "mistralai-Ministral-3-14B-Reasoning-2512": ("[/INST]", "<|im_end|>"),
+    "ibm-granite-granite-4.0": ("assistant<|end_of_role|>", "<|end_of_text|>"),
+    "google-gemma-4-31B-it": ("<|turn>model\n", "<|tool_response>"),
+    "openai-gpt-oss-120b": ("<|start|>assistant", "<|call|>"),
+    "Mistral-Small-3.2-24B-Instruct-2506": None,
+    "mistralai-Mistral-Nemo-Instruct-2407": None,
+    "ibm-granite-granite-3.3-2B-Instruct": None,
+    "HuggingFaceTB-SmolLM3-3B": None,
+    "google-gemma-2-2b-it": None,
+    "GLM-4.6": None,
+}
+SPECIAL = [
+    *("<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "[ARGS]", "[THINK]"),
+    *("[/THINK]", "<|tool_call|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>"),
+    *("<channel|>", "<|channel|>", "<|message|>", "<|start|>", "<|constrain|>", "<|python_tag|>"),
+]
+PARAMETERS = {
+    "count": {"type": "integer", "minimum": 1, "maximum": 5, "description": "How many."},
+    "text": {"type": "string", "description": "What to say."},
+    "unit": {"type": "string", "enum": ["km", "miles"], "description": "Of length."},
+}
+BOUNDED = {
+    "code": {"type": "string", "pattern": "^[a-c]{2}$"},
+    "count": PARAMETERS["count"],
+    "place": {"type": "object", "properties": {"unit": PARAMETERS["unit"]}, "required": ["unit"]},
+}
+ASK = {"role": "user", "content": "Measure it."}
+
+
+def tool(name, properties, required=("count",)):
+    schema = {"type": "object", "properties": properties, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "description": "x", "parameters": schema}}
+
+
+TOOLS = [tool("get", PARAMETERS), tool("get_all", PARAMETERS)]
+
+
+@pytest.fixture(scope="module", params=["special tokens", "plain text"])
+def llama(request, tmp_path_factory):
+    folder = tiny.make(tmp_path_factory.mktemp("marked"), vocab_size=576, max_position_embeddings=8192)
+    if request.param == "special tokens":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        tokenizer.add_tokens(SPECIAL, special_tokens=True)
+        tokenizer.save_pretrained(folder)
+    distill.export_gguf(folder, path := folder / "model.gguf", quant="F32")
+    return distill.Llama(path, draft_model="lookup", n_ctx=4096, verbose=False)
+
+
+@cache
+def template_of(llama, name):
+    source = Path(upstream.SOURCE, "models/templates", f"{name}.jinja").read_text()
+    return Template(llama._lent.model, source=source)
+
+
+@cache
+def turn_of(llama, name, reasoning="deepseek", **fields):
+    request = Chat(messages=[ASK], tools=TOOLS, **fields)
+    return Turns(template_of(llama, name), reasoning).next_of(request)
+
+
+def calling(*calls):
+    listed = [
+        {"id": f"call_{n}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for n, (name, arguments) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": listed}
+
+
+def streamed(turn, text, size=1):
+    """Gives the thoughts, the content and the calls that a client would put together."""
+    deltas = Deltas(turn)
+    sent = [deltas.add(text[at : at + size], ended=False) for at in range(0, len(text), size)]
+    sent.append(deltas.add("", ended=True))
+    calls = {}
+    for call in (call for delta in sent for call in delta.get("tool_calls", ())):
+        assert ("id" in call) == ("name" in call["function"]) == (call["index"] not in calls)
+        calls.setdefault(call["index"], [call["function"].get("name"), ""])
+        calls[call["index"]][1] += call["function"]["arguments"]
+    thoughts, content = ("".join(d.get(k, "") for d in sent) for k in ("reasoning_content", "content"))
+    return thoughts, content, list(calls.values()), deltas.finish_reason("stop")
+
+
+def follows(llama, turn, text):
+    model = llama._lent.model
+    return bool(Constraint(turn.grammar, model).mask(model.tokenize(text))[model.eos])
+
+
+@pytest.mark.parametrize("name", [name for name, marks in TEMPLATES.items() if marks])
+@given(text=st.text('ab "\\{}é,:', min_size=1, max_size=6).map("x{}x".format), size=st.integers(1, 9))
+def test_calls_that_the_template_writes_are_allowed_and_read_back(llama, name, text, size):
+    calls = [("get_all", {"count": 2, "text": text}), ("get", {"count": 5, "unit": "km"})]
+    calls = calls[: 1 if "llama" in name or "oss" in name else 2]
+    messages = [ASK, calling(*calls)]
+    rendered = template_of(llama, name).render(messages, TOOLS, add_generation_prompt=False)
+    opening, closing = TEMPLATES[name]
+    written = rendered.rpartition(opening)[2].partition(closing)[0]
+    turn = turn_of(llama, name)
+    thoughts, content, found, reason = streamed(turn, written, size)
+    assert (thoughts, content, reason) == ("", "", "tool_calls")
+    assert [(called, json.loads(arguments)) for called, arguments in found] == calls
+    assert follows(llama, turn, written)
+    assert not follows(llama, turn, written.replace("2", "7"))
+    assert streamed(turn, written[: written.index("count") + 3], size)[3] == "length"
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_random_model_makes_valid_calls_and_is_shown_their_results(llama, name):
+    answering = Answering(llama, template_of(llama, name), "m", None, "none", None)
+    tools = [tool("get", BOUNDED, BOUNDED), tool("get_all", BOUNDED)]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    for seed in range(3):
+        (reply,) = answering.chat(Chat(messages=[ASK], seed=seed, **options), Usage())
+        (choice,) = reply["choices"]
+        (call,) = choice["message"]["tool_calls"]
+        assert choice["finish_reason"] == "tool_calls" and choice["message"]["content"] is None
+        (schema,) = (t["function"] for t in tools if t["function"]["name"] == call["function"]["name"])
+        jsonschema.validate(json.loads(call["function"]["arguments"]), schema["parameters"])
+    asked = calling(("get", '{"text": "first-argument"}'), ("get_all", '{"text": "second-argument"}'))
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f"result-{n}"} for n in (0, 1)]
+    turn = answering._turns.next_of(Chat(messages=[ASK, asked, *results], tools=TOOLS))
+    prompt = llama._lent.model.text(turn.prompt)
+    for part in ("What to say.", "first-argument", "second-argument", "result-0", "result-1"):
+        assert part in prompt
+
+
+THINKING = {
+    "Qwen-Qwen3-0.6B": "<think>\nLet me see.\n</think>\n\n",
+    "Qwen3.5-4B": "Let me see.\n</think>\n\n",
+    "HuggingFaceTB-SmolLM3-3B": "<think>\nLet me see.\n</think>\n",
+    "mistralai-Ministral-3-14B-Reasoning-2512": "[THINK]Let me see.[/THINK]",
+    "google-gemma-4-31B-it": "<|channel>thought\nLet me see.\n<channel|>",
+    "openai-gpt-oss-120b": "<|channel|>analysis<|message|>Let me see.<|end|><|start|>assistant"
+    "<|channel|>final<|message|>",
+}
+
+
+@pytest.mark.parametrize("name", THINKING)
+def test_thinking_is_split_off_if_asked_and_a_schema_applies_after_it(llama, name):
+    def turn(style, **fields):
+        request = Chat(messages=[ASK], enable_thinking=True, reasoning_format=style, **fields)
+        return Turns(template_of(llama, name), "none").next_of(request)
+
+    text = THINKING[name] + "true"
+    assert streamed(turn("deepseek"), text)[:2] == ("Let me see.", "true")
+    assert streamed(turn(None), text)[:2] == ("", text)
+    thoughts, content, *_ = streamed(turn("deepseek-legacy"), text)
+    assert thoughts == "Let me see." and thoughts in content
+    held = turn("deepseek", json_schema={"type": "boolean"})
+    assert follows(llama, held, text) and not follows(llama, held, THINKING[name] + "maybe")
+    assert streamed(held, text)[:2] == ("Let me see.", "true")
+    assert not follows(llama, turn("none", json_schema={"type": "boolean"}), text)
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen2.5-7B-Instruct", "meta-llama-Llama-3.1-8B-Instruct"])
+@pytest.mark.parametrize("text", ["It is 3 < 4 <tool", '{"name": "Ada"}', "Yes. \n"])
+def test_an_answer_without_a_call_is_all_content(llama, name, text):
+    turn = turn_of(llama, name)
+    assert streamed(turn, text) == ("", text, [], "stop") and follows(llama, turn, text)
+    assert not follows(llama, turn_of(llama, name, tool_choice="required"), text)
+
+
+def test_text_may_come_before_a_call(llama):
+    text = 'One moment.\n<tool_call>\n{"name": "get", "arguments": {"count": 1}}\n</tool_call>'
+    turn = turn_of(llama, "Qwen-Qwen2.5-7B-Instruct")
+    assert streamed(turn, text) == ("", "One moment.", [["get", '{"count": 1}']], "tool_calls")
+    assert follows(llama, turn, text)
+
+
+def test_options_reach_the_template(llama):
+    def prompt(name, **fields):
+        turn = Turns(template_of(llama, name), "none").next_of(Chat(messages=[ASK], **fields))
+        return llama._lent.model.text(turn.prompt)
+
+    assert "Reasoning: high" in prompt("openai-gpt-oss-120b", reasoning_effort="high")
+    for off in ({"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}):
+        assert prompt("Qwen-Qwen3-0.6B", **off) == prompt("Qwen-Qwen3-0.6B") + "<think>\n\n</think>\n\n"
