@@ -104,7 +104,9 @@ def main() -> None:
     parser.add_argument("--answers", type=int, default=200, help="that are judged")
     parser.add_argument("--limit", type=int, default=16, help="prompts in the race")
     given = parser.parse_args()
-    drawn = [pair for pair, _ in zip(requests(0), range(max(given.answers, given.limit)), strict=False)]
+    drawn = [
+        pair for pair, _ in zip(requests(0), range(max(given.answers, given.limit)), strict=False)
+    ]
     draft, peers = (as_gguf(run_draft(given.draft, fastest=ours)) for ours in (True, False))
     prompts = [messages for messages, _ in drawn[: given.limit]]
     schemas = {messages[0]["content"]: schema for messages, schema in drawn}
@@ -122,7 +124,9 @@ def main() -> None:
     if given.limit:
         figures |= track.against(track.best_settings(1), [])
         for t in TEMPERATURES:
-            met[f"{given.least}x at {t}"] = figures[f"at {t}"]["over the peer"]["ratio"] >= given.least
+            met[f"{given.least}x at {t}"] = (
+                figures[f"at {t}"]["over the peer"]["ratio"] >= given.least
+            )
     conclude(figures, met)
 
 

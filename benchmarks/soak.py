@@ -81,7 +81,10 @@ def ask(client: openai.OpenAI, kind: str, text: str, **extra: Any) -> str | None
 
 def main(target: str, draft: str) -> None:
     command = [sys.executable, "-m", "distill", "serve", "--target", target, "--draft", draft]
-    with serving([*command, "--cache-limit", CACHE_LIMIT]) as url, ThreadPoolExecutor(CLIENTS) as clients:
+    with (
+        serving([*command, "--cache-limit", CACHE_LIMIT]) as url,
+        ThreadPoolExecutor(CLIENTS) as clients,
+    ):
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0)
         (server,) = psutil.Process().children()
         forms = [(kind, text) for kind in KINDS for text in TEXTS]

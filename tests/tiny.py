@@ -7,14 +7,14 @@ from importlib.resources import files
 import numpy as np
 import torch
 import transformers
+from gguf import GGUFValue, GGUFValueType
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from gguf import GGUFValue, GGUFValueType
+from distill.formats.cache import ROW, Role
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import write_gguf
-from distill.llamacpp.skipping import lazy_tensors
-from distill.formats.cache import ROW, Role
 from distill.llamacpp import Context, Model
+from distill.llamacpp.skipping import lazy_tensors
 from distill.methods.prune import cut as cutting
 
 VOCAB = 512

@@ -293,7 +293,9 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model with its draft, in OpenAI's protocol."""
-    distill.serve(**_options(locals(), draft_max=_length(draft_max), cors_origins=cors_origins or ()))
+    distill.serve(
+        **_options(locals(), draft_max=_length(draft_max), cors_origins=cors_origins or ())
+    )
 
 
 def _on_a_terminal() -> bool:

@@ -47,7 +47,7 @@ class Sampler:
         return weights
 
     def look_ahead(self, guesses: list[int]) -> list[int] | None:
-        """Moves on past these guesses. Where a grammar leaves a draft no choice, gives what is left.
+        """Moves past these guesses. Where a grammar leaves a draft no choice, gives what is left.
 
         That is the token that it forces, or none if the answer can only end.
         """

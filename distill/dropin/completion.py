@@ -62,7 +62,11 @@ def complete(
     lead = [] if len(given["prompt"]) else [llama.token_bos()]
 
     def spell(tokens: list[int]) -> bytes:
-        runs = groupby(lead + tokens, call.shown.__contains__) if call.shown else [(False, lead + tokens)]
+        runs = (
+            groupby(lead + tokens, call.shown.__contains__)
+            if call.shown
+            else [(False, lead + tokens)]
+        )
         return b"".join(llama.detokenize(list(run), prompt, shown) for shown, run in runs)
 
     answer = Answer(spell, stops)

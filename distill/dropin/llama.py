@@ -23,7 +23,14 @@ from distill.dropin.schemas import forced_tool_schema, format_schema
 from distill.formats.gguf_file import split_parts
 from distill.llamacpp import Context
 from distill.llamacpp.placement import require_cpu_moe
-from distill.llamacpp.stock import NO_SEEDS, LlamaDraftModel, LlamaGrammar, SharedLlama, StockLlama, exclusive
+from distill.llamacpp.stock import (
+    NO_SEEDS,
+    LlamaDraftModel,
+    LlamaGrammar,
+    SharedLlama,
+    StockLlama,
+    exclusive,
+)
 from distill.methods.drafting import MTP, Drafting
 from distill.util.errors import BadValue
 from distill.util.tokens import shared_prefix

@@ -1,7 +1,7 @@
 """Asks a teacher behind OpenAI's completions route, in token ids.
 
-The protocol names tokens by their text. llama-server adds ids, vLLM gives them when asked, and SGLang
-gives them on another route.
+The protocol names tokens by their text. llama-server adds ids, vLLM gives them when asked, and
+SGLang gives them on another route.
 """
 
 from contextlib import suppress
@@ -156,7 +156,7 @@ class Endpoint:
         for fewer in _FEWER:
             with suppress(Refused):
                 return self._reply(_PROBE, 8)
-            note(f"{self.url} refused to give the top {self._top_k} tokens, so {fewer} are asked for.")
+            note(f"{self.url} refused the top {self._top_k} tokens, so {fewer} are asked for.")
             self._top_k = fewer
         return self._reply(_PROBE, 8)
 

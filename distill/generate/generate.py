@@ -15,8 +15,8 @@ from distill.formats.record import Json
 from distill.formats.run import Generated
 from distill.generate.capacity import CONVERSATION, TYPICALLY_WRITTEN
 from distill.generate.conversation import Script
-from distill.generate.scripts import ANSWER, SelfPrompter
 from distill.generate.endpoint import Server
+from distill.generate.scripts import ANSWER, SelfPrompter
 from distill.generate.writers import ScriptBatch, Writer, writer_for
 from distill.llamacpp import Model, Placement
 from distill.llamacpp.template import Template
@@ -53,7 +53,9 @@ def fill_cache(
     The teacher writes so many plain `documents` after each conversation. The first `skipped`
     scripts went into other caches.
     """
-    writer = writer_for(teacher, target, placement, layers, server, repeatable=bool(allowance.tokens))
+    writer = writer_for(
+        teacher, target, placement, layers, server, repeatable=bool(allowance.tokens)
+    )
     rate = writer.rate
     room = min(target.trained_context, _LONGEST) - ANSWER.most // 4
     source = _Scripts(Template(target, thinking), prompts, room)

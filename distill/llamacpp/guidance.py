@@ -1,5 +1,6 @@
 """Gives llguidance a model's vocabulary."""
 
+import warnings
 from weakref import WeakKeyDictionary
 
 import llama_cpp
@@ -17,5 +18,6 @@ def guidance_tokenizer(model: Model) -> LLTokenizer:
         model.tokenize("")  # This raises where llama.cpp's tokenizer would abort.
         vocab = llama_cpp.llama_model_get_vocab(model.handle)
         assert vocab
-        _made[model] = lltokenizer_from_vocab(vocab, eos_token=sorted(model.end_tokens) or [0])
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            _made[model] = lltokenizer_from_vocab(vocab, eos_token=sorted(model.end_tokens) or [0])
     return _made[model]

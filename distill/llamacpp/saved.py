@@ -15,7 +15,10 @@ _BYTES = ctypes.POINTER(ctypes.c_uint8)
 def saved_bytes(context: Context) -> int:
     """Says how much memory `Saved(context)` would take."""
     context.hand_back()
-    beside = [*context.states.up_to(len(context.tokens[0])).values(), *_checkpoints(context).values()]
+    beside = [
+        *context.states.up_to(len(context.tokens[0])).values(),
+        *_checkpoints(context).values(),
+    ]
     return llama_cpp.llama_state_seq_get_size(context.handle, 0) + sum(a.nbytes for a in beside)
 
 

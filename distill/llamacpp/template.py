@@ -34,8 +34,8 @@ def _refuse(message: str) -> NoReturn:
 class Template:
     """A base model has no template: its prompts are plain text to continue.
 
-    The date is fixed unless a `clock` is given, so that a run gives the same text on any day. `source`
-    stands in for the model's own templates.
+    The date is fixed unless a `clock` is given, so that a run gives the same text on any day.
+    `source` stands in for the model's own templates.
     """
 
     def __init__(

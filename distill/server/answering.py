@@ -58,9 +58,13 @@ class Answering:
     def chat(self, request: Chat, usage: "Usage") -> Iterator[Part]:
         choices = self._chat_choices(request, self._turns.next_of(request), usage)
         if request.stream:
-            return _streamed(self._head("chatcmpl", "chat.completion.chunk"), choices, request, usage)
+            return _streamed(
+                self._head("chatcmpl", "chat.completion.chunk"), choices, request, usage
+            )
         whole = _joined(choices, request)
-        return iter([self._head("chatcmpl", "chat.completion") | {"choices": whole} | usage.fields()])
+        return iter(
+            [self._head("chatcmpl", "chat.completion") | {"choices": whole} | usage.fields()]
+        )
 
     def _completions(self, request: Completion, usage: "Usage") -> Iterator[Part]:
         prompts = request.prompts(self.model.vocab_size)
@@ -154,7 +158,12 @@ class Answering:
 
     def _head(self, prefix: str, kind: str) -> Part:
         created = int(time.time())
-        return {"id": f"{prefix}-{uuid.uuid4()}", "object": kind, "created": created, "model": self.name}
+        return {
+            "id": f"{prefix}-{uuid.uuid4()}",
+            "object": kind,
+            "created": created,
+            "model": self.name,
+        }
 
 
 class Usage:
@@ -182,7 +191,9 @@ class Usage:
         return {"usage": usage, "timings": self.timings}
 
 
-def _streamed(head: Part, choices: Iterable[Part], request: Request, usage: Usage) -> Iterator[Part]:
+def _streamed(
+    head: Part, choices: Iterable[Part], request: Request, usage: Usage
+) -> Iterator[Part]:
     for choice in choices:
         timings = {"timings": usage.timings} if choice["finish_reason"] else {}
         yield head | {"choices": [choice]} | timings
@@ -218,7 +229,7 @@ def _joined(chunks: Iterable[Part], request: Chat) -> list[Part]:
     for chunk in chunks:
         delta = chunk["delta"]
         if "role" in delta:
-            scored = {"content": [], "refusal": None} if request.logprobs else None
+            scored: Part | None = {"content": [], "refusal": None} if request.logprobs else None
             message = {"role": "assistant", "content": ""}
             choices.append({"index": chunk["index"], "message": message, "logprobs": scored})
         choice = choices[-1]

@@ -49,8 +49,9 @@ def run(
     most_bytes = max(_LEAST_BODY, _BODY_PER_TOKEN * answering.llama.n_ctx())
     app.add_middleware(Guard, api_key=api_key, most_bytes=most_bytes)
     if origins:  # A browser sends no key with its preflight, so this comes before the guard.
-        anything = {"allow_methods": ["*"], "allow_headers": ["*"]}
-        app.add_middleware(CORSMiddleware, allow_origins=origins, **anything)
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
     app.add_middleware(Log)
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE)
     Server(config).run([listener])
@@ -59,7 +60,12 @@ def run(
 def _make_app(answering: Answering, worker: Worker) -> fastapi.FastAPI:
     app = fastapi.FastAPI(title="draftsmith", docs_url=None, redoc_url=None)
     model = answering.model
-    listed = {"id": answering.name, "object": "model", "created": int(time.time()), "owned_by": "user"}
+    listed = {
+        "id": answering.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "user",
+    }
 
     @app.get("/health")
     async def health() -> dict[str, Any]:

@@ -142,7 +142,9 @@ class Request(Body):
 
 
 class Completion(Request):
-    prompt: str | list[int] | Annotated[list[str] | list[list[int]], Field(max_length=_MOST_CHOICES)]
+    prompt: (
+        str | list[int] | Annotated[list[str] | list[list[int]], Field(max_length=_MOST_CHOICES)]
+    )
     max_tokens: int = Field(16, ge=-1, validation_alias=_TOKEN_LIMIT)
     logprobs: Alternatives | None = None
     echo: bool = False

@@ -39,7 +39,7 @@ class Result(Fields):
 
 class Thoughts(Fields):
     type: Literal["reasoning"]
-    content: list[Text] = []
+    content: list[Text] = Field([])
 
 
 class FlatTool(Function):
@@ -54,10 +54,10 @@ class Responses(Body):
     input: str | Annotated[list[Said | Call | Result | Thoughts], Field(min_length=1)]
     instructions: str = ""
     max_output_tokens: int | None = None
-    tools: list[FlatTool] = []
+    tools: list[FlatTool] = Field([])
     tool_choice: Literal["none", "auto", "required"] | FlatTool = "auto"
-    text: dict[Literal["format"], dict[str, Any]] = {}
-    reasoning: dict[str, str | None] = {}
+    text: dict[Literal["format"], dict[str, Any]] = Field({})
+    reasoning: dict[str, str | None] = Field({})
     prompt: None = None
     n: Literal[1] = 1
     stream: bool = False
@@ -172,12 +172,13 @@ class _Item:
             self._fields |= {"call_id": call["id"], "name": call["function"]["name"]}
             self._stream = "function_call_arguments"
         else:
-            self._fields |= {"role": "assistant"} if kind == "message" else {"summary": []}
+            own: Part = {"role": "assistant"} if kind == "message" else {"summary": []}
+            self._fields |= own
             self._place["content_index"] = 0
             self._stream = "output_text" if kind == "message" else "reasoning_text"
 
     def open(self) -> Iterator[Part]:
-        empty = {"arguments": ""} if self._is_call else {"content": []}
+        empty: Part = {"arguments": ""} if self._is_call else {"content": []}
         yield self._event("output_item.added", item=self._fields | empty)
         if not self._is_call:
             yield self._event("content_part.added", part=self._part())
@@ -198,7 +199,9 @@ class _Item:
         yield self._event("output_item.done", item=self.whole())
 
     def whole(self) -> Part:
-        return self._fields | ({"arguments": self._text} if self._is_call else {"content": [self._part()]})
+        return self._fields | (
+            {"arguments": self._text} if self._is_call else {"content": [self._part()]}
+        )
 
     @property
     def _is_call(self) -> bool:
@@ -207,7 +210,7 @@ class _Item:
     def _part(self) -> Part:
         return {"type": self._stream, "text": self._text, "annotations": []}
 
-    def _event(self, name: str, **fields: object) -> Part:
+    def _event(self, name: str, /, **fields: object) -> Part:
         return {"type": f"response.{name}"} | self._place | fields
 
 

@@ -4,8 +4,6 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any
 
 from distill.dropin.llama import Llama
 from distill.llamacpp import Interrupted

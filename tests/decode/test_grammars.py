@@ -41,7 +41,9 @@ def test_a_random_model_writes_valid_json(llama, draft_max):
     llama.draft_max = draft_max
     for _, schema in islice(schemas.requests(1), 20):
         form = {"type": "json_object", "schema": schema}
-        (choice,) = llama.create_chat_completion(ASK, response_format=form, temperature=1)["choices"]
+        (choice,) = llama.create_chat_completion(ASK, response_format=form, temperature=1)[
+            "choices"
+        ]
         assert schemas.judged(choice["message"]["content"], schema) == "valid"
 
 

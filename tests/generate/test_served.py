@@ -185,7 +185,10 @@ def test_only_a_plain_http_address_is_taken(url):
 def test_sglang_is_asked_for_token_ids(folder_of, tmp_path):
     def generate(body):
         asked = body["sampling_params"]
-        request = {"prompt": body.get("text") or body["input_ids"], "logprobs": body["top_logprobs_num"]}
+        request = {
+            "prompt": body.get("text") or body["input_ids"],
+            "logprobs": body["top_logprobs_num"],
+        }
         request |= {"max_tokens": asked["max_new_tokens"], "temperature": asked["temperature"]}
         reply = completion(folder_of(), request, "vLLM")
         given = reply["choices"][0]["logprobs"]

@@ -62,7 +62,10 @@ def post(client, route, **body):
 
 
 def test_both_servers_give_the_same_answers(ours, peer):
-    counting = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two,"}]
+    counting = [
+        {"role": "user", "content": "Count."},
+        {"role": "assistant", "content": "One, two,"},
+    ]
 
     def answers(client):
         texts = [chat(client, messages).choices[0].message.content for messages in (ASK, counting)]
@@ -76,7 +79,9 @@ def test_a_last_turn_of_the_assistant_is_continued(ours):
     counting = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1, 2, 3,"}]
     assert chat(ours, counting).choices[0].message.content.startswith(" 4, 5")
     begun = [*ASK, {"role": "assistant", "content": '{"city": "O'}]
-    assert chat(ours, begun, extra_body={"json_schema": CITY}).choices[0].message.content[:4] == 'slo"'
+    assert (
+        chat(ours, begun, extra_body={"json_schema": CITY}).choices[0].message.content[:4] == 'slo"'
+    )
 
 
 def test_a_schema_is_met(either):
@@ -98,7 +103,9 @@ def test_a_full_context_has_llama_servers_error(either):
     with pytest.raises(openai.BadRequestError, match="exceeds the available context") as refused:
         chat(either, [{"role": "user", "content": "word " * 1100}])
     error = refused.value.body
-    assert error["type"] == "exceed_context_size_error" and error["n_prompt_tokens"] > error["n_ctx"]
+    assert (
+        error["type"] == "exceed_context_size_error" and error["n_prompt_tokens"] > error["n_ctx"]
+    )
 
 
 def test_responses_are_chats_whole_or_streamed(either):
@@ -145,7 +152,9 @@ def test_an_agent_can_use_responses(ours):
         (call,) = stream.get_final_response().output
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "21"}
     assert json.loads(call.arguments) and call.status == "completed"
-    later = ours.responses.create(input=[*ASK, call.to_dict(), result], tool_choice="none", **options)
+    later = ours.responses.create(
+        input=[*ASK, call.to_dict(), result], tool_choice="none", **options
+    )
     assert later.output_text
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
         ours.responses.create(input="Hi", model="m", previous_response_id=later.id)
@@ -175,7 +184,10 @@ def test_a_special_token_can_be_a_stop_string(ours):
 def test_conversations_that_take_turns_keep_their_prefixes(ours):
     talks = [[{"role": "user", "content": f"Tell me of {x}. " * 20}] for x in ("tides", "owls")]
     for talk in talks:
-        talk += [chat(ours, talk).choices[0].message.to_dict(), {"role": "user", "content": "Go on."}]
+        talk += [
+            chat(ours, talk).choices[0].message.to_dict(),
+            {"role": "user", "content": "Go on."},
+        ]
     for talk in talks:
         usage = chat(ours, talk).usage
         assert usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens < 25
@@ -200,7 +212,12 @@ def test_the_files_defaults_and_a_users_template_count_and_the_log_has_no_text(g
         sampled = chat(client, temperature=5).choices[0].message.content
         options = {"model": "m", "prompt": ASK[0]["content"], "max_tokens": 8, "temperature": 0}
         assert sampled == client.completions.create(**options).choices[0].text
-        assert sampled != chat(client, temperature=5, extra_body={"top_k": 0}).choices[0].message.content
+        assert (
+            sampled
+            != chat(client, temperature=5, extra_body={"top_k": 0}).choices[0].message.content
+        )
         headers = chat(client.with_raw_response, extra_headers={"Origin": ORIGIN}).headers
     assert "access-control-allow-origin" not in headers
-    assert len([line for line in lines if " POST /v1/" in line]) == 4 and "sea" not in "".join(lines)
+    assert len([line for line in lines if " POST /v1/" in line]) == 4 and "sea" not in "".join(
+        lines
+    )

@@ -20,7 +20,7 @@ from tests import tiny, upstream
 
 pytestmark = pytest.mark.skipif(not upstream.SOURCE, reason="`make test` fetches the templates")
 
-# Each has what starts and ends the assistant's turn, if the template writes calls as the model does.
+# Each has what starts and ends the assistant's turn, if it writes calls as the model does.
 TEMPLATES = {
     "Qwen-Qwen2.5-7B-Instruct": ("<|im_start|>assistant\n", "<|im_end|>"),
     "Qwen-Qwen3-0.6B": ("<|im_start|>assistant\n", "<|im_end|>"),
@@ -58,7 +58,10 @@ ASK = {"role": "user", "content": "Measure it."}
 
 def tool(name, properties, required=("count",)):
     schema = {"type": "object", "properties": properties, "required": list(required)}
-    return {"type": "function", "function": {"name": name, "description": "x", "parameters": schema}}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": "x", "parameters": schema},
+    }
 
 
 TOOLS = [tool("get", PARAMETERS), tool("get_all", PARAMETERS)]
@@ -66,7 +69,9 @@ TOOLS = [tool("get", PARAMETERS), tool("get_all", PARAMETERS)]
 
 @pytest.fixture(scope="module", params=["special tokens", "plain text"])
 def llama(request, tmp_path_factory):
-    folder = tiny.make(tmp_path_factory.mktemp("marked"), vocab_size=576, max_position_embeddings=8192)
+    folder = tiny.make(
+        tmp_path_factory.mktemp("marked"), vocab_size=576, max_position_embeddings=8192
+    )
     if request.param == "special tokens":
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         tokenizer.add_tokens(SPECIAL, special_tokens=True)
@@ -105,7 +110,9 @@ def streamed(turn, text, size=1):
         assert ("id" in call) == ("name" in call["function"]) == (call["index"] not in calls)
         calls.setdefault(call["index"], [call["function"].get("name"), ""])
         calls[call["index"]][1] += call["function"]["arguments"]
-    thoughts, content = ("".join(d.get(k, "") for d in sent) for k in ("reasoning_content", "content"))
+    thoughts, content = (
+        "".join(d.get(k, "") for d in sent) for k in ("reasoning_content", "content")
+    )
     return thoughts, content, list(calls.values()), deltas.finish_reason("stop")
 
 
@@ -115,7 +122,9 @@ def follows(llama, turn, text):
 
 
 @pytest.mark.parametrize("name", [name for name, marks in TEMPLATES.items() if marks])
-@given(text=st.text('ab "\\{}é,:', min_size=1, max_size=6).map("x{}x".format), size=st.integers(1, 9))
+@given(
+    text=st.text('ab "\\{}é,:', min_size=1, max_size=6).map("x{}x".format), size=st.integers(1, 9)
+)
 def test_calls_that_the_template_writes_are_allowed_and_read_back(llama, name, text, size):
     calls = [("get_all", {"count": 2, "text": text}), ("get", {"count": 5, "unit": "km"})]
     calls = calls[: 1 if "llama" in name or "oss" in name else 2]
@@ -142,10 +151,16 @@ def test_a_random_model_makes_valid_calls_and_is_shown_their_results(llama, name
         (choice,) = reply["choices"]
         (call,) = choice["message"]["tool_calls"]
         assert choice["finish_reason"] == "tool_calls" and choice["message"]["content"] is None
-        (schema,) = (t["function"] for t in tools if t["function"]["name"] == call["function"]["name"])
+        (schema,) = (
+            t["function"] for t in tools if t["function"]["name"] == call["function"]["name"]
+        )
         jsonschema.validate(json.loads(call["function"]["arguments"]), schema["parameters"])
-    asked = calling(("get", '{"text": "first-argument"}'), ("get_all", '{"text": "second-argument"}'))
-    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f"result-{n}"} for n in (0, 1)]
+    asked = calling(
+        ("get", '{"text": "first-argument"}'), ("get_all", '{"text": "second-argument"}')
+    )
+    results = [
+        {"role": "tool", "tool_call_id": f"call_{n}", "content": f"result-{n}"} for n in (0, 1)
+    ]
     turn = answering._turns.next_of(Chat(messages=[ASK, asked, *results], tools=TOOLS))
     prompt = llama._lent.model.text(turn.prompt)
     for part in ("What to say.", "first-argument", "second-argument", "result-0", "result-1"):
@@ -202,4 +217,7 @@ def test_options_reach_the_template(llama):
 
     assert "Reasoning: high" in prompt("openai-gpt-oss-120b", reasoning_effort="high")
     for off in ({"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}):
-        assert prompt("Qwen-Qwen3-0.6B", **off) == prompt("Qwen-Qwen3-0.6B") + "<think>\n\n</think>\n\n"
+        assert (
+            prompt("Qwen-Qwen3-0.6B", **off)
+            == prompt("Qwen-Qwen3-0.6B") + "<think>\n\n</think>\n\n"
+        )

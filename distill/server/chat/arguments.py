@@ -17,7 +17,16 @@ from distill.util.errors import BadValue
 JsonRule = Callable[[Schema], str]  # gives the rule for a part of the tool's schema
 Read = tuple[str, int | None]  # JSON, as far as it is known, and where the arguments end
 
-_REMARKS = {"type", "title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+_REMARKS = {
+    "type",
+    "title",
+    "description",
+    "default",
+    "examples",
+    "$schema",
+    "$defs",
+    "definitions",
+}
 _OBJECT = _REMARKS | {"properties", "required", "additionalProperties"}
 
 

@@ -4,7 +4,7 @@ One record gives the grammar that a model must follow, the parser, and the way t
 call, so those three can't disagree.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from distill.server.chat.arguments import Encoding, GemmaEncoding, JsonEncoding, XmlEncoding
 
@@ -28,7 +28,7 @@ class CallFormat:
     between: str | None = None  # None if there can be only one call.
     start: str = ""  # after the marker
     end: str = ""
-    encoding: Encoding = JsonEncoding()
+    encoding: Encoding = field(default_factory=JsonEncoding)
     after_text: bool = True  # Otherwise an answer is either text or calls.
     short_ids: bool = False  # The template refuses an id unless it has nine characters.
 

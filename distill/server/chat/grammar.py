@@ -40,7 +40,7 @@ def _calls(lark: Lark, layout: Layout) -> str:
 
 def _call(lark: Lark, layout: Layout, tool: Function) -> str:
     form = layout.calls
-    schema = {"type": "object"} | (tool.parameters or {"properties": {}})
+    schema: Schema = {"type": "object"} | (tool.parameters or {"properties": {}})
     rule = partial(json_rule, lenient=tool.strict is False, name=f"the schema of {tool.name}")
     rule(schema)  # Every notation can then count on a sound schema.
     shared = {word: schema[word] for word in ("$defs", "definitions") if word in schema}

@@ -36,7 +36,7 @@ class Lark:
         """It takes the marker too, even if a model spells out a special token."""
         spelt = self.rule(f"TEXT {quoted(marker)}", "[lazy]")
         literal = self.literal(marker)
-        return either([spelt, f"TEXT {literal}"]) if literal.startswith("<") else spelt
+        return either([spelt, f"TEXT {literal}"]) if literal != quoted(marker) else spelt
 
     def text_not_starting(self, starts: Iterable[str]) -> str:
         body = f": TEXT & ~({either(map(quoted, starts))} TEXT)"

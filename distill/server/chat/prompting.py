@@ -26,7 +26,7 @@ To call one, write this and then stop. Its result will come in a <tool_response>
 
 
 class Prompter:
-    """A template whose calls we can't parse is used without its tools, and the model is told ours."""
+    """Where we can't parse a template's calls, the model is told our own format instead."""
 
     def __init__(self, template: Template) -> None:
         self._template = template

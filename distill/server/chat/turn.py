@@ -127,7 +127,9 @@ def _new_calls(sent: Parsed, now: Parsed) -> list[Delta]:
     for index, (name, arguments) in enumerate(now.calls):
         if index >= len(sent.calls):
             function = {"name": name, "arguments": arguments}
-            deltas.append({"index": index, "id": _new_id(), "type": "function", "function": function})
+            deltas.append(
+                {"index": index, "id": _new_id(), "type": "function", "function": function}
+            )
         elif more := arguments[len(sent.calls[index][1]) :]:
             deltas.append({"index": index, "function": {"arguments": more}})
     return deltas
