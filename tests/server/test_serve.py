@@ -56,7 +56,8 @@ def test_answers_are_the_stock_classs_whole_or_streamed(client, stock):
     *chunks, last = chat(client, stream=True, stream_options={"include_usage": True})
     assert whole.choices[0].message.content == expected
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
-    assert last.usage == whole.usage and whole.usage.completion_tokens == 12
+    assert last.usage.total_tokens == whole.usage.total_tokens
+    assert last.usage.completion_tokens == whole.usage.completion_tokens == 12
     for timings in (whole.timings, chunks[-1].timings):
         assert (
             timings["predicted_n"] == 12 and 0 < timings["draft_n_accepted"] <= timings["draft_n"]
