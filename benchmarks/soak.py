@@ -86,7 +86,7 @@ def main(target: str, draft: str) -> None:
         ThreadPoolExecutor(CLIENTS) as clients,
     ):
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0)
-        (server,) = psutil.Process().children()
+        server = max(psutil.Process().children(), key=psutil.Process.create_time)
         forms = [(kind, text) for kind in KINDS for text in TEXTS]
         right = {form: {ask(client, *form, draft_max=0) for _ in range(2)} for form in forms}
         for text in TEXTS:

@@ -17,6 +17,8 @@ from benchmarks import (
     passes,
     pruning,
     race,
+    schemas,
+    soak,
     stock_draft,
     traffic,
     unseen,
@@ -162,3 +164,17 @@ def test_a_watched_command_is_not_charged_its_parents_memory(tmp_path):
     script = "import time; held = b'x' * (50 << 20); time.sleep(1)"
     usage = watched([sys.executable, "-c", script], tmp_path)
     assert 50 << 20 < usage.unmapped <= usage.memory < 100 << 20
+
+
+def test_answers_to_schemas_are_judged(figures, gguf_of, monkeypatch):
+    words = ["schemas", gguf_of(), "none", 1, "--draft", gguf_of(), "--answers", 4, "--limit", 0]
+    monkeypatch.setattr(sys, "argv", list(map(str, words)))
+    assert figures(schemas.main)["answers"] == {"valid": 4}
+    assert schemas.judged('{"age": 36}', {"properties": {"age": {"maximum": 20}}}) == "invalid"
+
+
+def test_a_short_soak_has_no_wrong_answer(figures, gguf_of, monkeypatch):
+    monkeypatch.setattr(soak, "REQUESTS", 120)
+    monkeypatch.setattr(soak, "TEXTS", soak.TEXTS[:1])
+    found = figures(soak.main, gguf_of(), "lookup")
+    assert found["wrong"] == [] and all(found[kind] for kind in soak.KINDS)

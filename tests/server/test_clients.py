@@ -5,6 +5,7 @@ Where `$LLAMA_SERVER` names one, stock llama-server gets the same requests, and 
 
 import json
 import os
+from types import SimpleNamespace
 from urllib.request import ProxyHandler, Request, build_opener
 
 import jsonschema
@@ -13,6 +14,8 @@ import pytest
 
 from benchmarks import servers
 from distill.formats.gguf_file import GGUFFile
+from distill.server import app
+from distill.util.errors import BadValue, DistillError
 from tests import tiny
 from tests.server.serving import KEY, serving
 
@@ -221,3 +224,11 @@ def test_the_files_defaults_and_a_users_template_count_and_the_log_has_no_text(g
     assert len([line for line in lines if " POST /v1/" in line]) == 4 and "sea" not in "".join(
         lines
     )
+
+
+@pytest.mark.parametrize(
+    "error, status", [(BadValue("x"), 400), (DistillError("x"), 500), (ValueError("x"), 500)]
+)
+def test_only_a_fault_in_the_request_is_the_clients(error, status):
+    body = app._explained(error, SimpleNamespace(state=SimpleNamespace()))
+    assert body["error"]["code"] == status
