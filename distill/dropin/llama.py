@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -180,6 +181,7 @@ class Llama(SharedLlama):
         return super()._scores if self._logits_all else self.scores[:1]
 
     @exclusive
+    @wraps(StockLlama.create_chat_completion)
     def create_chat_completion(self, *args: Any, **options: Any) -> Any:
         given = _arguments(_CHAT, self, *args, **options)
         given |= given.pop("kwargs", {})

@@ -178,6 +178,7 @@ def decide(config: RunConfig, stored: RunState | None) -> tuple[RunConfig, Candi
         config = replace(config, quant=quant_named(stored.settings.quant))
     config = _as_stored(config, stored.settings) if stored else config
     found, notes = candidates(config)
+    earlier = None  # plan, for a run of the same length
     if stored:
         was = stored.settings
         if config.teacher_url and was.method in heads():
@@ -186,10 +187,14 @@ def decide(config: RunConfig, stored: RunState | None) -> tuple[RunConfig, Candi
                 "Drop --teacher-url, or choose another --out."
             )
         found = (_matching(found, was) or found)[:1]
-        same_length = (was.budget, was.tokens) == (config.seconds, config.tokens)
-        if stored.plan and same_length and _covers(stored.plan, config.until):
-            return config, found[0], stored.plan
+        if (was.budget, was.tokens) == (config.seconds, config.tokens):
+            earlier = stored.plan
+        if earlier and _covers(earlier, config.until):
+            return config, found[0], earlier
     candidate, plan = make_plan(config, found, notes)
+    if earlier:  # It ends in the draft that it would have made without stopping.
+        plan.rounded = earlier.rounded
+        plan.rounding_share = earlier.rounding_share
     if not plan.fits:
         raise DoesNotFit(plan.to_json())
     return config, candidate, plan

@@ -107,6 +107,8 @@ class Answering:
         for index in range(request.n):
             deltas = Deltas(turn)
             opening = [_choice(index, {"role": "assistant"})]
+            if turn.continued and (request.echo or not request.stream):  # as llama-server does
+                opening.append(_choice(index, {"content": turn.continued}))
             for part in self._create(request, turn.prompt, index, turn.grammar, **own):
                 (piece,) = part["choices"]
                 reason = piece["finish_reason"]

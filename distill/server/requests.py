@@ -219,7 +219,7 @@ class Chat(Request):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool | None = None
-    echo: Literal[False] = False
+    echo: bool = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -61,6 +61,6 @@ def test_a_run_keeps_the_quantisation_that_should_be_fastest(folder_of, tmp_path
     options = {"size": "70%", "tokens": "3k", "until": "export"}
     export = distill.run(folder_of(), out=tmp_path, **options)["run"]["stages"]["export"]
     assert (export["body"], export["head"], export["head_tokens"]) == ("Q4_0", "Q8_0", 256)
-    assert export["rounded"] and len(export["tried"]) == 3
+    assert export["rounded"] and [row["body"] for row in export["tried"]] == ["Q8_0", "Q4_0"]
     assert export["types"].keys() <= {"Q4_0", "Q5_0", "Q8_0"}
     assert len(context_tokens(tmp_path / "draft.gguf")) == 256

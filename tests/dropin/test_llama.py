@@ -81,17 +81,17 @@ def test_completions_are_the_stock_classs(stock, ours, options):
     assert ours.speculation.drafted or options["max_tokens"] == 1
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"stream": True},
-        {"response_format": {"type": "json_object", "schema": SCHEMA}},
-    ],
-    ids=lambda options: "-".join(options),
-)
-def test_chats_are_the_stock_classs(stock, ours, options):
-    options = {"max_tokens": 20, "seed": 5} | options
+def test_chats_are_the_stock_classs(stock, ours):
+    options = {"max_tokens": 20, "seed": 5, "stream": True}
     mine, theirs = (essence(m.create_chat_completion(ASK, **options)) for m in (ours, stock))
+    assert mine == theirs and ours.speculation.tokens_per_step > 1
+
+
+def test_json_is_the_stock_classs(stock, ours):
+    """Text that a schema forces comes in the tokenizer's own tokens, which may be fewer."""
+    options = {"max_tokens": 20, "seed": 5}
+    options["response_format"] = {"type": "json_object", "schema": SCHEMA}
+    mine, theirs = (m.create_chat_completion(ASK, **options)["choices"] for m in (ours, stock))
     assert mine == theirs and ours.speculation.tokens_per_step > 1
 
 

@@ -78,13 +78,17 @@ def test_both_servers_give_the_same_answers(ours, peer):
     assert answers(ours) == answers(peer)
 
 
-def test_a_last_turn_of_the_assistant_is_continued(ours):
-    counting = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1, 2, 3,"}]
-    assert chat(ours, counting).choices[0].message.content.startswith(" 4, 5")
+def test_a_last_turn_of_the_assistant_is_continued(either):
+    turns = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1, 2, 3,"}]
+    assert chat(either, turns).choices[0].message.content.startswith("1, 2, 3, 4, 5")
+    chunks = chat(either, turns, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks).startswith(" 4, 5")
+
+
+def test_a_schema_goes_on_from_a_last_turn(ours):
     begun = [*ASK, {"role": "assistant", "content": '{"city": "O'}]
-    assert (
-        chat(ours, begun, extra_body={"json_schema": CITY}).choices[0].message.content[:4] == 'slo"'
-    )
+    (choice,) = chat(ours, begun, extra_body={"json_schema": CITY}).choices
+    assert json.loads(choice.message.content) == {"city": "Oslo"}
 
 
 def test_a_schema_is_met(either):

@@ -42,6 +42,7 @@ SPECIAL = [
     *("<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "[ARGS]", "[THINK]"),
     *("[/THINK]", "<|tool_call|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>"),
     *("<channel|>", "<|channel|>", "<|message|>", "<|start|>", "<|constrain|>", "<|python_tag|>"),
+    *("<|end|>", "<|call|>", "<|return|>"),
 ]
 PARAMETERS = {
     "count": {"type": "integer", "minimum": 1, "maximum": 5, "description": "How many."},

@@ -24,6 +24,7 @@ class Turn:
     prompt: list[int]
     layout: Layout
     begun: str  # The prompt ends in this start of the answer.
+    continued: str  # So much of that is the client's text.
     grammar: Grammar | None
     reasoning_format: str
 
@@ -57,7 +58,8 @@ class Turns:
         if layout.is_constrained:
             written = tuple(self._template.encode_continuation(begun))
             grammar = Grammar(answer_grammar(layout, self._special), written)
-        return Turn(self._template.encode_start(text + begun), layout, begun, grammar, reasoning)
+        prompt = self._template.encode_start(text + begun)
+        return Turn(prompt, layout, begun, continued, grammar, reasoning)
 
     def _layout(self, request: Chat, prompt: str) -> Layout:
         thinking = self._thinking or USUAL_THINKING
@@ -93,9 +95,7 @@ class Deltas:
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self._text = turn.begun
-        self._sent = Parsed(content=turn.begun.removeprefix(turn.layout.thinking.lead))
-        if turn.layout.must_call:
-            self._sent.content = ""
+        self._sent = Parsed(content=turn.continued)
 
     def add(self, piece: str, *, ended: bool) -> Delta:
         if not self._turn.is_parsed:
@@ -106,7 +106,7 @@ class Deltas:
         style = self._turn.reasoning_format
         if style in ("none", "deepseek-legacy"):
             now.content = now.marked_thoughts + now.content
-        now.content = max(now.content, sent.content, key=len)  # The user's own start is not sent.
+        now.content = max(now.content, sent.content, key=len)  # A last space may be held back.
         self._sent = now
         delta = {
             "reasoning_content": now.thoughts[len(sent.thoughts) :] if style != "none" else "",
