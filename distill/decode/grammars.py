@@ -19,6 +19,10 @@ _STYLE = {"whitespace_pattern": " "}
 _COMBINING = ("allOf", "anyOf", "oneOf", "$ref")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+# llguidance's dates include the year 0 and every 29 February, which programs then can't parse.
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_REAL_DAY = f"^({_YEAR}-(0[13-9]|1|02-[01]|02-2[0-8])|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 _ANY_CHARACTER = re.compile(r"(?<=[\s(])/\./(?=[\s)*+?{])")
 
@@ -35,7 +39,7 @@ def json_grammar(schema: Schema) -> Grammar:
 
 def json_rule(schema: Schema, *, lenient: bool = False, name: str = "the JSON schema") -> str:
     """Unless it is `lenient`, a keyword that can't be enforced is refused."""
-    rule = "%json " + json.dumps(_closed(schema) | {"x-guidance": _STYLE | {"lenient": lenient}})
+    rule = "%json " + json.dumps(_tightened(schema) | {"x-guidance": _STYLE | {"lenient": lenient}})
     if fault := LLMatcher.validate_grammar(f"start: {rule}"):
         cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", first_line(fault))
         raise BadValue(f"{name} can't be enforced: {cause}. Take that out of it.")
@@ -65,10 +69,18 @@ def _unescaped(escape: re.Match[str]) -> str:
     return chr(code) if (code := int(digits, 16)) > 0x7F else f"\\x{code:02x}"
 
 
-def _closed(schema: Schema) -> Schema:
-    """Objects that list their properties get no others unless they say so, as in llama.cpp."""
+def _tightened(schema: Schema) -> Schema:
     schema = deepcopy(schema)
     parts = list(_parts(schema))
+    _close_objects(parts)
+    for part in parts:
+        if part.get("format") in ("date", "date-time"):
+            part.setdefault("pattern", _REAL_DAY)
+    return schema
+
+
+def _close_objects(parts: list[Schema]) -> None:
+    """Objects that list their properties get no others unless they say so, as in llama.cpp."""
     objects = [part for part in parts if isinstance(part.get("properties"), dict)]
     merges = any("allOf" in part for part in parts)
     if not (merges or any(word in part for part in objects for word in _COMBINING)):
@@ -76,7 +88,6 @@ def _closed(schema: Schema) -> Schema:
             required = part.get("required", [])
             if isinstance(required, list) and {*map(str, required)} <= part["properties"].keys():
                 part.setdefault("additionalProperties", False)
-    return schema
 
 
 def _parts(schema: object) -> Iterator[Schema]:

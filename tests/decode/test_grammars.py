@@ -114,6 +114,16 @@ def test_a_schema_lets_through_what_it_should(model, schema, good, bad):
     assert [accepts(model, json_grammar(schema), text) for text in (good, bad)] == [True, False]
 
 
+@given(
+    st.sampled_from([0, 4, 1900, 2000, 2023, 2024]),
+    st.sampled_from([2, 4, 12]),
+    st.integers(27, 31),
+)
+def test_a_date_is_one_that_python_takes(model, year, month, day):
+    schema, text = {"type": "string", "format": "date"}, f'"{year:04}-{month:02}-{day}"'
+    assert accepts(model, json_grammar(schema), text) == (schemas.judged(text, schema) == "valid")
+
+
 @pytest.mark.parametrize(
     "keyword, value", [("uniqueItems", True), ("not", {}), ("format", "phone"), ("contains", {})]
 )
