@@ -145,7 +145,7 @@ def test_sampling_has_transformers_distribution(folder_of, gguf_of):
 
     sampler = FirstTokenFixed(temperature, 0)
     drawn = [answer(target, prompt, 3, sampler, proposer).tokens[1] for _ in range(1000)]
-    logits = tiny.transformers_logits(folder_of(), [*prompt, 300])[-1]
+    logits = tiny.transformers_logits(folder_of(), [*prompt, 300])[-1].astype(float)
     assert len(set(drawn)) > 32
     assert pooled_p_value(np.bincount(drawn, minlength=512), softmax(logits / temperature)) > 1e-3
 
