@@ -211,6 +211,14 @@ def test_text_may_come_before_a_call(llama):
     assert follows(llama, turn, text)
 
 
+@pytest.mark.parametrize("marker", ["<|tool_call|>", "<tool_call>"])
+def test_granite_3_may_spell_its_marker_in_either_way(llama, marker):
+    text = "Yes. " + marker + '[{"name": "get", "arguments": {"count": 1}}]'
+    turn = turn_of(llama, "ibm-granite-granite-3.3-2B-Instruct")
+    assert streamed(turn, text) == ("", "Yes.", [["get", '{"count": 1}']], "tool_calls")
+    assert follows(llama, turn, text) and not follows(llama, turn, text.replace("1", "7"))
+
+
 def test_options_reach_the_template(llama):
     def prompt(name, **fields):
         turn = Turns(template_of(llama, name), "none").next_of(Chat(messages=[ASK], **fields))

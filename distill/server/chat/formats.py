@@ -71,7 +71,10 @@ _CALLS: dict[tuple[str, ...], CallFormat] = {
     ("[TOOL_CALLS]",): CallFormat(
         ("[TOOL_CALLS]",), (_IN_JSON,), "}", ", ", "[", "]", short_ids=True
     ),
-    ("<|tool_call|>",): CallFormat(("<|tool_call|>",), (_IN_JSON,), "}", ", ", "[", "]"),
+    # Granite 3.1's tokenizer spells the marker otherwise than its template does.
+    ("<|tool_call|>",): CallFormat(
+        ("<|tool_call|>", "<tool_call>"), (_IN_JSON,), "}", ", ", "[", "]"
+    ),
     ("<tool_call>", '"arguments'): HERMES,
     ("<|start_header_id|>", '"parameters": '): CallFormat(
         ("", "<|python_tag|>"),

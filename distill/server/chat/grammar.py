@@ -20,7 +20,8 @@ def answer_grammar(layout: Layout, special: dict[str, int]) -> str:
         options.append(f"{either(map(lark.literal, form.markers))} {calls}")
         if layout.schema is None and not layout.must_call:
             if form.after_text:
-                options += [f"{lead} TEXT", f"{lead} {lark.text_until(form.markers[0])} {calls}"]
+                text = either(map(lark.text_until, form.markers))
+                options += [f"{lead} TEXT", f"{lead} {text} {calls}"]
             else:
                 options.append(f"{lead} {lark.text_not_starting(layout.openings)}")
     thoughts = f"{lark.text_until(layout.thinking.closing)} SPACE?"

@@ -45,11 +45,12 @@ def _read_answer(text: str, layout: Layout, ended: bool, parsed: Parsed) -> None
         parsed.content = text
         return
     if form.after_text and layout.schema is None:
-        content, marker, rest = text.partition(form.markers[0])
-        if marker or not ended:
-            content = (content if marker else _before(content, form.markers[0])).rstrip()
-        parsed.content = content
-        calls = marker + rest
+        start = min((text.index(m) for m in form.markers if m in text), default=len(text))
+        if calls := text[start:]:
+            text = text[:start].rstrip()
+        elif not ended:
+            text = min((_before(text, marker) for marker in form.markers), key=len).rstrip()
+        parsed.content = text
     elif text.startswith(tuple(layout.openings)) or _may_become(text, layout.openings):
         calls = text
     else:
