@@ -10,6 +10,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -104,9 +105,7 @@ def main() -> None:
     parser.add_argument("--answers", type=int, default=200, help="that are judged")
     parser.add_argument("--limit", type=int, default=16, help="prompts in the race")
     given = parser.parse_args()
-    drawn = [
-        pair for pair, _ in zip(requests(0), range(max(given.answers, given.limit)), strict=False)
-    ]
+    drawn = list(islice(requests(0), max(given.answers, given.limit)))
     draft, peers = (as_gguf(run_draft(given.draft, fastest=ours)) for ours in (True, False))
     prompts = [messages for messages, _ in drawn[: given.limit]]
     schemas = {messages[0]["content"]: schema for messages, schema in drawn}

@@ -54,7 +54,7 @@ def open_llama(
             n_ctx=context,
             n_threads=placement.threads,
             seed=seed,
-            flash_attn=bool(layers or kernel.in_use() or offload.cache_type != "f16"),
+            flash_attn=bool(layers or kernel.in_use() or offload.quantises_cache),
             offload_kqv=layers != 0,
             op_offload=placement.device != "cpu",
             verbose=False,

@@ -138,6 +138,10 @@ def split_parts(path: Path) -> list[Path]:
     return parts
 
 
+def gguf_bytes(path: Path) -> int:
+    return sum(part.stat().st_size for part in split_parts(path))
+
+
 class GGUFFile:
     def __init__(self, path: Path) -> None:
         if is_piece(path):

@@ -221,7 +221,7 @@ class Context:
         if self.workspace:
             self.workspace.attach(params)
         if len(self.tokens) == 1:
-            if not (model.gpu_layers or self.workspace or model.offload.cache_type != "f16"):
+            if not (model.gpu_layers or self.workspace or model.offload.quantises_cache):
                 params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
             self._configure(params)
         prepare()

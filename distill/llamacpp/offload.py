@@ -29,6 +29,10 @@ class Offload:
     one_gpu: bool = False
 
     @property
+    def quantises_cache(self) -> bool:
+        return self.cache_type != "f16"
+
+    @property
     def ggml_cache_type(self) -> GGMLQuantizationType:
         return GGMLQuantizationType[self.cache_type.upper()]
 

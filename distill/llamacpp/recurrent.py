@@ -5,7 +5,7 @@ restore a checkpoint, and read again the tokens that should stay.
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import llama_cpp
@@ -72,7 +72,7 @@ class RecurrentContext(Context):
     def resume_point(self, length: int) -> int:
         if length >= len(self.tokens[0]):
             return length
-        return max((at for at in self.checkpoints if at <= length), default=0)
+        return latest_checkpoint(self.checkpoints, length)
 
     def adopt(self, tokens: list[int]) -> None:
         self.settle()
@@ -108,7 +108,7 @@ class RecurrentContext(Context):
             return
         state = np.empty(llama_cpp.llama_state_seq_get_size_ext(self._handle, 0, _STATE_ONLY), "u1")
         llama_cpp.llama_state_seq_get_data_ext(
-            self._handle, _bytes(state), len(state), 0, _STATE_ONLY
+            self._handle, as_bytes(state), len(state), 0, _STATE_ONLY
         )
         self.checkpoints[length] = state
         if len(self.checkpoints) > _MOST_KEPT:
@@ -120,7 +120,7 @@ class RecurrentContext(Context):
         if length := max(self.checkpoints, default=0):
             state = self.checkpoints[length]
             if not llama_cpp.llama_state_seq_set_data_ext(
-                self._handle, _bytes(state), len(state), 0, _STATE_ONLY
+                self._handle, as_bytes(state), len(state), 0, _STATE_ONLY
             ):
                 raise DistillError(f"llama.cpp can't restore the state of {self.model.name}.")
         super()._remove(0, length)
@@ -132,5 +132,9 @@ class RecurrentContext(Context):
             self._passing = None
 
 
-def _bytes(array: np.ndarray) -> Any:
+def latest_checkpoint(checkpoints: Iterable[int], length: int) -> int:
+    return max((at for at in checkpoints if at <= length), default=0)
+
+
+def as_bytes(array: np.ndarray) -> Any:
     return array.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

@@ -1,15 +1,11 @@
 """Copies a context's sequence into main memory, to go on from it later."""
 
-import ctypes
-
 import llama_cpp
 import numpy as np
 
 from distill.llamacpp.context import Context
-from distill.llamacpp.recurrent import RecurrentContext
+from distill.llamacpp.recurrent import RecurrentContext, as_bytes, latest_checkpoint
 from distill.util.tokens import shared_prefix
-
-_BYTES = ctypes.POINTER(ctypes.c_uint8)
 
 
 def saved_bytes(context: Context) -> int:
@@ -30,28 +26,28 @@ class Saved:
         self._checkpoints = _checkpoints(context)
         self._is_recurrent = isinstance(context, RecurrentContext)
         self._cache = np.empty(llama_cpp.llama_state_seq_get_size(context.handle, 0), np.uint8)
-        llama_cpp.llama_state_seq_get_data(context.handle, *self._buffer, 0)
+        llama_cpp.llama_state_seq_get_data(
+            context.handle, as_bytes(self._cache), len(self._cache), 0
+        )
 
     def reusable(self, prompt: list[int]) -> int:
         """Says how many tokens of a prompt it would save reading."""
         shared = shared_prefix([self.tokens, prompt[:-1]])
         if shared == len(self.tokens) or not self._is_recurrent:
             return shared
-        return max((at for at in self._checkpoints if at <= shared), default=0)
+        return latest_checkpoint(self._checkpoints, shared)
 
     def restore(self, context: Context) -> None:
         """If llama.cpp can't take it back, the context is left empty."""
         context.rewind(0)
-        if llama_cpp.llama_state_seq_set_data(context.handle, *self._buffer, 0):
+        if llama_cpp.llama_state_seq_set_data(
+            context.handle, as_bytes(self._cache), len(self._cache), 0
+        ):
             context.tokens[0] = list(self.tokens)
             for layer, kept in context.states.up_to(len(self.tokens)).items():
                 kept[:] = self._states.get(layer, 0)
             if isinstance(context, RecurrentContext):
                 context.checkpoints = dict(self._checkpoints)
-
-    @property
-    def _buffer(self) -> tuple["ctypes._Pointer[ctypes.c_uint8]", int]:
-        return self._cache.ctypes.data_as(_BYTES), len(self._cache)
 
 
 def _checkpoints(context: Context) -> dict[int, np.ndarray]:

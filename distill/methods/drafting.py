@@ -24,7 +24,7 @@ from distill.decode.proposers.fixed import FixedLength
 from distill.decode.proposers.steady import USUAL_WIDTH, Steady
 from distill.decode.self_draft import MOST_KEPT, self_draft
 from distill.export.cached import as_gguf
-from distill.formats.gguf_file import GGUFFile, split_parts
+from distill.formats.gguf_file import GGUFFile, gguf_bytes
 from distill.formats.rundir import run_draft
 from distill.llamacpp import Context, Model, open_context
 from distill.llamacpp.draft import DraftContext
@@ -70,12 +70,10 @@ def draft_gguf(draft: str | Path, target: Path | None = None) -> Path:
 
 def draft_bytes(target: Path, sources: Iterable[Source]) -> float:
     """Says how much these drafts add to the target's weights."""
-
-    def size(path: Path) -> int:
-        return sum(part.stat().st_size for part in split_parts(path))
-
     return sum(
-        size(source) if isinstance(source, Path) else (source == SELF) * MOST_KEPT * size(target)
+        gguf_bytes(source)
+        if isinstance(source, Path)
+        else (source == SELF) * MOST_KEPT * gguf_bytes(target)
         for source in sources
     )
 

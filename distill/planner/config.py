@@ -1,6 +1,7 @@
 """The options of `plan` and `run` are checked here, and their models opened."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from distill.data.prompts import Prompt, built_in_prompts
@@ -8,6 +9,7 @@ from distill.export.cached import cached_path
 from distill.formats.quant import quant_named
 from distill.formats.run import STAGES
 from distill.llamacpp import Model, Placement
+from distill.llamacpp.offload import Needs
 from distill.methods import METHODS
 from distill.methods.method import DraftRequest
 from distill.methods.ready import donors_for, published_heads, sibling_for
@@ -51,6 +53,13 @@ class RunConfig(DraftRequest):
             return self.target
         converted = cached_path(self.teacher.name, self.teacher.path)
         return converted if converted.exists() else None
+
+    @cached_property
+    def target_needs(self) -> Needs | None:
+        """It is kept, since the search for a schedule asks at every step."""
+        if not self.target:
+            return None
+        return Needs(open_gguf(self.target), 0, self.placement.wanted.ggml_cache_type)
 
 
 def run_config(

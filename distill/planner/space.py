@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from distill.formats.gguf_file import split_parts
+from distill.formats.gguf_file import gguf_bytes
 from distill.formats.quant import Q8_0
 from distill.generate import capacity
-from distill.llamacpp.offload import SPARE, Needs
+from distill.llamacpp.offload import SPARE
 from distill.methods.method import Candidate
-from distill.models.weights import Weights, open_gguf
+from distill.models.weights import Weights
 from distill.planner.config import RunConfig
 from distill.planner.hardware import Hardware
 from distill.planner.quant_options import can_round, quant_options
@@ -180,9 +180,8 @@ def _offload_room(hardware: Hardware) -> int:
 def _offloaded_share(config: RunConfig, hardware: Hardware) -> float:
     if not (layers := hardware.gpu_layers):
         return 0
-    if config.target:
-        offload = replace(config.placement.wanted, layers=layers)
-        share = Needs(open_gguf(config.target), 0, offload.ggml_cache_type).share(offload)
+    if needs := config.target_needs:
+        share = needs.share(replace(config.placement.wanted, layers=layers))
     else:
         share = 1 if layers < 0 else min(layers / config.teacher.shape.layers, 1)
     if config.placement.automatic:
@@ -192,7 +191,7 @@ def _offloaded_share(config: RunConfig, hardware: Hardware) -> float:
 
 def target_bytes(config: RunConfig) -> float:
     if config.target:
-        return sum(part.stat().st_size for part in split_parts(config.target))
+        return gguf_bytes(config.target)
     return Q8_0.bytes_per_weight * config.teacher.shape.parameters
 
 

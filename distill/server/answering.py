@@ -13,7 +13,7 @@ from distill.llamacpp.stock import LlamaGrammar
 from distill.llamacpp.template import Template
 from distill.server.chat.turn import Delta, Deltas, Turn, Turns
 from distill.server.recorder import Recorder
-from distill.server.requests import Chat, Completion, Request
+from distill.server.requests import Chat, Completion, Message, Request
 from distill.util.errors import BadValue
 
 Part = dict[str, Any]  # a whole reply, or a chunk of a streamed one
@@ -100,9 +100,7 @@ class Answering:
 
     def _chat_choices(self, request: Chat, turn: Turn, usage: "Usage") -> Iterator[Part]:
         self._require_room(turn.prompt)
-        turns = [message.for_template() for message in request.messages]
-        messages = [{"role": said["role"], "content": said["content"]} for said in turns]
-        self._set_up(request, messages, turn.layout.markers if turn.is_parsed else [])
+        self._set_up(request, request.messages, turn.layout.markers if turn.is_parsed else [])
         own = {"logprobs": request.top_logprobs if request.logprobs else None, "stream": True}
         for index in range(request.n):
             deltas = Deltas(turn)
@@ -122,7 +120,7 @@ class Answering:
                     usage.add(self.llama, request, is_new_prompt=not index)
                     yield _choice(index, {}) | {"finish_reason": deltas.finish_reason(reason)}
 
-    def _set_up(self, request: Request, messages: list[dict[str, str]], markers: list[str]) -> None:
+    def _set_up(self, request: Request, messages: list[Message], markers: list[str]) -> None:
         llama = self.llama
         asked = request.draft_max
         llama.draft_max = self._draft_max if asked is None else None if asked == "auto" else asked
@@ -133,7 +131,9 @@ class Answering:
             if text in seen or not request.skip_special_tokens
         )
         if self._recorder:
-            llama._watch = partial(self._recorder.watch, messages)
+            turns = [message.for_template() for message in messages]
+            said = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
+            llama._watch = partial(self._recorder.watch, said)
 
     def _create(
         self, request: Request, prompt: str | list[int], number: int, grammar: object, **own: Any

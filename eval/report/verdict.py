@@ -154,7 +154,7 @@ def commands(
         ours.append("--thinking" if asked else "--no-thinking")
     if offload.cpu_moe:
         ours += ["--n-cpu-moe", offload.cpu_moe]
-    if quantised := offload.cache_type != Offload.cache_type:
+    if offload.quantises_cache:
         ours += ["--cache-type", offload.cache_type]
     found = {"draftsmith": ours + (["--draft-max", fixed] if fixed else [])}
     if spec := spec_type(kind):
@@ -165,7 +165,7 @@ def commands(
             stock += ["--spec-draft-n-max", fixed or length, "--spec-draft-p-min", 0]
         if offload.cpu_moe:
             stock += ["--cpu-moe"] if offload.cpu_moe < 0 else ["--n-cpu-moe", offload.cpu_moe]
-        if quantised:
+        if offload.quantises_cache:
             stock += ["-ctk", offload.cache_type, "-ctv", offload.cache_type]
         if thinks is False:  # Left alone, it thinks wherever it can.
             stock += ["--reasoning", "off"]

@@ -164,20 +164,12 @@ def test_a_target_in_ram_keeps_the_kernel_beside_a_draft_on_a_gpu(gguf_of):
     assert greedy(llama, PROMPTS[0], 40) == greedy(opened((target, None), 0, 0), PROMPTS[0], 40)
 
 
-def test_a_draft_stays_on_one_gpu_while_the_target_takes_all(gguf_of, monkeypatch):
+def test_a_draft_stays_on_one_gpu_while_the_target_takes_all(gguf_of, logged):
     if len(gpus()) < 2:
         pytest.skip("there is only one GPU")
-    lines = []
-    log = llama_cpp.llama_log_callback(lambda level, text, _: lines.append(text.decode()))
 
     def used(load):
-        lines.clear()
-        load()
-        return {line.split()[6] for line in lines if "assigned to device" in line} - {"CPU,"}
+        return {line.split()[6] for line in logged(load) if "assigned to device" in line} - {"CPU,"}
 
-    llama_cpp.llama_log_set(log, None)
-    try:
-        assert len(used(lambda: Model(gguf_of(), offload=Offload(-1)))) > 1
-        assert len(used(lambda: load_draft(gguf_of(), -1))) == 1
-    finally:
-        llama_cpp.llama_log_set(distill.llamacpp.library._keep_errors, None)
+    assert len(used(lambda: Model(gguf_of(), offload=Offload(-1)))) > 1
+    assert len(used(lambda: load_draft(gguf_of(), -1))) == 1

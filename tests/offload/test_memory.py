@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-import llama_cpp
 import pytest
 
 import distill
 from distill.formats.gguf_file import GGUFFile
 from distill.generate import capacity
-from distill.llamacpp import Context, Model, devices, library
+from distill.llamacpp import Context, Model, devices
 from distill.llamacpp.offload import SPARE, Needs, Offload
 from distill.methods.drafting import SELF, load_for
 from tests import tiny
@@ -28,22 +27,15 @@ def room(monkeypatch):
 
 
 @pytest.fixture
-def allocated():
+def allocated(logged):
     """Gives the MiB of each kind of buffer that llama.cpp says a call put on GPUs."""
-    lines = []
-    log = llama_cpp.llama_log_callback(lambda level, text, _: lines.append(text.decode()))
 
     def by(call):
-        lines.clear()
-        call()
-        rows = [line.split() for line in lines if " buffer size = " in line]
+        rows = [line.split() for line in logged(call) if " buffer size = " in line]
         rows = [row for row in rows if not row[1].startswith("CPU") and "Host" not in row[1]]
         return {kind: sum(float(r[-2]) for r in rows if r[2] == kind) for kind in ("model", "KV")}
 
-    library.prepare()
-    llama_cpp.llama_log_set(log, None)
-    yield by
-    llama_cpp.llama_log_set(library._keep_errors, None)
+    return by
 
 
 def needed(path, offload, context):
@@ -125,7 +117,7 @@ def test_the_plan_holds_the_target_to_llamacpps_gpus(gguf_of, room):
     assert plan()["fits"]
 
 
-def test_the_search_for_a_self_draft_writes_no_copies(gguf_of, monkeypatch, tmp_path):
+def test_the_search_for_a_self_draft_writes_no_copies(gguf_of, monkeypatch):
     path = gguf_of(num_hidden_layers=6)
     on_cpu = load_for(Model(path), SELF, 0, 1)
     written = []

@@ -31,14 +31,9 @@ TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 
 
 @pytest.fixture(scope="module")
-def log():
-    return []
-
-
-@pytest.fixture(scope="module")
-def ours(steady_target, log):
+def ours(steady_target):
     flags = ["--draft", "lookup", "--context", 1024, "--cors-origins", ORIGIN, "--api-key", KEY]
-    with serving("--target", steady_target, *flags, log=log) as client:
+    with serving("--target", steady_target, *flags) as client:
         yield client
 
 

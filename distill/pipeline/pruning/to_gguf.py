@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from distill.families.metadata import file_summary
-from distill.formats.gguf_file import GGUFFile
+from distill.formats.gguf_file import GGUFFile, gguf_bytes
 from distill.formats.pruning import FORMAT, Pruned
 from distill.llamacpp import Model
 from distill.llamacpp.shallow import fault_of, period_of, write_without
@@ -24,7 +24,7 @@ def prune_gguf(file: GGUFFile, layers: int, job: PruneJob, out: Path) -> Pruned:
     count = file.depth - layers
     if not job.dropped:
         _require_whole_periods(file, layers)
-    require_disk(sum(part.stat().st_size for part in file.parts), out)
+    require_disk(gguf_bytes(file.parts[0]), out)
     teacher = job.placement.load(file.parts[0])
     teacher.require_causal()
     texts = job.texts(teacher)
