@@ -1,11 +1,13 @@
 import sys
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from distill.dropin.llama import Llama
 from distill.dropin.opening import open_llama
 from distill.llamacpp import place
+from distill.llamacpp.template import Template
 from distill.util.errors import DistillError
 from distill.util.progress import note, printable
 
@@ -44,6 +46,10 @@ def chat(
         raise DistillError(f"--max-tokens is {max_tokens}. Give 1 or more.")
     placement = place(device, threads, gpu_layers, draft_gpu_layers, n_cpu_moe, cache_type)
     llama = open_llama(target, draft, draft_max, placement, context, seed, thinking)
+    assert llama._lent
+    model = llama._lent.model
+    template = Template(model, thinking, clock=datetime.now)
+    llama._format_chats(template.render, model.text([model.bos]), model.text([model.eos]))
     messages = [{"role": "system", "content": system}] if system else []
     timings = []
     for turn in _typed() if prompt is None else [prompt]:

@@ -1,6 +1,5 @@
 """Opens a `Llama` with the options that commands take."""
 
-from datetime import datetime
 from pathlib import Path
 
 from distill.decode.drafters.lookup import History
@@ -10,7 +9,6 @@ from distill.eval.choosing import chosen_draft
 from distill.export.cached import as_gguf
 from distill.formats.rundir import run_draft, stored_run
 from distill.llamacpp import Placement, kernel
-from distill.llamacpp.template import Template
 from distill.methods.drafting import draft_bytes, draft_source
 from distill.util.errors import DistillError
 from distill.util.progress import note
@@ -68,10 +66,6 @@ def open_llama(
         ) from None
     if llama._drafting and history:
         llama._drafting.controller.history = History(history)
-    assert llama._lent
-    model = llama._lent.model
-    template = Template(model, thinking, clock=datetime.now)
-    llama._format_chats(template.render, model.text([model.bos]), model.text([model.eos]))
     return llama
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sized
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -70,6 +71,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.steps += len(numbers := safe_range(*bounds))
         _require(self.steps, MOST_STEPS)
         return numbers
+
+
+class LateTemplate:
+    """Is compiled on first use, so a broken template fails only the chats that use it."""
+
+    def __init__(self, source: str) -> None:
+        self._compiled = cache(lambda: Sandbox().from_string(source))
+
+    def render(self, **values: Any) -> str:
+        return self._compiled().render(**values)
 
 
 def _to_json(

@@ -27,7 +27,7 @@ from distill.llamacpp.devices import has_gpu
 from distill.llamacpp.model import Model
 from distill.llamacpp.offload import Offload, experts_in_ram
 from distill.llamacpp.recurrent import allow_chains, open_context
-from distill.llamacpp.sandbox import Sandbox
+from distill.llamacpp.sandbox import LateTemplate
 from distill.util.errors import BadValue
 
 __all__ = ["NO_SEEDS", "LlamaDraftModel", "LlamaGrammar", "SharedLlama", "StockLlama", "exclusive"]
@@ -92,7 +92,7 @@ class SharedLlama(StockLlama):
         )
         for key, template in self._templates.items():
             formatter = Jinja2ChatFormatter("", eos, bos, stop_token_ids=[self.token_eos()])
-            formatter._environment = Sandbox().from_string(template)
+            formatter._environment = LateTemplate(template)  # type: ignore[assignment]
             name = key.removeprefix(_TEMPLATE) or ".default"
             self._chat_handlers[f"chat_template{name}"] = formatter.to_chat_handler()
         if _TEMPLATE in self._templates and not chosen:

@@ -12,6 +12,7 @@ import jsonschema
 import openai
 import pytest
 
+import distill
 from benchmarks import servers
 from distill.formats.gguf_file import GGUFFile
 from distill.server import app
@@ -223,6 +224,18 @@ def test_the_files_defaults_and_a_users_template_count_and_the_log_has_no_text(g
     assert len([line for line in lines if " POST /v1/" in line]) == 4 and "sea" not in "".join(
         lines
     )
+
+
+@pytest.mark.parametrize("broken", ["{% for %}", "{{ messages | unknown }}", "{{ 1 // 0 }}"])
+def test_a_users_template_stands_in_for_a_broken_one(gguf_of, tmp_path, broken):
+    path = gguf_of(template=broken)
+    with pytest.raises(DistillError, match=r"the chat template of .* failed"):
+        distill.chat(path, prompt="Hello")
+    (template := tmp_path / "t.jinja").write_text("{{ messages[-1].content }}")
+    with serving("--target", path, "--chat-template-file", template) as client:
+        options = {"model": "m", "prompt": ASK[0]["content"], "max_tokens": 8, "temperature": 0}
+        written = client.completions.create(**options).choices[0].text
+        assert chat(client).choices[0].message.content == written
 
 
 @pytest.mark.parametrize(
