@@ -26,6 +26,7 @@ HEAD_TOKENS = "draftsmith.head_tokens"
 _TABLES = ("token_embd.weight", "output.weight")
 _MOST_RARE = 1024
 _KEPT_ROWS = 4096  # of the embedding, since unpacking one takes a twentieth of a pass
+_FEW_ROWS = 2  # More are sooner unpacked together.
 
 
 def is_trimmed(file: GGUFFile, gpu_layers: int) -> bool:
@@ -46,12 +47,12 @@ class TrimmedContext(Context):
         self.vocab_size = full.vocab_size
         self._is_common = set(ids.tolist())
         table = full.file.tensors[_TABLES[0]]
+        self._table = table
         self._embedded = lru_cache(_KEPT_ROWS)(lambda token: table.rows([token]).floats()[0])
         self._head = full.file.tensors.get(_TABLES[1], table)
         self._rare: dict[int, int] = {}  # where each other token of the context first stands
         self._rare_rows = np.empty((_MOST_RARE, self._head.dims[1]), np.float32)
         self._vectors = VectorBatch(self._handle)
-        llama_cpp.llama_set_embeddings(self._handle, True)
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> np.ndarray:
         """Gives logits for the whole vocabulary, with minus infinity where none was computed."""
@@ -61,8 +62,13 @@ class TrimmedContext(Context):
         for start in range(0, len(tokens), BATCH):
             part = tokens[start : start + BATCH]
             held = len(self.tokens[0])
-            common = super().feed(part, len(part))  # with embeddings on, every row is an output
+            # With embeddings on, every row is an output, which would slow the reading of a prompt.
+            wanted = held + len(part) > first
+            llama_cpp.llama_set_embeddings(self._handle, wanted)
+            common = super().feed(part, len(part) * wanted)
             self._note_rare(part, held)
+            if not wanted:
+                continue
             hidden = as_rows(
                 llama_cpp.llama_get_embeddings(self._handle), len(part), self._head.dims[1]
             )
@@ -81,14 +87,19 @@ class TrimmedContext(Context):
             self._rare.popitem()
 
     def _note_rare(self, tokens: Sequence[int], start: int) -> None:
+        before = len(self._rare)
         for position, token in enumerate(tokens, start):
-            known = token in self._is_common or token in self._rare
-            if not known and len(self._rare) < _MOST_RARE:
-                self._rare_rows[len(self._rare)] = self._head.rows([token]).floats()
-                self._rare[token] = position
+            if token not in self._is_common and len(self._rare) < _MOST_RARE:
+                self._rare.setdefault(token, position)
+        if (after := len(self._rare)) > before:
+            self._rare_rows[before:after] = self._head.rows(list(self._rare)[before:]).floats()
 
     def _submit(self, rows: list[Row]) -> int:
-        vectors = np.array([self._embedded(row[0]) for row in rows])
+        tokens = [row[0] for row in rows]
+        if len(tokens) > _FEW_ROWS:
+            vectors = self._table.rows(tokens).floats()
+        else:
+            vectors = np.array([self._embedded(token) for token in tokens])
         return self._vectors.process(rows, vectors, tokens=False)
 
 

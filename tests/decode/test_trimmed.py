@@ -25,12 +25,16 @@ def test_stock_llama_cpp_still_gets_the_whole_model(trimmed):
     assert not distill.check_draft(folder, context.model.file.parts[0])["compatible"]
 
 
-@given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 12)), min_size=1, max_size=4))
+MOVES = st.tuples(st.integers(0, 20), st.integers(0, 9), st.integers(1, 12))
+
+
+@given(st.lists(MOVES, min_size=1, max_size=4))
 def test_it_scores_common_tokens_and_those_seen_so_far(trimmed, moves):
     _, path, context = trimmed
     context.rewind(0)
-    for number, (kept, fed) in enumerate(moves):
+    for number, (kept, read, fed) in enumerate(moves):
         context.rewind(kept)
+        context.feed(tiny.TOKENS[-read - 1 : -1], 0)
         logits = context.feed(tiny.TOKENS[number * 11 :][:fed], fed)
     text, common = context.tokens[0], context_tokens(path)
     for row, expected in enumerate(tiny.llamacpp_logits(path, text)[-fed:]):
