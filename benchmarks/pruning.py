@@ -24,9 +24,9 @@ from distill.data.prompts import Prompt, built_in_prompts, read_prompts
 from distill.export.cached import as_gguf
 from distill.llamacpp import Model
 from distill.llamacpp.bypass import Bypass
-from distill.llamacpp.template import Template
 from distill.methods.prune.dropping import show_layers
 from distill.models.locating import locate
+from distill.templates.template import Template
 from distill.util.files import read_json, remove, write_json
 from distill.util.machine import cores
 

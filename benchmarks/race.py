@@ -26,8 +26,8 @@ from distill.eval.figures import interval
 from distill.export.cached import as_gguf
 from distill.formats.rundir import run_draft
 from distill.llamacpp import Model, kernel
-from distill.llamacpp.template import Messages
 from distill.methods.drafting import TRANSLATED, kind_of
+from distill.templates.template import Messages
 from distill.util.files import cache_home
 from distill.util.machine import StealMeter, free_memory
 from distill.util.progress import note

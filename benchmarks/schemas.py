@@ -23,7 +23,7 @@ from benchmarks.servers import Reply, ask
 from distill.decode.grammars import Schema
 from distill.export.cached import as_gguf
 from distill.formats.rundir import run_draft
-from distill.llamacpp.template import Messages
+from distill.templates.template import Messages
 
 MOST_TOKENS = 600  # More than any of the schemas needs.
 

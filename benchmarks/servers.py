@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
-from distill.llamacpp.template import Messages
+from distill.templates.template import Messages
 from distill.util.machine import cores
 
 _open = build_opener(ProxyHandler({})).open

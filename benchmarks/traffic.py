@@ -20,7 +20,7 @@ import distill
 from benchmarks.common import conclude
 from benchmarks.race import Results, lap, ratio
 from benchmarks.servers import ask, serving
-from distill.llamacpp.template import Messages
+from distill.templates.template import Messages
 
 MAX_TOKENS = 64
 MOST_COST = 0.03

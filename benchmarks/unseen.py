@@ -13,8 +13,8 @@ import numpy as np
 from distill.data.prompts import Prompt
 from distill.export.cached import as_gguf
 from distill.llamacpp import Context, Model
-from distill.llamacpp.template import Template
 from distill.methods.prune.gguf_judge import log_softmax
+from distill.templates.template import Template
 from distill.util.machine import cores
 
 WINDOW = 512

@@ -18,9 +18,9 @@ from distill.decode.timing import ROOM, Timings, time_steps
 from distill.formats.cache import ROW, Cache, Role, Sample
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import Context, Model, Placement, open_context
-from distill.llamacpp.template import Template
 from distill.methods.drafting import MTP, draft_source, drafter_for, load_for
-from distill.models.weights import model_fingerprint
+from distill.models.fingerprint import model_fingerprint
+from distill.templates.template import Template
 from distill.util.errors import DistillError
 from distill.util.files import cache_home, digest
 from distill.util.progress import note, progress

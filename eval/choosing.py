@@ -7,7 +7,8 @@ from distill.formats.plan import MARGIN
 from distill.llamacpp import Placement
 from distill.methods.drafting import AUTO, LOOKUP, MTP, is_fileless
 from distill.methods.ready import donors_for, multi_token_head, published_heads, sibling_for
-from distill.models.weights import model_fingerprint, open_teacher
+from distill.models.fingerprint import model_fingerprint
+from distill.models.weights import open_teacher
 from distill.util.progress import note
 from distill.util.timed_choices import remembered
 

@@ -16,7 +16,6 @@ from distill.eval.stock_estimate import LONGEST, batch_seconds, draft_seconds
 from distill.formats.record import Json
 from distill.formats.report import FORMAT, DraftReport, MeasuredMachine, Report
 from distill.llamacpp import Context, Model, Placement, kernel, open_context
-from distill.llamacpp.template import Template
 from distill.methods.drafting import (
     MTP,
     SELF,
@@ -29,6 +28,7 @@ from distill.methods.drafting import (
 )
 from distill.methods.head import Draft
 from distill.methods.mtp import OwnHead
+from distill.templates.template import Template
 from distill.util import machine
 from distill.util.errors import DistillError
 from distill.util.progress import progress

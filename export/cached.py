@@ -6,8 +6,9 @@ from distill.export.convert import convert
 from distill.export.tokenizer import vocabulary_keys
 from distill.families.family import Family
 from distill.formats.quant import Q8_0
+from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import locate, short_name
-from distill.models.weights import Weights, model_fingerprint, open_gguf, takes_targets_tokenizer
+from distill.models.weights import Weights, open_gguf, takes_targets_tokenizer
 from distill.util.files import cache_home, digest, fingerprint
 from distill.util.progress import note
 

@@ -7,7 +7,7 @@ from typing import Any
 from distill.dropin.llama import Llama
 from distill.dropin.opening import open_llama
 from distill.llamacpp import place
-from distill.llamacpp.template import Template
+from distill.templates.template import Template
 from distill.util.errors import DistillError
 from distill.util.progress import note, printable
 

@@ -12,9 +12,9 @@ from distill.dropin.prefixes import Prefixes
 from distill.export.tokenizer import vocabulary_of
 from distill.formats.recording import Recording
 from distill.llamacpp import place
-from distill.llamacpp.template import Template
+from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import short_name
-from distill.models.weights import model_fingerprint
+from distill.templates.template import Template
 from distill.util.errors import DistillError, require_extra
 from distill.util.files import digest
 from distill.util.locking import locked

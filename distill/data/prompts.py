@@ -10,7 +10,7 @@ from typing import Any
 from distill.data.reading.containers import rows_of
 from distill.data.reading.rows import CHAT_KEYS, TEXT_KEYS, Skipped
 from distill.data.reading.shapes import conversation, fields_of
-from distill.llamacpp.template import Messages, Template
+from distill.templates.template import Messages, Template
 from distill.util.errors import DistillError
 from distill.util.progress import note
 

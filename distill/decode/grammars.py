@@ -5,14 +5,12 @@ import re
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
 
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from distill.templates.messages import Schema
 from distill.util.errors import BadValue
-
-Schema = dict[str, Any]
 
 # One space is allowed between any two parts, so a model can't go on writing spaces.
 _STYLE = {"whitespace_pattern": " "}

@@ -13,7 +13,7 @@ from distill.llamacpp import Context, Model, open_context, place
 from distill.llamacpp.bypass import Bypass
 from distill.llamacpp.context import BATCH
 from distill.llamacpp.skipping import kept_parts, require_skippable, without_layers
-from distill.llamacpp.template import Template
+from distill.templates.template import Template
 from distill.util.errors import DistillError
 from distill.util.files import (
     cache_home,

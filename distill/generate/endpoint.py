@@ -17,7 +17,7 @@ from distill.formats.cache import TOP_K
 from distill.generate import sglang
 from distill.generate.client import MOST_REQUESTS, Client, Refused
 from distill.llamacpp import Model
-from distill.llamacpp.template import Template
+from distill.templates.template import Template
 from distill.util.errors import DistillError
 from distill.util.progress import note
 

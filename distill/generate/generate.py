@@ -19,8 +19,8 @@ from distill.generate.endpoint import Server
 from distill.generate.scripts import ANSWER, SelfPrompter
 from distill.generate.writers import ScriptBatch, Writer, writer_for
 from distill.llamacpp import Model, Placement
-from distill.llamacpp.template import Template
 from distill.models.weights import Weights
+from distill.templates.template import Template
 from distill.util.budget import Allowance
 from distill.util.errors import DistillError
 from distill.util.progress import note, progress

@@ -9,7 +9,7 @@ from random import Random
 from distill.formats.cache import Role
 from distill.generate.capacity import CONVERSATION
 from distill.generate.conversation import Script, Write
-from distill.llamacpp.template import Template
+from distill.templates.template import Template
 
 ANSWER = Write(Role.ANSWER, temperature=0.7, most=160)
 GREEDY_ANSWER = Write(Role.ANSWER, temperature=0, most=160)

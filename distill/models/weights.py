@@ -15,12 +15,12 @@ from distill.families.family import Config, Family
 from distill.families.llama import LLAMA
 from distill.families.metadata import active_shape, read_metadata
 from distill.families.shape import DRAFT_IDS, MOST_LAYERS, HeadShape
-from distill.formats.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, is_readable, split_parts
+from distill.formats.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, is_readable
 from distill.formats.safetensors_file import EMBEDDING, HEAD, map_shards
 from distill.llamacpp.states import Outline, outline_of
 from distill.models.locating import how_to_convert, locate, locate_config
 from distill.util.errors import DistillError, Unsupported
-from distill.util.files import fingerprint, read_json, require_fetched
+from distill.util.files import read_json, require_fetched
 
 NO_CUT = "Drop --size, and distill run makes its draft in another way, or give a --student."
 
@@ -228,13 +228,6 @@ def licence_of(model: Weights) -> str | None:
     header = card.read_text("utf-8", "replace").partition("\n---")[0] if card.is_file() else ""
     stated = re.search(r"^license:\s*(?:- )?[\"']?([\w.+-]+)", header, re.MULTILINE)
     return stated[1] if stated else None
-
-
-def model_fingerprint(path: Path) -> str:
-    if path.is_file():
-        return fingerprint(split_parts(path))
-    patterns = ("config.json", "tokenizer*", "*.jinja", "*.safetensors")
-    return fingerprint([file for pattern in patterns for file in sorted(path.glob(pattern))])
 
 
 def is_head(config: Config) -> bool:

@@ -11,7 +11,8 @@ from distill.formats.report import FORMAT, Report, RunSummary, Unfinished
 from distill.formats.run import Evaluated, RunState
 from distill.formats.rundir import DRAFT, FASTEST, run_draft
 from distill.methods.drafting import Source, draft_source, is_fileless
-from distill.models.weights import licence_of, model_fingerprint
+from distill.models.fingerprint import model_fingerprint
+from distill.models.weights import licence_of
 from distill.pipeline.job import Job
 from distill.util.files import check_format, digest, read_json, write_json
 

@@ -20,8 +20,8 @@ from distill.formats.run import Exported, QuantTrial, RunState
 from distill.formats.rundir import DRAFT, FASTEST, remove_checkpoint
 from distill.llamacpp import Model
 from distill.methods.drafting import drafter_for, load
+from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import short_name
-from distill.models.weights import model_fingerprint
 from distill.pipeline.job import Job
 from distill.pipeline.refills import remove_refills
 from distill.pipeline.rounding import Rounded, round_into

@@ -14,17 +14,18 @@ from distill.formats.plan import Plan
 from distill.formats.quant import quant_named
 from distill.formats.run import FORMAT, Fingerprints, RunState, Settings, Stages
 from distill.llamacpp import Model
-from distill.llamacpp.template import Template
 from distill.llamacpp.vocab import Vocabulary, is_foreign, mismatches
 from distill.methods import METHODS, heads
 from distill.methods.compatibility import require_compatible
 from distill.methods.drafting import LOOKUP, is_fileless
 from distill.methods.method import Candidate
+from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import locate
-from distill.models.weights import Weights, model_fingerprint
+from distill.models.weights import Weights
 from distill.planner.candidates import candidates
 from distill.planner.config import AUTO, RunConfig
 from distill.planner.plan import make_plan
+from distill.templates.template import Template
 from distill.util.errors import DistillError, DoesNotFit
 from distill.util.files import digest
 from distill.util.progress import note

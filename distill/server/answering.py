@@ -10,10 +10,11 @@ from distill.decode.grammars import json_grammar
 from distill.dropin.completion import prompt_tokens
 from distill.dropin.llama import Llama
 from distill.llamacpp.stock import LlamaGrammar
-from distill.llamacpp.template import Template
 from distill.server.chat.turn import Delta, Deltas, Turn, Turns
 from distill.server.recorder import Recorder
-from distill.server.requests import Chat, Completion, Message, Request
+from distill.server.requests import Chat, Completion, Request
+from distill.templates.messages import Message
+from distill.templates.template import Template
 from distill.util.errors import BadValue
 
 Part = dict[str, Any]  # a whole reply, or a chunk of a streamed one

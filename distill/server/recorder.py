@@ -10,7 +10,7 @@ import numpy as np
 from distill.decode.decoder import Token
 from distill.formats.cache import ROW, TOP_K, Role
 from distill.formats.recording import Exchange, Recording
-from distill.llamacpp.template import Messages
+from distill.templates.template import Messages
 from distill.util.progress import note
 
 _GROUP = 32  # tokens

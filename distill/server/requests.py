@@ -4,13 +4,14 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, Json, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from distill.data.reading.rows import DEEPEST_ROW, is_too_deep
 from distill.decode.grammars import Schema
 from distill.decode.proposers import LONGEST_DRAFT
 from distill.llamacpp import Model
 from distill.server.unsupported import refuse_unsupported
+from distill.templates.messages import Fields, Function, Message, Tool
 from distill.util.errors import BadValue
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -39,17 +40,6 @@ def describe(errors: Sequence[Any]) -> str:
 def require_known(tokens: Sequence[int], vocab_size: int, name: str) -> None:
     if not all(0 <= token < vocab_size for token in tokens):
         raise BadValue(f"{name} has an unknown token. Use ids under {vocab_size}.")
-
-
-class Fields(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_unset(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {name: value for name, value in given.items() if value is not None}
 
 
 class Body(Fields):
@@ -97,7 +87,7 @@ class Request(Body):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     ignore_eos: bool = False
     seed: int | None = None
-    stop: str | Annotated[list[str], Field(max_length=64)] = []
+    stop: str | Annotated[list[str], Field(max_length=64)] = Field([])
     skip_special_tokens: bool = True
     max_tokens: int = Field(-1, ge=-1, validation_alias=_TOKEN_LIMIT)
     grammar: str | None = None
@@ -160,63 +150,18 @@ class Completion(Request):
         return prompts
 
 
-class TextPart(Fields):
-    type: Literal["text"]
-    text: str
-
-
-class Called(Fields):
-    name: str
-    # OpenAI sends JSON in a string; templates expect the object.
-    arguments: Json[dict[str, Any]] | dict[str, Any] | str = Field({}, union_mode="left_to_right")
-
-
-class ToolCall(Fields):
-    id: str = ""
-    type: str = "function"
-    function: Called
-
-
-class Message(Fields):
-    model_config = ConfigDict(extra="allow")  # for the template
-
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] = ""
-    tool_calls: list[ToolCall] | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        parts = self.content
-        unset = set() if self.tool_calls else {"tool_calls"}  # Templates test for the key.
-        return self.model_dump(exclude_none=True, exclude=unset) | {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": parts if isinstance(parts, str) else "\n".join(p.text for p in parts),
-        }
-
-
-class Function(Fields):
-    name: str = Field(min_length=1)
-    description: str = ""
-    parameters: Schema = {"type": "object", "properties": {}}
-    strict: bool | None = None  # With False, keywords that can't be enforced are let through.
-
-
-class Tool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
 class Chat(Request):
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: list[Tool] = []
+    tools: list[Tool] = Field([])
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool | None = None
     reasoning_format: ReasoningFormat | None = None
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool = True
     continue_final_message: bool | None = None
     echo: bool = False
@@ -279,4 +224,4 @@ class Tokenize(Body):
 
 
 class Detokenize(Body):
-    tokens: list[int] = []
+    tokens: list[int] = Field([])

@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError
 
 from distill.server.answering import Answering, Part, Usage
-from distill.server.requests import Body, Chat, Fields, Function, describe
+from distill.server.requests import Body, Chat, describe
+from distill.templates.messages import Fields, Function
 from distill.util.errors import BadValue
 
 

@@ -17,8 +17,8 @@ from distill.generate.conversation import Write
 from distill.generate.generate import fill_cache
 from distill.generate.writers import writer_for
 from distill.llamacpp import Model, place
-from distill.llamacpp.template import Template
 from distill.models.weights import Weights
+from distill.templates.template import Template
 from distill.util.budget import Allowance
 from tests import tiny
 

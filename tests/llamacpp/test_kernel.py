@@ -26,8 +26,8 @@ from distill.formats.quant import QUANTS
 from distill.llamacpp import Context, Model, amx, kernel
 from distill.llamacpp.library import quantise
 from distill.llamacpp.skipping import without_layers
-from distill.llamacpp.template import Template
 from distill.methods.drafting import Drafting
+from distill.templates.template import Template
 from tests import tiny
 from tests.markov import CheapCosts
 from tests.stock import StockLlama

@@ -14,11 +14,11 @@ from distill.export.tokenizer import tokenizer_of, vocabulary_of
 from distill.formats.cache import ROW, Role, with_short_openings
 from distill.formats.rundir import run_draft
 from distill.llamacpp import Model
-from distill.llamacpp.template import Template
 from distill.methods.align.own_tokens import OwnTokens
 from distill.methods.drafting import draft_source
 from distill.models import small
 from distill.models.weights import Weights
+from distill.templates.template import Template
 from tests import tiny
 
 THINKING = (

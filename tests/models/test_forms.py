@@ -14,9 +14,9 @@ from distill.decode.proposers import Proposer
 from distill.decode.sampling import Sampler
 from distill.eval.race import answer
 from distill.llamacpp import Context, Model
-from distill.llamacpp.template import Template
 from distill.models.locating import locate
 from distill.models.weights import Weights, open_teacher
+from distill.templates.template import Template
 from tests import odd, tiny
 from tests.markov import eager
 

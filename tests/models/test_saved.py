@@ -17,8 +17,8 @@ from distill.compute.attention import frequencies
 from distill.export.tokenizer import tokenizer_of, vocabulary_keys
 from distill.formats.gguf_file import GGUFFile, NewerType
 from distill.llamacpp import Model
-from distill.llamacpp.template import Template
 from distill.models.weights import Weights, open_teacher
+from distill.templates.template import Template
 from tests import odd, tiny
 
 HELLO = [{"role": "user", "content": "Hello"}]

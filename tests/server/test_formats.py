@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import distill
 from distill.decode.constraint import Constraint
-from distill.llamacpp.template import Template
 from distill.server.answering import Answering, Usage
 from distill.server.chat.turn import Deltas, Turns
 from distill.server.requests import Chat
+from distill.templates.template import Template
 from tests import tiny, upstream
 
 pytestmark = pytest.mark.skipif(not upstream.SOURCE, reason="`make test` fetches the templates")

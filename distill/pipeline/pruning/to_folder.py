@@ -21,7 +21,8 @@ from distill.methods.prune.shapes import is_narrower
 from distill.methods.prune.students import Refitted, Shortened
 from distill.methods.prune.texts import as_sample, counted
 from distill.methods.prune.writing import write_cut
-from distill.models.weights import Weights, model_fingerprint
+from distill.models.fingerprint import model_fingerprint
+from distill.models.weights import Weights
 from distill.pipeline.pruning.job import PruneJob, warnings_for, workspace
 from distill.train.recipe import Recipe
 from distill.train.trainer import Learner, Trainer

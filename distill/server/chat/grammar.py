@@ -3,9 +3,9 @@
 from functools import partial
 
 from distill.decode.grammars import Schema, json_rule
-from distill.server.chat.lark import Lark, either
 from distill.server.chat.layout import Layout
-from distill.server.requests import Function
+from distill.templates.lark import Lark, either
+from distill.templates.messages import Function
 
 
 def answer_grammar(layout: Layout, special: dict[str, int]) -> str:

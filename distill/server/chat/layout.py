@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from distill.decode.grammars import Schema
-from distill.server.chat.formats import CallFormat, ThinkingFormat
-from distill.server.chat.lark import markers_in
-from distill.server.requests import Function
+from distill.templates.formats import CallFormat, ThinkingFormat
+from distill.templates.lark import markers_in
+from distill.templates.messages import Function
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 from distill.decode.grammars import Grammar
 from distill.llamacpp.guidance import guidance_tokenizer
-from distill.llamacpp.template import Template
-from distill.server.chat.formats import USUAL_THINKING, thinking_format
 from distill.server.chat.grammar import answer_grammar
 from distill.server.chat.layout import Layout
 from distill.server.chat.parsing import Parsed, parse
-from distill.server.chat.prompting import ID_LENGTH, Prompter
 from distill.server.requests import Chat
+from distill.templates.formats import USUAL_THINKING, thinking_format
+from distill.templates.prompting import ID_LENGTH, Prompter
+from distill.templates.template import Template
 
 Delta = dict[str, Any]
 

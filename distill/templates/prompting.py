@@ -7,9 +7,9 @@ from hashlib import sha256
 from itertools import takewhile
 from typing import Any
 
-from distill.llamacpp.template import Template
-from distill.server.chat.formats import HERMES, call_format
-from distill.server.chat.lark import quoted
+from distill.templates.formats import HERMES, call_format
+from distill.templates.lark import quoted
+from distill.templates.template import Template
 from distill.util.errors import BadValue, DistillError
 
 Turn = dict[str, Any]

@@ -6,7 +6,7 @@ call, so those three can't disagree.
 
 from dataclasses import dataclass, field
 
-from distill.server.chat.arguments import Encoding, GemmaEncoding, JsonEncoding, XmlEncoding
+from distill.templates.arguments import Encoding, GemmaEncoding, JsonEncoding, XmlEncoding
 
 NAME = "NAME"  # stands for the tool's
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from distill.decode.grammars import Schema
-from distill.server.chat.lark import Lark, either, quoted
+from distill.templates.lark import Lark, either, quoted
+from distill.templates.messages import Schema
 from distill.util.errors import BadValue
 
 JsonRule = Callable[[Schema], str]  # gives the rule for a part of the tool's schema
