@@ -10,41 +10,8 @@ from pydantic import Field, ValidationError
 
 from distill.server.answering import Answering, Part, Usage
 from distill.server.requests import Body, Chat, describe
-from distill.templates.messages import Fields, Function
+from distill.templates.items import FlatTool, Item, turns_of
 from distill.util.errors import BadValue
-
-
-class Text(Fields):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
-    text: str
-
-
-class Said(Fields):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Text]
-
-
-class Call(Fields):
-    type: Literal["function_call"]
-    call_id: str
-    name: str
-    arguments: str
-
-
-class Result(Fields):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: str | list[Text]
-
-
-class Thoughts(Fields):
-    type: Literal["reasoning"]
-    content: list[Text] = Field([])
-
-
-class FlatTool(Function):
-    type: Literal["function"]
 
 
 class Responses(Body):
@@ -52,7 +19,7 @@ class Responses(Body):
 
     model_config = Body.model_config | {"extra": "allow"}
 
-    input: str | Annotated[list[Said | Call | Result | Thoughts], Field(min_length=1)]
+    input: str | Annotated[list[Item], Field(min_length=1)]
     instructions: str = ""
     max_output_tokens: int | None = None
     tools: list[FlatTool] = Field([])
@@ -66,7 +33,7 @@ class Responses(Body):
     def as_chat(self) -> Chat:
         choice = self.tool_choice
         own = {
-            "messages": self._messages(),
+            "messages": turns_of(self.input, self.instructions),
             "max_completion_tokens": self.max_output_tokens,
             "tools": [{"function": tool.model_dump()} for tool in self.tools],
             "tool_choice": choice if isinstance(choice, str) else {"function": choice.model_dump()},
@@ -80,30 +47,6 @@ class Responses(Body):
             return Chat.model_validate((self.model_extra or {}) | own)
         except ValidationError as error:
             raise BadValue(describe(error.errors())) from None
-
-    def _messages(self) -> list[Part]:
-        turns: list[Part] = [{"role": "system", "content": self.instructions}]
-        del turns[bool(self.instructions) :]
-        given = self.input
-        for item in [Said(role="user", content=given)] if isinstance(given, str) else given:
-            if isinstance(item, Result):
-                turns.append({"role": "tool", "tool_call_id": item.call_id})
-                turns[-1]["content"] = _text(item.output)
-                continue
-            if isinstance(item, Said) and item.role != "assistant":
-                turns.append({"role": item.role, "content": _text(item.content)})
-                continue
-            # Thoughts, text and calls that follow each other are one turn.
-            if not turns or turns[-1]["role"] != "assistant":
-                turns.append({"role": "assistant"})
-            if isinstance(item, Call):
-                function = {"name": item.name, "arguments": item.arguments}
-                call = {"id": item.call_id, "function": function}
-                turns[-1].setdefault("tool_calls", []).append(call)
-            else:
-                part = "content" if isinstance(item, Said) else "reasoning_content"
-                turns[-1][part] = turns[-1].get(part, "") + _text(item.content)
-        return turns
 
 
 def respond(answering: Answering, request: Responses, usage: Usage) -> Iterator[Part]:
@@ -213,10 +156,6 @@ class _Item:
 
     def _event(self, name: str, /, **fields: object) -> Part:
         return {"type": f"response.{name}"} | self._place | fields
-
-
-def _text(content: str | list[Text]) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
 def _new_id(prefix: str) -> str:
