@@ -1,11 +1,11 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from distill.data.prompts import built_in_prompts, read_prompts
-from distill.data.released import released_conversation
 from distill.data.split import Data
 from distill.eval.measure import EvalConfig
 from distill.export.cached import as_gguf
@@ -13,6 +13,7 @@ from distill.export.tokenizer import tokenizer_of
 from distill.formats.rundir import RunDir, stored_run
 from distill.llamacpp import place
 from distill.pipeline.job import Job, decide
+from distill.pipeline.upgrading import upgrade
 from distill.planner.config import run_config
 from distill.util.errors import DistillError, require_extra
 from distill.util.machine import under_torchrun
@@ -77,11 +78,6 @@ def run(
     eval_config = EvalConfig(context=context, seed=seed, thinking=thinking)
     spare = stored.held_out_rows if stored else 0 if given else None
     rows = Data(data, given or built_in_prompts(), spare)
-    if stored and stored.fingerprints.data != rows.fingerprint:
-        earlier = Data(data, given or built_in_prompts(), spare, released_conversation)
-        if stored.fingerprints.data == earlier.fingerprint:
-            note("This run goes on reading --data as the release that started it did.")
-            rows = earlier
     held_out = rows.held_out
     began = time.monotonic()
     config, candidate, plan = decide(config, stored)
@@ -119,13 +115,17 @@ def run(
     job = job.with_vocabularies_checked()
     if job.fetch_weights():
         return run(**options)
+    state = job.new_state()  # Like a download, the first hashing is not charged to the budget.
     began = time.monotonic() - planning
 
     from distill.compute.device import open_device
     from distill.pipeline.pipeline import Pipeline
 
     open_device(placement)
-    with RunDir.open(config.folder, job.new_state(), time.monotonic() - began) as folder:
+    with RunDir.open(
+        config.folder, state, time.monotonic() - began, partial(upgrade, job)
+    ) as folder:
+        job = replace(job, cache_key=folder.state.cache_key)
         note(
             f"Making a draft of {show_count(candidate.shape.parameters)} parameters for {teacher} "
             f"({show_count(config.teacher.shape.parameters)}) in {config.folder}"

@@ -4,11 +4,13 @@ So far a release has only added keys. One that the earlier release did not measu
 """
 
 from distill.formats.record import Json
+from distill.util.files import digest
 
 
 def migrate_run(run: Json) -> Json:
     run = {"plan": None, "held_out_rows": 0, "rounds": []} | run
     run["settings"] = {"accumulate": None, "thinking": None} | run.get("settings", {})
+    run.setdefault("cache_key", digest(run["fingerprints"], run["settings"]["seed"]))
     if plan := run["plan"]:
         needs: Json = {"generate_until": None, "gpu_bytes": 0, "stages": []}
         run["plan"] = needs | {"ways_out": []} | plan

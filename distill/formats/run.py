@@ -3,7 +3,7 @@
 from distill.formats.plan import Plan
 from distill.formats.record import Record
 
-FORMAT = 2
+FORMAT = 3
 # The second stage initialises the draft by any method, and keeps its released name.
 STAGES = ("generate", "prune", "train", "export", "eval")
 
@@ -142,6 +142,7 @@ class RunState(Record):
     format: int
     settings: Settings
     fingerprints: Fingerprints
+    cache_key: str  # The run's text is marked with this, which no upgrade changes.
     seconds: float
     stages: Stages
     plan: Plan | None

@@ -1,7 +1,7 @@
 """A run's folder keeps its settings, its clock, and which of its stages are done."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +16,7 @@ DRAFT = "draft.gguf"  # It has the target's vocabulary.
 FASTEST = "fastest.gguf"  # A run has this only where it beats that in our decoder.
 
 _MAY_GROW = ("budget", "tokens")
+_PROGRESS = ("cache_key", "seconds", "stages", "rounds")
 _RESUME = "Repeat the first command to resume it, or choose another --out."
 
 
@@ -67,8 +68,7 @@ def _resumed(folder: Path, stored: RunState, new: RunState) -> RunState:
     if stored.settings != new.settings:
         remove_checkpoint(folder)
         _start_next_round(stored)
-    progress = {"seconds": stored.seconds, "stages": stored.stages, "rounds": stored.rounds}
-    return new.model_copy(update=progress)
+    return new.model_copy(update={name: getattr(stored, name) for name in _PROGRESS})
 
 
 def _start_next_round(state: RunState) -> None:
@@ -94,11 +94,14 @@ class RunDir:
 
     @classmethod
     @contextmanager
-    def open(cls, folder: Path, new: RunState, set_up_seconds: float) -> Iterator["RunDir"]:
+    def open(
+        cls, folder: Path, new: RunState, set_up_seconds: float, upgrade: Callable[[RunState], None]
+    ) -> Iterator["RunDir"]:
         """Locks the folder, and goes on from any run in it. `new` has no progress yet."""
         stored_run(folder)
         with locked(folder, f"another run is using {folder}. Wait, or choose another --out."):
-            stored = stored_run(folder)
+            if stored := stored_run(folder):
+                upgrade(stored)
             run = cls(folder, _resumed(folder, stored, new) if stored else new, set_up_seconds)
             run.save()
             yield run

@@ -41,6 +41,7 @@ class Job:
     rivals: list[str]
     eval_config: EvalConfig
     accumulate: int | None
+    cache_key: str = ""  # It is known once the run's folder is open.
 
     @property
     def student(self) -> Weights | None:
@@ -64,15 +65,20 @@ class Job:
         """Unlike the `target`, this is there even if the teacher is never converted."""
         return self.config.target or self.config.teacher.path
 
+    @property
+    def models(self) -> dict[str, Path | None]:
+        student = self.student.path if self.student else None
+        return {
+            "teacher": self.config.teacher.path,
+            "target": self.config.target,
+            "student": student,
+        }
+
     @cached_property
     def fingerprints(self) -> Fingerprints:
         """The weights must have been fetched."""
-        return Fingerprints(
-            teacher=model_fingerprint(self.config.teacher.path),
-            target=model_fingerprint(self.config.target) if self.config.target else None,
-            student=model_fingerprint(self.student.path) if self.student else None,
-            data=self.data.fingerprint,
-        )
+        models = {name: path and model_fingerprint(path) for name, path in self.models.items()}
+        return Fingerprints.model_validate(models | {"data": self.data.fingerprint})
 
     def tokenizer(self) -> Model:
         if self.target.exists():
@@ -87,9 +93,8 @@ class Job:
         return None
 
     def cache(self, name: str = "cache", share: float = 1) -> Cache:
-        fingerprint = digest(self.fingerprints.to_json(), self.eval_config.seed)
         limit = round(share * self.plan.cache_limit_bytes)
-        return Cache(self.config.folder / name, fingerprint, self.candidate.features, limit)
+        return Cache(self.config.folder / name, self.cache_key, self.candidate.features, limit)
 
     def new_state(self) -> RunState:
         settings = Settings(
@@ -106,6 +111,7 @@ class Job:
             format=FORMAT,
             settings=settings,
             fingerprints=self.fingerprints,
+            cache_key=digest(self.fingerprints.to_json(), settings.to_json()),
             seconds=0,
             stages=Stages(),
             plan=self.plan,

@@ -9,14 +9,19 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from distill.util.errors import Damaged, DistillError
+from distill.util.hashing import hash_file, stamp_of
+from distill.util.progress import note
+from distill.util.units import show_bytes
 
 LARGEST_JSON = 256 << 20
 
+_WORTH_REMEMBERING = 1 << 20  # bytes
+_SLOW_TO_HASH = 8 << 30
 _AT_FDCWD = -100
 _EXCHANGE = 2
 
@@ -169,14 +174,34 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def fingerprint(paths: list[Path]) -> str:
-    """Identifies files by size and evenly spread samples: quick at any size, stable when moved."""
-    state = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        state.update(str(size).encode())
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // 256, 1 << 16)):
-                file.seek(offset)
-                state.update(file.read(1 << 16))
-    return state.hexdigest()[:16]
+def fingerprint(paths: Sequence[Path]) -> str:
+    """Identifies files by all that they hold, wherever they lie. A large one is read only once."""
+    files = [_Hashed(path) for path in paths]
+    if (unread := sum(file.size for file in files if not file.remembered)) > _SLOW_TO_HASH:
+        note(f"Hashing {show_bytes(unread)} in {paths[0].parent}, once.")
+    return digest([file.remembered or file.read() for file in files])
+
+
+class _Hashed:
+    """Keeps a file's hash in the cache, for as long as the file has the same stamp."""
+
+    def __init__(self, path: Path) -> None:
+        status = path.stat()
+        self.size = status.st_size
+        self.remembered: str | None = None
+        self._path = path
+        self._stamp = stamp_of(status) if self.size >= _WORTH_REMEMBERING else None
+        self._kept = cache_home() / "hashes" / f"{digest(str(path.resolve()))}.json"
+        with suppress(OSError, DistillError):
+            if self._stamp and (kept := read_json(self._kept)).get("stamp") == self._stamp:
+                self.remembered = kept.get("xxh3")
+
+    def read(self) -> str:
+        if not self._stamp:
+            return hash_file(self._path)
+        with suppress(OSError):
+            _sync(self._path)  # A write through a memory map moves the times only on a clean page.
+        value = hash_file(self._path)
+        with suppress(OSError):  # The cache may be read-only.
+            write_json(self._kept, {"stamp": self._stamp, "xxh3": value})
+        return value

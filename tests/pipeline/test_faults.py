@@ -134,12 +134,3 @@ def test_a_repeat_keeps_the_method_and_the_size(gguf_of, tmp_path, first):
         distill.run(gguf_of(), size="70%", **options)
     with pytest.raises(distill.DistillError, match="started with thinking False, not True"):
         distill.run(gguf_of(), **options | {"thinking": True})
-
-
-def test_a_run_keeps_the_reading_of_its_release(gguf_of, tmp_path, capsys):
-    (data := tmp_path / "rows.jsonl").write_text('{"question": "Which?", "context": "The Po"}')
-    (as_read := tmp_path / "rows.txt").write_text("Which?")
-    options = {"size": "50%", "tokens": "1k", "out": tmp_path / "run", "until": "generate"}
-    distill.run(gguf_of(), data=[as_read], **options)
-    distill.run(gguf_of(), data=[data], **options)
-    assert "as the release that started it" in capsys.readouterr().err

@@ -2,13 +2,14 @@
 
 import json
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 from safetensors import safe_open
 
 import distill
-from distill.compute.linear import fastest_linear
+from distill.formats.run import FORMAT
 from tests.release.record import COMMON, OPTIONS, STOPS
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -77,7 +78,7 @@ def test_a_finished_run_is_shown_as_it_was_and_then_goes_further(release, method
     assert code == 0 and said.count("done earlier") == 5
     assert f"{before['drafts'][0]['speedup']:.2f}x" in shown
     assert_holds(read(out / "report.json"), before)
-    assert_holds(read(out / "run.json"), state | {"format": 2})
+    assert_holds(read(out / "run.json"), state | {"format": FORMAT, "fingerprints": {}})
     assert all(path.read_bytes() == data for path, data in kept.items())
 
     report = distill.run(**OPTIONS[method], **COMMON | {"tokens": "2k"}, out=out)
@@ -101,21 +102,20 @@ def assert_holds(new, old, path=""):
         assert new == old, path
 
 
-def test_the_choices_that_a_release_timed_are_found_again(monkeypatch, request):
-    """They are filed by machine, so this one takes the name of the one that made them."""
-    out = unpacked(3, "prune", "train")
-    name = read(out / "run.json")["plan"]["machine"]["cpu"]
-    monkeypatch.setattr("distill.util.machine.describe", lambda: name)
-    monkeypatch.setenv("DISTILL_CACHE", ".")
-    fastest_linear.cache_clear()
-    request.addfinalizer(fastest_linear.cache_clear)
-    for path in Path("choices").iterdir():
-        path.write_text(path.read_text().replace("body='Q8_0'", "body='Q4_0'"))
-    before = contents(Path("choices"), "*")
-    distill.run(**OPTIONS["prune"], **COMMON, out="new", until="generate")
-    report = distill.run(**OPTIONS["prune"], **COMMON, out=out, until="export")
-    assert report["run"]["stages"]["export"]["body"] == "Q4_0"
-    assert contents(Path("choices"), "*") == before
+@pytest.mark.parametrize("release", METHODS)
+def test_an_old_run_is_known_by_samples_once_and_then_by_every_byte(release):
+    out = unpacked(release, "prune", "generate")
+    resume = partial(distill.run, **OPTIONS["prune"], **COMMON, out=out, until="generate")
+    config = Path("teacher/config.json")
+    config.write_text((text := config.read_text()) + " ")
+    with pytest.raises(distill.DistillError, match="another teacher"):
+        resume()
+    config.write_text(text)
+    resume()
+    resume()
+    Path("teacher/generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    with pytest.raises(distill.DistillError, match="another teacher"):
+        resume()
 
 
 @pytest.mark.parametrize("key", ["settings", "stages", "plan", "rounds"])
@@ -128,7 +128,7 @@ def test_a_record_of_the_wrong_type_is_named(key):
 
 def test_a_later_format_is_refused_and_left_alone():
     index = unpacked(3, "prune", "generate") / "run.json"
-    index.write_text(text := json.dumps(read(index) | {"format": 3}))
+    index.write_text(text := json.dumps(read(index) | {"format": FORMAT + 1}))
     with pytest.raises(distill.DistillError, match="Upgrade"):
         distill.run(**OPTIONS["prune"], **COMMON, out=index.parent)
     assert index.read_text() == text

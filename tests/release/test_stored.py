@@ -17,7 +17,7 @@ from distill.train import checkpoint
 from distill.util.files import read_json
 
 STORED = Path(__file__).parents[1] / "stored"
-RELEASES = sorted(STORED.glob("release-*"))
+RELEASES = sorted(index.parents[1] for index in STORED.glob("release-*/cache/index.json"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -25,12 +25,17 @@ def stored(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "run")
 
 
-def test_the_last_release_has_todays_formats():
-    last = RELEASES[-1]
-    with tarfile.open(last / "runs.tar.xz") as archive:
-        assert json.load(archive.extractfile("./prune-eval/run.json"))["format"] == run.FORMAT
-    assert read_json(last / "cache/index.json")["format"] == cache.FORMAT
-    assert checkpoint.format_of(last / rundir.CHECKPOINT) == checkpoint.FORMAT
+def test_every_earlier_format_is_stored():
+    def run_format(folder):
+        with tarfile.open(folder / "runs.tar.xz") as archive:
+            return json.load(archive.extractfile("./prune-eval/run.json"))["format"]
+
+    for today, format_of in (
+        (run.FORMAT, run_format),
+        (cache.FORMAT, lambda folder: read_json(folder / "cache/index.json")["format"]),
+        (checkpoint.FORMAT, lambda folder: checkpoint.format_of(folder / rundir.CHECKPOINT)),
+    ):
+        assert set(map(format_of, RELEASES)) >= set(range(1, today))
 
 
 def test_a_cache_is_read_and_added_to(stored):
