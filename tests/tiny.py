@@ -111,7 +111,7 @@ def save_tokenizer(folder, template=CHATML, foreign=False):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=_tokenizer(foreign),
         bos_token="<|endoftext|>",
-        eos_token="<|im_end|>",
+        eos_token="<|im_end|>" if template else "<|endoftext|>",
         chat_template=template,
     ).save_pretrained(folder)
     return folder

@@ -9,7 +9,7 @@ from typing import Any
 
 from distill.templates.formats import HERMES, call_format
 from distill.templates.lark import quoted
-from distill.templates.template import Template
+from distill.templates.template import PROBE_TOOL, SYSTEM, Template
 from distill.util.errors import BadValue, DistillError
 
 Turn = dict[str, Any]
@@ -53,7 +53,7 @@ class Prompter:
         turns = _with_results_as_text(turns)
         if tools:
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            system = [turns.pop(0)["content"]] if turns and turns[0]["role"] == "system" else []
+            system = [turns.pop(0)["content"]] if turns and turns[0]["role"] in SYSTEM else []
             text = "\n\n".join([*system, _INSTRUCTIONS.format(tools=listed)])
             turns.insert(0, {"role": "system", "content": text})
         return turns, []
@@ -68,8 +68,6 @@ class Prompter:
 
     def _probe(self, count: int) -> str:
         """Renders so many calls of one tool, with their results."""
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
-        function = {"name": "probe", "description": "x", "parameters": parameters}
         calls = [
             {"id": str(n) * ID_LENGTH, "type": "function"}
             | {"function": {"name": "probe", "arguments": {"x": f"argument{n}"}}}
@@ -80,7 +78,7 @@ class Prompter:
             turns.append({"role": "assistant", "content": "", "tool_calls": calls})
             turns += ({"role": "tool", "content": "x", "tool_call_id": c["id"]} for c in calls)
         with suppress(DistillError):
-            return self._template.render(turns, [{"type": "function", "function": function}])
+            return self._template.render(turns, [PROBE_TOOL])
         return ""
 
     def _with_calls_as_text(self, turn: Turn) -> Turn:

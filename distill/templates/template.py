@@ -10,13 +10,27 @@ import jinja2
 
 from distill.llamacpp import Model
 from distill.llamacpp.sandbox import Sandbox
+from distill.templates.fallback import fallback_template
 from distill.util.errors import DistillError
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
+
+SYSTEM = ("system", "developer")
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe", "description": "x", "parameters": _PARAMETERS},
+}
 
 _KEY = "tokenizer.chat_template"
 _SLOT = "DRAFTSMITHSLOT"
-_SYSTEM = ("system", "developer")
+# A template may take a later system turn in only some of these places.
+_LATER_SYSTEM = (
+    "system system user",
+    "system user system",
+    "user assistant system user",
+    "system user assistant system user",
+)
 _FAILURES = (
     jinja2.TemplateError,
     TypeError,
@@ -29,6 +43,10 @@ _FAILURES = (
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def _joined(role: str, messages: Messages) -> dict[str, str]:
+    return {"role": role, "content": "\n\n".join(message["content"] for message in messages)}
 
 
 class Template:
@@ -51,9 +69,10 @@ class Template:
         self._values["add_generation_prompt"] = True
         if thinking is not None:
             self._values["enable_thinking"] = thinking
-        self.source: str = source or model.file.get(_KEY, "")
+        self.source: str = source or model.file.get(_KEY) or fallback_template(model)
         self.source_with_tools: str = source or model.file.get(f"{_KEY}.tool_use") or self.source
         self._jinja = self._compiled(self.source)
+        self._probes: dict[tuple[str, bool], bool] = {}
 
     @cached_property
     def _with_tools(self) -> jinja2.Template | None:
@@ -74,25 +93,39 @@ class Template:
             return None if on == off else self.render(turn) == on
         return None
 
-    @cached_property
-    def takes_system_turn(self) -> bool:
-        turns = [{"role": "system", "content": _SLOT}, {"role": "user", "content": "Hello"}]
-        with suppress(DistillError):
-            return _SLOT in self._rendered(turns)
-        return False
-
-    def adapted(self, messages: Messages) -> Messages:
-        """Where the template refuses or drops a system turn, the user's first turn carries it."""
-        system = [message for message in messages if message["role"] in _SYSTEM]
-        if not system or self.takes_system_turn:
-            return [m | {"role": "system"} if m["role"] in _SYSTEM else m for m in messages]
-        rest = [message for message in messages if message["role"] not in _SYSTEM]
-        first = [rest.pop(0)] if rest and rest[0]["role"] == "user" else []
-        text = "\n\n".join(message["content"] for message in system + first)
-        return [{"role": "user", "content": text}, *rest]
-
     def render(self, messages: Messages, tools: list[Any] | None = None, **values: Any) -> str:
-        return self._rendered(self.adapted(messages), tools=tools or None, **values)
+        return self._rendered(self._adapted(messages, bool(tools)), tools=tools or None, **values)
+
+    def _adapted(self, messages: Messages, with_tools: bool) -> Messages:
+        """Moves the system's words where the template would refuse or drop them.
+
+        Later system turns join the first. Failing that, the user's first turn carries them all.
+        """
+        messages = [m | {"role": "system"} if m["role"] in SYSTEM else m for m in messages]
+        system = [message for message in messages if message["role"] == "system"]
+        rest = [message for message in messages if message["role"] != "system"]
+        if not system:
+            return messages
+        if not self._shows_system_turns("system user", with_tools):
+            first = [rest.pop(0)] if rest and rest[0]["role"] == "user" else []
+            return [_joined("user", system + first), *rest]
+        has_later = any(message["role"] == "system" for message in messages[1:])
+        if has_later and not all(self._shows_system_turns(r, with_tools) for r in _LATER_SYSTEM):
+            return [_joined("system", system), *rest]
+        return messages
+
+    def _shows_system_turns(self, roles: str, with_tools: bool) -> bool:
+        if (roles, with_tools) not in self._probes:
+            turns = [
+                {"role": role, "content": f"{_SLOT}{n}" if role == "system" else "Hello"}
+                for n, role in enumerate(roles.split())
+            ]
+            text = ""
+            with suppress(DistillError):
+                text = self._rendered(turns, tools=[PROBE_TOOL] if with_tools else None)
+            shown = (turn["content"] in text for turn in turns if turn["role"] == "system")
+            self._probes[roles, with_tools] = all(shown)
+        return self._probes[roles, with_tools]
 
     def _rendered(self, messages: Messages, **values: Any) -> str:
         if not (template := self._with_tools if values.get("tools") else self._jinja):
