@@ -1,7 +1,6 @@
 """Run folders that earlier releases really wrote are resumed and extended, with nothing patched."""
 
 import json
-import tarfile
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +9,21 @@ from safetensors import safe_open
 
 import distill
 from distill.formats.run import FORMAT
-from tests.release.record import COMMON, OPTIONS, STOPS
+from tests.release.stored import unpack
+from tests.release.writing import COMMON, OPTIONS
 
-STORED = Path(__file__).parents[1] / "stored"
-METHODS = {1: ["prune", "align"], 2: ["prune", "align"], 3: list(STOPS)}
+METHODS = {
+    1: ["prune", "align"],
+    2: ["prune", "align"],
+    3: ["prune", "align", "eagle3", "medusa"],
+    4: ["prune"],
+}
 RUNS = [(release, method) for release, methods in METHODS.items() for method in methods]
+STOPS = {"prune": ["generate", "prune", "checkpoint", "train", "export"], "eagle3": []}
+STOPPED = [
+    *((*run, stop) for run in RUNS if run[0] < 4 for stop in STOPS.get(run[1], ["checkpoint"])),
+    (4, "prune", "checkpoint"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -23,8 +32,7 @@ def in_scratch(tmp_path, monkeypatch):
 
 
 def unpacked(release, method, stop):
-    with tarfile.open(STORED / f"release-{release}/runs.tar.xz") as archive:
-        archive.extractall(filter="data")
+    unpack(release, ".")
     return Path(f"{method}-{stop}").rename(method)
 
 
@@ -46,9 +54,7 @@ def assert_it_drafts_exactly(report):
     assert drafted["timings"][0]["draft_n"] > 0
 
 
-@pytest.mark.parametrize(
-    "release, method, stop", [(*run, stop) for run in RUNS for stop in STOPS[run[1]][:-1]]
-)
+@pytest.mark.parametrize("release, method, stop", STOPPED)
 def test_a_stopped_run_keeps_its_work_and_finishes(release, method, stop):
     out = unpacked(release, method, stop)
     done = read(out / "run.json")["stages"]
@@ -104,7 +110,7 @@ def assert_holds(new, old, path=""):
 
 @pytest.mark.parametrize("release", METHODS)
 def test_an_old_run_is_known_by_samples_once_and_then_by_every_byte(release):
-    out = unpacked(release, "prune", "generate")
+    out = unpacked(release, "prune", "checkpoint")
     resume = partial(distill.run, **OPTIONS["prune"], **COMMON, out=out, until="generate")
     config = Path("teacher/config.json")
     config.write_text((text := config.read_text()) + " ")
