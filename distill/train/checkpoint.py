@@ -109,10 +109,15 @@ def _save_with_checksum(tensors: dict[str, Tensor], path: Path, record: str) -> 
 
 
 def _save(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """The library makes a file that only its owner can read, whatever the umask."""
+    path.touch()
+    mode = path.stat().st_mode
     try:
         save_file(tensors, path, metadata)
     except SafetensorError as error:  # a full disk
         raise OSError(f"can't write {path}: {error}") from None
+    with suppress(OSError):  # Some disks keep no permissions.
+        path.chmod(mode)
 
 
 def format_of(path: Path) -> int | None:

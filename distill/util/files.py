@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,13 +15,16 @@ from typing import Any
 
 from distill.util.errors import Damaged, DistillError
 from distill.util.hashing import hash_file, stamp_of
+from distill.util.privacy import make_private, private_folder
 from distill.util.progress import note
+from distill.util.scratch import PATTERN, clear_abandoned, held_folder
 from distill.util.units import show_bytes
 
 LARGEST_JSON = 256 << 20
 
 _WORTH_REMEMBERING = 1 << 20  # bytes
 _SLOW_TO_HASH = 8 << 30
+_WEEK = 7 * 24 * 3600
 _AT_FDCWD = -100
 _EXCHANGE = 2
 
@@ -33,31 +36,30 @@ def cache_home() -> Path:
 
 
 @contextmanager
-def atomic(path: Path, ours: Sequence[str] = ()) -> Iterator[Path]:
+def atomic(path: Path, ours: Sequence[str] = (), *, private: bool = False) -> Iterator[Path]:
     """Yields a scratch path; the file or folder made there becomes `path` on success.
 
     A folder keeps what else was in it, except for files whose names match a pattern in `ours`.
     """
     path = path.resolve() if path.is_dir() else path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        yield scratch
-        for made in (*scratch.rglob("*"), scratch):
-            _sync(made)
-        if scratch.is_dir() and path.is_dir():
-            _carry_over(path, scratch, ours)
-            _exchange(scratch, path)
-        else:
-            scratch.replace(path)
-        _sync(path.parent)
+        with held_folder(path.parent, path.name) as scratch:
+            yield scratch
+            if private:
+                make_private(scratch)
+            for made in (*scratch.rglob("*"), scratch):
+                _sync(made)
+            if scratch.is_dir() and path.is_dir():
+                _carry_over(path, scratch, ours)  # It carries the folder's mode too.
+                _exchange(private_folder(scratch) if private else scratch, path)
+            else:
+                scratch.replace(path)
+            _sync(path.parent)
     except OSError as error:
         if error.filename:
             raise
         number = error.errno or errno.ENOSPC  # numpy says only that it wrote too little.
         raise OSError(number, os.strerror(number), str(path)) from error
-    finally:
-        remove(scratch)
 
 
 def link_or_copy(source: Path, path: Path) -> None:
@@ -101,7 +103,7 @@ def _exchange(new: Path, old: Path) -> None:
     """Linux swaps two folders in one step. Elsewhere a crash can leave the old one aside, whole."""
     swap = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
     if not swap or swap(_AT_FDCWD, os.fsencode(new), _AT_FDCWD, os.fsencode(old), _EXCHANGE):
-        aside = old.rename(new.with_suffix(".old"))
+        aside = old.rename(old.with_name(f".{old.name}.{os.getpid()}.old"))
         try:
             new.rename(old)
         finally:
@@ -111,9 +113,21 @@ def _exchange(new: Path, old: Path) -> None:
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """Yields a hidden folder, and removes it afterwards. The system's own may be in memory."""
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent, prefix=".", suffix=".partial") as folder:
-        yield Path(folder)
+    if parent.is_relative_to(cache_home()):
+        _clear_cache()
+    with held_folder(parent, "scratch") as folder:
+        folder.mkdir()
+        yield folder
+
+
+def _clear_cache() -> None:
+    """A model that is edited converts into another folder, so nothing may return to the first."""
+    home = cache_home()
+    found = [path for depth in range(3) for path in home.glob("*/" * depth + PATTERN)]
+    clear_abandoned(found)
+    with suppress(OSError):  # Older releases' scratch folders name no owner.
+        old = (p for p in found if p.match(".????????.partial") and p.is_dir())
+        clear_abandoned((p for p in old if time.time() - p.stat().st_mtime > _WEEK), unmarked=True)
 
 
 def remove(path: Path) -> None:
@@ -123,13 +137,13 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic(path) as scratch:
+def write_text(path: Path, text: str, *, private: bool = False) -> None:
+    with atomic(path, private=private) as scratch:
         scratch.write_text(text, "utf-8", "replace")
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
+def write_json(path: Path, value: Any, *, private: bool = False) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n", private=private)
 
 
 def read_json(path: Path) -> dict[str, Any]:

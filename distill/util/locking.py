@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from distill.util.errors import DistillError
-from distill.util.files import remove
+from distill.util.scratch import PATTERN, clear_abandoned
 
 LOCK = ".lock"
 
@@ -28,5 +28,4 @@ def locked(folder: Path, refusal: str) -> Iterator[None]:
 
 
 def remove_partials(folder: Path) -> None:
-    for leftover in list(folder.rglob(".*.partial")):
-        remove(leftover)
+    clear_abandoned(folder.rglob(PATTERN), unmarked=True)

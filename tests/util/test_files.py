@@ -35,7 +35,7 @@ def test_a_failed_replacement_leaves_the_old_folder(tmp_path, monkeypatch):
     rename = Path.rename
 
     def failing(path, target):
-        if path.suffix == ".partial":
+        if path.parents[1].suffix == ".partial":
             raise KeyboardInterrupt
         return rename(path, target)
 
