@@ -232,7 +232,7 @@ class Track:
 
     def ours(self, draft: Path | str, switch: str = "") -> Any:
         command = ["env", f"{kernel.SWITCH}={switch}", sys.executable, "-m", "distill", "serve"]
-        command += ["--history", "0", "--cache-limit", "0"]  # A prompt is asked more than once.
+        command += ["--cache-limit", "0"]  # A prompt is asked more than once.
         return serving([*command, "--target", self.target, "--draft", draft, "--context", CONTEXT])
 
 

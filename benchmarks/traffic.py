@@ -53,9 +53,9 @@ def requests() -> list[Messages]:
 def served(target: Path, draft: Path, recording: Path, prompts: list[Messages]) -> dict[str, Any]:
     command = [sys.executable, "-m", "distill", "serve", "--target", target, "--draft", draft]
     settings: dict[str, list[object]] = {
-        "plain": ["--history", 0],
-        "recording": ["--history", 0, "--record", recording],
-        "history": [],
+        "plain": [],
+        "recording": ["--record", recording],
+        "history": ["--history", 32768],
     }
     results: Results = defaultdict(list)
     with ExitStack() as servers:

@@ -21,7 +21,7 @@ from distill.families.shape import DRAFT_IDS, HeadShape
 from distill.formats.gguf_file import GGUFFile, Metadata
 from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.formats.quant import BLOCK, Q8_0, WRITABLE, Quant
-from distill.llamacpp.library import quantise
+from distill.llamacpp.quantiser import quantise
 from distill.llamacpp.trimmed import HEAD_TOKENS
 from distill.models.weights import Weights, open_gguf, takes_targets_tokenizer
 from distill.util.errors import DistillError, WrongTarget

@@ -65,6 +65,23 @@ Thinking = Annotated[bool | None, Option(help="By default, as the chat template 
 Until = Annotated[str, Option(help="generate, prune, train, export or eval.")]
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from distill.cli.version import describe
+
+        print(describe())
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, Option("--version", help="Show what is installed.", callback=_show_version)
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command(epilog=_examples("plan --teacher falcon-180b --size 7b --gpus 8xH100"))
 def plan(
     teacher: Model,
@@ -268,7 +285,10 @@ def serve(
     draft_max: DraftMax = "auto",
     host: str = "127.0.0.1",
     port: int = 8000,
-    api_key: Annotated[str | None, Option(help="Require it.", envvar="DISTILL_API_KEY")] = None,
+    api_key: Annotated[
+        list[str] | None, Option(help="Require one of these, or of $DISTILL_API_KEY's lines.")
+    ] = None,
+    public: Annotated[bool, Option("--public", help="Let anyone in without a key.")] = False,
     device: Device = "auto",
     threads: Threads = None,
     gpu_layers: GpuLayers = None,
@@ -278,13 +298,16 @@ def serve(
     context: Context = 4096,
     seed: Annotated[int | None, Option(help="For requests that give none.")] = None,
     thinking: Thinking = None,
-    history: Annotated[int, Option(help="Tokens of earlier answers to draft from.")] = 32768,
+    history: Annotated[int, Option(help="Tokens of earlier answers to draft from.")] = 0,
     record: Annotated[str | None, Option(help="Keep answers to train on.", metavar="DIR")] = None,
-    record_limit: Annotated[str, Option(help="The oldest are deleted beyond this.")] = "1GiB",
+    record_limit: Annotated[
+        str | None, Option(help="The oldest are deleted beyond this; at first 1GiB.")
+    ] = None,
+    yes: Annotated[bool, Option("--yes", help="Let a lower limit delete answers.")] = False,
     cache_limit: Annotated[str, Option(help="Memory for earlier conversations.")] = "2GiB",
     reasoning_format: Annotated[
-        str, Option(help="deepseek puts thinking in reasoning_content.")
-    ] = "none",
+        str, Option(help="none leaves thinking in the content.")
+    ] = "deepseek",
     chat_template_file: Annotated[
         str | None, Option(help="In place of the GGUF's template.", metavar="FILE")
     ] = None,
@@ -293,9 +316,12 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model with its draft, in OpenAI's protocol."""
-    distill.serve(
-        **_options(locals(), draft_max=_length(draft_max), cors_origins=cors_origins or ())
-    )
+    options = _options(locals(), draft_max=_length(draft_max), cors_origins=cors_origins or ())
+    if options.pop("yes"):
+        options["confirm"] = lambda _: True
+    elif _on_a_terminal():
+        options["confirm"] = partial(typer.confirm, err=True)
+    distill.serve(**options)
 
 
 def _on_a_terminal() -> bool:

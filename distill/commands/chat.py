@@ -7,10 +7,13 @@ from typing import Any
 from distill.dropin.llama import Llama
 from distill.dropin.opening import open_llama
 from distill.llamacpp import place
+from distill.server.answering import Answering, Usage
+from distill.server.requests import Chat
 from distill.templates.template import Template
 from distill.util.errors import DistillError
 from distill.util.progress import note, printable
 
+_THOUGHTS = "reasoning_content"
 _ACCEPTED = "\x1b[32m{}\x1b[0m"
 
 
@@ -45,27 +48,35 @@ def chat(
     if max_tokens is not None and max_tokens < 1:
         raise DistillError(f"--max-tokens is {max_tokens}. Give 1 or more.")
     placement = place(device, threads, gpu_layers, draft_gpu_layers, n_cpu_moe, cache_type)
-    llama = open_llama(target, draft, draft_max, placement, context, seed, thinking)
+    llama = open_llama(target, draft, draft_max, placement, context, thinking)
     assert llama._lent
-    model = llama._lent.model
-    template = Template(model, thinking, clock=datetime.now)
-    llama._format_chats(template.render, model.text([model.bos]), model.text([model.eos]))
+    template = Template(llama._lent.model, thinking, clock=datetime.now)
+    answering = Answering(llama, template, "", seed, "deepseek", None)
     messages = [{"role": "system", "content": system}] if system else []
+    settings = {"max_tokens": max_tokens, "temperature": temperature, "stream": True}
     timings = []
     for turn in _typed() if prompt is None else [prompt]:
         messages.append({"role": "user", "content": turn})
-        answer = ""
-        for text, accepted in _answer(llama, messages, max_tokens, temperature):
-            answer += text
+        answer = {"role": "assistant", "content": ""}
+        for part, text, accepted in _answer(answering, messages, settings):
             if not quiet:
-                shown = "\t".join(map(printable, text.replace("\r", "").split("\t")))
-                print(_ACCEPTED.format(shown) if colour and accepted else shown, end="", flush=True)
-        messages.append({"role": "assistant", "content": answer})
+                _show(text, part, answer, green=colour and accepted)
+            answer[part] = answer.get(part, "") + text
+        messages.append(answer)
         timings.append(llama.speculation.timings())
         if not quiet:
             print(flush=True)
             note(_speed(llama))
     return {"format": 1, "messages": messages, "timings": timings}
+
+
+def _show(text: str, part: str, so_far: dict[str, str], *, green: bool) -> None:
+    """Thinking goes to stderr, so that stdout has only the answer."""
+    if part == "content" and _THOUGHTS in so_far and not so_far["content"]:
+        print("\n", file=sys.stderr, flush=True)
+    shown = "\t".join(map(printable, text.replace("\r", "").split("\t")))
+    stream = sys.stderr if part == _THOUGHTS else sys.stdout
+    print(_ACCEPTED.format(shown) if green else shown, end="", file=stream, flush=True)
 
 
 def _typed() -> Iterator[str]:
@@ -79,17 +90,16 @@ def _typed() -> Iterator[str]:
 
 
 def _answer(
-    llama: Llama, messages: list[Any], max_tokens: int | None, temperature: float
-) -> Iterator[tuple[str, bool]]:
-    """Yields pieces of text, and whether each was drafted. Old turns make way for new ones."""
+    answering: Answering, messages: list[Any], settings: dict[str, Any]
+) -> Iterator[tuple[str, str, bool]]:
+    """Yields each piece's part and text, and whether it was drafted. Old turns make way for new."""
     system = [message for message in messages if message["role"] == "system"]
     turns = messages[len(system) :]
     accepted = 0
     while True:
         try:
-            chunks: Any = llama.create_chat_completion(
-                system + turns, max_tokens=max_tokens, temperature=temperature, stream=True
-            )
+            request = Chat.model_validate({"messages": system + turns} | settings)
+            chunks = answering.chat(request, Usage())
             next(chunks)  # the role
             break
         except ValueError as error:
@@ -102,8 +112,9 @@ def _answer(
         note(f"The first {dropped} messages no longer fit in --context, and are left out.")
     for chunk in chunks:
         before = accepted
-        accepted = llama.speculation.accepted
-        yield chunk["choices"][0]["delta"].get("content", ""), accepted > before
+        accepted = answering.llama.speculation.accepted
+        for part, text in chunk["choices"][0]["delta"].items():
+            yield part, text, accepted > before
 
 
 def _speed(llama: Llama) -> str:

@@ -1,6 +1,7 @@
 import ipaddress
+import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from datetime import datetime
@@ -8,18 +9,17 @@ from pathlib import Path
 from typing import get_args
 
 from distill.dropin.opening import open_llama
-from distill.dropin.prefixes import Prefixes
-from distill.export.tokenizer import vocabulary_of
+from distill.export.cached import as_gguf
 from distill.formats.recording import Recording
 from distill.llamacpp import place
-from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import short_name
 from distill.templates.template import Template
 from distill.util.errors import DistillError, require_extra
-from distill.util.files import digest
 from distill.util.locking import locked
 from distill.util.progress import note
 from distill.util.units import parse_bytes, show_bytes
+
+_KEYS = "DISTILL_API_KEY"
 
 
 def serve(
@@ -29,7 +29,8 @@ def serve(
     draft_max: int | None = None,
     host: str = "127.0.0.1",
     port: int = 8000,
-    api_key: str | None = None,
+    api_key: str | Sequence[str] | None = None,
+    public: bool = False,
     device: str = "auto",
     threads: int | None = None,
     gpu_layers: int | None = None,
@@ -39,33 +40,36 @@ def serve(
     context: int = 4096,
     seed: int | None = None,
     thinking: bool | None = None,
-    history: int = 32768,
+    history: int = 0,
     record: str | Path | None = None,
-    record_limit: str | int = "1GiB",
+    record_limit: str | int | None = None,
     cache_limit: str | int = "2GiB",
-    reasoning_format: str = "none",
+    reasoning_format: str = "deepseek",
     chat_template_file: str | Path | None = None,
     cors_origins: Sequence[str] = (),
+    confirm: Callable[[str], bool] | None = None,
 ) -> None:
     """Answers OpenAI's completion, chat and Responses requests until interrupted.
 
     `draft` is a model, a run's folder, "auto", "mtp", "lookup" or "self". Without `draft_max`,
-    drafting follows the measured speed. `seed` is for requests that give none. N-grams are also
+    drafting follows the measured speed. `seed` is for requests that give none. Each `api_key` has
+    caches of its own; with none, only a `public` server listens beyond loopback. N-grams are also
     looked for in the last `history` tokens of earlier answers. The folder `record` keeps the newest
-    requests and their answers, for `run` to train on. Earlier conversations keep their KV caches in
-    up to `cache_limit` of memory. With a `reasoning_format` of "deepseek", thinking comes in
-    `reasoning_content`. Pages from `cors_origins` may call the server from a browser.
+    requests and their answers, for `run` to train on; `confirm` is asked before a lower
+    `record_limit` deletes any. Earlier conversations keep their KV caches in up to `cache_limit` of
+    memory. Pages from `cors_origins` may call the server from a browser.
     """
     require_extra("serve", "distill serve")
     from distill.server import app
     from distill.server.answering import Answering
+    from distill.server.guard import Access
     from distill.server.recorder import Recorder
+    from distill.server.recording import agreed_limit, open_recording
     from distill.server.requests import ReasoningFormat
     from distill.server.worker import Worker
 
     placement = place(device, threads, gpu_layers, draft_gpu_layers, n_cpu_moe, cache_type)
-    if api_key is not None and not api_key.strip():
-        raise DistillError("the API key is empty. Give one, or leave --api-key out.")
+    keys = _keys(api_key)
     if reasoning_format not in (known := get_args(ReasoningFormat)):
         raise DistillError(
             f"--reasoning-format {reasoning_format} is unknown. Use {', '.join(known)}."
@@ -74,34 +78,46 @@ def serve(
     given = [cors_origins] if isinstance(cors_origins, str) else cors_origins
     origins = [origin.strip().rstrip("/") for group in given for origin in group.split(",")]
     cached_bytes = 0 if cache_limit in (0, "0") else parse_bytes(cache_limit)
-    most_bytes = parse_bytes(record_limit)
+    limit = None if record_limit is None else parse_bytes(record_limit)
     folder = None if record is None else Path(record).expanduser()
     with _listen(host, port) as listener, ExitStack() as stack:
+        address, port = listener.getsockname()[:2]
+        if not (keys or public or ipaddress.ip_address(address).is_loopback):
+            raise DistillError(
+                f"anyone who can reach this machine could use the model at {host}. "
+                "Give an --api-key, or --public if that is meant."
+            )
         if folder:
             Recording.claim(folder)
             stack.enter_context(locked(folder, f"another server records to {folder}. Stop it."))
+            limit = agreed_limit(folder, limit, confirm)
+        path = as_gguf(target)
         # Loading can start OpenMP threads. Left beside the decoder's, they would slow every step.
         with ThreadPoolExecutor(1) as loader:
             settings = target, draft, draft_max, placement, context
-            llama = loader.submit(open_llama, *settings, None, thinking, history).result()
+            llama = loader.submit(open_llama, *settings, thinking, history, cached_bytes).result()
         assert llama._lent
         template = Template(llama._lent.model, thinking, datetime.now, source)
-        llama._prefixes = Prefixes(cached_bytes) if cached_bytes else None
         recorder = None
-        if folder:
-            path = Path(llama.model_path)
-            identity = model_fingerprint(path), digest(vocabulary_of(path).tokens)
-            recording = Recording.of(folder, short_name(target), *identity)
-            recorder = stack.enter_context(closing(Recorder(recording, most_bytes)))
-            note(f"Requests and answers are recorded in {folder}, up to {show_bytes(most_bytes)}.")
-        address, port = listener.getsockname()[:2]
-        if not api_key and not ipaddress.ip_address(address).is_loopback:
-            note("Anyone who can reach this machine can use the model. --api-key prevents that.")
+        if folder and limit:
+            recording = open_recording(folder, path, short_name(target), limit)
+            recorder = stack.enter_context(closing(Recorder(recording)))
+            note(f"Requests and answers are recorded in {folder}, up to {show_bytes(limit)}.")
         answering = Answering(llama, template, short_name(target), seed, reasoning_format, recorder)
-        with closing(Worker(llama)) as worker:
-            shown = f"[{address}]" if ":" in address else address
-            note(f"Serving {target} at http://{shown}:{port}/v1")
-            app.run(answering, worker, api_key, origins, listener)
+        worker = stack.enter_context(closing(Worker(llama)))
+        shown = f"[{address}]" if ":" in address else address
+        note(f"Serving {target} at http://{shown}:{port}/v1")
+        app.run(answering, worker, Access(keys, origins, public), listener, stack.close)
+
+
+def _keys(given: str | Sequence[str] | None) -> list[str]:
+    keys = [given] if isinstance(given, str) else list(given or ())
+    if not keys and _KEYS in os.environ:
+        keys = os.environ[_KEYS].strip().split("\n")
+    keys = [key.strip() for key in keys]
+    if not all(keys):
+        raise DistillError(f"an API key is empty. Give one, or leave --api-key and ${_KEYS} out.")
+    return keys
 
 
 def _read_template(path: Path) -> str:

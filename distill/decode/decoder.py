@@ -26,19 +26,23 @@ def decode(
     sampler: Sampler,
     proposer: Proposer,
     counts: Speculation,
+    logits: np.ndarray | None = None,
 ) -> Iterator[Token]:
     """Each token is chosen only when it is asked for, so the caller can stop anywhere.
 
     It drafts toward `wanted` tokens, and goes on plainly from there until the context is full.
-    Whatever part of the prompt `target` already holds is not read again.
+    Whatever part of the prompt `target` already holds is not read again. If it holds all of
+    it, `logits` may be those that followed.
     """
     began = perf_counter()
     context = list(prompt)
     end = min(len(prompt) + wanted, target.size + 1)
-    held = shared_prefix([target.tokens[0], prompt[:-1]])
-    reused = target.resume_point(held)
-    target.rewind(held)
-    logits = target.feed(prompt[held:])
+    reused = len(prompt)
+    if logits is None:
+        held = shared_prefix([target.tokens[0], prompt[:-1]])
+        reused = target.resume_point(held)
+        target.rewind(held)
+        logits = target.feed(prompt[held:])
     node = Node(prompt[-1])
     nodes: list[Node] = []
     row = 0

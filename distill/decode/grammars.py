@@ -1,4 +1,4 @@
-"""Writes JSON schemas and GBNF in llguidance's dialect of Lark."""
+"""Writes JSON schemas in llguidance's dialect of Lark."""
 
 import json
 import re
@@ -7,10 +7,11 @@ from copy import deepcopy
 from dataclasses import dataclass
 
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from distill.templates.messages import Schema
 from distill.util.errors import BadValue
+
+MOST_RULES = 1024
 
 # One space is allowed between any two parts, so a model can't go on writing spaces.
 _STYLE = {"whitespace_pattern": " "}
@@ -21,8 +22,6 @@ _NESTED = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "on
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
 _REAL_DAY = f"^({_YEAR}-(0[13-9]|1|02-[01]|02-2[0-8])|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
-_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
-_ANY_CHARACTER = re.compile(r"(?<=[\s(])/\./(?=[\s)*+?{])")
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ def json_grammar(schema: Schema) -> Grammar:
 
 def json_rule(schema: Schema, *, lenient: bool = False, name: str = "the JSON schema") -> str:
     """Unless it is `lenient`, a keyword that can't be enforced is refused."""
+    require_few_rules(len({str(part["$ref"]) for part in _parts(schema) if "$ref" in part}), name)
     rule = "%json " + json.dumps(_tightened(schema) | {"x-guidance": _STYLE | {"lenient": lenient}})
     if fault := LLMatcher.validate_grammar(f"start: {rule}"):
         cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", first_line(fault))
@@ -44,27 +44,14 @@ def json_rule(schema: Schema, *, lenient: bool = False, name: str = "the JSON sc
     return rule
 
 
-def gbnf_grammar(gbnf: str) -> Grammar | None:
-    """Gives None for one that only llama.cpp may be able to read."""
-    try:
-        lark = _ANY_CHARACTER.sub("/(?s:.)/", gbnf_to_lark(_ESCAPE.sub(_unescaped, gbnf)))
-    except Exception:  # The converter raises whatever it trips on.
-        return None
-    # llguidance takes the longest match of each terminal, and never goes back. So a grammar without
-    # recursion becomes one terminal, which keeps its meaning exactly and is faster too.
-    regular = re.sub(r"(?m)^start:", "start: ALL_OF_IT\nALL_OF_IT:", lark)
-    return next((Grammar(g) for g in (regular, lark) if not LLMatcher.validate_grammar(g)), None)
+def require_few_rules(count: int, name: str) -> None:
+    """llguidance recurses through a chain of rules, and would overflow the stack."""
+    if count > MOST_RULES:
+        raise BadValue(f"{name} has {count} rules, and {MOST_RULES} is the limit. Simplify it.")
 
 
 def first_line(fault: str) -> str:
     return fault.strip().partition("\n")[0]
-
-
-def _unescaped(escape: re.Match[str]) -> str:
-    """The converter drops the leading zeros of a code point."""
-    if not (digits := escape[1] or escape[2]):
-        return escape[0]
-    return chr(code) if (code := int(digits, 16)) > 0x7F else f"\\x{code:02x}"
 
 
 def _tightened(schema: Schema) -> Schema:

@@ -3,7 +3,7 @@
 import time
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -25,6 +25,15 @@ _SAMPLING = (
 )
 
 
+@dataclass(frozen=True)
+class Served:
+    """Holds what a request to the server adds to a completion."""
+
+    scope: Hashable  # whose caches it may use
+    shown: frozenset[int]  # These special tokens are spelt out in the text.
+    is_chat: bool
+
+
 @dataclass
 class Call:
     """Holds what a completion knows and `generate` has no arguments for."""
@@ -33,14 +42,21 @@ class Call:
     seeded: bool = False
     logprobs: Logprobs | None = None
     echo: bool = False
-    shown: frozenset[int] = frozenset()  # These special tokens are spelt out in the text.
+    served: Served | None = None
+
+    @property
+    def shown(self) -> frozenset[int]:
+        return self.served.shown if self.served else frozenset()
 
 
 def complete(
     llama: SharedLlama, given: dict[str, Any], call: Call, ends: frozenset[int]
 ) -> Iterator[dict[str, Any]]:
     """`given` has the arguments of `create_completion`, and `ends` are the end tokens."""
-    prompt = prompt_tokens(llama, given["prompt"], given["suffix"])
+    suffix = given["suffix"]
+    if not suffix and not (llama._vocabulary and llama._vocabulary.infill_tokens):
+        suffix = None  # Some wrappers always pass an empty one.
+    prompt = prompt_tokens(llama, given["prompt"], suffix)
     if (room := llama.n_ctx() - len(prompt)) <= 0:
         raise BadValue(f"Requested tokens ({len(prompt)}) exceed context window of {llama.n_ctx()}")
     most = min(call.max_tokens or room, room)
@@ -52,8 +68,11 @@ def complete(
     }
 
     def reply(text: str, tokens: int, reason: str | None = None) -> dict[str, Any]:
-        scored = call.logprobs and not (reason and given["stream"])
-        logprobs = call.logprobs.take(tokens) if call.logprobs and scored else None
+        logprobs = None
+        if scores := call.logprobs:
+            if reason and (call.echo or call.served):  # The end token has its entry too.
+                tokens = len(scores.waiting)
+            logprobs = scores.take(tokens) if tokens or not given["stream"] else None
         choice = {"text": text, "index": 0, "logprobs": logprobs, "finish_reason": reason}
         return head | {"choices": [choice]}
 
@@ -94,7 +113,7 @@ def complete(
     count = len(answer.tokens)
     total = len(prompt) + count
     usage = {"prompt_tokens": len(prompt), "completion_tokens": count, "total_tokens": total}
-    yield reply(echoed + answer.text, total if call.echo else count, reason) | {"usage": usage}
+    yield reply(echoed + answer.text, count, reason) | {"usage": usage}
 
 
 def _tokens(llama: SharedLlama, prompt: list[int], given: dict[str, Any]) -> Iterator[int]:
@@ -120,7 +139,7 @@ def _tokens(llama: SharedLlama, prompt: list[int], given: dict[str, Any]) -> Ite
 
 
 def prompt_tokens(llama: SharedLlama, prompt: str | list[int], suffix: str | None) -> list[int]:
-    """Follows the stock class, which marks the parts of an infill with token 0."""
+    """Follows the stock class, which however marks the parts of an infill with token 0."""
     model = llama._model
     is_text = isinstance(prompt, str)
     tokens = (
@@ -129,12 +148,12 @@ def prompt_tokens(llama: SharedLlama, prompt: str | list[int], suffix: str | Non
         else prompt
     )
     if suffix is not None:
-        spaced = llama.metadata.get("tokenizer.ggml.add_space_prefix", "true") == "true"
-        after = (
-            llama.tokenize(("☺" * spaced + suffix).encode(), False)[2 * spaced :] if suffix else []
-        )
-        first, second = (after, tokens) if llama.spm_infill else (tokens, after)
-        tokens = [0, *first, 0, *second, 0]
+        after = _without_leading_space(llama, suffix)
+        if not (marks := llama._vocabulary and llama._vocabulary.infill_tokens):
+            raise BadValue("this model has no infill tokens for a suffix. Leave the suffix out.")
+        parts = [marks[0], *tokens], [marks[1], *after]
+        first, second = reversed(parts) if llama.spm_infill else parts
+        tokens = [*first, *second, marks[2]]
     if is_text or suffix is not None:
         bos = model.token_cls() if model.token_cls() != -1 else llama.token_bos()
         eos = model.token_sep() if model.token_sep() != -1 else llama.token_eos()
@@ -146,3 +165,10 @@ def prompt_tokens(llama: SharedLlama, prompt: str | list[int], suffix: str | Non
         warning = f'Detected duplicate leading "{bos_text}" in prompt. Remove one.'
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return list(tokens)
+
+
+def _without_leading_space(llama: SharedLlama, text: str) -> list[int]:
+    """SentencePiece puts a space before a text, so the text goes after an anchor."""
+    if llama.metadata.get("tokenizer.ggml.model") != "llama":
+        return llama.tokenize(text.encode(), False)
+    return llama.tokenize(f"☺{text}".encode(), False)[len(llama.tokenize("☺".encode(), False)) :]

@@ -1,8 +1,9 @@
 """This is `llama_cpp.Llama` with our decoder in place of its own."""
 
 import inspect
+import json
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ import numpy as np
 
 from distill.decode.constraint import Constraint
 from distill.decode.decoder import Token, decode
-from distill.decode.grammars import Grammar, gbnf_grammar, json_grammar
+from distill.decode.drafters.lookup import History
+from distill.decode.gbnf import gbnf_grammar
+from distill.decode.grammars import Grammar, json_grammar
 from distill.decode.proposers import Proposer, require_length
 from distill.decode.speculation import Speculation
-from distill.dropin.completion import Call, complete
+from distill.dropin.completion import Call, Served, complete
 from distill.dropin.gguf_draft import GGUFDraft, StockDraft
 from distill.dropin.loading import DraftModel, drafting_for, open_target, resolved, tuned
 from distill.dropin.logprobs import Logprobs
@@ -76,7 +79,8 @@ class Llama(SharedLlama):
         self._seeded = options.get("seed") not in NO_SEEDS
         self._call: Call | None = None
         self._watch: Watch = lambda prompt, tokens: tokens
-        self._shown: frozenset[int] = frozenset()
+        self._served: Served | None = None
+        self._history_of: Callable[[Hashable], History] | None = None
         self._prefixes: Prefixes | None = None
         self._tool_grammar: Grammar | None = None
         self._drafted = draft_model is not None
@@ -131,17 +135,22 @@ class Llama(SharedLlama):
         seeded = call.seeded or self._seeded
         self._take_turn()
         self.speculation = Speculation()
-        sampler = self._sampler_for(target, settings, seeded)
+        sampler = self._sampler_for(target, settings, seeded, context if call.served else [])
         proposer = self._proposer(target, seeded, sampler.greedy)
         target.adopt(self._input_ids.tolist())
-        if self._prefixes:
-            self._prefixes.prepare(target, context)
+        # A picture was read as vectors, and is lost if its tokens are read again.
+        evaluated = not (self._requires_eval or call.echo) and context == target.tokens[0]
+        first = target.last_logits() if evaluated else None
+        reread = self._keep_apart(target, context, call.served.scope) if call.served else 0
         sent: Sequence[int] | None = []
         while sent is not None:
             context += sent
-            self._read(target, context, call)
+            self._read(target, context, call, is_read=first is not None)
             left = call.max_tokens or target.size
-            answer = decode(target, context, left, sampler, proposer, self.speculation)
+            answer = decode(target, context, left, sampler, proposer, self.speculation, first)
+            first = None
+            self.speculation.reused_tokens -= reread
+            self.speculation.prompt_tokens += reread
             for token in self._watch(context, answer):
                 if call.logprobs:
                     call.logprobs.add(token.id, token.logits)
@@ -156,6 +165,15 @@ class Llama(SharedLlama):
                 self.input_ids[self.n_tokens] = token.id
                 self.n_tokens += 1
             sent = sent or None
+
+    def _keep_apart(self, target: Context, prompt: list[int], scope: Hashable) -> int:
+        """Takes from both models what this prompt may not reuse. Says how much was read again."""
+        assert self._prefixes
+        reused = self._prefixes.prepare(target, prompt, scope)
+        if self._drafting:
+            self._drafting.forget(prompt[:reused])
+            self._drafting.controller.history = self._history_of and self._history_of(scope)
+        return len(target.tokens[0]) - reused
 
     @exclusive
     def set_seed(self, seed: int) -> None:
@@ -214,11 +232,17 @@ class Llama(SharedLlama):
             yield from super()._create_completion(**given)
             return
         call = Call(max(given["max_tokens"] or 0, 0), given["seed"] not in NO_SEEDS)
-        call.shown = self._shown
+        call.served = self._served
         if count is not None:
             call.echo = given["echo"] and not given["stream"]
             offset = 0 if call.echo else len(given["prompt"])
-            call.logprobs = Logprobs(count, self.detokenize, self.token_bos(), offset)
+            call.logprobs = Logprobs(
+                count,
+                lambda token: self.detokenize([token], special=token in call.shown),
+                lambda token: self.detokenize([token], special=True),
+                offset,
+                chat=bool(call.served and call.served.is_chat),
+            )
         self._call = call
         try:
             yield from complete(self, given, call, self._ends)
@@ -226,7 +250,7 @@ class Llama(SharedLlama):
             if self._call is call:  # It failed before `generate`.
                 self._call = None
 
-    def _read(self, target: Context, prompt: list[int], call: Call) -> None:
+    def _read(self, target: Context, prompt: list[int], call: Call, *, is_read: bool) -> None:
         """Makes `prompt` the context. The decoder reads it, unless its logits are wanted."""
         if not 0 < len(prompt) <= target.size:
             raise BadValue(f"the prompt has {len(prompt)} tokens. Give 1 to {target.size}.")
@@ -234,7 +258,7 @@ class Llama(SharedLlama):
         self.n_tokens = len(prompt)
         self._requires_eval = True
         echoed = call.logprobs if call.echo else None
-        if not (echoed or self._logits_all):
+        if is_read or not (echoed or self._logits_all):
             return
         kept = 0 if echoed else shared_prefix([target.tokens[0], prompt[:-1]])
         target.rewind(kept)
@@ -249,7 +273,10 @@ class Llama(SharedLlama):
                 if echoed:
                     echoed.add(prompt[kept], logits)
 
-    def _sampler_for(self, target: Context, settings: dict[str, Any], seeded: bool) -> ChainSampler:
+    def _sampler_for(
+        self, target: Context, settings: dict[str, Any], seeded: bool, said: list[int]
+    ) -> ChainSampler:
+        """The penalties count the end of what was `said` before."""
         processors = settings.pop("logits_processor")
 
         def process(logits: np.ndarray) -> np.ndarray:
@@ -258,12 +285,15 @@ class Llama(SharedLlama):
             return logits
 
         grammar = settings["grammar"]
-        if isinstance(grammar, LlamaGrammar):
+        if schema := getattr(grammar, "json_schema", None):
+            grammar = json_grammar(json.loads(schema))
+        elif isinstance(grammar, LlamaGrammar):
             grammar = gbnf_grammar(grammar._grammar)
         constraint = grammar and Constraint(grammar, target.model)
         if constraint:  # Otherwise llama.cpp's sampler follows any grammar.
             settings["grammar"] = None
         chain = self._chain(**settings)
+        chain.penalise(said[max(len(said) - self.last_n_tokens_size, 0) :])
         return ChainSampler(chain, settings, processors and process, seeded, constraint=constraint)
 
     def _load_draft(self, target: Context) -> None:

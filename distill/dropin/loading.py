@@ -2,8 +2,6 @@
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ from distill.llamacpp.placement import gpu_layers_for
 from distill.llamacpp.stock import LlamaDraftModel, StockLlama
 from distill.methods.compatibility import require_compatible
 from distill.methods.drafting import AUTO, LOOKUP, MTP, SELF, Drafting, draft_source, load_for
-from distill.util.errors import BadValue, DistillError
+from distill.util.errors import BadValue, DistillError, as_bad_value
 from distill.util.machine import cores
 
 DraftModel = str | os.PathLike[str] | StockLlama | LlamaDraftModel | None
@@ -45,7 +43,7 @@ def open_target(path: Path, options: dict[str, Any], *, drafted: bool) -> Model 
             if drafted:
                 raise BadValue(f"a draft can't be used with {mode}=True. Leave one of them out.")
             return None
-    with _as_bad_value():
+    with as_bad_value():
         model = Model(path, vocab_only=True)
         if drafted or model.is_head:
             model.require_causal()
@@ -58,7 +56,7 @@ def resolved(
     """Turns "auto" and "mtp" into the draft that they stand for."""
     if not isinstance(draft, str) or draft not in (AUTO, MTP):
         return draft
-    with _as_bad_value():
+    with as_bad_value():
         layers = offloaded if has_gpu() else 0
         placement = place("auto" if layers else "cpu", threads, layers, draft_gpu_layers)
         return chosen_draft(draft, target, target, placement, None)
@@ -83,17 +81,9 @@ def drafting_for(
             f'draft_model is {draft!r}. Give a path, a Llama, "{AUTO}", "{MTP}", "{LOOKUP}" or '
             f'"{SELF}".'
         )
-    with _as_bad_value():
+    with as_bad_value():
         name = draft if isinstance(draft, str) else Path(draft)  # a path is never a keyword
         require_compatible(llama.model_path, target.model.vocabulary, name)
         layers = gpu_layers_for("auto" if offloaded else "cpu", gpu_layers if name != LOOKUP else 0)
         model = load_for(target.model, draft_source(name, path), layers, llama.n_threads_batch)
         return Drafting(target, model, target.size, llama.n_threads_batch)
-
-
-@contextmanager
-def _as_bad_value() -> Iterator[None]:
-    try:
-        yield
-    except DistillError as error:
-        raise BadValue(error) from None

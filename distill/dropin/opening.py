@@ -2,15 +2,19 @@
 
 from pathlib import Path
 
-from distill.decode.drafters.lookup import History
+from distill.decode.drafters.lookup import histories
 from distill.decode.proposers import require_length
 from distill.dropin.llama import Llama
+from distill.dropin.prefixes import Prefixes
 from distill.eval.choosing import chosen_draft
 from distill.export.cached import as_gguf
+from distill.formats.gguf_file import gguf_bytes
 from distill.formats.rundir import run_draft, stored_run
 from distill.llamacpp import Placement, kernel
+from distill.llamacpp.library import last_error
 from distill.methods.drafting import draft_bytes, draft_source
 from distill.util.errors import DistillError
+from distill.util.machine import free_memory
 from distill.util.progress import note
 
 _MOST_HISTORY = 1 << 20
@@ -22,9 +26,9 @@ def open_llama(
     draft_max: int | None,
     placement: Placement,
     context: int,
-    seed: int | None = None,
     thinking: bool | None = None,
     history: int = 0,
+    cached_bytes: int = 0,
 ) -> Llama:
     """N-grams are also looked for in the last `history` tokens of earlier answers."""
     require_length(draft_max)
@@ -39,6 +43,7 @@ def open_llama(
     drafts = [draft_source(draft, path)] if draft is not None and placement.automatic else []
     offload = placement.offload(path, context, draft_bytes(path, drafts))
     layers = offload.layers
+    on_kernel = bool(kernel.in_use()) and not layers
     try:
         llama = Llama(
             path,
@@ -51,21 +56,21 @@ def open_llama(
             type_v=offload.ggml_cache_type,
             n_ctx=context,
             n_threads=placement.threads,
-            seed=seed,
             flash_attn=bool(layers or kernel.in_use() or offload.quantises_cache),
             offload_kqv=layers != 0,
             op_offload=placement.device != "cpu",
+            use_mmap=on_kernel or gguf_bytes(path) > free_memory(),
             verbose=False,
         )
     except ValueError as error:
         if isinstance(error, DistillError | UnicodeError):
             raise
         raise DistillError(
-            f"llama.cpp can't load {target}: {error}. Lower --context or --gpu-layers, or try "
-            "another --cache-type."
+            f"llama.cpp can't open {target}: {last_error()}. Lower --context or --gpu-layers, "
+            "or try another --cache-type."
         ) from None
-    if llama._drafting and history:
-        llama._drafting.controller.history = History(history)
+    llama._prefixes = Prefixes(cached_bytes)
+    llama._history_of = histories(history) if history else None
     return llama
 
 

@@ -1,8 +1,10 @@
 """Keeps the KV caches of several conversations, so that one does not cost another its prefix."""
 
+from collections.abc import Hashable
+
+from distill.decode.reuse import Origin, reusable
 from distill.llamacpp import Context
 from distill.llamacpp.saved import Saved, saved_bytes
-from distill.util.tokens import shared_prefix
 
 # Copying a cache pays only if reading would take much longer.
 _FEWEST = 32  # tokens
@@ -14,40 +16,55 @@ class Prefixes:
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
-        self._kept: list[Saved] = []
+        self._kept: dict[Saved, Origin] = {}
+        self._origin = Origin(object(), 0)  # of what the target holds
 
     @property
     def bytes(self) -> int:
         return sum(saved.bytes for saved in self._kept)
 
-    def prepare(self, target: Context, prompt: list[int]) -> None:
-        """Keeps what reading `prompt` would lose, and brings back what it can go on from."""
+    def prepare(self, target: Context, prompt: list[int], scope: Hashable) -> int:
+        """Leaves in `target` only what `prompt` may go on from, and gives its length."""
+
+        def usable(text: Context | Saved, tokens: list[int], origin: Origin) -> int:
+            marks = target.model.control_tokens
+            return text.resume_point(reusable(tokens, origin, prompt, scope, marks))
+
         held = target.tokens[0]
-        shared = target.resume_point(shared_prefix([held, prompt[:-1]]))
-        best = max(self._kept, key=lambda saved: saved.reusable(prompt), default=None)
-        if best and best.reusable(prompt) < shared + _FEWEST:
+        shared = usable(target, held, self._origin)
+        others = {
+            saved: usable(saved, saved.tokens, origin) for saved, origin in self._kept.items()
+        }
+        best = max(others, key=others.__getitem__, default=None)
+        if best and others[best] < shared + _FEWEST:
             best = None
-        if best:
-            self._kept.remove(best)
+        origin = self._kept.pop(best) if best else self._origin
         if _is_worth_keeping(held, shared):
             self._keep(target)
         if best:
             best.restore(target)
             # Another conversation may only have shared its opening.
-            if _is_worth_keeping(best.tokens, best.reusable(prompt)):
+            if _is_worth_keeping(best.tokens, others[best]):
                 self._make_room(best.bytes)
-                self._kept.append(best)
+                self._kept[best] = origin
+        allowed = reusable(target.tokens[0], origin, prompt, scope, target.model.control_tokens)
+        reused = target.resume_point(allowed)
+        target.rewind(allowed)
+        self._origin = Origin(scope, len(prompt))
+        return reused
 
     def _keep(self, target: Context) -> None:
         held = target.tokens[0]
         if (size := saved_bytes(target)) <= self._most_bytes:
-            self._kept = [old for old in self._kept if held[: len(old.tokens)] != old.tokens]
+            for old, origin in list(self._kept.items()):
+                if origin.scope == self._origin.scope and held[: len(old.tokens)] == old.tokens:
+                    del self._kept[old]
             self._make_room(size)
-            self._kept.append(Saved(target))
+            self._kept[Saved(target)] = self._origin
 
     def _make_room(self, size: int) -> None:
         while self.bytes + size > self._most_bytes:
-            del self._kept[0]
+            del self._kept[next(iter(self._kept))]
 
 
 def _is_worth_keeping(tokens: list[int], shared: int) -> bool:

@@ -5,8 +5,10 @@ import secrets
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +19,12 @@ from distill.util.files import atomic, check_format, read_json, write_json
 from distill.util.locking import LOCK
 from distill.util.progress import note
 
-FORMAT = 1
+FORMAT = 2
 INDEX = "recording.json"
+
+USUAL_LIMIT = 1 << 30
+
+Turns = list[dict[str, Any]]
 
 _PRIVATE_FOLDER = 0o700
 _PRIVATE_FILE = 0o600
@@ -30,15 +36,17 @@ class Index(Record):
     target: str
     fingerprint: str  # of the target
     vocabulary: str  # a digest of its tokens
+    limit: int | None = None  # bytes; from version 2
 
 
 @dataclass(frozen=True)
 class Exchange:
     """The `answer` has a row for the prompt's last token, and one for each that followed it."""
 
-    messages: list[dict[str, str]]
+    messages: Turns
     prompt: np.ndarray
     answer: Sample
+    tools: Turns = field(default_factory=list)
 
     def sample(self) -> Sample:
         given = np.zeros(len(self.prompt) - 1, ROW)
@@ -66,29 +74,39 @@ class Recording:
         folder.chmod(_PRIVATE_FOLDER)
 
     @classmethod
-    def of(cls, folder: Path, target: str, fingerprint: str, vocabulary: str) -> "Recording":
-        """Starts a recording in a folder that was claimed, or goes on with the one that it has."""
-        if not is_recording(folder):
-            names = {"target": target, "fingerprint": fingerprint, "vocabulary": vocabulary}
-            write_json(folder / INDEX, {"format": FORMAT, "id": secrets.token_hex(8)} | names)
-        recording = cls(folder)
-        if recording.index.fingerprint != fingerprint:
-            raise DistillError(
-                f"{folder} holds the answers of another model, {recording.index.target}. "
-                "Choose another --record."
-            )
-        return recording
+    def start(cls, folder: Path, target: str, fingerprint: str, vocabulary: str) -> "Recording":
+        """`folder` was claimed, and has no recording yet."""
+        names = {"target": target, "fingerprint": fingerprint, "vocabulary": vocabulary}
+        write_json(folder / INDEX, {"format": FORMAT, "id": secrets.token_hex(8)} | names)
+        return cls(folder)
+
+    @property
+    def limit(self) -> int:
+        return self.index.limit or USUAL_LIMIT
+
+    def update(self, fingerprint: str, limit: int) -> None:
+        changes = {"format": FORMAT, "fingerprint": fingerprint, "limit": limit}
+        self.index = self.index.model_copy(update=changes)
+        write_json(self.folder / INDEX, self.index.to_json())
+
+    def beyond(self, limit: int) -> list[int]:
+        """Gives the sizes of the oldest answers, which this limit leaves no room for."""
+        sizes = [path.stat().st_size for path in self.files()]
+        return sizes[: sum(total > limit for total in accumulate(reversed(sizes)))]
 
     def files(self) -> list[Path]:
         """Lists the exchanges, oldest first."""
         return sorted(self.folder.glob(f"{'[0-9]' * 12}.npz"))
 
     def write(self, number: int, exchange: Exchange) -> Path:
-        messages = np.frombuffer(json.dumps(exchange.messages).encode(), np.uint8)
+        said = {"messages": exchange.messages} | (
+            {"tools": exchange.tools} if exchange.tools else {}
+        )
+        arrays: Any = {n: np.frombuffer(json.dumps(v).encode(), np.uint8) for n, v in said.items()}
         with atomic(path := self.folder / f"{number:012}.npz") as scratch:
             scratch.touch(_PRIVATE_FILE)
             with scratch.open("wb") as file:
-                np.savez(file, messages=messages, prompt=exchange.prompt, answer=exchange.answer)
+                np.savez(file, prompt=exchange.prompt, answer=exchange.answer, **arrays)
         return path
 
     def newest_first(self) -> Iterator[Exchange]:
@@ -97,7 +115,8 @@ class Recording:
                 try:
                     with np.load(path) as arrays:
                         messages = json.loads(arrays["messages"].tobytes())
-                        exchange = Exchange(messages, arrays["prompt"], arrays["answer"])
+                        tools = json.loads(arrays["tools"].tobytes()) if "tools" in arrays else []
+                        exchange = Exchange(messages, arrays["prompt"], arrays["answer"], tools)
                 except (zipfile.BadZipFile, ValueError, KeyError, EOFError):
                     note(f"{path} is damaged, and is left out.")
                 else:

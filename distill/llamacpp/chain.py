@@ -1,6 +1,7 @@
 """Applies llama.cpp's samplers to a row of logits."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import llama_cpp
@@ -36,6 +37,12 @@ class Chain:
         if not (0 <= array.selected < array.size and left["logit"][array.selected] > -np.inf):
             raise BadValue(NO_TOKEN)
         return int(left["id"][array.selected]), left
+
+    def penalise(self, tokens: Sequence[int]) -> None:
+        """Counts these as already said. The penalties come first in the chain."""
+        penalties = llama_cpp.llama_sampler_chain_get(self._handle, 0)
+        for token in tokens:
+            llama_cpp.llama_sampler_accept(penalties, token)
 
     def accept(self, token: int) -> None:
         llama_cpp.llama_sampler_accept(self._handle, token)

@@ -14,6 +14,7 @@ from distill.llamacpp.library import last_error, prepare
 from distill.llamacpp.model import Model
 from distill.llamacpp.states import States, as_rows
 from distill.util.errors import DistillError
+from distill.util.interrupts import held_back
 from distill.util.tokens import shared_prefix
 
 BATCH = 512
@@ -101,6 +102,11 @@ class Context:
     def candidates(self) -> np.ndarray | None:
         """Lists in order the only tokens that have logits in the last row, unless all have."""
         return None
+
+    def last_logits(self) -> np.ndarray:
+        """Gives, as one row, what the owner of a borrowed context has just computed."""
+        pointer = llama_cpp.llama_get_logits_ith(self._handle, -1)
+        return self._allowed(as_rows(pointer, 1, self.model.vocab_size, owner=self))
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> np.ndarray:
         """Appends to the first sequence; returns the logits after each of the last `outputs`."""
@@ -225,7 +231,9 @@ class Context:
                 params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
             self._configure(params)
         prepare()
-        if not (handle := llama_cpp.llama_init_from_model(model.handle, params)):
+        with held_back():
+            handle = llama_cpp.llama_init_from_model(model.handle, params)
+        if not handle:
             raise DistillError(
                 f"llama.cpp can't make a context for {model.name}: {last_error()}. "
                 "Try a smaller --context, fewer --gpu-layers or another --cache-type."
@@ -270,11 +278,13 @@ class Context:
     def _decode(self, rows: list[Row]) -> np.ndarray:
         if self.unwanted and self.unwanted():
             raise Interrupted
+        self.model.watch.require_unchanged()
         self._restore_tiles()
         if rows and self.states.needs_logits:
             self.states.expect(all(row[3] for row in rows))
         try:
-            status = self._submit(rows) if rows else 0
+            with held_back():
+                status = self._submit(rows) if rows else 0
             if status == _ABORTED:
                 raise Interrupted
             if status:
@@ -285,7 +295,9 @@ class Context:
         if not (outputs := sum(row[3] for row in rows)):
             llama_cpp.llama_synchronize(self._handle)
             return np.empty((0, self.model.vocab_size), np.float32)
-        logits = self._logits(outputs)
+        return self._allowed(self._logits(outputs))
+
+    def _allowed(self, logits: np.ndarray) -> np.ndarray:
         if self.model.suppressed:
             logits[:, self.model.suppressed] = -np.inf
         return logits

@@ -25,6 +25,11 @@ def gpus() -> list[Gpu]:
     return [_described(handle) for handle in _gpu_handles()]
 
 
+def back_ends() -> list[str]:
+    handles = map(function("ggml_backend_reg_get"), range(function("ggml_backend_reg_count")()))
+    return [function("ggml_backend_reg_name")(handle).decode() for handle in handles]
+
+
 def has_gpu() -> bool:
     return bool(_gpu_handles())
 

@@ -1,19 +1,16 @@
-"""Handles the process-wide parts of llama.cpp: its start-up, its log and the quantiser."""
+"""Handles the process-wide parts of llama.cpp: its start-up and its log."""
 
 import ctypes
 import os
 import re
 from collections import deque
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llama_cpp
-from gguf import GGMLQuantizationType
 from llama_cpp import _logger
 from llama_cpp._ctypes_extensions import load_shared_library
 
-from distill.formats.quant import Quant
 from distill.util.errors import DistillError
 
 _ERROR_LEVEL = 4
@@ -51,6 +48,11 @@ def symbol(name: str, *signature: Any) -> Any:
     raise DistillError(f"this build of llama.cpp hides {name}. Install llama-cpp-python again.")
 
 
+def llama_cpp_version() -> str:
+    version = symbol("llama_version", ctypes.c_char_p)().decode()
+    return f"{version}, in llama-cpp-python {llama_cpp.__version__}"
+
+
 def prepare() -> None:
     """Call before anything whose failure `last_error` should explain."""
     _initialise()
@@ -65,27 +67,3 @@ def windowed_layers() -> frozenset[int]:
 
 def last_error() -> str:
     return _errors[0] if _errors else "it gave no reason"
-
-
-def quantise(
-    source: Path, out: Path, quant: Quant, *, head: Quant | None = None, f16_layers: int = 0
-) -> None:
-    """`head` is the type of the output head and the embedding, which the presets keep large.
-
-    The first `f16_layers` blocks are left unquantised.
-    """
-    prepare()
-    params = llama_cpp.llama_model_quantize_default_params()
-    share = "ALL" if quant.type == GGMLQuantizationType.F32 else "MOSTLY"
-    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{share}_{quant.name}")
-    params.allow_requantize = True
-    override = llama_cpp.llama_model_tensor_override
-    patterns = [rf"^blk\.{layer}\.".encode() for layer in range(f16_layers)]
-    overrides = [override(pattern, GGMLQuantizationType.F16) for pattern in patterns]
-    params.tt_overrides = (override * (f16_layers + 1))(*overrides)  # ends in a null
-    if head:
-        params.output_tensor_type = params.token_embedding_type = head.type
-    if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(out), ctypes.byref(params)):
-        raise DistillError(
-            f"llama.cpp can't quantise to {quant.name}: {last_error()}. Try --quant F16."
-        )

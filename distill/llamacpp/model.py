@@ -3,6 +3,8 @@
 import ctypes
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,13 @@ import llama_cpp
 
 from distill.families.shape import DRAFT_IDS
 from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp import amx, kernel
+from distill.llamacpp import amx, kernel, residence, tokenising
 from distill.llamacpp.devices import device_list, roomiest
 from distill.llamacpp.library import last_error, prepare, windowed_layers
 from distill.llamacpp.offload import Offload, experts_in_ram
 from distill.llamacpp.vocab import Vocabulary
 from distill.util.errors import DistillError
+from distill.util.interrupts import held_back
 
 END_TOKENS = "tokenizer.draftsmith.end_token_ids"
 ASSISTANT = "gemma4-assistant"
@@ -26,6 +29,21 @@ def is_mtp_head(file: GGUFFile) -> bool:
     """Says whether it holds a multi-token head without that head's model."""
     has_head = file.setting("nextn_predict_layers")
     return bool(has_head) and (not file.depth or not any("blk.0." in name for name in file.tensors))
+
+
+def cannot_load(name: object) -> str:
+    cause = last_error()
+    if "wrong number of tensors" in cause:
+        cause += ". Ollama's own files can hold a vision tower too, which llama.cpp does not read"
+    return f"llama.cpp can't load {name}: {cause}. Use another file."
+
+
+@contextmanager
+def stoppable(params: llama_cpp.llama_model_params) -> Iterator[None]:
+    """Lets Ctrl-C end the loading of a model with these parameters."""
+    with held_back() as interrupted:
+        params.progress_callback = llama_cpp.llama_progress_callback(lambda *_: not interrupted())
+        yield
 
 
 class Model:
@@ -81,15 +99,17 @@ class Model:
         self.store = kernel.store_for(self.file.parts) if on_kernel else None
         if self.store:
             kernel.leave_weights_alone(params)
+            residence.read_unpacked(params, self.file)
         else:
             amx.avoid_if_unsafe(params)
-        if not (handle := self._open(params)):
-            raise DistillError(
-                f"llama.cpp can't load {self.name}: {last_error()}. Use another file."
-            )
+            residence.read_whole(params, self.file)
+        with stoppable(params):
+            if not (handle := self._open(params)):
+                raise DistillError(cannot_load(self.name))
+            weakref.finalize(self, llama_cpp.llama_model_free, handle).atexit = False
         self.handle = handle
+        self.watch = residence.Watch(self.file.parts if residence.maps_file(params) else ())
         self.windowed = windowed_layers()
-        weakref.finalize(self, llama_cpp.llama_model_free, handle).atexit = False
         vocab = llama_cpp.llama_model_get_vocab(handle)
         assert vocab
         self._vocab = vocab
@@ -133,6 +153,17 @@ class Model:
     def has_tokenizer(self) -> bool:
         return self.file.get("tokenizer.ggml.model") not in ("none", "no_vocab")
 
+    @property
+    def pre_tokenizer(self) -> str:
+        return self.file.get("tokenizer.ggml.pre", "default")
+
+    @property
+    def infill_tokens(self) -> list[int] | None:
+        """Gives those that come before an infill's prefix, its suffix and its middle."""
+        parts = ("pre", "suf", "mid")
+        tokens = [getattr(llama_cpp, f"llama_vocab_fim_{part}")(self._vocab) for part in parts]
+        return tokens if min(tokens) >= 0 else None
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
         if not self.has_tokenizer:  # llama.cpp would abort
@@ -147,8 +178,16 @@ class Model:
 
     @cached_property
     def control_tokens(self) -> frozenset[int]:
-        is_control = llama_cpp.llama_vocab_is_control
-        return frozenset(i for i in range(self.vocab_size) if is_control(self._vocab, i))
+        return self._tokens_with(llama_cpp.LLAMA_TOKEN_ATTR_CONTROL)
+
+    @cached_property
+    def added_tokens(self) -> frozenset[int]:
+        """Gives those that are kept whole like control tokens, but show in the text."""
+        return self._tokens_with(llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
+
+    def _tokens_with(self, attribute: int) -> frozenset[int]:
+        of = llama_cpp.llama_vocab_get_attr
+        return frozenset(i for i in range(self.vocab_size) if of(self._vocab, i) & attribute)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -167,21 +206,27 @@ class Model:
                 "speculation needs one that writes token by token. Give a causal language model."
             )
 
-    def tokenize(self, text: str) -> list[int]:
-        """Special tokens in the text are recognised; none is added."""
+    def tokenize(self, text: str, *, added: bool = False, special: bool = True) -> list[int]:
+        """With `special`, special tokens are recognised. With `added`, any BOS or EOS is added."""
         if not self.has_tokenizer:
             raise DistillError(f"{self.name} has no tokenizer. Convert it again from its source.")
+        if self.pre_tokenizer == "whitespace" and self.vocabulary.kind == "gpt2":  # It would abort.
+            raise DistillError(f"{self.name} has the wrong pre-tokenizer. Convert it again.")
         if self._lacks_bytes:  # llama.cpp would abort at the first unknown character
             raise DistillError(
                 f"{self.name} has a SentencePiece vocabulary without byte tokens, which "
                 "llama.cpp can't tokenise. Use another model."
             )
         data = text.encode(errors="replace")
-        buffer = (llama_cpp.llama_token * (3 * len(data) + 8))()
-        count = llama_cpp.llama_tokenize(
-            self._vocab, data, len(data), buffer, len(buffer), False, True
-        )
-        return list(buffer[:count])
+
+        def tokenise() -> list[int]:
+            buffer = (llama_cpp.llama_token * (3 * len(data) + 8))()
+            count = llama_cpp.llama_tokenize(
+                self._vocab, data, len(data), buffer, len(buffer), added, special
+            )
+            return list(buffer[:count])
+
+        return tokenising.guarded(tokenise, text, self.pre_tokenizer)
 
     def piece(self, token: int, special: bool = True) -> bytes:
         if not 0 <= token < self.vocab_size:

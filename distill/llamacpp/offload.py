@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -105,9 +106,12 @@ class _Override(ctypes.Structure):
 
 
 @cache  # A model keeps pointing at it.
-def experts_in_ram(count: int) -> ctypes.c_void_p:
+def overrides(pattern: str, buffer_type: int) -> Any:
     """Gives a model's `tensor_buft_overrides`."""
-    layers = r"\d+" if count < 0 else "|".join(map(str, range(count)))
-    pattern = rf"blk\.({layers}){_EXPERTS}".encode()
-    override = _Override(pattern, ggml.function("ggml_backend_cpu_buffer_type")())
+    override = _Override(pattern.encode(), buffer_type)
     return ctypes.cast((_Override * 2)(override), ctypes.c_void_p)  # It ends in a null.
+
+
+def experts_in_ram(count: int) -> ctypes.c_void_p:
+    layers = r"\d+" if count < 0 else "|".join(map(str, range(count)))
+    return overrides(rf"blk\.({layers}){_EXPERTS}", ggml.function("ggml_backend_cpu_buffer_type")())

@@ -5,7 +5,6 @@ import numpy as np
 
 from distill.llamacpp.context import Context
 from distill.llamacpp.recurrent import RecurrentContext, as_bytes, latest_checkpoint
-from distill.util.tokens import shared_prefix
 
 
 def saved_bytes(context: Context) -> int:
@@ -30,9 +29,8 @@ class Saved:
             context.handle, as_bytes(self._cache), len(self._cache), 0
         )
 
-    def reusable(self, prompt: list[int]) -> int:
-        """Says how many tokens of a prompt it would save reading."""
-        shared = shared_prefix([self.tokens, prompt[:-1]])
+    def resume_point(self, shared: int) -> int:
+        """Gives the most tokens, up to `shared`, that it can go on from."""
         if shared == len(self.tokens) or not self._is_recurrent:
             return shared
         return latest_checkpoint(self._checkpoints, shared)

@@ -72,6 +72,7 @@ class _Mapped(Model):
 
     def _open(self, params: llama_cpp.llama_model_params) -> Any:
         params.use_extra_bufts = False
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
         return super()._open(params)
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Collection, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from gguf import GGUFValue
 from distill.families import capabilities_of
 from distill.formats.gguf_file import GGUFFile, Metadata, Tensor
 from distill.formats.gguf_writer import LazyTensor, write_gguf, write_header
-from distill.llamacpp import ggml
+from distill.llamacpp import ggml, kernel
 from distill.llamacpp.library import last_error
 from distill.llamacpp.model import Model, load_draft
+from distill.llamacpp.residence import Watch
 from distill.util.errors import DistillError
 from distill.util.files import atomic
 from distill.util.machine import require_disk
@@ -96,8 +97,10 @@ class _Shared(Model):
         self.file = whole.altered(metadata, tensors)
         self._tensors = {"output.weight": tensors["token_embd.weight"]} | tensors
         self._names = {id(tensor): name.encode() for name, tensor in whole.tensors.items()}
+        self._copy = cache(lambda name: whole.tensors[name.decode()].copy())
         self._unknown: list[str] = []
         self._load(vocab_only=False)
+        self.watch = Watch(whole.parts)
         if self._unknown:
             raise DistillError(
                 f"{self.name} can't draft for itself: llama.cpp asks for {self._unknown[0]}, "
@@ -105,6 +108,7 @@ class _Shared(Model):
             )
 
     def _open(self, params: llama_cpp.llama_model_params) -> Any:
+        params.tensor_buft_overrides = None  # type: ignore[assignment]
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch, "header.gguf")
             file = self.file
@@ -124,8 +128,9 @@ class _Shared(Model):
         size = ggml.function("ggml_nbytes")(tensor)
         name = raw.name.decode()
         if (own := self._tensors.get(name)) and own.data.nbytes == size:
-            raw.data = own.data.ctypes.data
             raw.name = self._names[id(own)]  # The kernel finds the target's packed copy by this.
+            mapped = not self.store or kernel.packs(raw.name.decode(), own)
+            raw.data = (own.data if mapped else self._copy(raw.name)).ctypes.data
         elif not own and name.endswith(_OPTIONAL):
             neutral = np.full(size // 4, not name.endswith("bias"), np.float32)
             ctypes.memmove(raw.data, neutral.ctypes.data, size)

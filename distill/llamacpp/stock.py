@@ -1,7 +1,8 @@
 """Exposes llama-cpp-python's classes, and the parts of `Llama` that a subclass must reach into."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from contextlib import ExitStack
+from functools import cache, partial, wraps
 from pathlib import Path
 from threading import RLock
 from typing import Any, Self
@@ -10,7 +11,6 @@ import llama_cpp
 from llama_cpp import Llama as StockLlama
 from llama_cpp import LlamaGrammar, LlamaState
 from llama_cpp.llama_chat_format import (
-    ChatFormatterResponse,
     Jinja2ChatFormatter,
     chat_formatter_to_chat_completion_handler,
     get_chat_completion_handler,
@@ -19,12 +19,13 @@ from llama_cpp.llama_chat_format import (
 from llama_cpp.llama_speculative import LlamaDraftModel
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
-from distill.formats.gguf_file import split_parts
-from distill.llamacpp import amx, kernel
+from distill.formats.gguf_file import GGUFFile
+from distill.llamacpp import amx, kernel, residence, tokenising
 from distill.llamacpp.chain import Chain
 from distill.llamacpp.context import Context, allow_trees
 from distill.llamacpp.devices import has_gpu
-from distill.llamacpp.model import Model
+from distill.llamacpp.library import prepare
+from distill.llamacpp.model import Model, cannot_load, stoppable
 from distill.llamacpp.offload import Offload, experts_in_ram
 from distill.llamacpp.recurrent import allow_chains, open_context
 from distill.llamacpp.sandbox import LateTemplate
@@ -35,6 +36,19 @@ __all__ = ["NO_SEEDS", "LlamaDraftModel", "LlamaGrammar", "SharedLlama", "StockL
 NO_SEEDS = (None, -1, llama_cpp.LLAMA_DEFAULT_SEED)
 
 _TEMPLATE = "tokenizer.chat_template"
+
+
+_from_json_schema = LlamaGrammar.from_json_schema
+
+
+def _with_its_schema(json_schema: str, verbose: bool = True) -> LlamaGrammar:
+    grammar = _from_json_schema(json_schema, verbose)
+    grammar.json_schema = json_schema  # type: ignore[attr-defined]
+    return grammar
+
+
+# Its GBNF leaves out bounds and more, so our class follows the schema. The stock class ignores it.
+LlamaGrammar.from_json_schema = staticmethod(_with_its_schema)  # type: ignore[method-assign]
 
 
 def exclusive(method: Callable[..., Any]) -> Any:
@@ -68,16 +82,26 @@ class SharedLlama(StockLlama):
 
     def __init__(self, model_path: str, **options: Any) -> None:
         self._templates: dict[str, str] = {}
-        super().__init__(model_path, **options)
+        prepare()
+        with ExitStack() as self._loading:
+            try:
+                super().__init__(model_path, **options)
+            except ValueError as error:
+                if hasattr(self, "context_params") and not hasattr(self, "_model"):
+                    raise BadValue(f"{error}. {cannot_load('it')}") from None
+                raise
         self.metadata.update(self._templates)
         self._load_templates(options.get("chat_format") or options.get("chat_handler"))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "context_params":  # the constructor has no arguments for these
             self._use_kernel(value)
+            self._loading.enter_context(stoppable(self.model_params))
             if self._drafted and (model := self._vocabulary):
                 (allow_chains if model.is_recurrent else allow_trees)(value)
                 self.model_params.load_mtp = model.mtp
+        elif name == "tokenizer_" and type(value) is LlamaTokenizer:
+            value = _Tokenizer(self)
         elif name == "metadata" and not hasattr(self, name):
             # The stock sandbox has no limits, and works out `'a' * 10**10` as it loads a template.
             keys = [key for key in value if key.startswith(_TEMPLATE)]
@@ -105,9 +129,13 @@ class SharedLlama(StockLlama):
         offloaded = loading.n_gpu_layers and has_gpu()
         if offloaded and self._n_cpu_moe:
             loading.tensor_buft_overrides = experts_in_ram(self._n_cpu_moe)
-        parts = split_parts(Path(self.model_path))
-        if not (loading.vocab_only or offloaded) and (store := kernel.store_for(parts)):
+        file = self._vocabulary.file if self._vocabulary else GGUFFile(Path(self.model_path))
+        mapped = residence.maps_file(loading)
+        self._file_watch = residence.Watch(file.parts if mapped else ())
+        on_cpu = not (loading.vocab_only or offloaded)
+        if on_cpu and (store := kernel.store_for(file.parts, mapped=mapped)):
             kernel.leave_weights_alone(loading)
+            residence.read_unpacked(loading, file)
             self._workspace = kernel.Workspace(store, max(self.n_threads, self.n_threads_batch))
             self._workspace.attach(params)
         else:
@@ -119,19 +147,10 @@ class SharedLlama(StockLlama):
         self._lent = open_context(model, self.n_ctx(), self.n_threads, borrowed=self.ctx)
         self._lent.params = self.context_params
         self._lent.workspace = self._workspace
-        if type(self.tokenizer_) is LlamaTokenizer:
+        model.watch = self._file_watch
+        if type(self.tokenizer_) is _Tokenizer:
             self.tokenizer_ = _PieceTokenizer(self, model)
         return self._lent
-
-    def _format_chats(self, render: Callable[..., str], bos: str, eos: str) -> None:
-        """Replaces the stock class's own reading of the chat template."""
-
-        def formatter(*, messages: list[Any], **given: Any) -> ChatFormatterResponse:
-            text = render(messages, **given)
-            has_bos = bool(bos) and text.startswith(bos)
-            return ChatFormatterResponse(text, [eos] if eos else None, added_special=has_bos)
-
-        self.chat_handler = chat_formatter_to_chat_completion_handler(formatter)
 
     @property
     def _has_plain_handler(self) -> bool:
@@ -170,6 +189,7 @@ class SharedLlama(StockLlama):
     @exclusive
     def eval(self, tokens: Sequence[int]) -> None:
         self._take_turn()
+        self._file_watch.require_unchanged()
         if self._lent:
             self._lent.adopt(self._input_ids.tolist())
             self._lent.states.expect(all_logits=False)
@@ -213,7 +233,17 @@ class SharedLlama(StockLlama):
             self._lent.workspace = None
 
 
-class _PieceTokenizer(LlamaTokenizer):
+class _Tokenizer(LlamaTokenizer):
+    def __init__(self, llama: StockLlama) -> None:
+        super().__init__(llama)
+        self._pre_tokenizer = llama._model.metadata().get("tokenizer.ggml.pre", "default")
+
+    def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
+        tokenise = partial(super().tokenize, text, add_bos, special)
+        return tokenising.guarded(tokenise, text.decode(errors="replace"), self._pre_tokenizer)
+
+
+class _PieceTokenizer(_Tokenizer):
     """The stock class spells out the whole answer after every token; this makes that cheap."""
 
     def __init__(self, llama: StockLlama, model: Model) -> None:

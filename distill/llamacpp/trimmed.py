@@ -16,6 +16,7 @@ from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import LazyTensor, blank_vocabulary, write_gguf
 from distill.llamacpp.context import BATCH, Context, Row
 from distill.llamacpp.model import Model
+from distill.llamacpp.residence import in_memory
 from distill.llamacpp.states import as_rows
 from distill.llamacpp.vectors import VectorBatch
 from distill.util.errors import DistillError
@@ -46,10 +47,11 @@ class TrimmedContext(Context):
         super().__init__(Model(copy, name=full.name), size, threads)
         self.vocab_size = full.vocab_size
         self._is_common = set(ids.tolist())
-        table = full.file.tensors[_TABLES[0]]
+        tables = {n: in_memory(t) for n, t in full.file.tensors.items() if n in _TABLES}
+        table = tables[_TABLES[0]]
         self._table = table
         self._embedded = lru_cache(_KEPT_ROWS)(lambda token: table.rows([token]).floats()[0])
-        self._head = full.file.tensors.get(_TABLES[1], table)
+        self._head = tables.get(_TABLES[1], table)
         self._rare: dict[int, int] = {}  # where each other token of the context first stands
         self._rare_rows = np.empty((_MOST_RARE, self._head.dims[1]), np.float32)
         self._vectors = VectorBatch(self._handle)

@@ -166,6 +166,12 @@ class Drafting:
         self._untimed = partial(Controller, lookup, model, assumed, branches=False)
         self._timed = Steady(self.controller) if self._on_gpu else self.controller
 
+    def forget(self, kept: list[int]) -> None:
+        """Leaves the draft no more of an earlier context than these tokens."""
+        self.drafter.align(kept, 0)
+        if isinstance(self.drafter, NeuralDrafter):
+            self.drafter.backlog(kept)  # One that translates forgets only when it is next asked.
+
     def proposer(
         self, draft_max: int | None, *, branches: bool = True, timed: bool = True
     ) -> Proposer:

@@ -7,13 +7,12 @@ from functools import partial
 from typing import Any
 
 from distill.decode.grammars import json_grammar
-from distill.dropin.completion import prompt_tokens
+from distill.dropin.completion import Served, prompt_tokens
 from distill.dropin.llama import Llama
 from distill.llamacpp.stock import LlamaGrammar
 from distill.server.chat.turn import Delta, Deltas, Turn, Turns
 from distill.server.recorder import Recorder
 from distill.server.requests import Chat, Completion, Request
-from distill.templates.messages import Message
 from distill.templates.template import Template
 from distill.util.errors import BadValue
 
@@ -71,7 +70,7 @@ class Answering:
         prompts = request.prompts(self.model.vocab_size)
         schema = request.answer_schema()
         grammar = None if schema is None else json_grammar(schema)
-        self._set_up(request, [], [])
+        self._set_up(request, usage, [])
         for prompt in prompts:
             self._require_room(prompt_tokens(self.llama, prompt, None))
         for index in range(len(prompts) * request.n):
@@ -89,19 +88,18 @@ class Answering:
     def _without_answer(self, part: Part, echoed: str | list[int]) -> Part:
         """To read a prompt, a token was asked for after it. This takes that token out again."""
         (choice,) = part["choices"]
-        written = part.get("usage", {}).get("completion_tokens", 1)
         lists = (choice["logprobs"] or {}).items()
         if not isinstance(echoed, str):
             echoed = self.llama.detokenize(echoed).decode(errors="ignore")
         return {
             "text": echoed,
-            "logprobs": {name: items[: len(items) - written] for name, items in lists} or None,
+            "logprobs": {name: items[:-1] for name, items in lists} or None,
             "finish_reason": choice["finish_reason"] and "length",
         }
 
     def _chat_choices(self, request: Chat, turn: Turn, usage: "Usage") -> Iterator[Part]:
         self._require_room(turn.prompt)
-        self._set_up(request, request.messages, turn.layout.markers if turn.is_parsed else [])
+        self._set_up(request, usage, turn.layout.markers if turn.is_parsed else [])
         own = {"logprobs": request.top_logprobs if request.logprobs else None, "stream": True}
         for index in range(request.n):
             deltas = Deltas(turn)
@@ -116,25 +114,26 @@ class Answering:
                 if not request.most_tokens:
                     reason = reason and "length"
                 elif (delta := deltas.add(piece["text"], ended=bool(reason))) or piece["logprobs"]:
-                    yield _choice(index, _with_legacy_call(delta, request), piece["logprobs"])
+                    yield _choice(index, delta, piece["logprobs"])
                 if reason:
                     usage.add(self.llama, request, is_new_prompt=not index)
                     yield _choice(index, {}) | {"finish_reason": deltas.finish_reason(reason)}
 
-    def _set_up(self, request: Request, messages: list[Message], markers: list[str]) -> None:
+    def _set_up(self, request: Request, usage: "Usage", markers: list[str]) -> None:
         llama = self.llama
         asked = request.draft_max
         llama.draft_max = self._draft_max if asked is None else None if asked == "auto" else asked
         seen = " ".join([*markers, *request.stops])
-        llama._shown = frozenset(
+        shown = frozenset(
             token
             for text, token in self._control.items()
             if text in seen or not request.skip_special_tokens
         )
+        scope = (usage.client, request.cache_salt) if request.cache_prompt else object()
+        llama._served = Served(scope, shown, isinstance(request, Chat))
         if self._recorder:
-            turns = [message.for_template() for message in messages]
-            said = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
-            llama._watch = partial(self._recorder.watch, said)
+            said = request.said() if isinstance(request, Chat) else ([], [])
+            llama._watch = partial(self._recorder.watch, *said)
 
     def _create(
         self, request: Request, prompt: str | list[int], number: int, grammar: object, **own: Any
@@ -170,9 +169,10 @@ class Answering:
 
 
 class Usage:
-    """Counts a request's tokens, over all of its choices."""
+    """Counts a request's tokens, over all of its choices. `client` is the number of its key."""
 
-    def __init__(self) -> None:
+    def __init__(self, client: int = 0) -> None:
+        self.client = client
         self.prompt = self.cached = self.written = 0
         self.timings: dict[str, float] = {}  # of the last choice
 
@@ -205,25 +205,7 @@ def _streamed(
 
 
 def _choice(index: int, delta: Delta, logprobs: Part | None = None) -> Part:
-    scored = None
-    if logprobs:
-        rows = zip(*map(logprobs.get, ("tokens", "token_logprobs", "top_logprobs")), strict=True)
-        content = [
-            _scored(token, logprob) | {"top_logprobs": [_scored(*pair) for pair in top.items()]}
-            for token, logprob, top in rows
-        ]
-        scored = {"content": content, "refusal": None}
-    return {"index": index, "delta": delta, "logprobs": scored, "finish_reason": None}
-
-
-def _scored(token: str, logprob: float) -> Part:
-    return {"token": token, "bytes": None, "logprob": logprob}
-
-
-def _with_legacy_call(delta: Delta, request: Chat) -> Delta:
-    """A call that was forced also comes under its older name, which clients may still read."""
-    first = [call["function"] for call in delta.get("tool_calls", ()) if not call["index"]]
-    return delta | {"function_call": first[0]} if first and request.must_call else delta
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
 
 
 def _joined(chunks: Iterable[Part], request: Chat) -> list[Part]:
@@ -249,7 +231,6 @@ def _joined(chunks: Iterable[Part], request: Chat) -> list[Part]:
             else:
                 function = message["tool_calls"][call["index"]]["function"]
                 function["arguments"] += call["function"]["arguments"]
-        if chunk["finish_reason"] and (calls := message.get("tool_calls")):
+        if chunk["finish_reason"] and "tool_calls" in message:
             message["content"] = message["content"] or None
-            message |= {"function_call": calls[0]["function"]} if request.must_call else {}
     return choices

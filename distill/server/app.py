@@ -1,9 +1,10 @@
 """Defines the routes."""
 
+import asyncio
 import json
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import FrameType
@@ -18,12 +19,12 @@ from starlette.middleware.cors import CORSMiddleware
 
 from distill.llamacpp import Interrupted
 from distill.server.answering import Answering, ContextFull, Part, Usage
-from distill.server.guard import Guard, error_body, refusal
+from distill.server.guard import Access, Guard, error_body, refusal
 from distill.server.log import Log
 from distill.server.requests import Chat, Completion, Detokenize, Tokenize, describe, require_known
 from distill.server.responses import Responses, respond
 from distill.server.worker import Worker
-from distill.util.errors import BadValue, DistillError
+from distill.util.errors import BadValue, DistillError, FileChanged
 
 _LEAST_BODY = 1 << 20  # bytes
 _BODY_PER_TOKEN = 64  # bytes
@@ -36,19 +37,27 @@ Answer = Callable[[Any, Usage], Iterator[Part]]
 def run(
     answering: Answering,
     worker: Worker,
-    api_key: str | None,
-    origins: Sequence[str],
+    access: Access,
     listener: socket.socket,
+    finish: Callable[[], None],
 ) -> None:
+    """Calls `finish` after the last request, since SIGTERM then ends the process on the spot."""
+
     class Server(uvicorn.Server):
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             worker.interrupt()  # uvicorn would wait for every answer
             super().handle_exit(sig, frame)
 
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().shutdown(sockets)
+            await asyncio.to_thread(finish)
+
     app = _make_app(answering, worker)
     most_bytes = max(_LEAST_BODY, _BODY_PER_TOKEN * answering.llama.n_ctx())
-    app.add_middleware(Guard, api_key=api_key, most_bytes=most_bytes)
-    if origins:  # A browser sends no key with its preflight, so this comes before the guard.
+    app.add_middleware(Guard, access=access, most_bytes=most_bytes)
+    if (
+        origins := access.origins
+    ):  # A browser sends no key with its preflight, so this comes before the guard.
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
         )
@@ -69,6 +78,7 @@ def _make_app(answering: Answering, worker: Worker) -> fastapi.FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
+        model.watch.require_unchanged()
         return {"status": "ok", "requests": worker.waiting}
 
     @app.get("/v1/models")
@@ -112,6 +122,10 @@ def _make_app(answering: Answering, worker: Worker) -> fastapi.FastAPI:
     async def bad(_: fastapi.Request, error: BadValue) -> Response:
         return refusal(400, str(error))
 
+    @app.exception_handler(FileChanged)
+    async def stale(_: fastapi.Request, error: FileChanged) -> Response:
+        return refusal(503, str(error))
+
     return app
 
 
@@ -124,7 +138,7 @@ async def _reply(
 
     if worker.waiting >= _MOST_WAITING:
         return refusal(429, f"{_MOST_WAITING} requests are waiting. Try again later.")
-    usage = http.state.usage = Usage()
+    usage = http.state.usage = Usage(http.state.client)
     parts = worker.answer(partial(answer, request, usage), hang_up)
     try:
         first = await anext(parts)  # before the status is sent
@@ -153,6 +167,8 @@ def _explained(error: Exception, http: fastapi.Request) -> Part:
     """Only a fault in the request is the client's."""
     if isinstance(error, Interrupted):  # or the client left
         return error_body(503, "the server is stopping. Try again later.")
+    if isinstance(error, FileChanged):
+        return error_body(503, str(error))
     if isinstance(error, BadValue):
         fields = error.fields if isinstance(error, ContextFull) else {}
         return {"error": error_body(400, str(error))["error"] | fields}

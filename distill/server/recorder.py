@@ -9,8 +9,7 @@ import numpy as np
 
 from distill.decode.decoder import Token
 from distill.formats.cache import ROW, TOP_K, Role
-from distill.formats.recording import Exchange, Recording
-from distill.templates.template import Messages
+from distill.formats.recording import Exchange, Recording, Turns
 from distill.util.progress import note
 
 _GROUP = 32  # tokens
@@ -19,9 +18,9 @@ _GROUP = 32  # tokens
 class Recorder:
     """The oldest answers make room for new ones. Files are written beside the decoder's thread."""
 
-    def __init__(self, recording: Recording, most_bytes: int) -> None:
+    def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._most_bytes = most_bytes
+        self._most_bytes = recording.limit
         self._kept = deque((path, path.stat().st_size) for path in recording.files())
         self._bytes = sum(size for _, size in self._kept)
         self._number = int(self._kept[-1][0].stem) if self._kept else 0
@@ -30,7 +29,7 @@ class Recorder:
         self._make_room()
 
     def watch(
-        self, messages: Messages, prompt: list[int], tokens: Iterator[Token]
+        self, messages: Turns, tools: Turns, prompt: list[int], tokens: Iterator[Token]
     ) -> Iterator[Token]:
         """Passes the tokens on, and keeps as many as were taken."""
         given = np.array(prompt, np.int32)
@@ -43,7 +42,8 @@ class Recorder:
                 yield token
         finally:
             if rows:
-                self._writer.submit(self._keep, Exchange(messages, given, np.array(rows, ROW)))
+                exchange = Exchange(messages, given, np.array(rows, ROW), tools)
+                self._writer.submit(self._keep, exchange)
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -53,7 +53,10 @@ class Recorder:
         try:
             self._number += 1
             path: Path = self._recording.write(self._number, exchange)
-            self._kept.append((path, size := path.stat().st_size))
+            if (size := path.stat().st_size) > self._most_bytes:  # It would push out all others.
+                path.unlink()
+                raise OSError("an answer is larger than --record-limit")
+            self._kept.append((path, size))
             self._bytes += size
             self._make_room()
             self._failing = False

@@ -1,10 +1,12 @@
 """Says what a request may hold. A field that is unknown here and in `unsupported` is ignored."""
 
 import json
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, StrictBool, model_validator
 
 from distill.data.reading.rows import DEEPEST_ROW, is_too_deep
 from distill.decode.grammars import Schema
@@ -17,6 +19,10 @@ from distill.util.errors import BadValue
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
+Word = Annotated[int | str, Field(union_mode="left_to_right")]
+Bias = Annotated[
+    StrictBool | Annotated[float, Field(ge=-100, le=100)], Field(union_mode="left_to_right")
+]
 ReasoningFormat = Literal["none", "auto", "deepseek", "deepseek-legacy"]
 
 _MOST_CHOICES = 128
@@ -84,7 +90,8 @@ class Request(Body):
     mirostat: Literal[0, 1, 2] = 0
     mirostat_tau: float = Field(5.0, gt=0, le=100)
     mirostat_eta: Share = 0.1
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    # llama-server also takes pairs, a text for its tokens, and false for a ban.
+    logit_bias: dict[Word, Bias] | list[tuple[Word, Bias]] = Field({})
     ignore_eos: bool = False
     seed: int | None = None
     stop: str | Annotated[list[str], Field(max_length=64)] = Field([])
@@ -96,6 +103,8 @@ class Request(Body):
     n: int = Field(1, ge=1, le=_MOST_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    cache_prompt: bool = True
+    cache_salt: str | None = None
     draft_max: Annotated[int, Field(ge=0, le=LONGEST_DRAFT)] | Literal["auto"] | None = None
 
     @model_validator(mode="after")
@@ -124,11 +133,23 @@ class Request(Body):
             default = model.file.get(f"general.sampling.{key}")
             if name not in self.model_fields_set and isinstance(default, int | float):
                 values[name] = type(values[name])(default)
-        biases = self.logit_bias or {}
-        require_known(list(biases), model.vocab_size, "logit_bias")
-        banned = dict.fromkeys(model.end_tokens if self.ignore_eos else (), -float("inf"))
+        biases = self._biases(model)
+        banned = dict.fromkeys(model.end_tokens if self.ignore_eos else (), -math.inf)
         values["mirostat_mode"] = values.pop("mirostat")
         return values | {"logit_bias": biases | banned}
+
+    def _biases(self, model: Model) -> dict[int, float]:
+        given = self.logit_bias
+        biases: dict[int, float] = defaultdict(float)
+        for word, bias in given.items() if isinstance(given, dict) else given:
+            if bias is True:
+                raise BadValue(
+                    "logit_bias has true for a token. Give a number, or false to ban it."
+                )
+            for token in [word] if isinstance(word, int) else model.tokenize(word, special=False):
+                biases[token] += -math.inf if bias is False else bias
+        require_known(list(biases), model.vocab_size, "logit_bias")
+        return biases
 
 
 class Completion(Request):
@@ -193,6 +214,10 @@ class Chat(Request):
         last = self.messages[-1]
         can = last.role == "assistant" and not (last.tool_calls or self.must_call)
         return can and self.continue_final_message is not False
+
+    def said(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """Gives the turns and the tools, as a template takes them."""
+        return [message.for_template() for message in self.messages], self.listed_tools()
 
     def listed_tools(self) -> list[dict[str, Any]]:
         tools = [] if self.tool_choice == "none" else self.tools

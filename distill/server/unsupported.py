@@ -21,7 +21,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "truncation": ("disabled",),
     "max_tool_calls": (),
     # llama-server
-    "samplers": (),
     "dry_multiplier": (0,),
     "xtc_probability": (0,),
     "top_n_sigma": (0, -1),
@@ -49,9 +48,20 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["structured_outputs", "regex", "ebnf"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
 }
+# The order of llama-server's samplers that we have, with their other names.
+_ORDER = ["penalties", "top_k", "typ_p", "top_p", "min_p", "temperature"]
+_ALIASES = {"typical_p": "typ_p", "typical": "typ_p", "nucleus": "top_p", "temp": "temperature"}
+_IDLE = ("dry", "top_n_sigma", "xtc")  # Their settings are refused unless they do nothing.
 
 
 def refuse_unsupported(given: dict[str, Any]) -> None:
+    if (samplers := given.get("samplers")) is not None and _order_of(samplers) != _ORDER:
+        raise BadValue(f"samplers can only be in the order {', '.join(_ORDER)}. Leave it out.")
     for name, value in given.items():
         if name in _NEUTRAL and value is not None and value not in _NEUTRAL[name]:
             raise BadValue(f"{name} would change the answer, and is not supported. Leave it out.")
+
+
+def _order_of(samplers: object) -> list[str]:
+    names = map(str, samplers) if isinstance(samplers, list) else str(samplers).split(";")
+    return [_ALIASES.get(name, name) for name in names if name not in _IDLE]

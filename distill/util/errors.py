@@ -1,5 +1,7 @@
 """Users are meant to see these exceptions, and no others."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,6 +16,10 @@ class BadValue(DistillError, ValueError):
 
 class Damaged(DistillError):
     """A file is not as it was written."""
+
+
+class FileChanged(DistillError):
+    """A model's file was written over while it was in use."""
 
 
 class Unsupported(DistillError):
@@ -35,6 +41,14 @@ class DoesNotFit(DistillError):
         ways = "".join(f"\n  - {way}" for way in plan["ways_out"])
         super().__init__(f"this run {', and '.join(plan['reasons'])}. The ways out:{ways}")
         self.plan = plan
+
+
+@contextmanager
+def as_bad_value() -> Iterator[None]:
+    try:
+        yield
+    except DistillError as error:
+        raise BadValue(error) from None
 
 
 _EXTRAS = {

@@ -1,11 +1,12 @@
 """Reads and shows sizes, counts and durations as people write them."""
 
+import math
 import re
 
 from distill.util.errors import DistillError
 
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
-_BYTES = {"": 1.0} | {
+_BYTES = {"b": 1.0} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
@@ -32,7 +33,9 @@ def parse_count(text: str | int) -> int:
 
 
 def parse_bytes(text: str | int) -> int:
-    return round(_parse(text, _BYTES, "size", "500MB or 2GiB"))
+    """A number is so many bytes. A text needs a unit, since "10" is rarely meant as 10 bytes."""
+    text = f"{text}B" if isinstance(text, int) else text
+    return max(round(_parse(text, _BYTES, "size with a unit", "500MB or 2GiB")), 1)
 
 
 def parse_duration(text: str | float) -> float:
@@ -47,6 +50,8 @@ def show_count(count: float) -> str:
 
 
 def show_bytes(count: float) -> str:
+    if 0 < count < 2**20:
+        return f"{math.ceil(count / 2**10)} KiB"
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 

@@ -2,10 +2,13 @@ import contextlib
 import io
 import json
 import re
+from importlib.metadata import version
 
 import llama_cpp
 import pytest
 
+from distill.llamacpp import kernel
+from tests import odd
 from tests.stock import StockLlama
 
 
@@ -39,8 +42,20 @@ def test_a_missing_gpu_is_reported_with_the_install_command(gguf_of, command, fl
 
 
 def test_an_answer_that_the_locale_cannot_spell_is_still_printed(gguf_of, command, monkeypatch):
-    monkeypatch.setattr("distill.commands.chat._answer", lambda *_: [("café ✅", False)])
+    monkeypatch.setattr("distill.commands.chat._answer", lambda *_: [("content", "café ✅", False)])
     monkeypatch.setattr("distill.commands.chat._speed", lambda _: "")
     with contextlib.redirect_stdout(io.TextIOWrapper(piped := io.BytesIO(), "cp1252")):
         code = command("chat", "--target", gguf_of(), "--draft", "lookup", "Hello")[0]
         assert code == 0 and piped.getvalue() == b"caf\xe9 ?\n"
+
+
+def test_a_file_that_llamacpp_refuses_gets_its_reason(gguf_of, tmp_path, command):
+    blob = odd.rewritten(gguf_of(), tmp_path / "blob", dims={"vision.weight": (32, 32)})
+    code, _, error = command("chat", "--target", blob, "Hello")
+    assert code == 2 and "wrong number of tensors" in error and "--context" not in error
+
+
+def test_the_version_names_what_is_installed(command):
+    code, out, _ = command("--version")
+    assert code == 0 and version("draftsmith") in out and llama_cpp.__version__ in out
+    assert "CPU" in out and (kernel.in_use() or "none") in out

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 import distill
 from benchmarks import schemas
 from distill.decode.constraint import Constraint
-from distill.decode.grammars import gbnf_grammar, json_grammar
+from distill.decode.gbnf import gbnf_grammar
+from distill.decode.grammars import MOST_RULES, json_grammar
 from distill.llamacpp import Model
 
 ASK = [{"role": "user", "content": "Hi"}]
@@ -90,6 +91,9 @@ def test_looking_ahead_leaves_no_trace(model, guesses):
         ('root ::= word "b"\nword ::= [ab]+', "[ab]+b"),
         ('root ::= "a" "ba" | "ab" "b"', "aba|abb"),
         ('root ::= "\\u00e9ab" | "\\u0061" .', "éab|a."),
+        ('root ::= word "b" | "\\n" root\nword ::= [ab]+', "\n*[ab]+b"),
+        ('root ::= "a" root | "ab" "b" | "é" [^a]?', "a*(abb|é[^a]?)"),
+        ('root ::= [a&&b]{1,3} | [é~~\\n-]{2,} "a"{0}', "[ab]{1,3}|[é\n]{2,}"),
     ],
 )
 @given(text=st.text("abé\n", max_size=4))
@@ -131,3 +135,23 @@ def test_a_keyword_that_cannot_be_enforced_is_named(llama, keyword, value):
     form = {"type": "json_object", "schema": {"properties": {"a": {keyword: value}}}}
     with pytest.raises(ValueError, match=keyword):
         llama.create_chat_completion(ASK, response_format=form)
+
+
+def test_a_grammar_made_from_a_schema_is_held_to_that_schema(llama):
+    schema = json.dumps({"type": "integer", "minimum": 41, "maximum": 42})
+    grammar = llama_cpp.LlamaGrammar.from_json_schema(schema)
+    assert llama("Say", grammar=grammar, temperature=1)["choices"][0]["text"] in ("41", "42")
+
+
+@pytest.mark.parametrize("count", [MOST_RULES - 2, 40_000])
+def test_a_long_chain_of_rules_is_followed_or_refused(model, count):
+    gbnf = "".join(f"r{n} ::= r{n + 1}\n" for n in range(count))
+    gbnf += f'root ::= r0\nr{count} ::= "1" | "c" root'
+    parts = {f"r{n}": {"anyOf": [{"$ref": f"#/$defs/r{n + 1}"}]} for n in range(count)}
+    schema = {"$ref": "#/$defs/r0", "$defs": parts | {f"r{count}": {"const": 1}}}
+    for make, source in ((gbnf_grammar, gbnf), (json_grammar, schema)):
+        if count > MOST_RULES:
+            with pytest.raises(ValueError, match="is the limit"):
+                make(source)
+        else:
+            assert accepts(model, make(source), "1")

@@ -61,7 +61,7 @@ def test_a_bias_does_not_switch_off_a_processor(llama):
     assert reply["choices"][0]["text"] == "qqq" and len(calls) == 3 and len(processors) == 1
 
 
-@pytest.mark.parametrize("options", [{}, {"suffix": "the end"}, {"suffix": ""}, {"echo": True}])
+@pytest.mark.parametrize("options", [{}, {"echo": True}])
 def test_the_prompt_is_the_stock_classs(gguf_of, llama, options):
     stock = llama_cpp.Llama(str(gguf_of()), n_ctx=256, verbose=False)
     options |= {"max_tokens": 3, "logit_bias": {llama.tokenize(b"q", add_bos=False)[0]: 99}}

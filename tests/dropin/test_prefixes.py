@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 import distill
+from distill.dropin.completion import Call, Served
 from distill.dropin.prefixes import Prefixes
 
 PROMPTS = [np.random.default_rng(seed).integers(5, 512, 100).tolist() for seed in range(3)]
 
 
 def answer(llama, prompt):
+    llama._call = Call(served=Served(0, frozenset(), False)) if llama._prefixes else None
     tokens = list(islice(llama.generate(prompt, temp=0), 12))
     return tokens, llama.speculation.accepted, llama.speculation.prompt_tokens
 

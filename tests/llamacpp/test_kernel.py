@@ -24,7 +24,7 @@ from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.formats.quant import QUANTS
 from distill.llamacpp import Context, Model, amx, kernel
-from distill.llamacpp.library import quantise
+from distill.llamacpp.quantiser import quantise
 from distill.llamacpp.skipping import without_layers
 from distill.methods.drafting import Drafting
 from distill.templates.template import Template

@@ -14,7 +14,7 @@ KEY = "a key"
 
 
 @contextmanager
-def serving(*flags, log=None):
+def serving(*flags, log=None, stop=signal.SIGINT):
     """Whatever the server says once it is ready is added to `log`."""
     log = [] if log is None else log
     command = [sys.executable, "-m", "distill", "serve", "--port", "0", *map(str, flags)]
@@ -27,7 +27,7 @@ def serving(*flags, log=None):
             reader.start()
             yield openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=120)
         finally:
-            server.send_signal(signal.SIGINT)
-            assert server.wait() == 130
+            server.send_signal(stop)
+            assert server.wait() == (130 if stop == signal.SIGINT else -stop)
             reader.join()
             assert "Traceback" not in "".join(log)

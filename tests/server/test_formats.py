@@ -230,3 +230,9 @@ def test_options_reach_the_template(llama):
             prompt("Qwen-Qwen3-0.6B", **off)
             == prompt("Qwen-Qwen3-0.6B") + "<think>\n\n</think>\n\n"
         )
+
+
+def test_a_grammars_answer_is_content_though_the_template_opens_the_thinking(llama):
+    request = Chat(messages=[ASK], enable_thinking=True, grammar='root ::= "yes"')
+    turn = Turns(template_of(llama, "Qwen3.5-4B"), "deepseek").next_of(request)
+    assert streamed(turn, "yes")[:2] == ("", "yes")

@@ -1,6 +1,10 @@
 """`serve --record` keeps answers, and `run --data` trains on them."""
 
+import shutil
+import signal
 import stat
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +15,11 @@ from hypothesis import strategies as st
 import distill
 from distill.data.split import Data
 from distill.decode.decoder import Token
-from distill.formats.recording import Recording
+from distill.formats.recording import Recording, is_recording
 from distill.llamacpp import Model
 from distill.server.recorder import Recorder, likeliest
+from distill.server.recording import agreed_limit
+from distill.util.units import parse_bytes
 from tests import tiny
 from tests.runs import cache_of
 from tests.server.serving import serving
@@ -40,12 +46,14 @@ def served(gguf_of, tmp_path_factory):
 
 def recorder(folder, most_bytes):
     Recording.claim(folder)
-    return Recorder(Recording.of(folder, "a model", "", ""), most_bytes)
+    recording = Recording(folder) if is_recording(folder) else Recording.start(folder, "m", "", "")
+    recording.update("", most_bytes)
+    return Recorder(recording)
 
 
 def answer(recorder, first):
     tokens = (Token(n, np.arange(64, dtype=np.float32)) for n in range(20))
-    return [token.id for token in recorder.watch([], [first], tokens)]
+    return [token.id for token in recorder.watch([], [], [first], tokens)]
 
 
 @given(st.integers(32, 3000), st.integers(0, 99))
@@ -133,3 +141,70 @@ def test_a_full_disk_does_not_stop_the_answers(tmp_path, monkeypatch, capsys):
     assert answer(kept, 1) == answer(kept, 2) == list(range(20))
     kept.close()
     assert capsys.readouterr().err.count("not being recorded") == 1
+
+
+def test_a_limit_is_kept_and_lowering_it_needs_consent(gguf_of, tmp_path, command):
+    def count(*flags, answers=0):
+        with serving("--target", gguf_of(), "--record", tmp_path, *flags) as client:
+            for _ in range(answers):
+                client.completions.create(model="m", prompt="a", max_tokens=1)
+        return len(Recording(tmp_path).files())
+
+    assert count("--record-limit", "10GiB", answers=4) == 4
+    for file in Recording(tmp_path).files():
+        with file.open("ab") as padded:
+            padded.truncate(1 << 30)
+    assert count(answers=1) == 5 and Recording(tmp_path).limit == 10 << 30
+    lower = "--record-limit", "2.5GiB"
+    code, _, error = command(
+        "serve", "--target", gguf_of(), "--record", tmp_path, *lower, "--port=0"
+    )
+    assert code == 2 and "oldest 2 of the 5 answers" in error and "--yes" in error
+    assert len(Recording(tmp_path).files()) == 5 and count(*lower, "--yes") == 3
+
+
+@pytest.mark.parametrize("text", ["10", "1.5", "10 apples", "0GiB"])
+def test_a_size_needs_a_unit(text):
+    with pytest.raises(distill.DistillError, match="unit"):
+        parse_bytes(text)
+    assert (parse_bytes("10 B"), parse_bytes("2GiB"), parse_bytes(7)) == (10, 2 << 30, 7)
+
+
+def test_one_huge_answer_does_not_push_out_the_rest(tmp_path):
+    kept = recorder(tmp_path, 15_000)
+    answer(kept, 1)
+    list(kept.watch([], [], [2] * 9000, iter([Token(0, np.arange(64, dtype=np.float32))])))
+    kept.close()
+    assert [e.prompt[0] for e in Recording(tmp_path).newest_first()] == [1]
+
+
+def test_sigterm_records_all_that_was_answered(gguf_of, tmp_path):
+    with serving("--target", gguf_of(), "--record", tmp_path, stop=signal.SIGTERM) as client:
+        client.completions.create(model="m", prompt=list(map(str, range(100))), max_tokens=1)
+    assert len(Recording(tmp_path).files()) == 100
+
+
+def test_a_recording_of_version_1_goes_on(tmp_path):
+    stored = Path(__file__).parents[1] / "stored/release-4"
+    folder = shutil.copytree(stored / "recording", tmp_path / "kept")
+    with tarfile.open(stored / "runs.tar.xz") as archive:
+        archive.extract("./teacher.gguf", tmp_path, filter="data")
+    before = [exchange.messages for exchange in Recording(folder).newest_first()]
+    tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}]
+    for _ in range(2):
+        with serving("--target", tmp_path / "teacher.gguf", "--record", folder) as client:
+            client.chat.completions.create(model="m", messages=before[0], tools=tools, max_tokens=1)
+    after = list(Recording(folder).newest_first())
+    assert [exchange.messages for exchange in after[2:]] == before and len(before) == 12
+    assert after[0].tools == tools and Recording(folder).index.format == 2
+
+
+def test_a_recording_of_version_1_over_the_usual_limit_loses_nothing(tmp_path):
+    folder = shutil.copytree(
+        Path(__file__).parents[1] / "stored/release-4/recording", tmp_path / "k"
+    )
+    with Recording(folder).files()[3].open("ab") as padded:
+        padded.truncate(2 << 30)
+    with pytest.raises(distill.DistillError, match="oldest 4 of the 12"):
+        agreed_limit(folder, None, None)
+    assert agreed_limit(folder, 3 << 30, None) == 3 << 30

@@ -1,5 +1,7 @@
 """Drafts with no model, from what followed the last few tokens when they were last seen."""
 
+from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ from distill.decode.sampling import Guess, Sampler, one_hot
 
 _LONGEST = 16
 _WINDOW = 16384  # tokens searched, which bounds the cost of a step
+_MOST_SCOPES = 64
 _BREAK = chr(0x10FFFF)  # No token has this number, so it parts two answers.
 
 
@@ -31,6 +34,11 @@ class History:
         if self.answer:
             self.text = (self.text + "".join(map(chr, self.answer)) + _BREAK)[-self._most :]
         self.answer = []
+
+
+def histories(tokens: int) -> Callable[[Hashable], History]:
+    """Gives each scope a history of its own, and forgets those that were idle longest."""
+    return lru_cache(_MOST_SCOPES)(lambda scope: History(tokens))
 
 
 class LookupDrafter:

@@ -11,6 +11,7 @@ from typing import Any
 
 import llama_cpp
 
+from distill.formats.gguf_file import Tensor
 from distill.llamacpp.devices import device_list, has_accelerator
 from distill.llamacpp.native import build
 from distill.util.errors import DistillError
@@ -30,6 +31,8 @@ KINDS = {
     "avx2-vnni": ("avx2.h", 8, _AVX2 | {"AVX_VNNI": "-mavxvnni"}),
     "avx2": ("avx2.h", 8, _AVX2),
 }
+_PACKED = {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4"}
+_PACKED |= {f"Q{bits}_K" for bits in range(2, 7)}
 
 
 class Store:
@@ -63,19 +66,20 @@ class Workspace:
 _stores: "weakref.WeakValueDictionary[object, Store]" = weakref.WeakValueDictionary()
 
 
-def store_for(parts: Sequence[Path]) -> Store | None:
+def store_for(parts: Sequence[Path], *, mapped: bool = True) -> Store | None:
     """Models that are open on the same files share one. None leaves them to llama.cpp's code."""
     if not (kind := in_use()):
-        if (reason := _obstacle()) and os.environ.get(SWITCH) != "off":
+        if (reason := obstacle()) and os.environ.get(SWITCH) != "off":
             note_once(f"Models will run slower, as our kernel {reason}.")
         return None
     stats = [part.stat() for part in parts]
     key = kind, *((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)
     if store := _stores.get(key):
         return store
-    if (size := sum(stat.st_size for stat in stats)) > free_memory():
+    copies = 1 if mapped else 2  # Only a file's pages can be given back once they are packed.
+    if (size := copies * sum(stat.st_size for stat in stats)) > free_memory():
         note_once(
-            f"{parts[0]} will run slower, straight from its file: our kernel needs "
+            f"{parts[0]} will run slower, on llama.cpp's own code: our kernel needs "
             f"{show_bytes(size)} of free memory to hold it."
         )
         return None
@@ -83,10 +87,13 @@ def store_for(parts: Sequence[Path]) -> Store | None:
     return store
 
 
+def packs(name: str, tensor: Tensor) -> bool:
+    """Says whether the kernel reads only its own copy of a tensor, as it does of most."""
+    is_matrix = name.endswith(".weight") and len(tensor.dims) > 1
+    return is_matrix and tensor.type.name in _PACKED and "embd" not in name
+
+
 def leave_weights_alone(params: llama_cpp.llama_model_params) -> None:
-    """llama.cpp then only maps the file, whose pages the kernel gives back as it packs them."""
-    locked = (llama_cpp.LLAMA_LOAD_MODE_MLOCK, llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK)
-    params.load_mode = locked[1] if params.load_mode in locked else llama_cpp.LLAMA_LOAD_MODE_MMAP
     params.use_extra_bufts = False
     params.devices = device_list()  # A GPU would abort at our operations.
 
@@ -145,10 +152,12 @@ def _wrong_build() -> str | None:
     return None
 
 
-def _obstacle() -> str | None:
+def obstacle() -> str | None:
     """Says why no kernel is in use, unless building it failed and has said so."""
     if not suitable():
         return _wrong_build() or "needs an x86 CPU with AVX2, and a llama-cpp-python built for it"
+    if os.environ.get(SWITCH) == "off":
+        return f"is switched off by ${SWITCH}"
     if (asked := os.environ.get(SWITCH)) and asked not in suitable():
         return f"has no kind {asked!r} here. Set {SWITCH} to {' or '.join(suitable())}"
     return None

@@ -48,7 +48,8 @@ class Turns:
         layout = self._layout(request, text)
         thinking = layout.thinking
         # Where thoughts would stand in the content, they would spoil its JSON.
-        if continued or (reasoning == "none" and (layout.must_call or layout.schema is not None)):
+        spoils = reasoning == "none" and (layout.must_call or layout.schema is not None)
+        if continued or spoils or request.grammar:  # A grammar holds from the first token.
             text += thinking.closing * layout.is_thinking
             layout = replace(layout, may_think=False, is_thinking=False)
         begun = thinking.lead + continued if continued else ""

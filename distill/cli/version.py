@@ -1,0 +1,17 @@
+"""Says what is installed, for `distill --version`."""
+
+from importlib.metadata import version
+
+from distill.llamacpp import kernel
+from distill.llamacpp.devices import back_ends, gpus
+from distill.llamacpp.library import llama_cpp_version
+
+
+def describe() -> str:
+    rows = {
+        "draftsmith": version("draftsmith"),
+        "llama.cpp": llama_cpp_version(),
+        "back ends": ", ".join([*back_ends(), *(gpu.name for gpu in gpus())]),
+        "kernel": kernel.in_use() or f"none: ours {kernel.obstacle() or 'failed to build'}",
+    }
+    return "\n".join(f"{name:<11} {value}" for name, value in rows.items())
