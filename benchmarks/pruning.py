@@ -122,7 +122,7 @@ class Bench:
     def _short(self, prompts: list[Prompt]) -> list[Prompt]:
         template = Template(self.model)
         room = unseen.WINDOW - unseen.ANSWER
-        return [prompt for prompt in prompts if len(template.encode(prompt.messages)) < room]
+        return [prompt for prompt in prompts if len(prompt.tokens(template)) < room]
 
 
 def cut_folder(bench: Bench, tokens: list[str], budget: str | None) -> None:

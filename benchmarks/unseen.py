@@ -52,7 +52,7 @@ def ordinary(prompts: list[Prompt], model: Model) -> dict[str, list[Passage]]:
 def answers(prompts: list[Prompt], model: Model, most: int = ANSWER) -> list[Passage]:
     """Gives each prompt with the model's greedy answer."""
     template = Template(model)
-    asked = [template.encode(prompt.messages) for prompt in prompts]
+    asked = [prompt.tokens(template) for prompt in prompts]
     written: list[list[int]] = []
     for start in range(0, len(asked), 16):
         written += _greedy(model, asked[start : start + 16], most)

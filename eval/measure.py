@@ -82,7 +82,7 @@ def measure(
     template = Template(model, config.thinking)
     limit = min(config.context, model.trained_context)
     prompts = fitting(prompts, template, limit - config.max_tokens)
-    encoded = [template.encode(prompt.messages) for prompt in prompts]
+    encoded = [prompt.tokens(template) for prompt in prompts]
     size = min(max(max(map(len, encoded)) + config.max_tokens, 256), limit)
     threads = placement.threads
     stock_verify = batch_seconds(model, threads, LONGEST + 1)

@@ -1,26 +1,45 @@
 """`--data` and `--prompts` share this reader."""
 
+import json
 import tomllib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from distill.data.reading.containers import rows_of
 from distill.data.reading.rows import CHAT_KEYS, TEXT_KEYS, Skipped
-from distill.data.reading.shapes import conversation, fields_of
+from distill.data.reading.shapes import completion_prompts, conversation
+from distill.data.reading.values import Unreadable, fields_of
+from distill.templates.prompting import Prompter
 from distill.templates.template import Messages, Template
 from distill.util.errors import DistillError
 from distill.util.progress import note
-
-Reading = Callable[[dict[str, Any]], Messages]
 
 
 @dataclass(frozen=True)
 class Prompt:
     messages: Messages
     category: str = "all"
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)  # for the chat template
+    is_raw: bool = False  # Its one message is text to continue, outside the chat template.
+
+    @property
+    def identity(self) -> Messages | str:
+        """Gives all that decides its tokens. Runs store a digest of this."""
+        extras = self.tools, self.values, self.is_raw
+        if not any(extras) and all(len(message) == 2 for message in self.messages):
+            return self.messages
+        return json.dumps([self.messages, *extras])  # A template shows the order of keys.
+
+    def tokens(self, template: Template) -> list[int]:
+        """Gives the tokens that the server would make of the same request."""
+        if self.is_raw:
+            return template.encode_start(self.messages[0]["content"])
+        text = Prompter(template).render(self.messages, self.tools, self.values)
+        return template.encode_start(text)
 
     @property
     def is_blank(self) -> bool:
@@ -37,27 +56,42 @@ def built_in_prompts() -> list[Prompt]:
     ]
 
 
-def stream_prompts(
-    source: str | Path, limit: int | None = None, reading: Reading = conversation
-) -> Iterator[Prompt]:
+def stream_prompts(source: str | Path, limit: int | None = None) -> Iterator[Prompt]:
     """At the end it says how many rows it used, and why it skipped any."""
     skipped = Skipped()
     used = 0
     lacking = ""
     for place, row in rows_of(source, skipped):
-        if messages := reading(fields := fields_of(row)):
-            yield (prompt := Prompt(messages, str(fields.get("category") or "all")))
+        try:
+            prompts = _prompts_in(fields := fields_of(row))
+        except Unreadable as error:
+            skipped.add("that can't be read whole", f"{place} ({error})")
+            lacking = lacking or f"{place} can't be read whole ({error}). Mend or remove it."
+            continue
+        if not prompts:
+            skipped.add("with no prompt", place)
+            lacking = lacking or _lacking(place, fields)
+        for prompt in prompts:
+            yield prompt
             if prompt.is_blank:  # It is still given, since a run's fingerprint counts it.
                 skipped.add("blank", place)
             used += not prompt.is_blank
-            if used == limit:
-                break
-        else:
-            skipped.add("with no prompt", place)
-            lacking = lacking or _lacking(place, fields)
+        if limit and used >= limit:
+            break
     if not used:
         raise DistillError(lacking or f"{source} holds no prompts.{skipped} Put one on each line.")
     note(f"Read {used} prompts from {source}.{skipped}")
+
+
+def _prompts_in(fields: dict[str, Any]) -> list[Prompt]:
+    category = str(fields.get("category") or "all")
+    if texts := completion_prompts(fields):
+        return [Prompt([{"role": "user", "content": t}], category, is_raw=True) for t in texts]
+    if not (chat := conversation(fields)):
+        return []
+    # The role stays as it was written, as the fingerprints of stored runs have it.
+    messages = [message.for_template() | {"role": message.role} for message in chat.messages]
+    return [Prompt(messages, category, chat.listed_tools(), chat.template_values())]
 
 
 def _lacking(place: str, fields: dict[str, Any]) -> str:
@@ -89,7 +123,7 @@ class Encoder:
         """Gives no tokens for a prompt that can't be used."""
         place = f"{prompt.messages[-1]['content'][:40]!r}"
         try:
-            tokens = self._template.encode(prompt.messages)
+            tokens = prompt.tokens(self._template)
         except DistillError as error:
             self.refusal = error
             self.skipped.add("prompts that the chat template refuses", place)

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import filterfalse
 from pathlib import Path
 
-from distill.data.prompts import Prompt, Reading, stream_prompts
-from distill.data.reading.shapes import conversation
+from distill.data.prompts import Prompt, stream_prompts
 from distill.formats.cache import Sample
 from distill.formats.recording import Recording, is_recording
 from distill.util.errors import DistillError
@@ -32,14 +31,14 @@ class DiskPrompts:
         self._starts = array("Q")
         for prompt in prompts:
             self._starts.append(self._file.tell())
-            self._file.write(json.dumps([prompt.messages, prompt.category]).encode() + b"\n")
+            self._file.write(json.dumps(vars(prompt)).encode() + b"\n")
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __getitem__(self, number: int) -> Prompt:
         self._file.seek(self._starts[number])
-        return Prompt(*json.loads(self._file.readline()))
+        return Prompt(**json.loads(self._file.readline()))
 
     def __iter__(self) -> Iterator[Prompt]:
         return map(self.__getitem__, range(len(self)))
@@ -56,18 +55,17 @@ class Data:
         sources: Sequence[str | Path],
         measured: Sequence[Prompt] = (),
         held_out_rows: int | None = 0,
-        reading: Reading = conversation,
     ) -> None:
         sources = [sources] if isinstance(sources, str | Path) else sources
         self.recordings = [Recording(Path(s).expanduser()) for s in filter(is_recording, sources)]
-        exact = {repr(prompt.messages) for prompt in measured}
+        exact = {repr(prompt.identity) for prompt in measured}
         copies = 0
 
         def others() -> Iterator[Prompt]:
             nonlocal copies
             for source in filterfalse(is_recording, sources):
-                for prompt in stream_prompts(source, reading=reading):
-                    copies += (is_copy := repr(prompt.messages) in exact)
+                for prompt in stream_prompts(source):
+                    copies += (is_copy := repr(prompt.identity) in exact)
                     if not is_copy:
                         yield prompt
 
@@ -122,7 +120,7 @@ def hold_out(prompts: Iterable[Prompt], count: int | None) -> list[Prompt]:
     """Picks distinct rows to measure on, whatever the file's order."""
     first: dict[str, Prompt] = {}
     for prompt in prompts:
-        first[digest(prompt.messages)] = prompt
+        first[digest(prompt.identity)] = prompt
         if len(first) > _MOST_HELD_OUT * _HELD_OUT_EVERY:
             del first[max(first)]
     count = len(first) // _HELD_OUT_EVERY if count is None else count
@@ -130,12 +128,12 @@ def hold_out(prompts: Iterable[Prompt], count: int | None) -> list[Prompt]:
 
 
 def _fingerprint(prompts: Iterable[Prompt]) -> str:
-    """Gives the `digest` of a list of their messages, without making the list."""
+    """Gives the `digest` of a list of their identities, without making the list."""
     state = hashlib.sha256(b"[[")
     for number, prompt in enumerate(prompts):
         if number:
             state.update(b", ")
-        state.update(json.dumps(prompt.messages, sort_keys=True).encode())
+        state.update(json.dumps(prompt.identity, sort_keys=True).encode())
     state.update(b"]]")
     return state.hexdigest()[:16]
 

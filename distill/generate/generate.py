@@ -80,7 +80,8 @@ def fill_cache(
 
         while go_on(0) and (not cache.shards or tokens_left() > _FEWEST * TYPICALLY_WRITTEN / 4):
             wanted = max(round(tokens_left() / TYPICALLY_WRITTEN), _FEWEST)
-            batch, length = _next_batch(scripts, wanted, writer, source.length)
+            unanswered = len(prompts) - skipped - taken
+            batch, length = _next_batch(scripts, wanted, writer, source.length, unanswered)
             length = min(length, teacher.shape.context)
             taken += len(batch)
             if not (batch := batch[: cache.room // length]):
@@ -104,14 +105,19 @@ def fill_cache(
 
 
 def _next_batch(
-    scripts: Iterator[Script], wanted: int, writer: Writer, length: int
+    scripts: Iterator[Script], wanted: int, writer: Writer, usual: int, unanswered: int
 ) -> tuple[list[Script], int]:
     batch: list[Script] = []
+    length = usual
     while len(batch) < min(wanted, writer.capacity(length)):
         batch.append(next(scripts))
         prompt = batch[-1][0]
         assert isinstance(prompt, list)
         length = max(length, len(prompt) + ANSWER.most)
+        # Beside the teacher's own scripts, long prompts would be read a token a step, and the
+        # allowance could be spent before their answers began.
+        if len(batch) == unanswered and length > usual:
+            break
     return batch, length
 
 

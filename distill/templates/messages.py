@@ -1,10 +1,14 @@
 """Describes a conversation's turns and tools, as OpenAI's chat protocol writes them."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, Json, model_validator
 
+from distill.util.errors import BadValue
+
 Schema = dict[str, Any]
+
+_RESERVED = {"self", "messages", "tools"}  # The template gets these from the request itself.
 
 
 class Fields(BaseModel):
@@ -61,3 +65,34 @@ class Function(Fields):
 class Tool(Fields):
     type: Literal["function"] = "function"
     function: Function
+
+
+class Conversation(Fields):
+    """These fields of a chat request decide its prompt."""
+
+    messages: list[Message] = Field(min_length=1)
+    tools: list[Tool] = Field([])
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    @model_validator(mode="after")
+    def _sets_nothing_reserved(self) -> Self:
+        if taken := sorted(_RESERVED & self.chat_template_kwargs.keys()):
+            raise BadValue(f"chat_template_kwargs can't set {taken[0]}. Leave it out.")
+        return self
+
+    def listed_tools(self) -> list[dict[str, Any]]:
+        tools = [] if self.tool_choice == "none" else self.tools
+        return [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools]
+
+    def template_values(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        if self.reasoning_effort == "none":
+            values["enable_thinking"] = False
+        elif self.reasoning_effort:
+            values["reasoning_effort"] = self.reasoning_effort
+        if self.enable_thinking is not None:
+            values["enable_thinking"] = self.enable_thinking
+        return values | self.chat_template_kwargs

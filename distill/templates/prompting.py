@@ -7,7 +7,7 @@ from hashlib import sha256
 from itertools import takewhile
 from typing import Any
 
-from distill.templates.formats import HERMES, call_format
+from distill.templates.formats import HERMES, CallFormat, call_format
 from distill.templates.lark import quoted
 from distill.templates.template import PROBE_TOOL, SYSTEM, Template
 from distill.util.errors import BadValue, DistillError
@@ -30,9 +30,15 @@ class Prompter:
 
     def __init__(self, template: Template) -> None:
         self._template = template
-        known = call_format(template.source_with_tools)
-        self.has_tools = bool(known) and "probe" in self._probe(0)
-        self.format = known if known and self.has_tools else HERMES
+        self._known = call_format(template.source_with_tools)
+
+    @cached_property
+    def has_tools(self) -> bool:
+        return bool(self._known) and "probe" in self._probe(0)
+
+    @property
+    def format(self) -> CallFormat:
+        return self._known if self._known and self.has_tools else HERMES
 
     def render(self, turns: list[Turn], tools: list[Turn], values: dict[str, Any]) -> str:
         try:
@@ -42,6 +48,8 @@ class Prompter:
 
     def _adapted(self, turns: list[Turn], tools: list[Turn]) -> tuple[list[Turn], list[Turn]]:
         turns = [_completed(turn, turns) for turn in turns]
+        if not tools and not any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
+            return turns, []
         if self.format.short_ids:
             turns = list(map(_with_short_ids, turns))
         if not self._shows_calls:

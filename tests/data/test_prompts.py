@@ -283,6 +283,10 @@ def test_typed_text_is_not_taken_for_markup(tmp_path, name, text, prompts):
         ("gbk", "冰为什么是滑的。\n请说出世界上最长的河流。"),
         ("cp950", "冰為什麼是滑的。\n請說出世界上最長的河流。"),
         ("cp949", "얼음은 왜 미끄러운가요?\n가장 긴 강을 알려 주세요."),
+        ("cp1250", "Dlaczego lód jest śliski?\nPodaj najdłuższą rzekę świata."),
+        ("cp1254", "Teşekkür ederim.\nŞimdi başka bir sorum olacağı için yazdım."),  # noqa: RUF001
+        ("cp874", "ทำไมน้ำแข็งจึงลื่น\nแม่น้ำสายใดยาวที่สุด"),
+        ("cp1252", "It’s “fine” – for £5"),  # noqa: RUF001
         ("cp1252", "Café"),
         ("cp1252", "Größe in €?"),
         ("cp1252", "ASCII\n" * 9999 + "¿Qué año?"),

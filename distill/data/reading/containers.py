@@ -6,9 +6,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
+from distill.data.reading.folders import files_in
 from distill.data.reading.json_rows import json_rows
 from distill.data.reading.rows import CHAT_KEYS, TEXT_KEYS, Row, Skipped
-from distill.data.reading.table_rows import table_rows
+from distill.data.reading.table_rows import is_table, table_rows
 from distill.data.reading.text import NotText, lines, opened
 from distill.util.errors import DistillError, require_extra
 
@@ -53,6 +54,8 @@ def _file_rows(path: Path, skipped: Skipped, documents: bool = False) -> Iterato
         elif _is_json(text, _suffix(path), documents):
             for row in json_rows(text, path, skipped):
                 yield from _by_row(row)
+        elif _is_table(text, path, documents):
+            yield from table_rows(lines(text, path), path, skipped)
         elif documents:
             yield from _passages(text, path)
         else:
@@ -68,6 +71,15 @@ def _is_json(text: TextIO, suffix: str, documents: bool) -> bool:
         _KNOWN_KEY.search(start) or not (documents or suffix == ".txt")
     )
     return suffix in _JSON or bool(looks_it)
+
+
+def _is_table(text: TextIO, path: Path, documents: bool) -> bool:
+    """Excel saves a table as .txt too. A document's lines may be longer than a row's."""
+    if documents and _suffix(path) != ".txt":
+        return False
+    found = is_table(iter(lambda: text.readline(1 << 16), ""), in_folder=documents)
+    text.seek(0)
+    return found
 
 
 def _by_row(row: Row) -> Iterator[Row]:
@@ -86,9 +98,7 @@ def _literal(path: Path) -> str:
 
 
 def _folder_rows(folder: Path, skipped: Skipped) -> Iterator[Row]:
-    for path in sorted(folder.rglob("*")):
-        if not path.is_file() or any(p.startswith(".") for p in path.relative_to(folder).parts):
-            continue
+    for path in files_in(folder):
         row = None
         try:
             for row in _file_rows(path, skipped, documents=True):
@@ -112,6 +122,13 @@ def _passages(text: TextIO, path: Path) -> Iterator[Row]:
             passage = ""
 
 
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others, such as every tool's parameters."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def _dataset_rows(name: str, split: str | None, *what: Any, **options: Any) -> Iterator[Row]:
     require_extra("data", f"reading {name}")
     import datasets
@@ -122,7 +139,7 @@ def _dataset_rows(name: str, split: str | None, *what: Any, **options: Any) -> I
         rows = splits[split]
         # Pictures and sound stay as bytes. CSV, text and JSON arrays declare no features.
         for number, row in enumerate(rows.decode(False) if rows.features else rows, 1):
-            yield Row(f"{name}, row {number}", row)
+            yield Row(f"{name}, row {number}", _without_nulls(row))
     except Exception as error:  # the library and pyarrow raise many kinds
         cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
         raise DistillError(

@@ -11,6 +11,9 @@ DEEPEST_ROW = 64
 
 CHAT_KEYS = ("messages", "conversations", "conversation", "turns", "body")
 TEXT_KEYS = ("prompt", "question", "instruction", "text")
+TOOL_KEYS = ("tools", "functions")
+HISTORY_KEYS = ("history", "chat_history")
+ENVELOPES = ("body", "chat", "params", "request", "row")  # These hold the row itself.
 
 
 class Row(NamedTuple):

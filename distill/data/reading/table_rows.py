@@ -10,19 +10,51 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from distill.data.reading.rows import CHAT_KEYS, LONGEST_ROW, TEXT_KEYS, Row, Skipped, too_long
+from distill.data.reading.rows import (
+    CHAT_KEYS,
+    HISTORY_KEYS,
+    LONGEST_ROW,
+    TEXT_KEYS,
+    TOOL_KEYS,
+    Row,
+    Skipped,
+    too_long,
+)
 from distill.util.errors import DistillError
 
 _DELIMITERS = ("\x1f", ",", ";", "\t", "|")  # The first is in no text, for a lone column.
 _KNOWN = {*CHAT_KEYS, *TEXT_KEYS}
+_NESTED = {*CHAT_KEYS, *HISTORY_KEYS, *TOOL_KEYS}
+_COLUMN = re.compile(r"(\w[\w .:#()-]{0,30}|#)?")
 _MOST_ABOVE = 20  # lines before the header
 _LONGEST_LITERAL = 1 << 18  # Python's parser takes far more memory than JSON's.
 _TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 
 
+def is_table(lines: Iterator[str], *, in_folder: bool) -> bool:
+    """Says whether a text file is a table, and not a prompt on each line or a document."""
+    top = [line for line in _top(lines) if line.strip()]
+    if top and not in_folder and _names(top[0], ",") in ([name] for name in _KNOWN):
+        return True
+    for number, line in enumerate(top[: 1 if in_folder else _MOST_ABOVE]):
+        for delimiter in filter(line.__contains__, _DELIMITERS):
+            names = _names(line, delimiter)
+            if len(names) < 2 or not all(map(_COLUMN.fullmatch, names)):
+                continue
+            # The last row may be cut in the middle of a cell.
+            widths = [len(row) for row in csv.reader(top[number + 1 :], delimiter=delimiter)]
+            is_even = {*(widths[:-1] or widths)} == {len(names)}
+            is_first = not number and f"{delimiter} " not in line  # Prose has a space there.
+            if _KNOWN & {*names} and (is_first or is_even):
+                return True
+            # Its columns leave the prompt in doubt, which reading it will say.
+            if is_first and is_even and delimiter == "\t" and all(n[:1].isalpha() for n in names):
+                return True
+    return False
+
+
 def table_rows(lines: Iterator[str], path: Path, skipped: Skipped) -> Iterator[Row]:
-    top = list(islice(lines, _MOST_ABOVE + 2))
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    top = _top(lines)
     start, delimiter, names = _header(top, path)
     for number, line in enumerate(top[:start], 1):
         if any(_names(line, delimiter)):
@@ -64,6 +96,11 @@ def table_rows(lines: Iterator[str], path: Path, skipped: Skipped) -> Iterator[R
             yield Row(place, {n: _parsed(n, c) for n, c in zip(names, cells, strict=False) if n})
 
 
+def _top(lines: Iterator[str]) -> list[str]:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    return list(islice(lines, _MOST_ABOVE + 2))
+
+
 def _names(line: str, delimiter: str) -> list[str]:
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     return [cell.strip().lower() for cell in cells]
@@ -98,9 +135,9 @@ def _header(top: list[str], path: Path) -> tuple[int, str, list[str]]:
 
 def _parsed(name: str, cell: str) -> Any:
     """A list in a cell is JSON, or Python's own notation."""
-    if _TURNS.match(cell) or (name in CHAT_KEYS and cell.lstrip().startswith(("[", "{"))):
+    if _TURNS.match(cell) or (name in _NESTED and cell.lstrip().startswith(("[", "{"))):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(cell[:_LONGEST_LITERAL])
+            return json.loads(json.dumps(ast.literal_eval(cell[:_LONGEST_LITERAL])))  # no tuples
     return cell

@@ -1,23 +1,27 @@
-"""Opens a file as text, gzipped or not, in the encoding that chardetng finds."""
+"""Opens a file as text, gzipped or not, and refuses one whose encoding is in doubt."""
 
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import dropwhile, islice
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from chardetng_py.detector import EncodingDetector
 
+from distill.data.reading.code_pages import require_no_doubt
 from distill.data.reading.rows import LONGEST_ROW, too_long
 from distill.util.errors import DistillError
 from distill.util.progress import note
 
 # The web's names for these code pages mean narrower ones in Python.
 _CODECS = {"Shift_JIS": "cp932", "EUC-KR": "cp949", "Big5": "cp950", "GBK": "gb18030"}
+_CODECS["windows-874"] = "cp874"  # Python has no such name.
+_IN_A_WORD = re.compile(rb"[\x8a-\x8f\x9a-\x9f\xc0-\xff]|[\xa1-\xbf][A-Za-z]")
 
 
 class NotText(DistillError):
@@ -45,14 +49,18 @@ def _encoding(data: io.BufferedReader, path: Path) -> str:
         return marked
     if b"\0" in start:
         raise NotText(f"{path} is not text. Save it as UTF-8: JSON Lines, CSV, or a prompt a line.")
-    blocks = dropwhile(bytes.isascii, iter(lambda: data.read(4096), b""))
-    sample = b"".join(islice(blocks, 4))
+    pieces = filterfalse(bytes.isascii, iter(lambda: data.readline(4096), b""))
+    sample = list(islice(pieces, 64))
     detector = EncodingDetector()
-    detector.feed(sample, last=sample[:-3].isascii())  # A longer sample may end inside a character.
-    encoding = detector.guess(tld=b"fr", allow_utf8=True)  # A tie goes to Windows-1252.
+    # A full piece may end inside a character.
+    detector.feed(b"".join(sample), last=not sample or len(sample[-1]) < 4096)
+    # Signs alone, as in "£5", give no evidence of a language, and are Western.
+    country = None if any(map(_IN_A_WORD.search, sample)) else b"fr"
+    encoding = str(detector.guess(tld=country, allow_utf8=True))
     if encoding != "UTF-8":
-        note(f"{path} is read as {encoding}. If it is not, save it as UTF-8.")
-    return str(encoding)
+        require_no_doubt(chain(sample, pieces), _CODECS.get(encoding, encoding), path)
+        note(f"{path} is read as {encoding}.")
+    return encoding
 
 
 def lines(text: TextIO, path: Path) -> Iterator[str]:
