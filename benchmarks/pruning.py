@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks import simple_cuts, unseen
 from benchmarks.common import conclude
 from benchmarks.servers import ask, peer_flags, serving
-from distill.data.prompts import Prompt, built_in_prompts, read_prompts
+from distill.data.prompts import Prompt, read_prompts
 from distill.export.cached import as_gguf
 from distill.llamacpp import Model
 from distill.llamacpp.bypass import Bypass
@@ -32,6 +32,7 @@ from distill.util.machine import cores
 
 DEFAULT = "12k"  # tokens
 ANSWERED = 26  # prompts
+TUNING = Path(__file__).with_name("tuning.jsonl")  # model-written
 CHAT = 9000  # tokens for the ridge fit
 MOST_SECONDS = {30: 120}  # by the teacher's depth; this is SmolLM2-135M's
 
@@ -116,7 +117,7 @@ class Bench:
         return min(drops, key=lambda d: unseen.sums(self.bypassing(d)[0], passages)[:, 1].sum())
 
     def _chat(self) -> list[list[int]]:
-        prompts = self._short(built_in_prompts())
+        prompts = self._short(read_prompts(TUNING))
         return [p.tokens for p in unseen.answers(prompts, self.model, CHAT // len(prompts))]
 
     def _short(self, prompts: list[Prompt]) -> list[Prompt]:

@@ -84,7 +84,7 @@ def stream_prompts(source: str | Path, limit: int | None = None) -> Iterator[Pro
 
 
 def _prompts_in(fields: dict[str, Any]) -> list[Prompt]:
-    category = str(fields.get("category") or "all")
+    category = str(fields.get("category") or "").strip() or "all"
     if texts := completion_prompts(fields):
         return [Prompt([{"role": "user", "content": t}], category, is_raw=True) for t in texts]
     if not (chat := conversation(fields)):

@@ -28,7 +28,7 @@ _STEPS = 0.25  # of one batch size from a smooth curve
 _OUTLIER = 2.0  # a timing can be too slow by accident, but not too fast
 _OPTIMISM = 0.4
 
-# Of decoding in general, checked against SmolLM2-360M on the built-in prompts.
+# Of decoding in general, checked against SmolLM2-360M on benchmarks/tuning.jsonl.
 _COPYING = 0.15  # This share of steps follows an n-gram.
 _COPY = 0.7  # Each token of an n-gram has this chance.
 _DOUBT = 0.6  # how far the draft's confidence tells a likely guess from an unlikely one

@@ -174,6 +174,7 @@ def test_nothing_is_dropped_silently(tmp_path, capsys, name, text, said):
         ("a.json", b'[\n"a",\n{"pro" 1},\n"b"]', "line 3 is not valid"),
         ("a.jsonl", b'"a"\n{"prompt": "b",}\n', "line 2 is not valid"),
         ("a.jsonl", b"\n", "no prompts"),
+        ("a.csv", b"", "no prompts"),
         ("a.jsonl", b'{"prompt": [1]}', r"its prompt is \[1\]"),
         ("a.csv", b'prompt,id\na,0\n"b,1\nc,2\nd,3', "line 3 opens a quote"),
         ("a.tsv", b'id\tprompt\n1\t"a\n2\tb\n3\ta 5" nail\n4\tc\n', "line 2 opens a quote"),
@@ -228,6 +229,19 @@ def test_the_first_built_in_prompts_cover_every_category():
     assert {p.category for p in prompts[:6]} == {p.category for p in prompts}
 
 
+def test_the_built_in_prompts_share_no_passage_with_what_is_tuned_or_trained_on():
+    def phrases(text):
+        words = re.findall(r"\w+", text.casefold())
+        return {tuple(words[n : n + 6]) for n in range(len(words) - 5)}
+
+    root = Path(__file__).parents[2]
+    others = ["benchmarks/tuning.jsonl", "eval/audition.toml", "distill/generate/seeds.toml"]
+    others += ["distill/data/passages.toml", "distill/decode/self_draft.py", "eval/measure.py"]
+    used = phrases(" ".join((root / name).read_text() for name in others))
+    for prompt in built_in_prompts():
+        assert not phrases(prompt.messages[0]["content"]) & used
+
+
 def said(*turns):
     return [{"role": role, "content": text} for role, text in turns]
 
@@ -249,6 +263,7 @@ BRIEF = said(("system", "Be brief"), ("user", "Sum up"))
         ({"system": "Be brief", "messages": BRIEF[1:]}, BRIEF),
         ({"system": "Be brief", "messages": BRIEF}, BRIEF),
         ({"body": {"system": [{"text": "Be brief"}], "messages": BRIEF[1:]}}, BRIEF),
+        ({"messages": said((" User ", "Sum up")), "category": " all "}, BRIEF[1:]),
         ({"system_prompt": "Be brief", "question": "Sum up"}, BRIEF),
         ({"prompt": {"text": "Sum up", "role": "prompter", "replies": []}}, BRIEF[1:]),
     ],

@@ -54,7 +54,8 @@ def is_table(lines: Iterator[str], *, in_folder: bool) -> bool:
 
 
 def table_rows(lines: Iterator[str], path: Path, skipped: Skipped) -> Iterator[Row]:
-    top = _top(lines)
+    if not (top := _top(lines)):
+        return
     start, delimiter, names = _header(top, path)
     for number, line in enumerate(top[:start], 1):
         if any(_names(line, delimiter)):

@@ -28,7 +28,7 @@ _PICTURE = "input_image"
 def chat_turns(given: list[Any]) -> list[Turn]:
     turns: list[Turn] = []
     for turn in map(fields_of, given):
-        role = (turn.get("role") or turn["from"]).lower()
+        role = (turn.get("role") or turn["from"]).strip().lower()
         role = _ROLES.get(role, role)
         if role != _CALL:
             turns += _turns(role, turn)

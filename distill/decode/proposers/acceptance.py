@@ -8,7 +8,7 @@ from distill.decode.drafters.lookup import Match
 from distill.decode.sampling import Guess
 from distill.decode.tree import Node
 
-# Where learning starts: fits to SmolLM2-135M drafting for the 1.7B on the built-in prompts.
+# Where learning starts: fits to SmolLM2-135M drafting for the 1.7B on benchmarks/tuning.jsonl.
 _LOOKUP = (-2.7, 1.0, 1.9, 0.35)
 # Each has one row for lookup's token, and one for the model's others.
 _FAVOURITE = (0.35, 1.3, 0.15, 0.1), (0.1, 1.15, 0.15, 0.35)
