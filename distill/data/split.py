@@ -93,7 +93,7 @@ class Data:
         """Gives the recorded answers that may be trained on, newest first."""
         for recording in self.recordings:
             for exchange in recording.newest_first():
-                prompt = Prompt(exchange.messages)
+                prompt = Prompt(exchange.messages, tools=exchange.tools)
                 if not (self._is_spare(prompt) or _leaks(prompt, self._kept_apart)):
                     yield exchange.sample()
 
@@ -103,7 +103,7 @@ class Data:
             if not recording.files():
                 raise DistillError(f"{recording.folder} has no answers yet. Serve some requests.")
             for exchange in recording.newest_first():
-                if self._is_spare(prompt := Prompt(exchange.messages)):
+                if self._is_spare(prompt := Prompt(exchange.messages, tools=exchange.tools)):
                     spare[_normalised(prompt)[1]] = prompt
                 if len(spare) == _MOST_HELD_OUT:
                     return list(spare.values())

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 import transformers
 from hypothesis import given
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 import distill
 from distill.data.prompts import read_prompts
 from distill.data.split import Data
+from distill.formats.cache import ROW
+from distill.formats.recording import Exchange, Recording
 from distill.llamacpp import Model
 from distill.server.chat.turn import Turns
 from distill.server.requests import Chat
@@ -295,3 +298,12 @@ def test_the_teacher_answers_the_servers_tokens(gguf_of, tmp_path, few_prompts):
     wanted = served(Template(Model(teacher, vocab_only=True)), Chat(**openai(STEPS)))
     samples = cache_of(tmp_path / "run").samples()
     assert wanted in [sample["token"][: len(wanted)].tolist() for sample in samples]
+
+
+def test_a_recorded_trace_is_measured_on_with_its_tools(tmp_path):
+    recording = Recording.of(tmp_path, "m", "a", "b")
+    for n in range(40):
+        turns = [{"role": "user", "content": f"Question {n}"}]
+        recording.write(n, Exchange(turns, np.zeros(1), np.zeros(1, ROW), TOOLS))
+    held_out = Data([tmp_path], held_out_rows=None).held_out
+    assert held_out and all(prompt.tools == TOOLS for prompt in held_out)
