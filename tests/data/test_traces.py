@@ -301,7 +301,7 @@ def test_the_teacher_answers_the_servers_tokens(gguf_of, tmp_path, few_prompts):
 
 
 def test_a_recorded_trace_is_measured_on_with_its_tools(tmp_path):
-    recording = Recording.of(tmp_path, "m", "a", "b")
+    recording = Recording.start(tmp_path, "m", "a", "b")
     for n in range(40):
         turns = [{"role": "user", "content": f"Question {n}"}]
         recording.write(n, Exchange(turns, np.zeros(1), np.zeros(1, ROW), TOOLS))
