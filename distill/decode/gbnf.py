@@ -6,6 +6,7 @@ characters. The first is faster, but can't be recursive.
 """
 
 import re
+from graphlib import CycleError, TopologicalSorter
 
 from llguidance import LLMatcher
 from llguidance import gbnf_to_lark as parsing
@@ -25,7 +26,7 @@ def gbnf_grammar(gbnf: str) -> Grammar | None:
     except Exception:  # The parser raises whatever it trips on.
         return None
     require_few_rules(len(rules), "the grammar")
-    for prefix in ("TERMINAL", "rule"):
+    for prefix in ("rule",) if _is_recursive(rules) else ("TERMINAL", "rule"):
         names = {name: f"{prefix}{number}" for number, name in enumerate(rules)}
         try:
             lines = [f"{names[n]}: {_written(r.alternatives, names)}" for n, r in rules.items()]
@@ -35,6 +36,18 @@ def gbnf_grammar(gbnf: str) -> Grammar | None:
         if not LLMatcher.validate_grammar(lark):
             return Grammar(lark)
     return None
+
+
+def _is_recursive(rules: dict[str, parsing.RuleNode]) -> bool:
+    def used(node: parsing.ASTNode) -> list[str]:
+        own = [node.name] if isinstance(node, parsing.RuleRefNode) else []
+        return own + [name for child in node.children() for name in used(child)]
+
+    try:
+        TopologicalSorter({name: used(rule) for name, rule in rules.items()}).prepare()
+    except (CycleError, RecursionError):
+        return True
+    return False
 
 
 def _written(node: parsing.ASTNode, names: dict[str, str]) -> str:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -14,13 +15,11 @@ from distill.decode.sampling import Sampler
 from distill.decode.speculation import Speculation, count_step, count_token
 from distill.decode.tree import Node, as_batch, chain
 from distill.formats.rundir import run_draft
-from distill.llamacpp import Context, Model
+from distill.llamacpp import Context
 from distill.llamacpp.placement import gpu_layers_for
 from distill.llamacpp.stock import LlamaDraftModel, StockLlama
-from distill.llamacpp.vocab import mismatches
-from distill.methods.compatibility import refusal
 from distill.methods.drafting import Drafting, draft_gguf, load
-from distill.util.errors import BadValue, as_bad_value
+from distill.util.errors import BadValue
 from distill.util.machine import cores
 
 _SMALL_BATCH = 8  # LangChain's
@@ -52,15 +51,13 @@ class GGUFDraft(LlamaDraftModel):
         self._proposer = drafting.proposer(draft_max, branches=False)
         self._sampler = Sampler(0, 0)
         self._returned = 0.0
-        assert isinstance(draft, Model)
-        self._vocabulary = draft.vocabulary
-        self._checked = ""  # the last target whose vocabulary was compared
         self._context: list[int] = []
         self._nodes: list[Node] = []
 
     def __call__(self, input_ids: np.ndarray, /, **kwargs: Any) -> np.ndarray:
         waited = perf_counter() - self._returned
-        room = self._room(sys._getframe(1).f_locals.get("self"))
+        caller = sys._getframe(1).f_locals.get("self")
+        room = self._room(caller)
         context = input_ids.tolist()
         if not context:
             return np.empty(0, np.intc)
@@ -73,6 +70,8 @@ class GGUFDraft(LlamaDraftModel):
         began = perf_counter()
         self._context = context
         self._nodes = self._proposer.propose(context, _UNKNOWN, room, self._sampler)
+        if isinstance(caller, StockLlama):  # A draft may have tokens that its target lacks.
+            self._nodes = list(takewhile(lambda node: node.token < caller.n_vocab(), self._nodes))
         tokens, _ = as_batch(self._nodes)
         self._returned = perf_counter()
         self.speculation.seconds += self._returned - began
@@ -84,12 +83,6 @@ class GGUFDraft(LlamaDraftModel):
             return _SMALL_BATCH - 1
         if len(caller.scores) < caller.n_ctx():
             raise BadValue("llama_cpp.Llama needs logits_all=True with a draft. Pass it that.")
-        if caller.model_path != self._checked:
-            with as_bad_value():
-                vocabulary = Model(Path(caller.model_path), vocab_only=True).vocabulary
-                if problems := mismatches(vocabulary, self._vocabulary):
-                    raise refusal(caller.model_path, self.model_path, problems, False)
-            self._checked = caller.model_path
         return min(caller.n_batch - 1, LONGEST_DRAFT)
 
     def _learn(self, chosen: list[int], seconds: float) -> None:

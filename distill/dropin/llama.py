@@ -81,7 +81,7 @@ class Llama(SharedLlama):
         self._watch: Watch = lambda prompt, tokens: tokens
         self._served: Served | None = None
         self._history_of: Callable[[Hashable], History] | None = None
-        self._prefixes: Prefixes | None = None
+        self._prefixes = Prefixes(0)
         self._tool_grammar: Grammar | None = None
         self._drafted = draft_model is not None
         model = open_target(Path(model_path), options, drafted=self._drafted)
@@ -168,7 +168,6 @@ class Llama(SharedLlama):
 
     def _keep_apart(self, target: Context, prompt: list[int], scope: Hashable) -> int:
         """Takes from both models what this prompt may not reuse. Says how much was read again."""
-        assert self._prefixes
         reused = self._prefixes.prepare(target, prompt, scope)
         if self._drafting:
             self._drafting.forget(prompt[:reused])

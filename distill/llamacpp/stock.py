@@ -87,7 +87,7 @@ class SharedLlama(StockLlama):
             try:
                 super().__init__(model_path, **options)
             except ValueError as error:
-                if hasattr(self, "context_params") and not hasattr(self, "_model"):
+                if str(error).startswith("Failed to load model"):
                     raise BadValue(f"{error}. {cannot_load('it')}") from None
                 raise
         self.metadata.update(self._templates)

@@ -13,7 +13,7 @@ PROMPTS = [np.random.default_rng(seed).integers(5, 512, 100).tolist() for seed i
 
 
 def answer(llama, prompt):
-    llama._call = Call(served=Served(0, frozenset(), False)) if llama._prefixes else None
+    llama._call = Call(served=Served(0, frozenset(), False))
     tokens = list(islice(llama.generate(prompt, temp=0), 12))
     return tokens, llama.speculation.accepted, llama.speculation.prompt_tokens
 

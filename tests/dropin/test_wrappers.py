@@ -49,17 +49,18 @@ def test_a_step_never_outgrows_the_stock_classs_batch(gguf_of, n_batch):
     assert drafted["choices"] == plain["choices"]
 
 
-@pytest.mark.parametrize(
-    "options, changes, cause",
-    [
-        ({"n_ctx": 1024}, {}, "logits_all=True"),
-        ({"logits_all": True}, {"vocab_size": 768}, "--match"),
-    ],
-)
-def test_a_stock_class_that_would_fail_later_is_refused(gguf_of, options, changes, cause):
-    draft = distill.GGUFDraft(gguf_of(**changes))
-    with pytest.raises(ValueError, match=cause):
-        StockLlama(str(gguf_of()), draft_model=draft, verbose=False, **options)(PROMPT)
+def test_a_stock_class_that_would_fail_past_512_tokens_is_refused(gguf_of):
+    draft = distill.GGUFDraft(gguf_of())
+    with pytest.raises(ValueError, match="logits_all=True"):
+        StockLlama(str(gguf_of()), draft_model=draft, verbose=False, n_ctx=1024)(PROMPT)
+
+
+def test_a_drafts_extra_tokens_never_reach_the_stock_class(gguf_of):
+    plain, drafted = (
+        StockLlama(str(gguf_of()), draft_model=draft, logits_all=True)(PROMPT, temperature=0)
+        for draft in (None, distill.GGUFDraft(gguf_of(vocab_size=768), draft_max=5))
+    )
+    assert drafted["choices"] == plain["choices"]
 
 
 def with_picture(llama, seed):
