@@ -13,7 +13,7 @@ from distill.decode.grammars import Schema
 from distill.decode.proposers import LONGEST_DRAFT
 from distill.llamacpp import Model
 from distill.server.unsupported import refuse_unsupported
-from distill.templates.messages import Fields, Function, Message, Tool
+from distill.templates.messages import Conversation, Fields, Function, Tool
 from distill.util.errors import BadValue
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -36,7 +36,6 @@ _IN_THE_FILE = {
     "repeat_last_n": "penalty_last_n",
 }
 _SAMPLING = {*_IN_THE_FILE, "typical_p", "presence_penalty", "frequency_penalty"}
-_RESERVED = {"self", "messages", "tools"}  # The template gets these from the request itself.
 
 
 def describe(errors: Sequence[Any]) -> str:
@@ -171,18 +170,12 @@ class Completion(Request):
         return prompts
 
 
-class Chat(Request):
-    messages: list[Message] = Field(min_length=1)
+class Chat(Request, Conversation):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: list[Tool] = Field([])
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool | None = None
     reasoning_format: ReasoningFormat | None = None
-    reasoning_effort: str | None = None
-    enable_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool = True
     continue_final_message: bool | None = None
     echo: bool = False
@@ -196,8 +189,6 @@ class Chat(Request):
             raise BadValue("grammar and tools can't both be followed. Give only one.")
         if self.continue_final_message and not self.continues:
             raise BadValue("continue_final_message needs a last turn of the assistant's text.")
-        if taken := sorted(_RESERVED & self.chat_template_kwargs.keys()):
-            raise BadValue(f"chat_template_kwargs can't set {taken[0]}. Leave it out.")
         return self
 
     @property
@@ -219,10 +210,6 @@ class Chat(Request):
         """Gives the turns and the tools, as a template takes them."""
         return [message.for_template() for message in self.messages], self.listed_tools()
 
-    def listed_tools(self) -> list[dict[str, Any]]:
-        tools = [] if self.tool_choice == "none" else self.tools
-        return [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools]
-
     def callable_tools(self) -> dict[str, Function]:
         tools = {tool.function.name: tool.function for tool in self.tools}
         if isinstance(choice := self.tool_choice, Tool):
@@ -230,15 +217,8 @@ class Chat(Request):
         return {} if choice == "none" else tools
 
     def template_values(self) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        if self.reasoning_effort == "none":
-            values["enable_thinking"] = False
-        elif self.reasoning_effort:
-            values["reasoning_effort"] = self.reasoning_effort
-        if self.enable_thinking is not None:
-            values["enable_thinking"] = self.enable_thinking
         prompts = self.add_generation_prompt or self.continues
-        return values | self.chat_template_kwargs | {"add_generation_prompt": prompts}
+        return super().template_values() | {"add_generation_prompt": prompts}
 
 
 class Tokenize(Body):
