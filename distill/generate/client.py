@@ -1,5 +1,6 @@
 """Sends JSON over HTTP to a teacher's server, with retries."""
 
+import ipaddress
 import os
 from typing import Any
 from urllib.parse import unquote
@@ -10,6 +11,7 @@ import urllib3
 from distill.util.errors import DistillError
 
 KEY = "DISTILL_TEACHER_KEY"
+KEY_OVER_HTTP = "DISTILL_TEACHER_KEY_OVER_HTTP"
 MOST_REQUESTS = 128  # at once
 
 _RETRY = urllib3.Retry(
@@ -23,7 +25,6 @@ _RETRY = urllib3.Retry(
     allowed_methods=None,
     raise_on_status=False,
 )
-_THIS_MACHINE = ("localhost", "127.0.0.1", "[::1]")
 _FIRST_TIMEOUT = 20
 _TIMEOUT = urllib3.Timeout(connect=10, read=600)
 
@@ -47,6 +48,12 @@ class Client:
         key = os.environ.get(KEY, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise DistillError(f"${KEY} is not one line of ASCII. Set it to the key alone.")
+        in_the_clear = parts.scheme == "http" and not _is_loopback(parts.host)
+        if key and in_the_clear and os.environ.get(KEY_OVER_HTTP) != "1":
+            raise DistillError(
+                f"${KEY} would go to {parts.host} unencrypted. Use https or an SSH tunnel, or "
+                f"unset the key. On a network that you trust, set {KEY_OVER_HTTP}=1."
+            )
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._pool = _pool_for(parts)
         self._reached = False
@@ -71,6 +78,11 @@ class Client:
         self._reached = True
         if reply.status in (401, 403):
             raise DistillError(f"{self.url} wants a valid key. Put it in ${KEY}.")
+        if location := reply.get_redirect_location():
+            raise Refused(
+                f"{self.url}{route} redirects to {location[:300]}, and neither prompts nor keys "
+                "follow a redirect. If that is the teacher, give its address as --teacher-url."
+            )
         text = reply.data[:300].decode(errors="replace")
         said = f"{self.url}{route} answered {reply.status}: {text}"
         if reply.status in _RETRY.status_forcelist:
@@ -83,10 +95,17 @@ class Client:
             raise Refused(f"{said}. Give the address of an OpenAI-compatible server.") from None
 
 
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def _pool_for(url: urllib3.util.Url) -> urllib3.PoolManager:
     """Follows $HTTPS_PROXY, $HTTP_PROXY and $NO_PROXY. A proxy can't reach this machine's own."""
     given = getproxies().get(url.scheme or "")
-    if not given or url.host in _THIS_MACHINE or proxy_bypass(url.netloc or ""):
+    if not given or _is_loopback(url.host or "") or proxy_bypass(url.netloc or ""):
         return urllib3.PoolManager(maxsize=MOST_REQUESTS)
     try:
         proxy = urllib3.util.parse_url(given if "://" in given else f"http://{given}")

@@ -66,7 +66,7 @@ def completion(folder, body, dialect, shift=0):
 
 
 @contextmanager
-def mock(complete, key=None, models=({"id": "m"},)):
+def mock(complete, key=None, models=({"id": "m"},), location=None):
     """`complete` turns a request into a reply, or into a status."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -81,6 +81,8 @@ def mock(complete, key=None, models=({"id": "m"},)):
             answer = answer if self.headers["Authorization"] == (key and f"Bearer {key}") else 401
             if answer:  # else it hangs up
                 self.send_response(answer if isinstance(answer, int) else 200)
+                if location:
+                    self.send_header("Location", location)
                 self.end_headers()
                 self.wfile.write(json.dumps(answer).encode())
 
@@ -236,6 +238,40 @@ def test_a_proxy_is_used_for_any_other_machine(monkeypatch):
         monkeypatch.setenv("http_proxy", proxy.removesuffix("/v1"))
         assert client.Client("http://teacher.invalid").ask("/v1/models")["data"] == ["the proxy's"]
         assert client.Client(url).ask("/v1/models")["data"] == ["its own"]
+
+
+@pytest.mark.parametrize(
+    ("address", "safe"),
+    [
+        *((f"http://{host}:1", True) for host in ("127.0.0.1", "127.0.0.2", "[::1]", "LocalHost")),
+        ("https://teacher.invalid", True),
+        *((f"HTTP://{host}.invalid", False) for host in ("teacher", "localhost", "127.0.0.1")),
+    ],
+)
+def test_a_key_leaves_this_machine_unencrypted_only_if_that_is_meant(monkeypatch, address, safe):
+    """Making a client sends nothing."""
+    client.Client(address)
+    monkeypatch.setenv(client.KEY, "hush")
+    if not safe:
+        monkeypatch.setenv(client.KEY_OVER_HTTP, "0")
+        with pytest.raises(DistillError, match="unencrypted") as refusal:
+            client.Client(address)
+        assert "hush" not in str(refusal.value)
+        monkeypatch.setenv(client.KEY_OVER_HTTP, "1")
+    client.Client(address)
+
+
+@pytest.mark.parametrize("status", [301, 307])
+def test_a_redirect_is_named_and_not_followed(monkeypatch, status):
+    monkeypatch.setenv(client.KEY, "hush")
+    asked = []
+    with (
+        mock(lambda body: asked.append(body) or 200, "hush") as other,
+        mock(lambda _: status, "hush", location=other) as url,
+        pytest.raises(DistillError, match=f"redirects to {other}"),
+    ):
+        client.Client(url).ask("/v1/completions", {"prompt": "private"})
+    assert not asked
 
 
 def test_a_malformed_key_is_refused_and_not_shown(monkeypatch):
