@@ -77,14 +77,14 @@ def audition_prompts() -> list[str]:
 
 def answers(target: Model, threads: int, thinking: bool | None) -> list[Sample]:
     """Gives the target's greedy answers, which are written once and kept in the cache."""
-    prompts = audition_prompts()
-    key = digest(model_fingerprint(target.file.parts[0]), thinking, prompts)
+    template = Template(target, thinking)
+    room = max(target.trained_context - _ANSWER - ROOM, 1)
+    chats = ([{"role": "user", "content": prompt}] for prompt in audition_prompts())
+    encoded = [template.encode(chat)[-room:] for chat in chats]
+    key = digest(model_fingerprint(target.file.parts[0]), encoded, _ANSWER)
     cache = Cache(cache_home() / "auditions" / key, key)
     cache.roll_back()
     if not cache.shards:
-        template = Template(target, thinking)
-        room = max(target.trained_context - _ANSWER - ROOM, 1)
-        encoded = [template.encode([{"role": "user", "content": p}])[-room:] for p in prompts]
         cache.append(_write(target, encoded, threads))
     return cache.samples()
 

@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
-from distill.eval.audition import audition
+from distill.eval.audition import audition, audition_prompts
 from distill.formats.plan import MARGIN
 from distill.llamacpp import Placement
 from distill.methods.drafting import AUTO, LOOKUP, MTP, is_fileless
 from distill.methods.ready import donors_for, multi_token_head, published_heads, sibling_for
 from distill.models.fingerprint import model_fingerprint
+from distill.models.locating import locate
 from distill.models.weights import open_teacher
+from distill.util.errors import DistillError
 from distill.util.progress import note
 from distill.util.timed_choices import remembered
 
@@ -38,8 +40,17 @@ def _fastest(name: str | Path, target: Path, placement: Placement, thinking: boo
         speedups = [results[draft].speedup if draft in results else 0 for draft in drafts]
         return (ranked := [MARGIN * alone, *speedups]).index(max(ranked))
 
-    question = [AUTO, model_fingerprint(target), placement.key, thinking]
+    files = [model_fingerprint(target), *map(_fingerprint, drafts)]
+    question = [AUTO, files, placement.conditions(), thinking, audition_prompts()]
     options = [LOOKUP, *drafts]
     best = options[remembered(question, options, choose) if drafts else 0]
     note(f"--draft {AUTO} chose {best}" + (f", from: {', '.join(options)}" if drafts else "."))
     return best
+
+
+def _fingerprint(draft: str) -> str | None:
+    """One that can't be fetched now is left out, and gets its turn once it can be."""
+    try:
+        return None if is_fileless(draft) else model_fingerprint(locate(draft))
+    except DistillError:
+        return None

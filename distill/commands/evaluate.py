@@ -57,5 +57,5 @@ def evaluate(
     files = {name: draft_source(name, path) for name in names}
     results = measure((str(target), path), files, chosen, config, placement)
     if report:
-        write_page(results, Path(report))
+        write_page(results, Path(report), private=bool(prompts))
     return results.to_json()

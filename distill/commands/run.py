@@ -13,6 +13,8 @@ from distill.export.tokenizer import tokenizer_of
 from distill.formats.rundir import RunDir, stored_run
 from distill.llamacpp import place
 from distill.pipeline.job import Job, decide
+from distill.pipeline.privacy import kept_private
+from distill.pipeline.sources import Sources
 from distill.pipeline.upgrading import upgrade
 from distill.planner.config import run_config
 from distill.util.errors import DistillError, require_extra
@@ -77,7 +79,11 @@ def run(
     stored = stored_run(config.folder)
     eval_config = EvalConfig(context=context, seed=seed, thinking=thinking)
     spare = stored.held_out_rows if stored else 0 if given else None
-    rows = Data(data, given or built_in_prompts(), spare)
+    sources = Sources((data,) if isinstance(data, str | Path) else tuple(data), prompts)
+    rows = Data(sources.data, given or built_in_prompts(), spare)
+    if stored and spare and stored.fingerprints.data != rows.fingerprint:
+        # If the run may go on, other rows would be held out now, which it may have trained on.
+        rows = Data(sources.data, given or built_in_prompts(), 0)
     held_out = rows.held_out
     began = time.monotonic()
     config, candidate, plan = decide(config, stored)
@@ -100,6 +106,7 @@ def run(
         config=config,
         candidate=candidate,
         plan=plan,
+        sources=sources,
         data=rows,
         prompts=given or held_out or built_in_prompts(),
         rivals=list(map(str, against)),
@@ -133,4 +140,5 @@ def run(
         note(f"Plan: {' '.join(plan.why)}")
         if held_out:
             note(f"{len(held_out)} rows of --data are held out of training, to measure on.")
-        return Pipeline(job, folder).run().to_json()
+        with kept_private(job):
+            return Pipeline(job, folder).run().to_json()

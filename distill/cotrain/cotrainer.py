@@ -2,10 +2,10 @@
 
 import math
 import os
-import tempfile
 import time
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from distill.export.student import TOKENIZER_FILES, in_vocabulary, write_student
 from distill.export.tokenizer import load_vocabulary, tokenizer_keys
 from distill.formats.cache import Sample
 from distill.methods.align import Align
+from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import locate
 from distill.models.weights import open_model
 from distill.train import checkpoint
@@ -24,7 +25,8 @@ from distill.train.batches import grouped
 from distill.train.loss import kl_loss
 from distill.train.model import ModelLearner
 from distill.util.errors import DistillError
-from distill.util.files import atomic, write_json
+from distill.util.files import atomic, cache_home, digest, scratch_folder, write_json
+from distill.util.progress import note
 
 FORMAT = 1
 
@@ -53,13 +55,15 @@ class CoTrainer:
     ) -> None:
         began = time.monotonic()
         self._steps = steps
-        self._scratch = tempfile.TemporaryDirectory(prefix="draftsmith-")
+        stack = ExitStack()
+        scratch = stack.enter_context(scratch_folder(cache_home()))
+        self._remove_scratch = weakref.finalize(self, stack.close)
         where = torch.device(device or next(target.parameters()).device)
-        start, frozen = _start(target, Path(draft), tokenizer, Path(self._scratch.name))
+        start, frozen, fingerprint = _start(target, Path(draft), tokenizer, scratch)
         with torch.random.fork_rng([]):
             self._student = ModelLearner(start, where, frozen)
         self._optimiser = self._student.optimiser()
-        self._state = checkpoint.TrainState()
+        self._state = checkpoint.TrainState(start=fingerprint)
         self._samples: list[Sample] = []
         self._hook = target.register_forward_hook(self._watch, with_kwargs=True)
         self._state.stepping_seconds = time.monotonic() - began
@@ -83,26 +87,30 @@ class CoTrainer:
             rng = np.random.default_rng(state.step)
             batches = grouped(samples, student.batch_tokens)
             loss = float(np.mean([student.learn(b, kl_loss, rng)[0] for b in batches]))
-            if math.isfinite(loss):
+            gradients = (w.grad for w in student.trained.values() if w.grad is not None)
+            if math.isfinite(loss) and torch.nn.utils.get_total_norm(gradients).isfinite():
                 done = (state.step - 1) / self._steps if self._steps else 0
                 self._optimiser.step(Align.recipe.rate_at(state.step - 1, min(done, 1)))
+                state.tokens += sum(map(len, samples))
             for weight in student.trained.values():
                 weight.grad = None
-            state.tokens += sum(map(len, samples))
         return loss
 
     def save_state(self, folder: str | os.PathLike[str]) -> None:
         """Saves the draft and its optimiser into a folder of your checkpoint."""
         groups = {"weights": self._student.trained, "adam": self._optimiser.state()}
-        checkpoint.save(Path(folder, _STATE), self._state, groups, set())
+        checkpoint.save(Path(folder, _STATE), self._state, groups, set(), private=True)
 
     def load_state(self, folder: str | os.PathLike[str]) -> None:
         """Make this object with the same `draft` as the one that saved."""
         checkpoint.verify(Path(folder, _STATE))
         state, groups = checkpoint.load(Path(folder, _STATE), set())
         weights = self._student.trained
-        if _sizes(groups["weights"]) != _sizes(weights):
-            raise DistillError(f"{folder} holds another draft's state. Give the same draft.")
+        state.start = state.start or self._state.start  # Before format 4 it was not kept.
+        if state.start != self._state.start or _sizes(groups["weights"]) != _sizes(weights):
+            raise DistillError(
+                f"{folder} holds another draft's state. Give the same draft and tokenizer."
+            )
         with torch.no_grad():
             for name, weight in weights.items():
                 weight.copy_(groups["weights"][name])
@@ -111,9 +119,11 @@ class CoTrainer:
         self._samples = []
 
     def save_draft(self, folder: str | os.PathLike[str]) -> None:
-        """Writes a transformers folder, which `distill export` takes."""
+        """Writes a transformers folder, which `distill export` takes. Only you can read it."""
         require_replaceable(out := Path(folder))
-        with atomic(out, TOKENIZER_FILES) as scratch:
+        if not self._state.tokens:
+            note(f"warning: {out} is the untrained draft: no step had text and a finite loss.")
+        with atomic(out, TOKENIZER_FILES, private=True) as scratch:
             self._student.save(scratch)
             counts = {"steps": self._state.step, "tokens": self._state.tokens}
             write_json(scratch / _MARK, {"format": FORMAT, **counts, "seconds": self.seconds})
@@ -121,7 +131,7 @@ class CoTrainer:
     def close(self) -> None:
         """Stops watching the target. Save the draft first."""
         self._hook.remove()
-        self._scratch.cleanup()
+        self._remove_scratch()
 
     def _watch(self, target: Any, args: Any, options: dict[str, Any], output: Any) -> None:
         if not (target.training and torch.is_grad_enabled()):
@@ -151,8 +161,11 @@ def _sizes(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
 
-def _start(target: Any, draft: Path, tokenizer: Any, scratch: Path) -> tuple[Path, int]:
-    """Writes the draft in the target's vocabulary, and says how many layers to leave frozen."""
+def _start(target: Any, draft: Path, tokenizer: Any, scratch: Path) -> tuple[Path, int, str]:
+    """Writes the draft in the target's vocabulary.
+
+    It also gives the number of layers to leave frozen, and a fingerprint of what it read.
+    """
     config = getattr(target, "module", target).config
     if tokenizer is not None:
         tokenizer.save_pretrained(words := scratch / "tokenizer")
@@ -165,4 +178,5 @@ def _start(target: Any, draft: Path, tokenizer: Any, scratch: Path) -> tuple[Pat
     source = open_model(draft)
     shape, read = in_vocabulary(vocabulary, source, source.shape, source.read)
     write_student(start := scratch / "start", source.family, shape, read, vocabulary, words)
-    return start, shape.layers // 2
+    fingerprint = digest(model_fingerprint(source.path), vocabulary.vocabulary.tokens)
+    return start, shape.layers // 2, fingerprint

@@ -44,8 +44,9 @@ MOST_KEPT = 1 - _SHARES[0]
 def self_draft(target: Model, gpu_layers: int, threads: int) -> Model:
     file = target.file
     depth = require_skippable(target.file, target.name)
-    where = "-gpu" if gpu_layers else ""
-    kept = cache_home() / "self" / f"{fingerprint(file.parts)}{where}.json"
+    weights_key = fingerprint(file.parts)
+    timed_with = place("auto" if gpu_layers else "cpu", threads).conditions()
+    kept = cache_home() / "self" / f"{digest(weights_key, timed_with, _PROMPTS, _SHARES)}.json"
     if not (skipped := _stored(kept, depth)):
         with scratch_folder(kept.parent) as scratch:
             model = _searched(target, gpu_layers)
@@ -53,7 +54,7 @@ def self_draft(target: Model, gpu_layers: int, threads: int) -> Model:
             del model
         write_json(kept, {"format": FORMAT, **choice})
         skipped = _stored(kept, depth)
-    copy = kept.with_name(f"{digest(kept.stem, skipped)}.gguf")
+    copy = kept.with_name(f"{digest(weights_key, skipped)}.gguf")
     draft = without_layers(file, skipped, gpu_layers, copy)
     weights = "shares the target's weights."
     if not draft.shares_weights:

@@ -80,6 +80,16 @@ class RunSummary(Record):
     plan: Plan
     prompts: str
 
+    @property
+    def warning(self) -> str | None:
+        """Says so if the last training left the draft as it was."""
+        if not (self.stages.train and self.stages.train.kept_start):
+            return None
+        cause = "training did not clearly raise its agreement on held-out text"
+        if all(earlier.kept_start for earlier in self.rounds):
+            return f"This run's draft is its untrained start: {cause}."
+        return f"This run's draft has the weights of an earlier budget: more {cause}."
+
 
 class Report(Record):
     format: int

@@ -78,6 +78,15 @@ class Trained(StageResult):
     flops_per_second: float
     curve: list[CurvePoint]
     copying_gain: float | None = None
+    kept: int | None = None  # the point of the curve whose weights were kept; from format 3
+
+    @property
+    def kept_start(self) -> bool:
+        if self.kept is not None:
+            return self.kept == 0
+        first = self.curve[0]
+        best = max(self.curve, key=lambda point: (point.agreement, -point.kl))
+        return best is first or self.agreement == first.agreement < best.agreement
 
 
 class QuantTrial(Record):
@@ -136,18 +145,23 @@ class EarlierRound(Record):
     trained_tokens: int
     agreement: float
     scripts: int = 0
+    kept_start: bool = False
 
 
 class RunState(Record):
     format: int
     settings: Settings
     fingerprints: Fingerprints
+    sources: str | None = None  # a fingerprint of the files of --data and --prompts
     cache_key: str  # The run's text is marked with this, which no upgrade changes.
     seconds: float
     stages: Stages
     plan: Plan | None
     held_out_rows: int
     rounds: list[EarlierRound]
+    # These are fingerprints of the run's own files, by name, as a later stage read them.
+    own_inputs: dict[str, str] = {}  # noqa: RUF012
+    divergences: int = 0  # Each halves the learning rate.
 
     @property
     def earlier_seconds(self) -> float:

@@ -16,7 +16,7 @@ DRAFT = "draft.gguf"  # It has the target's vocabulary.
 FASTEST = "fastest.gguf"  # A run has this only where it beats that in our decoder.
 
 _MAY_GROW = ("budget", "tokens")
-_PROGRESS = ("cache_key", "seconds", "stages", "rounds")
+_PROGRESS = ("cache_key", "seconds", "stages", "rounds", "own_inputs", "divergences")
 _RESUME = "Repeat the first command to resume it, or choose another --out."
 
 
@@ -81,6 +81,7 @@ def _start_next_round(state: RunState) -> None:
         scripts=stages.generate.scripts,
         trained_tokens=stages.train.tokens,
         agreement=stages.train.agreement,
+        kept_start=stages.train.kept_start,
     )
     state.rounds.append(finished)
     state.stages = Stages(prune=stages.prune)
@@ -95,13 +96,17 @@ class RunDir:
     @classmethod
     @contextmanager
     def open(
-        cls, folder: Path, new: RunState, set_up_seconds: float, upgrade: Callable[[RunState], None]
+        cls,
+        folder: Path,
+        new: RunState,
+        set_up_seconds: float,
+        upgrade: Callable[[RunState, RunState], None],
     ) -> Iterator["RunDir"]:
         """Locks the folder, and goes on from any run in it. `new` has no progress yet."""
         stored_run(folder)
         with locked(folder, f"another run is using {folder}. Wait, or choose another --out."):
             if stored := stored_run(folder):
-                upgrade(stored)
+                upgrade(stored, new)
             run = cls(folder, _resumed(folder, stored, new) if stored else new, set_up_seconds)
             run.save()
             yield run
@@ -121,6 +126,16 @@ class RunDir:
         done = self.state.stages.done
         self._zero += done.pop(stage, StageResult()).seconds
         self.state.stages = Stages.model_validate(done)
+
+    def has_changed(self, name: str, fingerprint: str) -> bool:
+        """Says whether one of its files is not as a stage read it. The first sight is noted."""
+        return self.state.own_inputs.setdefault(name, fingerprint) != fingerprint
+
+    def count_divergence(self) -> None:
+        """The clock goes back to the last checkpoint, as it does after any other fault."""
+        self.state.divergences += 1
+        self._zero += self.seconds - self.state.seconds
+        self.save()
 
     def restart_stage(self) -> None:
         """Gives back the time of the stage that is under way."""

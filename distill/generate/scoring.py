@@ -5,11 +5,16 @@ import torch
 from distill.formats.cache import Sample
 from distill.generate.batch import likeliest
 from distill.llamacpp import Context
+from distill.llamacpp.context import BATCH
 
 
-def scored(teacher: Context, sample: Sample) -> Sample:
-    rows = sample.copy()
+def scored(teacher: Context, sample: Sample, first: int = 0) -> Sample:
+    """Rows before the `first` stay as they are. One batch's logits are held at a time."""
+    sample = sample.copy()
     teacher.rewind(0)
-    logits = teacher.feed(rows["token"].tolist(), len(rows))
-    rows["top"], rows["logprob"] = likeliest(torch.from_numpy(logits))
-    return rows
+    for start in range(first, len(sample), BATCH):
+        rows = sample[start : start + BATCH]
+        unread = sample["token"][len(teacher.tokens[0]) : start + len(rows)]
+        logits = teacher.feed(unread.tolist(), len(rows))
+        rows["top"], rows["logprob"] = likeliest(torch.from_numpy(logits))
+    return sample

@@ -10,7 +10,7 @@ from pathlib import Path
 import llama_cpp
 
 from distill.util.errors import DistillError
-from distill.util.files import atomic, cache_home, digest
+from distill.util.files import atomic, cache_home, digest, fingerprint
 
 _PACKAGE = Path(llama_cpp.__file__).parent
 
@@ -19,7 +19,9 @@ def build(sources: Sequence[Path], *flags: str) -> ctypes.CDLL:
     """`sources` include the headers, so that a change to one is noticed."""
     flags = ("-O2", "-fno-strict-aliasing", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags)
     texts = [source.read_text() for source in sources]
-    library = cache_home() / "kernels" / f"{digest(texts, flags, llama_cpp.__version__)}.so"
+    against = sorted([*_PACKAGE.parent.glob("include/ggml*.h"), *_PACKAGE.glob("lib/*ggml-base*")])
+    key = digest(texts, flags, os.environ.get("CC"), llama_cpp.__version__, fingerprint(against))
+    library = cache_home() / "kernels" / f"{key}.so"
     ggml = [
         f"-I{_PACKAGE.parent / 'include'}",
         f"-L{_PACKAGE / 'lib'}",

@@ -1,7 +1,8 @@
 """The options that say where models run are resolved here, once for each command."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 
@@ -10,7 +11,7 @@ from distill.llamacpp.devices import gpus, has_gpu
 from distill.llamacpp.model import Model
 from distill.llamacpp.offload import CACHE_TYPES, Offload, fitted
 from distill.util.errors import BadValue, DistillError
-from distill.util.machine import cores
+from distill.util.machine import cores, describe
 from distill.util.progress import note_once
 
 _DEVICES = ("auto", "cpu", "cuda", "mps")
@@ -26,11 +27,15 @@ class Placement:
     wanted: Offload  # for the target
     automatic: bool  # Less is offloaded if the target does not fit.
     draft_gpu_layers: int
-    key: str  # Stored runs and choices hash this, so it must never change.
 
     @property
     def gpu_layers(self) -> int:
         return self.wanted.layers
+
+    def conditions(self) -> dict[str, Any]:
+        """Gives what a timing that is taken with this placement depends on, beside its models."""
+        machine = {"cpu": describe(), "gpus": [gpu.name for gpu in gpus()]}
+        return asdict(self) | machine | {"llama_cpp": llama_cpp.__version__}
 
     def offload(self, target: Path, context: int = _USUAL_CONTEXT, drafts: float = 0) -> Offload:
         """Fits a target into the memory that is free now, beside drafts' files of so many bytes."""
@@ -65,16 +70,12 @@ def place(
     if cache_type.lower() not in CACHE_TYPES:
         raise DistillError(f"--cache-type {cache_type} is unknown. Use {', '.join(CACHE_TYPES)}.")
     wanted = Offload(gpu_layers_for(device, gpu_layers), n_cpu_moe, cache_type.lower())
-    key = f"Placement({device=}, {threads=}, {gpu_layers=}, {draft_gpu_layers=})"
-    if wanted != Offload(wanted.layers):
-        key += f" {wanted.cpu_moe} {wanted.cache_type}"
     return Placement(
         device=device,
         threads=threads or cores(),
         wanted=wanted,
         automatic=gpu_layers is None and wanted.layers != 0,
         draft_gpu_layers=gpu_layers_for(device, draft_gpu_layers),
-        key=key,
     )
 
 

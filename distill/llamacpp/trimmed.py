@@ -21,6 +21,7 @@ from distill.llamacpp.states import as_rows
 from distill.llamacpp.vectors import VectorBatch
 from distill.util.errors import DistillError
 from distill.util.files import atomic, cache_home, digest, fingerprint
+from distill.util.privacy import private_folder
 
 HEAD_TOKENS = "draftsmith.head_tokens"
 
@@ -37,13 +38,13 @@ def is_trimmed(file: GGUFFile, gpu_layers: int) -> bool:
 
 class TrimmedContext(Context):
     def __init__(self, full: Model, size: int, threads: int, folder: Path | None = None) -> None:
-        """The copy is kept in `folder`, or else in the cache."""
+        """The copy is kept in `folder`, or else in the cache. It is private: a draft may be."""
         self._common = np.array(full.file.get(HEAD_TOKENS), int)
         ids = self._common
         trimmable = capabilities_of(full.file.architecture).trimmable
         if not (trimmable and 0 <= min(ids) <= max(ids) < full.vocab_size):
             raise DistillError(f"{full.name} has an invalid {HEAD_TOKENS}. Export it again.")
-        copy = _trimmed_copy(full.file, ids, folder or cache_home() / "trimmed")
+        copy = _trimmed_copy(full.file, ids, folder or private_folder(cache_home() / "trimmed"))
         super().__init__(Model(copy, name=full.name), size, threads)
         self.vocab_size = full.vocab_size
         self._is_common = set(ids.tolist())
@@ -116,6 +117,6 @@ def _trimmed_copy(file: GGUFFile, common: np.ndarray, folder: Path) -> Path:
         dropped = ("tokenizer.", HEAD_TOKENS)
         metadata = {key: v for key, v in file.metadata.items() if not key.startswith(dropped)}
         metadata |= blank_vocabulary(file.architecture, len(common))
-        with atomic(path) as scratch:
+        with atomic(path, private=True) as scratch:
             write_gguf(scratch, file.architecture, metadata, tensors)
     return path

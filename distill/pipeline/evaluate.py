@@ -1,7 +1,9 @@
 """The last stage measures the draft beside its rivals. Every run then ends by reporting."""
 
+from dataclasses import asdict
 from pathlib import Path
 
+from distill.data.prompts import Encoder
 from distill.eval.choosing import chosen_draft
 from distill.eval.measure import measure
 from distill.eval.report.card import write_card
@@ -9,24 +11,36 @@ from distill.eval.report.page import write_page
 from distill.formats.migrations import migrate_report
 from distill.formats.report import FORMAT, Report, RunSummary, Unfinished
 from distill.formats.run import Evaluated, RunState
-from distill.formats.rundir import DRAFT, FASTEST, run_draft
-from distill.methods.drafting import Source, draft_source, is_fileless
+from distill.formats.rundir import DRAFT, FASTEST
+from distill.methods.drafting import Source, draft_source
 from distill.models.fingerprint import model_fingerprint
 from distill.models.weights import licence_of
 from distill.pipeline.job import Job
+from distill.templates.template import Template
 from distill.util.files import check_format, digest, read_json, write_json
+from distill.util.progress import note
 
 
 def evaluate(job: Job, state: RunState, seconds: float | None) -> Evaluated:
     config = job.config
-    own = [DRAFT, FASTEST] if state.stages.export and state.stages.export.fastest else [DRAFT]
-    drafts: dict[str, Source] = {name: config.folder / name for name in own}
+    inputs = eval_inputs(job, state)
+    target = job.target.name, job.target
+    drafts = _drafts(job, state)
+    report = measure(target, drafts, job.prompts, job.eval_config, config.placement, seconds)
+    write_json(config.folder / "report.json", report.to_json(), private=job.is_report_private)
+    return Evaluated(inputs=inputs)
+
+
+def own_files(state: RunState) -> list[str]:
+    return [DRAFT, FASTEST] if state.stages.export and state.stages.export.fastest else [DRAFT]
+
+
+def _drafts(job: Job, state: RunState) -> dict[str, Source]:
+    own = own_files(state)
+    drafts: dict[str, Source] = {name: job.config.folder / name for name in own}
     for name, source in rival_sources(job).items():
         drafts[f"./{name}" if name in own else name] = source
-    target = job.target.name, job.target
-    report = measure(target, drafts, job.prompts, job.eval_config, config.placement, seconds)
-    write_json(config.folder / "report.json", report.to_json())
-    return Evaluated(inputs=eval_inputs(job))
+    return drafts
 
 
 def rival_sources(job: Job) -> dict[str, Source]:
@@ -36,20 +50,24 @@ def rival_sources(job: Job) -> dict[str, Source]:
     return {name: draft_source(name, job.target) for name in names}
 
 
-def eval_inputs(job: Job) -> str:
-    """A finished run is measured again if this changes, so no release may word it otherwise."""
-    files = (run_draft(name, fastest=True) for name in job.rivals if not is_fileless(name))
-    paths = (Path(file).expanduser() for file in files)
-    fingerprints = [model_fingerprint(path) for path in paths if path.exists()]
-    prompts = ", ".join(
-        f"Prompt(messages={p.messages!r}, category={p.category!r})" for p in job.prompts
-    )
-    how = job.eval_config
-    settings = (
-        f"Trial(max_tokens={how.max_tokens}, temperature={how.temperature}, "
-        f"draft_max={how.draft_max}, context={how.context}, seed={how.seed})"
-    )
-    return digest(job.rivals, f"[{prompts}]", settings, job.config.placement.key, *fingerprints)
+def eval_inputs(job: Job, state: RunState) -> str:
+    """A finished run is measured again if this changes."""
+    drafts = [
+        (name, model_fingerprint(source) if isinstance(source, Path) else source)
+        for name, source in _drafts(job, state).items()
+    ]
+    encode = Encoder(Template(job.tokenizer(), job.eval_config.thinking), job.eval_config.context)
+    prompts = [(encode(prompt), prompt.category) for prompt in job.prompts]
+    how = asdict(job.eval_config), job.config.placement.conditions()
+    return digest(model_fingerprint(job.target), drafts, prompts, how)
+
+
+def stored_report(path: Path) -> Report:
+    return Report.from_json(check_format(read_json(path), FORMAT, path), migrate_report, path)
+
+
+def licences(job: Job) -> tuple[str | None, str | None]:
+    return licence_of(job.config.teacher), licence_of(job.candidate.source)
 
 
 def publish(job: Job, state: RunState) -> Report | Unfinished:
@@ -67,13 +85,14 @@ def publish(job: Job, state: RunState) -> Report | Unfinished:
         plan=job.plan,
         prompts="data" if job.prompts[0] in job.data.held_out else "other",
     )
+    if summary.warning:
+        note(f"warning: {summary.warning}")
     if "eval" not in config.stages:
         return Unfinished(format=FORMAT, run=summary)
-    path = config.folder / "report.json"
-    report = Report.from_json(check_format(read_json(path), FORMAT, path), migrate_report, path)
+    report = stored_report(path := config.folder / "report.json")
     report.run = summary
-    write_json(path, report.to_json())
-    write_page(report, config.folder / "report.html")
-    licences = licence_of(config.teacher), licence_of(job.candidate.source)
-    write_card(config.folder / "README.md", report, *licences)
+    private = job.is_report_private
+    write_json(path, report.to_json(), private=private)
+    write_page(report, config.folder / "report.html", private=private)
+    write_card(config.folder / "README.md", report, *licences(job), private=private)
     return report

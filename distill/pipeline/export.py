@@ -125,7 +125,7 @@ def _search(job: Job, options: list[QuantOption], writer: _Writer) -> dict[str, 
             scores.append(speedup if tried else speedup * _WORTH_IT)
             tried.append(_trial(option, cost=cost, agreement=agreement, speedup=speedup))
         models = map(model_fingerprint, (folder / "student", job.target))
-        question = ["packing", *models, placement.key]
+        question = ["packing", *models, placement.conditions(), job.cache_key]
 
         def keep_best(count: int, name: str) -> QuantTrial:
             keys = [option.key for option in options[:count]]

@@ -88,9 +88,12 @@ def _target(job: Job) -> Model:
 
 def _copy_recorded(job: Job, cache: Cache, allowance: Allowance) -> Generated:
     layers = job.candidate.captured_layers
-    target = _target(job) if layers else job.tokenizer()
+    rescore = job.rescores_recordings
+    target = _target(job) if layers or rescore else job.tokenizer()
     threads = job.config.placement.threads
-    tokens = copy_recorded(job.data.recorded(), cache, allowance, target, layers, threads)
+    tokens = copy_recorded(
+        job.data.recorded(), cache, allowance, target, layers, threads, rescore=rescore
+    )
     return Generated(
         engine="a recording",
         tokens=cache.written,

@@ -22,6 +22,7 @@ from distill.methods.method import Candidate
 from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import locate
 from distill.models.weights import Weights
+from distill.pipeline.sources import Sources
 from distill.planner.candidates import candidates
 from distill.planner.config import AUTO, RunConfig
 from distill.planner.plan import make_plan
@@ -36,11 +37,13 @@ class Job:
     config: RunConfig
     candidate: Candidate
     plan: Plan
+    sources: Sources
     data: Data
     prompts: list[Prompt]  # to measure on
     rivals: list[str]
     eval_config: EvalConfig
     accumulate: int | None
+    rescores_recordings: bool = False  # Another file than the target wrote some.
     cache_key: str = ""  # It is known once the run's folder is open.
 
     @property
@@ -64,6 +67,10 @@ class Job:
     def tokenizer_source(self) -> Path:
         """Unlike the `target`, this is there even if the teacher is never converted."""
         return self.config.target or self.config.teacher.path
+
+    @property
+    def is_report_private(self) -> bool:
+        return bool(self.sources.data or self.sources.prompts)
 
     @property
     def models(self) -> dict[str, Path | None]:
@@ -111,12 +118,14 @@ class Job:
             format=FORMAT,
             settings=settings,
             fingerprints=self.fingerprints,
+            sources=self.sources.fingerprint(),
             cache_key=digest(self.fingerprints.to_json(), settings.to_json()),
             seconds=0,
             stages=Stages(),
             plan=self.plan,
             held_out_rows=len(self.data.held_out),
             rounds=[],
+            own_inputs={},
         )
 
     def with_vocabularies_checked(self) -> "Job":
@@ -138,12 +147,6 @@ class Job:
         prompts = fitting(prompts, template, room)
         if target and target != teacher.path:
             _require_same_ids(teacher.name, vocabulary, name)
-        for recording in self.data.recordings:
-            if recording.index.vocabulary != digest(vocabulary.tokens):
-                raise DistillError(
-                    f"{recording.folder} holds answers of {recording.index.target}, which has "
-                    f"another vocabulary than {name}. Give the model that was served as --teacher."
-                )
         if self.student:
             self.candidate.method.check_student(self.student, vocabulary, name)
         for rival in self.rivals:

@@ -67,7 +67,7 @@ def _price(job: Job) -> float:
     exact = byte_price(job.plan)
     nearest = int(np.argmin(np.abs(np.log(_PRICES) - log(max(exact, _PRICES[0])))))
     question = ["price", job.fingerprints.to_json(), job.plan.student.to_json()]
-    question.append(job.config.placement.key)
+    question.append(job.config.placement.conditions())
     return _PRICES[remembered(question, list(map(str, _PRICES)), lambda: nearest)]
 
 

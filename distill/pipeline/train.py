@@ -15,10 +15,12 @@ from distill.formats.rundir import CHECKPOINT, RunDir, remove_checkpoint
 from distill.llamacpp import Placement
 from distill.methods.align.own_tokens import OwnTokens
 from distill.methods.method import Method
+from distill.models.fingerprint import model_fingerprint
 from distill.pipeline.job import Job
 from distill.pipeline.refills import Part, parts, start_again
 from distill.train import checkpoint
-from distill.train.trainer import Trainer
+from distill.train.recipe import Recipe
+from distill.train.trainer import Diverged, Trainer
 from distill.util.budget import MOST_PASSES, Allowance
 from distill.util.errors import Damaged, DistillError
 from distill.util.files import atomic
@@ -30,6 +32,7 @@ class TrainConfig:
     """The first worker sends this to the others."""
 
     method: Method
+    recipe: Recipe
     folder: Path
     start: Path
     initialised: Initialised
@@ -44,7 +47,8 @@ class TrainConfig:
 
 def train(job: Job, run: RunDir, seconds_left: Callable[[], float]) -> Trained:
     """`seconds_left` is asked once any time that a damaged checkpoint lost has been given back."""
-    _drop_damaged_checkpoint(run)
+    start = _start(run)
+    _drop_unfit_checkpoint(run, start)
     assert run.state.stages.prune
     trains_all = checkpoint.format_of(run.folder / CHECKPOINT) == 1  # That release froze no layer.
     if not (run.folder / CHECKPOINT).exists():
@@ -52,8 +56,9 @@ def train(job: Job, run: RunDir, seconds_left: Callable[[], float]) -> Trained:
     config = partial(
         TrainConfig,
         method=job.candidate.method,
+        recipe=job.candidate.method.recipe.slowed(2**run.state.divergences),
         folder=run.folder,
-        start=_start(run),
+        start=start,
         initialised=run.state.stages.prune,
         frozen_layers=0 if trains_all else job.candidate.frozen_layers,
         cache=job.cache(),
@@ -69,7 +74,14 @@ def train(job: Job, run: RunDir, seconds_left: Callable[[], float]) -> Trained:
         tokens = round(job.candidate.method.passes * part.rows) if job.config.tokens else None
         allowance = Allowance(seconds_left() - part.writing_seconds, tokens, run.save)
         allowance.most_tokens = round(MOST_PASSES * part.rows)
-        result = distributed.run_on_all(_train, config(part=part), allowance=allowance)
+        try:
+            result = distributed.run_on_all(_train, config(part=part), allowance=allowance)
+        except Diverged as error:
+            if not error.step:
+                raise Diverged(0, "Check the models' weights, or try another --device.") from None
+            run.count_divergence()
+            way_out = "Repeat the command to go on from the last sound weights at half the rate."
+            raise Diverged(error.step, way_out) from None
     return result
 
 
@@ -103,7 +115,7 @@ def _train(config: TrainConfig, allowance: Allowance | None = None) -> Trained |
     samples, held_out = student_text(*text)
     trainer = Trainer(learner, samples, held_out, config.seed, config.accumulate)
     saved = config.folder / CHECKPOINT
-    result = trainer.train(allowance or Allowance(), method.recipe, saved, config.part.until)
+    result = trainer.train(allowance or Allowance(), config.recipe, saved, config.part.until)
     if config.part.until <= trainer.done < 1:
         return None
     method.finish(learner, config.initialised, held_out, result)
@@ -111,14 +123,20 @@ def _train(config: TrainConfig, allowance: Allowance | None = None) -> Trained |
     return result
 
 
-def _drop_damaged_checkpoint(run: RunDir) -> None:
+def _drop_unfit_checkpoint(run: RunDir, start: Path) -> None:
+    """It holds only the weights that are trained. The others are read from the `start`."""
+    fingerprint = model_fingerprint(start)
     try:
         if (saved := run.folder / CHECKPOINT).exists():
             checkpoint.verify(saved)
+            if run.has_changed(start.name, fingerprint):
+                raise Damaged(f"{start} has changed.")
     except Damaged as error:
         note(f"{error} Training starts again.")
         remove_checkpoint(run.folder)
         run.restart_stage()
+    run.state.own_inputs[start.name] = fingerprint
+    run.save()
 
 
 def _start(run: RunDir) -> Path:

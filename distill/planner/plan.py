@@ -167,7 +167,7 @@ def _as_before(config: RunConfig, runs: list[RunPrediction], winner: int) -> int
         return winner
     names = [f"{runs[n].method} {runs[n].student.parameters} {runs[n].quant}" for n in fitting]
     teacher = config.teacher.shape.summary().to_json()
-    question = ["plan", teacher, config.tokens, config.placement.key, target_bytes(config)]
+    question = ["plan", teacher, config.tokens, config.placement.conditions(), target_bytes(config)]
     return fitting[remembered(question, names, lambda: fitting.index(winner))]
 
 

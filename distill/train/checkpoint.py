@@ -19,7 +19,7 @@ from distill.formats.migrations import migrate_checkpoint
 from distill.util.errors import Damaged
 from distill.util.files import atomic, check_format
 
-FORMAT = 3
+FORMAT = 4
 
 _WEIGHTS = "model.safetensors"
 
@@ -35,9 +35,12 @@ class TrainState:
     stepping_seconds: float = 0
     done: float = 0  # the share of the schedule
     curve: list[dict[str, float]] = field(default_factory=list)
+    start: str | None = None  # a fingerprint of the draft that co-training began from
 
 
-def save(path: Path, state: TrainState, groups: Groups, sharded: set[str]) -> None:
+def save(
+    path: Path, state: TrainState, groups: Groups, sharded: set[str], *, private: bool = False
+) -> None:
     """The leader's file is replaced last, and names the step whose parts go with it."""
     tensors = {
         f"{group}:{name}": t.detach()
@@ -46,12 +49,12 @@ def save(path: Path, state: TrainState, groups: Groups, sharded: set[str]) -> No
     }
     if distributed.rank():
         own = {key: t for key, t in tensors.items() if _is_among(key, sharded) and t.dim()}
-        with atomic(_part(path, state.step, distributed.rank())) as scratch:
+        with atomic(_part(path, state.step, distributed.rank()), private=private) as scratch:
             _save_with_checksum(own, scratch, "")
     distributed.all_gather("written")
     if not distributed.rank():
         record = json.dumps({"format": FORMAT, "parts": distributed.world_size(), **asdict(state)})
-        with atomic(path) as scratch:
+        with atomic(path, private=private) as scratch:
             _save_with_checksum(tensors, scratch, record)
         current = {_part(path, state.step, rank) for rank in range(distributed.world_size())}
         for old in set(path.parent.glob(f"{path.stem}-*{path.suffix}")) - current:

@@ -1,7 +1,7 @@
 """A recipe says how hard to train."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _FAR = 2.0  # This is in nats of held-out KL.
 _WARM_UP_STEPS = 8
@@ -30,6 +30,9 @@ class Recipe:
         best = merits.index(max(merits))
         gain = curve[best]["agreement"] - curve[0]["agreement"]
         return 0 if self.needs_clear_gain and gain < _NOISE / positions**0.5 else best
+
+    def slowed(self, times: float) -> "Recipe":
+        return replace(self, rate=self.rate / times, far_rate=self.far_rate / times)
 
     def is_far(self, first_kl: float) -> bool:
         return bool(self.far_rate) and first_kl > _FAR

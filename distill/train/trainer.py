@@ -21,13 +21,22 @@ from distill.train.loss import Loss, generalised_cross_entropy, kl_loss
 from distill.train.optimiser import Optimiser
 from distill.train.recipe import Recipe
 from distill.util.budget import Allowance
-from distill.util.progress import note, progress
+from distill.util.errors import DistillError
+from distill.util.progress import progress
 from distill.util.units import show_count
 
 _FEWEST_STEPS = 32
 _LEAST_BATCH = 700
 _CHECKS = 5
 _MOST_SECONDS_UNSAVED = 600
+
+
+class Diverged(DistillError):
+    """The last checkpoint, if there is one, is from before the loss stopped being finite."""
+
+    def __init__(self, step: int, way_out: str = "Try another --seed or --device.") -> None:
+        super().__init__(f"training failed: the loss is not finite at step {step}. {way_out}")
+        self.step = step
 
 
 class Learner(Protocol):
@@ -93,9 +102,7 @@ class Trainer:
             while state.done < until:
                 advance(state.done, self._status())
                 rate = recipe.rate_at(state.step, state.done, far=far)
-                if not self._step(list(islice(batches, state.accumulate)), loss, rate):
-                    note("warning: the loss is no longer finite. Keeping the best weights so far.")
-                    break
+                self._step(list(islice(batches, state.accumulate)), loss, rate)
                 before = state.done
                 done = min(max(allowance.used(state.tokens, already), before), 1)
                 overdue = time.monotonic() - checked > _MOST_SECONDS_UNSAVED
@@ -111,11 +118,13 @@ class Trainer:
             advance(1, self._status())
         self._load(self._best)
         curve = list(map(CurvePoint.model_validate, state.curve))
+        kept = self._kept(recipe)
         return Trained(
             tokens=state.tokens,
-            agreement=curve[self._kept(recipe)].agreement,
+            agreement=curve[kept].agreement,
             flops_per_second=state.flops / max(state.stepping_seconds, 1e-9),
             curve=curve,
+            kept=kept,
         )
 
     @property
@@ -124,13 +133,13 @@ class Trainer:
         short = sum(map(len, self._samples)) // (_FEWEST_STEPS * self._state.accumulate)
         return min(self._learner.batch_tokens, max(short, _LEAST_BATCH))
 
-    def _step(self, batches: list[list[Sample]], loss: Loss, rate: float) -> bool:
+    def _step(self, batches: list[list[Sample]], loss: Loss, rate: float) -> None:
         began = time.monotonic()
         state = self._state
         learner = self._learner
         value, flops = np.sum(distributed.all_gather(self._learn_own(batches, loss)), 0).tolist()
         if not math.isfinite(value):
-            return False
+            raise Diverged(state.step)
         for name, weight in learner.trained.items():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
@@ -143,7 +152,6 @@ class Trainer:
         state.tokens += sum(len(sample) for batch in batches for sample in batch)
         state.flops += flops
         state.stepping_seconds += time.monotonic() - began
-        return True
 
     def _learn_own(self, batches: list[list[Sample]], loss: Loss) -> np.ndarray:
         """Sums the loss and the FLOPs over this worker's share of a step."""
@@ -171,8 +179,8 @@ class Trainer:
             [float(torch.cat(x).float().mean()) for x in (agreed, losses)]
         )
         curve = self._state.curve
-        if not math.isfinite(loss) and curve:
-            return
+        if not math.isfinite(loss):  # No checkpoint may hold such weights.
+            raise Diverged(self._state.step)
         curve.append({"tokens": self._state.tokens, "agreement": agreement, "kl": loss})
         if self._kept(recipe) == len(curve) - 1:
             self._best = {

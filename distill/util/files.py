@@ -217,5 +217,5 @@ class _Hashed:
             _sync(self._path)  # A write through a memory map moves the times only on a clean page.
         value = hash_file(self._path)
         with suppress(OSError):  # The cache may be read-only.
-            write_json(self._kept, {"stamp": self._stamp, "xxh3": value})
+            write_json(self._kept, {"stamp": self._stamp, "xxh3": value}, private=True)
         return value

@@ -18,5 +18,6 @@ def remembered(question: Any, options: Sequence[str], choose: Callable[[], int])
         if (stored := read_json(path))["format"] == FORMAT:
             return options.index(stored["choice"])
     chosen = choose()
-    write_json(path, {"format": FORMAT, "question": question, "choice": options[chosen]})
+    kept = {"format": FORMAT, "question": question, "choice": options[chosen]}
+    write_json(path, kept, private=True)  # The choice may have been made on the user's prompts.
     return chosen

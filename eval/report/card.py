@@ -8,17 +8,62 @@ from pathlib import Path
 from distill.eval.report import tables, verdict
 from distill.formats.report import Report
 from distill.models.hub import hub_id
-from distill.util.files import write_text
+from distill.util.files import digest, write_text
 from distill.util.progress import note, printable
 
-_MARK = "<!-- Written by draftsmith. Remove this line to keep your own changes. -->"
+_SEAL = re.compile(r"^<!-- Written by draftsmith\..*-->\n\n", re.MULTILINE)
 
 
-def write_card(path: Path, report: Report, licence: str | None, source_licence: str | None) -> None:
-    """The second licence is that of the smaller model that the draft was made from, if any."""
-    if path.exists() and _MARK.encode() not in path.read_bytes():
-        note(f"{path} is not as we wrote it, so it is left alone.")
-        return
+def write_card(
+    path: Path,
+    report: Report,
+    licence: str | None,
+    source_licence: str | None,
+    *,
+    private: bool = False,
+) -> None:
+    """The second licence is that of the smaller model that the draft was made from, if any.
+
+    A card that has been edited stays, and ours is written beside it.
+    """
+    card = _sealed(_card(report, licence, source_licence))
+    if not _is_replaceable(path):
+        edited, path = path, path.with_suffix(".new.md")
+        if not _is_replaceable(path):
+            note(f"{edited} and {path} may have your edits, so no model card is written.")
+            return
+        note(f"{edited} may have your edits, so it stays. This run's model card is {path}")
+    write_text(path, card, private=private)
+
+
+def adopt_card(path: Path, report: Report, licence: str | None, source_licence: str | None) -> None:
+    """Seals an older release's card, if it says just what its `report` does."""
+    text = _read(path)
+    report = report.model_copy(deep=True)
+    if report.run and report.run.stages.train:
+        report.run.stages.train.kept = -1  # No older card warns of an untrained start.
+    card = _card(report, licence, source_licence)
+    if _SEAL.search(text) and _SEAL.sub("", text, 1) == card:
+        write_text(path, _sealed(card))
+
+
+def _sealed(card: str) -> str:
+    """The comment goes after the header, which the hub wants first."""
+    header, _, body = card.partition("\n\n")
+    seal = f"<!-- Written by draftsmith. It replaces only an unedited card: {digest(card)} -->"
+    return f"{header}\n\n{seal}\n\n{body}"
+
+
+def _is_replaceable(path: Path) -> bool:
+    text = _read(path)
+    return not path.exists() or text == _sealed(_SEAL.sub("", text, 1))
+
+
+def _read(path: Path) -> str:
+    return path.read_text("utf-8", "replace") if path.is_file() else ""
+
+
+def _card(report: Report, licence: str | None, source_licence: str | None) -> str:
     assert report.run
     base_model = hub_id(report.run.name)
     report = _without_folders(report)
@@ -38,8 +83,8 @@ def write_card(path: Path, report: Report, licence: str | None, source_licence: 
     commands = printable("\n".join(lines)).split("\n")
     blocks = [
         "\n".join(["---", *(f"{k}: {json.dumps(v)}" for k, v in header.items() if v), "---"]),
-        _MARK,
         f"# A draft for {_text(name)}",
+        *([f"**{report.run.warning}**"] if report.run.warning else []),
         f"`draft.gguf` proposes tokens for {_text(name)} to check, in draftsmith's decoder "
         f"{runs} llama.cpp. It is not meant to write text on its own.",
         f"{terms}. Check the terms before you share it.",
@@ -52,7 +97,7 @@ def write_card(path: Path, report: Report, licence: str | None, source_licence: 
         "## Use",
         "\n".join(f"    {line}" for line in commands),
     ]
-    write_text(path, "\n\n".join(blocks) + "\n")
+    return "\n\n".join(blocks) + "\n"
 
 
 def _without_folders(report: Report) -> Report:

@@ -21,7 +21,7 @@ def require_replaceable(path: Path) -> None:
         raise DistillError(f"{path} exists and is not a report of ours. Choose another --report.")
 
 
-def write_page(report: Report, path: Path) -> None:
+def write_page(report: Report, path: Path, *, private: bool = False) -> None:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
@@ -50,4 +50,4 @@ def write_page(report: Report, path: Path) -> None:
         plan=report.run and report.run.plan,
         layers=Plot.of({"": layers}, 10) if layers else None,
     )
-    write_text(path, page)
+    write_text(path, page, private=private)

@@ -84,3 +84,19 @@ def test_padding_prompts_and_packing_are_left_out_of_the_loss():
     assert [s["token"].tolist() for s in samples_of(packed, logits, 64)] == [[10, 11], [13, 14, 15]]
     with pytest.raises(distill.DistillError, match="fused loss"):
         samples_of(packed, None, 64)
+
+
+def test_its_files_are_private_and_its_state_knows_its_draft(folder_of, tmp_path, capsys):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder_of()).train()
+    cotrainer = distill.CoTrainer(model, folder_of(num_hidden_layers=2))
+    model.lm_head.weight.data[7] = torch.nan
+    model(torch.tensor([ROWS[0]["input_ids"][:7]]))
+    cotrainer.step()
+    cotrainer.save_state(tmp_path / "state")
+    cotrainer.save_draft(tmp_path / "draft")
+    assert "untrained draft" in capsys.readouterr().err
+    made = [*tmp_path.glob("*/*"), tmp_path / "draft"]
+    assert len(made) > 3 and not any(path.stat().st_mode & 0o77 for path in made)
+    same_shape = distill.CoTrainer(model, folder_of(num_hidden_layers=2, seed=1))
+    with pytest.raises(distill.DistillError, match="another draft's state"):
+        same_shape.load_state(tmp_path / "state")

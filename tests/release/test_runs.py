@@ -1,6 +1,7 @@
 """Run folders that earlier releases really wrote are resumed and extended, with nothing patched."""
 
 import json
+import os
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from safetensors import safe_open
 
 import distill
+from distill.data.prompts import built_in_prompts
 from distill.formats.run import FORMAT
 from tests.release.stored import unpack
 from tests.release.writing import COMMON, OPTIONS
@@ -78,6 +80,8 @@ def test_a_stopped_run_keeps_its_work_and_finishes(release, method, stop):
 def test_a_finished_run_is_shown_as_it_was_and_then_goes_further(release, method, command):
     out = unpacked(release, method, "eval")
     state, before = read(out / "run.json"), read(out / "report.json")
+    for stages in (state["stages"], before["run"]["stages"]):
+        del stages["eval"]["inputs"]  # Like the fingerprints, it is made anew.
     kept = contents(out, "cache/*", "student/*", "draft.gguf")
     flags = [f"--{name}={value}" for name, value in (OPTIONS[method] | COMMON).items()]
     code, shown, said = command("run", *flags, "--out", out)
@@ -122,6 +126,62 @@ def test_an_old_run_is_known_by_samples_once_and_then_by_every_byte(release):
     Path("teacher/generation_config.json").write_text('{"eos_token_id": [2, 7]}')
     with pytest.raises(distill.DistillError, match="another teacher"):
         resume()
+
+
+@pytest.mark.parametrize("change", ["prompts", "threads", "rival"])
+def test_an_old_report_is_not_taken_for_another_measurement(change):
+    out = unpacked(4, "prune", "eval")
+    Path("other.txt").write_text("Name a long river.\nCount to ten.\n")
+    os.utime("other.txt", (0, 0))
+    changed = {
+        "prompts": {"prompts": "other.txt"},
+        "threads": {"threads": 1},
+        "rival": {"against": ["small.gguf"]},
+    }
+    before, student = read(out / "report.json"), contents(out, "student/*", "draft.gguf")
+    (out / "README.md").write_text(card := (out / "README.md").read_text() + "Mine.\n")
+    report = distill.run(**OPTIONS["prune"], **COMMON | changed[change], out=out)
+    assert report["plain"] != before["plain"]
+    assert contents(out, "student/*", "draft.gguf") == student
+    assert (out / "README.md").read_text() == card and (out / "README.new.md").exists()
+
+
+@pytest.mark.parametrize("stop", ["checkpoint", "eval"])
+def test_an_old_run_whose_data_reads_differently_keeps_its_text(stop, capsys, monkeypatch):
+    """Its release dropped each row's `history`."""
+    monkeypatch.setattr("distill.commands.run.built_in_prompts", lambda: built_in_prompts()[:2])
+    out = unpacked(4, "data", stop)
+    kept = contents(out, "cache/*.npy", "student/*", "draft.gguf")
+    for notes in (1, 0):
+        report = distill.run(**COMMON | OPTIONS["data"], out=out)
+        assert capsys.readouterr().err.count("keeps the text that it has") == notes
+    assert kept.items() <= contents(out, "cache/*.npy", "student/*", "draft.gguf").items()
+    assert report["run"]["prompts"] == "other"  # Today's held-out rows may have been trained on.
+    assert not [path for path in (out, *out.rglob("[!.]*")) if path.stat().st_mode & 0o77]
+
+
+@pytest.mark.parametrize("change", ["a row more", "an older file", "no data"])
+def test_an_old_run_notices_data_that_really_changed(change):
+    out = unpacked(4, "data", "checkpoint")
+    before, rows = contents(out, "run.json"), Path("rows.jsonl")
+    other = '{"prompt": "Tell me about the moons of Saturn."}\n'
+    rows.write_text(other + rows.read_text() * (change == "a row more"))
+    if change == "an older file":
+        os.utime(rows, (0, 0))
+    data = {"data": []} if change == "no data" else {}
+    with pytest.raises(distill.DistillError, match="another data"):
+        distill.run(**COMMON | OPTIONS["data"] | data, out=out)
+    assert contents(out, "run.json") == before
+
+
+def test_an_old_run_on_a_recording_goes_on_privately():
+    out = unpacked(4, "recorded", "generate")
+    kept = contents(out, "cache/*")
+    assert distill.run(**COMMON | OPTIONS["recorded"], out=out, until="train")["run"]["stages"][
+        "train"
+    ]
+    assert contents(out, "cache/*") == kept
+    assert not [path for path in (out, *out.rglob("[!.]*")) if path.stat().st_mode & 0o77]
 
 
 @pytest.mark.parametrize("key", ["settings", "stages", "plan", "rounds"])

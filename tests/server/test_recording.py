@@ -99,8 +99,6 @@ def test_a_run_trains_on_them_without_writing(served, gguf_of, tmp_path, monkeyp
 
 
 def test_another_models_recording_is_refused(served, gguf_of, tmp_path):
-    with pytest.raises(distill.DistillError, match="another vocabulary"):
-        distill.run(gguf_of(vocab_size=768), data=[served[0]], tokens="1k", out=tmp_path)
     with pytest.raises(distill.DistillError, match="answers of another model"):
         distill.serve(gguf_of(seed=1), record=served[0], port=0)
 

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from distill.train import checkpoint
 from distill.train.batches import Batch
 from distill.train.loss import kl_loss
 from distill.train.optimiser import RelativeAdam
 from distill.train.recipe import Recipe
-from distill.train.trainer import Trainer
+from distill.train.trainer import Diverged, Trainer
 from distill.util.budget import Allowance
 from tests import tiny
 
@@ -44,20 +45,33 @@ class GoesWrong(Recipe):
         return self.rate if done < 0.5 else self.late_rate
 
 
-@pytest.mark.parametrize("late_rate", [-5, float("nan")])
-def test_training_that_goes_wrong_ends_with_its_best_weights(tmp_path, late_rate):
+def counting():
     samples = tiny.samples(40)
     for sample in samples:  # The teacher counts upwards.
         sample["top"] = (sample["token"][:, None] + np.arange(1, 33)) % tiny.VOCAB
         sample["logprob"][:, 1:] = -np.inf
+    return samples
+
+
+@pytest.mark.parametrize("tokens", [1400, 3500, 14_000])  # A check or a step comes next.
+def test_a_loss_that_is_not_finite_fails_and_leaves_a_sound_checkpoint(tmp_path, tokens):
+    trainer = Trainer(Table(), counting()[:36], counting()[36:], seed=0)
+    with pytest.raises(Diverged):
+        trainer.train(Allowance(tokens=tokens), GoesWrong(0.3, late_rate=np.nan), tmp_path / "c")
+    groups = checkpoint.load(tmp_path / "c", set())[1]
+    assert all(tensor.isfinite().all() for group in groups.values() for tensor in group.values())
+
+
+def test_training_that_goes_wrong_ends_with_its_best_weights(tmp_path):
+    samples = counting()
     learner, held_out = Table(), samples[36:]
-    recipe = GoesWrong(0.3, late_rate=late_rate)
+    recipe = GoesWrong(0.3, late_rate=-5)
     trainer = Trainer(learner, samples[:36], held_out, seed=0)
     result = trainer.train(Allowance(tokens=14_000), recipe, tmp_path / "saved")
     first, *_, last = result.curve
     best = max(result.curve, key=lambda point: (point.agreement, -point.kl))
     assert first.agreement < 0.01 and best.agreement == result.agreement > 0.9
-    assert last.agreement < 0.1 if late_rate < 0 else result.tokens < 9000
+    assert last.agreement < 0.1 and result.curve[result.kept] == best
     kl = kl_loss(*next(learner.predictions(held_out))).mean().item()
     assert kl == pytest.approx(best.kl)
 

@@ -1,0 +1,49 @@
+"""Tells whether the user's files have changed, however a release reads them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from distill.formats.recording import Recording, is_recording
+from distill.util.files import digest, fingerprint
+
+
+@dataclass(frozen=True)
+class Sources:
+    """These are `--data` and `--prompts`, as they were given."""
+
+    data: tuple[str | Path, ...]
+    prompts: str | Path | None
+
+    def fingerprint(self) -> str | None:
+        """Gives None if one is a data set on the hub, whose files we never see."""
+        parts: list[object] = [len(self.data)]
+        for path in self._paths:
+            if not path.exists():
+                return None
+            parts.append(
+                Recording(path).index.id if is_recording(path) else fingerprint(_files(path))
+            )
+        return digest(parts)
+
+    def modified_after(self, file: Path) -> bool:
+        moment = file.stat().st_mtime_ns
+        local = (path for path in self._paths if path.exists() and not is_recording(path))
+        return any(own.stat().st_mtime_ns > moment for path in local for own in _files(path))
+
+    @property
+    def _paths(self) -> list[Path]:
+        return [Path(name).expanduser() for name in (*self.data, self.prompts) if name]
+
+
+def _files(path: Path) -> list[Path]:
+    """Leaves out hidden files, and any run that lies among the documents."""
+    if not path.is_dir():
+        return [path] if path.is_file() else []
+    runs = [index.parent for index in path.rglob("*/run.json")]
+    return [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.is_file()
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        and not any(map(file.is_relative_to, runs))
+    ]
