@@ -64,7 +64,7 @@ def _prompts(data: Data) -> Iterator[Prompt]:
     """Gives those that may be trained on. A plain completion's record has no messages."""
     left = set(map(key_of, data.recorded()))
     for exchange in chain.from_iterable(own.newest_first() for own in data.recordings):
-        prompt = Prompt(exchange.messages)
+        prompt = Prompt(exchange.messages, tools=exchange.tools)
         if (key := key_of(exchange.sample())) in left and not prompt.is_blank:
             left.remove(key)
             yield prompt
