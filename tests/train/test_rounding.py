@@ -91,6 +91,13 @@ def test_evening_out_the_channels_changes_no_prediction(folder_of, kind):
     assert tiny.error(network.hidden(samples).numpy(), before[1].numpy()) < 0.02
 
 
+def test_bfloat16_hardware_adds_nothing_to_the_measured_kl(folder_of, monkeypatch):
+    monkeypatch.setattr("distill.compute.linear.compute_dtype", lambda _: torch.bfloat16)
+    original, evened = network_of(folder_of("gemma3")), network_of(folder_of("gemma3"))
+    list(round_blocks(evened, samples := tiny.samples(4, 64), {4: {}}))
+    assert divergences(original, [evened], samples) == pytest.approx([0], abs=1e-5)
+
+
 def test_a_matrixs_harm_is_the_kl_of_rounding_it_alone(folder_of):
     network, samples, grids = network_of(folder_of()), tiny.samples(40, 48), {4: {}}
     list(round_blocks(network, samples, grids))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distill.compute.block import Block
-from distill.compute.linear import Linear
+from distill.compute.linear import Linear, differentiable_linear
 from distill.formats.cache import Sample
 from distill.train.rounding.grid import Grid
 from distill.train.rounding.network import Network
@@ -36,7 +36,7 @@ def harms(
         return output
 
     def block(layer: int) -> Block:
-        made = network.block(layer)
+        made = network.block(layer, differentiable_linear)
         for product, parts in {"qkv": "qkv", "o": "o", "up": ups, "down": ["down"]}.items():
             if (names := [f"{layer}.{part}.weight" for part in parts])[0] in grids:
                 setattr(made, product, partial(probed, getattr(made, product), names))

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from distill.compute.attention import PackedAttention
 from distill.compute.block import Block, Tensors, embed, head_of, normalise
-from distill.compute.linear import MakeLinear, differentiable_linear
+from distill.compute.linear import MakeLinear, exact_linear
 from distill.families.shape import Shape
 from distill.formats.cache import Sample
 
 
 @dataclass(frozen=True)
 class Network:
+    """It multiplies in float32, since the noise of bfloat16 would pass for the rounding's own."""
+
     shape: Shape
     tensors: Tensors
 
@@ -23,7 +25,7 @@ class Network:
     def head(self) -> Tensor:
         return head_of(self.tensors)
 
-    def block(self, layer: int, make: MakeLinear = differentiable_linear) -> Block:
+    def block(self, layer: int, make: MakeLinear = exact_linear) -> Block:
         own = {name: self.tensors[f"{layer}.{name}"] for name in self.shape.block_tensors()}
         return Block(self.shape, own, make)
 

@@ -83,7 +83,8 @@ def divergences(whole: Network, others: list[Network], samples: list[Sample]) ->
 def _learn(network: Network, whole: Network, batch: list[Sample], rng: np.random.Generator) -> None:
     """The student's own predictions are there for every position, the prompt's too."""
     with torch.no_grad():
-        own = _likeliest(whole.hidden(batch), whole.head)
+        wanted = whole.hidden(batch, lambda layer: whole.block(layer, differentiable_linear))
+        own = _likeliest(wanted, whole.head)
     hidden = network.hidden(batch, lambda layer: network.block(layer, _clipped_linear))
 
     def gradient(rows: Tensor, top: Tensor, logprob: Tensor) -> Tensor:
