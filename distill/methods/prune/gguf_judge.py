@@ -12,7 +12,7 @@ from distill.llamacpp import Model
 from distill.llamacpp.bypass import Bypass
 from distill.llamacpp.shallow import period_of
 from distill.methods.prune.dropping import Dropped, show_layers
-from distill.methods.prune.search import Search, excerpts
+from distill.methods.prune.search import Search, excerpts, require_finite
 from distill.methods.prune.texts import counted
 from distill.util.files import atomic, digest, read_json, write_json
 from distill.util.progress import Advance
@@ -58,6 +58,7 @@ class GGUFJudge:
         for sample in samples:
             tokens = sample["token"].tolist()
             wanted = self._wanted(tokens)
+            require_finite(self._teacher.name, float(wanted.sum()))
             given = self._bypass.logits(tokens, dropped) if dropped else wanted
             # Row by row, they stay in the CPU's cache.
             for teacher, logits, token in zip(wanted, given, tokens[1:], strict=False):

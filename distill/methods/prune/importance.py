@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from distill.compute.block import Attend, Block, load_block, load_head, normalise
 from distill.compute.linear import differentiable_linear
+from distill.methods.prune.search import require_finite
 from distill.methods.prune.trace import Chunk, Trace
 
 _GRADIENT_SHARE = 0.2  # of the text: a backward pass costs several times a forward one
@@ -43,7 +44,7 @@ def measure(trace: Trace, done: Callable[[float], None]) -> Importance:
                 total[layer] += effect.cpu()
         del block  # before the next is read
         done(1 - layer / shape.layers)
-    return Importance(layers / layers.sum(), heads, neurons)
+    return Importance(layers / (layers.sum() or 1), heads, neurons)
 
 
 def _backwards(block: Block, x: Tensor, attend: Attend, gradient: Tensor) -> tuple[Tensor, ...]:
@@ -73,6 +74,7 @@ def _loss_gradients(trace: Trace, chunks: list[Chunk]) -> list[Tensor]:
     def gradient(state: Tensor) -> Tensor:
         state = state.clone().requires_grad_()
         logits = normalise(state, shape, tensors, "norm") @ tensors["head.weight"].T
+        require_finite(trace.teacher.name, float(logits.detach().sum()))
         drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
         loss = functional.cross_entropy(logits, drawn, reduction="sum")
         return torch.autograd.grad(loss, state)[0]

@@ -22,6 +22,7 @@ from distill.compute.device import is_cpu
 from distill.compute.linear import Linear, MakeLinear, exact_linear, fastest_linear, weight_bytes
 from distill.formats.cache import Sample
 from distill.formats.pruning import Score
+from distill.methods.prune.search import require_finite
 from distill.methods.prune.students import Shortened
 from distill.methods.prune.trace import Chunk, chunks_of
 from distill.models.weights import Weights
@@ -81,6 +82,7 @@ class Judge:
             teacher = head(wanted[part]).log_softmax(1)
             chances = teacher.exp()
             entropy = -torch.linalg.vecdot(chances, teacher).sum()
+            require_finite(self._teacher.name, float(entropy))
             likeliest = teacher.max(1).indices
             for total, student, own in zip(sums, students, heads, strict=True):
                 logprobs = own(finals[student][part]).log_softmax(1)

@@ -1,9 +1,11 @@
 """Searches for the layers that a model can best do without, by its loss when they are gone."""
 
 from collections.abc import Callable, Sequence
+from math import isfinite
 
 from distill.formats.cache import Sample
 from distill.methods.prune.dropping import Dropped
+from distill.util.errors import DistillError
 
 Losses = Callable[[Sequence[Dropped]], list[float]]
 
@@ -66,6 +68,15 @@ class Search:
         runs = sorted(runs, key=lambda run: sum(importance[layer] for layer in run))[:tried]
         losses = self._losses([dropped | run for run in runs])
         return sorted(runs, key=dict(zip(runs, losses, strict=True)).__getitem__)
+
+
+def require_finite(teacher: str, sums: float) -> None:
+    """Takes any sum over the teacher's states or logits."""
+    if not isfinite(sums):
+        raise DistillError(
+            f"{teacher} computes values that are not finite, so no cut can be judged against it. "
+            "Download it again, or use an earlier checkpoint."
+        )
 
 
 def excerpts(samples: list[Sample]) -> list[Sample]:
