@@ -16,13 +16,14 @@ from distill.export.transplant import Transplant
 from distill.families import FAMILIES, capabilities_of
 from distill.families.family import Family
 from distill.families.metadata import ROPE_DIVISORS, write_metadata
-from distill.families.rope import YARN_RAMP, llama3_divisors
+from distill.families.rope import llama3_divisors
 from distill.families.shape import DRAFT_IDS, HeadShape
 from distill.formats.gguf_file import GGUFFile, Metadata
 from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.formats.quant import BLOCK, Q8_0, WRITABLE, Quant
 from distill.llamacpp.quantiser import quantise
 from distill.llamacpp.trimmed import HEAD_TOKENS
+from distill.models.licence import read_licence
 from distill.models.weights import Weights, open_gguf, takes_targets_tokenizer
 from distill.util.errors import DistillError, WrongTarget
 from distill.util.files import atomic, scratch_folder
@@ -69,8 +70,8 @@ def convert(
     if model.is_file():
         contents = _from_gguf(model)
     else:
-        keys = match if takes_targets_tokenizer(model) else None
-        contents = _from_folder(Weights(model, head=family), floats, name or model.name, keys)
+        weights = Weights(model, head=family)
+        contents = _from_folder(weights, floats, name or model.name, match)
     if match:
         contents = _matched(contents, match, advise)
     metadata = contents.metadata | {MADE_BY: GGUFValue(FORMAT, GGUFValueType.UINT32)}
@@ -125,7 +126,7 @@ def tensor_types(model: Path | GGUFFile) -> dict[str, float]:
     return {kind: count / counts.total() for kind, count in counts.most_common()}
 
 
-def _from_folder(weights: Weights, matrices: Type, name: str, keys: Metadata | None) -> _Contents:
+def _from_folder(weights: Weights, matrices: Type, name: str, match: Metadata | None) -> _Contents:
     weights.verify()
     family = weights.family
     shape = weights.shape
@@ -134,10 +135,6 @@ def _from_folder(weights: Weights, matrices: Type, name: str, keys: Metadata | N
     if shape.rope.get("rope_type") == "llama3":
         divisors = llama3_divisors(shape.rope, shape.head_size)
         tensors[ROPE_DIVISORS] = LazyTensor(divisors.shape, Type.F32, lambda: divisors)
-    if ignored := ", ".join(key for key in YARN_RAMP if key in shape.rope):
-        note(
-            f"warning: llama.cpp ignores YaRN's {ignored}, so it runs {name} a little differently."
-        )
     for stored in family.gguf_tensors(shape):
         dims = stored.dims(all_dims)
         kind = Type.F32 if stored.stays_f32(all_dims) else matrices
@@ -149,11 +146,15 @@ def _from_folder(weights: Weights, matrices: Type, name: str, keys: Metadata | N
         "general.name": GGUFValue(name, GGUFValueType.STRING),
         "general.file_type": GGUFValue(int(file_type), GGUFValueType.UINT32),
     }
+    keys = match if takes_targets_tokenizer(weights.path) else None
     if keys and len(keys[TOKENS].value) > shape.vocab:
         problem = f"it has {shape.vocab} tokens, and the target has {len(keys[TOKENS].value)}"
         raise WrongTarget("this target", name, [problem])
-    keys = keys or tokenizer_keys(weights.path, shape.vocab)
-    metadata = general | write_metadata(family, shape) | keys
+    only_drafts = bool(match) or isinstance(shape, HeadShape)
+    keys = keys or tokenizer_keys(weights.path, shape.vocab, exact=not only_drafts)
+    metadata = (
+        general | read_licence(weights.path).metadata() | write_metadata(family, shape) | keys
+    )
     return _Contents(family.name, metadata, tensors)
 
 

@@ -1,6 +1,6 @@
 """These functions write a student as a transformers folder, in the target's vocabulary."""
 
-import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from distill.export.hf_tokenizer import write_tokenizer
+from distill.export.saved_tokenizer import listed_end_tokens
 from distill.export.tokenizer import tokenizer_of
 from distill.export.transplant import Transplant
 from distill.families.family import Config, Family
@@ -16,12 +17,16 @@ from distill.families.shape import DRAFT_IDS, Shape
 from distill.formats.gguf_writer import LazyTensor
 from distill.formats.safetensors_file import write_safetensors
 from distill.llamacpp import Model
+from distill.models.checkpoint import GENERATION, copy_files, tokenizer_files
+from distill.models.licence import read_licence
 from distill.models.weights import Read, Weights
 from distill.util.files import atomic, write_json
 
+# An earlier student's must not stay in a folder that is written again.
 TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
-    *("special_tokens_map.json", "vocab.json", "merges.txt", "generation_config.json"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", GENERATION),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
 )
 
 
@@ -33,12 +38,15 @@ def write_student(
     target: Model,
     tokenizer_source: Path,
     draft_ids: np.ndarray | None = None,
+    sources: Sequence[Path] = (),
 ) -> None:
+    """It keeps the licences of the models that it derives from: `sources`, or the tokenizer's."""
     tensors = student_tensors(family, shape, read, Type.F32)
     if draft_ids is not None:
         offsets = draft_ids - np.arange(len(draft_ids))
         tensors[DRAFT_IDS] = LazyTensor(offsets.shape, Type.I64, lambda: offsets)
-    write_folder(folder, tensors, student_config(family, shape, target), target, tokenizer_source)
+    config = student_config(family, shape, target)
+    write_folder(folder, tensors, config, target, tokenizer_source, sources)
 
 
 def student_tensors(family: Family, shape: Shape, read: Read, kind: Type) -> dict[str, LazyTensor]:
@@ -61,16 +69,24 @@ def write_folder(
     config: Config,
     target: Model,
     tokenizer_source: Path,
+    sources: Sequence[Path] = (),
 ) -> None:
     """Writes a transformers folder. A folder's tokenizer is copied, and a GGUF's is rebuilt."""
+    licence = read_licence(*(sources or [tokenizer_source]))
     with atomic(folder, TOKENIZER_FILES) as scratch:
         scratch.mkdir()
         write_safetensors(scratch / "model.safetensors", tensors)
-        write_json(scratch / "config.json", config)
+        write_json(scratch / "config.json", config | licence.stated())
+        licence.write_files(scratch)
         if tokenizer_source.is_file():
             write_tokenizer(target, scratch)
-        for file in (f for pattern in TOKENIZER_FILES for f in tokenizer_source.glob(pattern)):
-            shutil.copyfile(file, scratch / file.name)
+            ends = sorted(target.end_tokens)
+        else:
+            copy_files(tokenizer_files(tokenizer_source), scratch)
+            ends = listed_end_tokens(tokenizer_source)
+        if ends and not (scratch / GENERATION).exists():
+            ids = {"bos_token_id": config.get("bos_token_id"), "eos_token_id": ends}
+            write_json(scratch / GENERATION, ids)
 
 
 def in_vocabulary(target: Model, source: Weights, shape: Shape, read: Read) -> tuple[Shape, Read]:

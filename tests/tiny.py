@@ -117,6 +117,19 @@ def save_tokenizer(folder, template=CHATML, foreign=False):
     return folder
 
 
+def tuned(base, folder, **settings):
+    """Saves a LoRA adapter."""
+    import peft  # It takes seconds.
+
+    config = peft.LoraConfig(r=4, lora_alpha=12, task_type="CAUSAL_LM", **settings)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return folder
+
+
 def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

@@ -3,8 +3,8 @@ from typing import Any
 
 from distill.export.tokenizer import vocabulary_of
 from distill.formats.rundir import run_draft
-from distill.llamacpp.vocab import mismatches
 from distill.methods import head_of
+from distill.methods.compatibility import vocabulary_problems
 from distill.methods.drafting import draft_gguf
 from distill.models.locating import locate
 from distill.models.weights import open_gguf, outline, takes_targets_tokenizer
@@ -19,8 +19,8 @@ def check_draft(target: str | Path, draft: str | Path) -> dict[str, Any]:
     path = locate(file := run_draft(draft), weights=False)
     if takes_targets_tokenizer(path):
         file = path = draft_gguf(file, model)
-    problems = mismatches(vocabulary_of(target), vocabulary_of(file))
     head = head_of(path)
+    problems = vocabulary_problems(vocabulary_of(target), vocabulary_of(file), bool(head))
     if head and not head.spec_type:
         problems.append(f"stock llama.cpp can't load {head.title}, which only our decoder runs")
     elif head and path.is_file():

@@ -1,12 +1,13 @@
 from pathlib import Path
 from typing import Any
 
+from distill.export.cached import fetch_convertible
 from distill.export.convert import MADE_BY, convert, tensor_types
 from distill.export.tokenizer import vocabulary_keys
 from distill.export.trimming import common_tokens
 from distill.formats.gguf_file import GGUFFile, is_gguf
 from distill.formats.quant import Q8_0, quant_named
-from distill.methods import head_family
+from distill.methods import fetched_head
 from distill.models.locating import locate, short_name
 from distill.util.errors import DistillError
 from distill.util.units import parse_count
@@ -37,12 +38,13 @@ def export_gguf(
     target = locate(match, weights=False) if match else None
     keys = vocabulary_keys(target) if target else None
     count = 0 if head_tokens is None else parse_count(head_tokens)
-    path = locate(model)
+    head = fetched_head(model, target)
+    path = fetch_convertible(model, head, matched=bool(match))
     convert(
         path,
         out,
         asked or (None if path.is_file() else Q8_0),
-        family=head_family(path, target),
+        family=head,
         match=keys,
         name=short_name(model),
         head=asked if count else None,

@@ -5,6 +5,8 @@ from typing import Any
 
 from distill.data.split import Data
 from distill.eval.report.pruning import require_replaceable_plot
+from distill.export.hf_tokenizer import require_rebuilt_exactly
+from distill.export.tokenizer import tokenizer_of
 from distill.families.shape import Shape
 from distill.llamacpp import place
 from distill.methods.prune.dropping import Dropped, kept_count, parse_layers, require_kinds_kept
@@ -95,6 +97,9 @@ def prune_model(
     if path and not analyse:
         _require_room(big, small, job, path)
     require_extra("train", "pruning")
+    tokenizer = tokenizer_of(teacher, exact=True)
+    if weights.gguf:
+        require_rebuilt_exactly(tokenizer)
     if weights.fetch():
         return prune_model(**options)
     if analyse or not path:

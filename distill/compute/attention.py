@@ -76,11 +76,8 @@ def frequencies(shape: Shape, layer: int = 0) -> tuple[Tensor, float]:
         context = rope.get("original_max_position_embeddings", shape.context)
         return size / 2 * math.log(context / (2 * math.pi * turns), rope["rope_theta"])
 
-    ramp = YARN_RAMP | rope
-    low = pair_turning(ramp["beta_fast"])
-    high = pair_turning(ramp["beta_slow"])
-    low = max(math.floor(low) if ramp["truncate"] else low, 0)
-    high = min(math.ceil(high) if ramp["truncate"] else high, size - 1)
+    low = max(math.floor(pair_turning(YARN_RAMP["beta_fast"])), 0)
+    high = min(math.ceil(pair_turning(YARN_RAMP["beta_slow"])), size - 1)
     scaled = ((torch.arange(size // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
     gain = rope.get("attention_factor", yarn_gain(rope["factor"]))
     return plain * (1 - scaled + scaled / rope["factor"]), gain

@@ -4,7 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from distill.families.family import GGUF_COMMON, Capabilities, Config, Family, Stored, module
+from distill.families.family import (
+    GELUS,
+    GGUF_COMMON,
+    Capabilities,
+    Config,
+    Family,
+    Stored,
+    module,
+    require_activation,
+)
 from distill.families.rope import read_rope, write_rope
 from distill.families.shape import Shape
 from distill.util.errors import DistillError
@@ -15,6 +24,7 @@ _TRAITS: dict[str, Any] = {"gated": False, "layer_norm": True, "parallel": True}
 def _read_config(config: Config) -> Shape:
     if config.get("alibi") or config.get("bias") or not config.get("parallel_attn", True):
         raise DistillError("llama.cpp can't run a Falcon with ALiBi, biases or serial blocks.")
+    require_activation(config.get("activation", "gelu"), *GELUS)
     hidden = config["hidden_size"]
     heads = config["num_attention_heads"]
     if new_layout := config.get("new_decoder_architecture", False):

@@ -9,8 +9,12 @@ import numpy as np
 
 from distill.families.shape import Shape
 from distill.formats.gguf_file import Dims
+from distill.util.errors import DistillError
 
 Config = dict[str, Any]
+
+# transformers' names for GELU. They differ by less than llama.cpp's 16-bit table of it does.
+GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,11 @@ class Stored:
         if self.experts:
             return self.experts, stacked[0] // self.experts, stacked[1]
         return stacked[::-1] if self.transposed else stacked
+
+
+def require_activation(name: str, *known: str) -> None:
+    if name not in known:
+        raise DistillError(f"llama.cpp can't run its activation, {name}. Use another model.")
 
 
 def module(

@@ -6,11 +6,11 @@ Of a model that also sees, only the language model is read.
 from dataclasses import replace
 
 from distill.families import llama
-from distill.families.family import Capabilities, Config, Family, Stored, module, scaled
+from distill.families.family import GELUS, Capabilities, Config, Family, Stored, module, scaled
 from distill.families.qwen3 import QWEN3
 from distill.families.rope import read_rope
 from distill.families.shape import MOST_LAYERS, Shape
-from distill.util.errors import Unsupported
+from distill.util.errors import DistillError, Unsupported
 
 _QUERY = "query_pre_attn_scalar"
 _LARGEST_DEPTH = 62  # llama.cpp knows the 27B, which scales its queries otherwise, by this.
@@ -41,30 +41,43 @@ _UNSUPPORTED = (
 
 def _read_config(config: Config) -> Shape:
     config = _DEFAULTS | config.get("text_config", config)
-    if any(map(config.get, _UNSUPPORTED)) or "gelu" not in config["hidden_activation"]:
+    if any(map(config.get, _UNSUPPORTED)) or config["hidden_activation"] not in GELUS:
         raise Unsupported("Gemma 3 with soft caps, biases or another activation can't be read.")
     ropes = config.get("rope_parameters") or {}
     local = {
         "rope_theta": config["rope_local_base_freq"],
         "rope_parameters": ropes.get("sliding_attention"),
     }
-    plain = {"hidden_act": "silu", "rope_parameters": ropes.get("full_attention")}
+    # Unlike the other families, it lays `rope_scaling` over `rope_parameters`.
+    rope = (ropes.get("full_attention") or {}) | (config.get("rope_scaling") or {})
+    plain = {"hidden_act": "silu", "rope_scaling": None, "rope_parameters": rope}
     listed = [kind == "sliding_attention" for kind in config.get("layer_types") or ()]
     pattern = listed or config["sliding_window_pattern"]
-    return replace(
-        llama.read_config(config | plain),
+    shape = replace(
+        llama.read_config(config | plain, takes_llama3=False),
         global_pattern=_pattern(pattern, config["num_hidden_layers"]),
         local_rope=read_rope(local),
         window=config["sliding_window"],
         multipliers={_QUERY: config[_QUERY]},
         **_TRAITS,
     )
+    if shape.local_rope["rope_type"] != "default" or "attention_factor" in shape.rope:
+        raise DistillError(
+            "llama.cpp can't scale the RoPE of Gemma 3's local layers, or keep YaRN's attention "
+            "factor from them. If it may run without, take that out of its config.json."
+        )
+    return shape
 
 
 def _pattern(is_local: list[bool] | int, layers: int) -> tuple[bool, ...]:
     """Takes a flag for each layer, or the distance between global layers."""
     if isinstance(is_local, int):
         return tuple((layer + 1) % is_local == 0 for layer in range(min(layers, MOST_LAYERS)))
+    if len(is_local) != layers:
+        raise DistillError(
+            f"it has {layers} layers, and lists the kinds of {len(is_local)}. "
+            "Give it one of its layer_types for each layer."
+        )
     return tuple(not flag for flag in is_local)
 
 

@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from distill.families.family import GGUF_COMMON, GGUF_NORMS, Capabilities, Config, Family, module
+from distill.families.family import (
+    GELUS,
+    GGUF_COMMON,
+    GGUF_NORMS,
+    Capabilities,
+    Config,
+    Family,
+    module,
+    require_activation,
+)
 from distill.families.shape import Shape
 from distill.util.errors import DistillError
 
@@ -26,6 +35,7 @@ _GGUF_MODULES = [*GGUF_COMMON, *GGUF_NORMS, module("blk.{}.attn_qkv", "q", "k", 
 def _read_config(config: Config) -> Shape:
     if config.get("scale_attn_by_inverse_layer_idx") or not config.get("scale_attn_weights", True):
         raise DistillError("llama.cpp can't run a GPT-2 with unusual attention scaling.")
+    require_activation(config.get("activation_function", "gelu_new"), *GELUS)
     hidden = config["n_embd"]
     heads = config["n_head"]
     return Shape(

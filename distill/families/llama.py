@@ -10,10 +10,17 @@ from distill.families.family import (
     Family,
     Stored,
     module,
+    require_activation,
 )
 from distill.families.rope import read_rope, write_rope
 from distill.families.shape import Shape
 from distill.util.errors import DistillError
+
+_MISTRAL_DEFAULTS = {
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+}
 
 HF_MODULES = [
     module("model.embed_tokens", "embed"),
@@ -26,9 +33,8 @@ HF_MODULES = [
 ]
 
 
-def read_config(config: Config) -> Shape:
-    if config.get("hidden_act", "silu") != "silu":
-        raise DistillError(f"llama.cpp can't run its activation, {config['hidden_act']}.")
+def read_config(config: Config, *, takes_llama3: bool = True) -> Shape:
+    require_activation(config.get("hidden_act", "silu"), "silu", "swish")
     hidden = config["hidden_size"]
     heads = config["num_attention_heads"]
     attention_biases = tuple("qkvo") if config.get("attention_bias") else ()
@@ -43,9 +49,27 @@ def read_config(config: Config) -> Shape:
         context=config.get("max_position_embeddings", 2048),
         norm_eps=config.get("rms_norm_eps", 1e-6),
         tied=config.get("tie_word_embeddings", False),
-        rope=read_rope(config),
+        rope=read_rope(config, takes_llama3=takes_llama3),
         biased=attention_biases + (("gate", "up", "down") if config.get("mlp_bias") else ()),
     )
+
+
+def require_no_window(window: int | None, shape: Shape) -> None:
+    """A window that holds the whole context changes nothing."""
+    if window and window < shape.context:
+        raise DistillError(
+            f"it attends to only the last {window} tokens, and llama.cpp has no sliding window for "
+            f"its architecture. The two agree up to that length: set max_position_embeddings to "
+            f"{window} in its config.json, or give a GGUF of it, and use no longer a context."
+        )
+
+
+def _read_llama_or_mistral(config: Config) -> Shape:
+    if config.get("model_type") != "mistral":
+        return read_config(config)
+    shape = read_config(config := _MISTRAL_DEFAULTS | config)
+    require_no_window(config["sliding_window"], shape)
+    return shape
 
 
 def write_config(shape: Shape, model_type: str) -> Config:
@@ -86,7 +110,7 @@ def gguf_modules(shape: Shape) -> list[Stored]:
 LLAMA = Family(
     name="llama",
     model_types=("llama", "mistral"),
-    read_config=read_config,
+    read_config=_read_llama_or_mistral,
     write_config=lambda shape: write_config(shape, "llama"),
     hf_modules=lambda shape: HF_MODULES,
     gguf_modules=gguf_modules,

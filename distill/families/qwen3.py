@@ -10,7 +10,7 @@ _NORMS = ("q_norm", "k_norm")
 QWEN3 = Family(
     name="qwen3",
     model_types=("qwen3",),
-    read_config=lambda config: replace(llama.read_config({"head_dim": 128} | config), qk_norm=True),
+    read_config=lambda config: replace(qwen2.read_config({"head_dim": 128} | config), qk_norm=True),
     write_config=lambda shape: llama.write_config(shape, "qwen3"),
     hf_modules=lambda shape: [
         *llama.HF_MODULES,

@@ -18,6 +18,7 @@ def _read_config(config: Config) -> Shape:
             "Use the original model."
         )
     usual = {"head_dim": None}
+    config = config | {"layer_types": ["sliding_attention"]}  # A window holds in every layer.
     return replace(
         QWEN3.read_config(usual | config | {"intermediate_size": config["moe_intermediate_size"]}),
         experts=config.get("num_experts") or config["num_local_experts"],

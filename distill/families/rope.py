@@ -8,25 +8,36 @@ import numpy as np
 from distill.families.family import Config
 from distill.util.errors import DistillError
 
-YARN_RAMP = {"beta_fast": 32, "beta_slow": 1, "truncate": True}  # llama.cpp always uses these.
+# llama.cpp reads none of these from a file of our families, and always uses these values.
+YARN_RAMP = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
-_PLAIN_KEYS = {"rope_type", "rope_theta", "factor", "original_max_position_embeddings"}
+_TRAINED = "original_max_position_embeddings"
+_PLAIN_KEYS = {"rope_type", "rope_theta", "factor", _TRAINED}
 
 
-def read_rope(config: Config) -> Config:
-    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+def read_rope(config: Config, *, takes_llama3: bool = False) -> Config:
+    """As in transformers, `rope_scaling` replaces all of `rope_parameters`, even its theta.
+
+    Llama 3's scaling needs a tensor that llama.cpp loads only for some architectures.
+    """
+    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     rope.setdefault("rope_type", rope.pop("type", "default"))
     rope["rope_theta"] = float(rope.get("rope_theta") or config.get("rope_theta") or 10000)
     kind = rope["rope_type"]
     if kind in ("default", "dynamic"):  # dynamic scaling starts beyond the trained context
         return {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+    kinds = ["llama3"] * takes_llama3 + ["linear", "yarn"]
+    if kind not in kinds or (config | rope).get("partial_rotary_factor") not in (None, 1):
+        raise DistillError(
+            f"the RoPE scaling {rope} is not supported for its architecture. "
+            f"Use a model with none, or with one of: {', '.join(kinds)}."
+        )
+    if kind != "linear":
+        context = config.get("max_position_embeddings", 2048)
+        rope[_TRAINED] = config.get(_TRAINED) or rope.get(_TRAINED) or context
+        rope["factor"] = rope["factor"] or context / rope[_TRAINED]
     if kind == "llama3":
         return rope
-    if kind not in ("linear", "yarn") or rope.get("partial_rotary_factor", 1) != 1:
-        raise DistillError(
-            f"the RoPE scaling {rope} is not supported. "
-            "Use a model with none, or with llama3, linear or yarn scaling."
-        )
     plain = {key: value for key, value in rope.items() if key in _PLAIN_KEYS}
     return plain | _yarn_settings(rope) if kind == "yarn" else plain
 
@@ -37,15 +48,17 @@ def yarn_gain(factor: float, scale: float = 1) -> float:
 
 def _yarn_settings(rope: Config) -> Config:
     """Keeps what transformers heeds, where it is not the default. It ignores `attn_factor`."""
-    kept = {
-        key: rope[key] for key, usual in YARN_RAMP.items() if rope.get(key) not in (None, usual)
-    }
+    if unusual := [key for key, usual in YARN_RAMP.items() if rope.get(key) not in (None, usual)]:
+        raise DistillError(
+            f"llama.cpp ignores YaRN's {' and '.join(unusual)}, and so would run another model. "
+            "If that is good enough, take them out of its config.json."
+        )
     if rope.get("attention_factor") is not None:
-        kept["attention_factor"] = float(rope["attention_factor"])
-    elif rope.get("mscale") and rope.get("mscale_all_dim"):
+        return {"attention_factor": float(rope["attention_factor"])}
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
         gains = [yarn_gain(rope["factor"], rope[key]) for key in ("mscale", "mscale_all_dim")]
-        kept["attention_factor"] = gains[0] / gains[1]
-    return kept
+        return {"attention_factor": gains[0] / gains[1]}
+    return {}
 
 
 def write_rope(rope: Config) -> Config:

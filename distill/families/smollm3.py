@@ -12,8 +12,8 @@ _TRAITS: Config = {"global_pattern": (False,) * (_EVERY - 1) + (True,), "global_
 
 
 def _read_config(config: Config) -> Shape:
-    defaults = {"tie_word_embeddings": True, "rope_theta": 2e6}
-    shape = replace(llama.read_config(defaults | config), **_TRAITS)
+    defaults = {"tie_word_embeddings": True, "rope_theta": 2e6, "max_position_embeddings": 32768}
+    shape = replace(llama.read_config(defaults | config, takes_llama3=False), **_TRAITS)
     every = config.get("no_rope_layer_interval", _EVERY)
     has_rope = config.get("no_rope_layers") or [(n + 1) % every for n in range(shape.layers)]
     differs = any(bool(has_rope[n]) == shape.is_global(n) for n in range(shape.layers))

@@ -26,6 +26,10 @@ EMBEDDING = re.compile(r"\b(embed_tokens|word_embeddings|wte)\.weight$")
 _TYPES = {name: GGMLQuantizationType[name] for name in ("F32", "F16", "BF16", "I64")}
 
 
+def has_safetensors(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))
+
+
 def map_shards(folder: Path) -> dict[str, Tensor]:
     if (whole := folder / "model.safetensors").exists():  # An index beside it is an older save's.
         shards = [whole]

@@ -14,7 +14,8 @@ from distill.methods.medusa import Medusa
 from distill.methods.method import Method
 from distill.methods.mtp import Mtp
 from distill.methods.prune import Prune
-from distill.models.weights import head_config, open_gguf, outline
+from distill.models.locating import locate
+from distill.models.weights import Weights, head_config, open_gguf, outline
 from distill.util.errors import DistillError
 
 # Stored runs hold these names, and stored choices hash their order. Add a new one at the end.
@@ -54,6 +55,20 @@ def head_family(model: Path, target: Path | None = None) -> Family | None:
     if (head := head_of(model)) and model.is_dir():
         return head.family_of(model, outline(target) if target else None)
     return head.family if isinstance(head, Method) else None
+
+
+def require_readable(draft: str | Path, target: Path | None) -> None:
+    """Refuses what the config of a draft's folder rules out. It fetches no weights."""
+    if (path := locate(draft, weights=False)).is_dir():
+        Weights(path, str(draft), head_family(path, target))
+
+
+def fetched_head(draft: str | Path, target: Path | None) -> Family | None:
+    """Gives the family of a head. Its layout follows from its weights, so those are fetched."""
+    if not head_of(locate(draft, weights=False)):
+        return None
+    require_readable(draft, target)
+    return head_family(locate(draft), target)
 
 
 def _refuse(path: Path, kind: object) -> NoReturn:

@@ -32,10 +32,9 @@ from distill.llamacpp.model import load_draft
 from distill.llamacpp.token_bytes import TokenBytes
 from distill.llamacpp.trimmed import TrimmedContext, is_trimmed
 from distill.llamacpp.vocab import is_foreign
-from distill.methods import head_family, head_of, heads
+from distill.methods import fetched_head, head_of, heads
 from distill.methods.head import Draft
 from distill.methods.mtp import Mtp
-from distill.models.locating import locate
 from distill.util.errors import BadValue
 from distill.util.progress import note
 
@@ -64,8 +63,7 @@ def draft_source(draft: str | Path, target: Path) -> Source:
 
 
 def draft_gguf(draft: str | Path, target: Path | None = None) -> Path:
-    path = locate(draft)
-    return as_gguf(draft, head_family(path, target) if path.is_dir() else None, target)
+    return as_gguf(draft, fetched_head(draft, target), target)
 
 
 def draft_bytes(target: Path, sources: Iterable[Source]) -> float:

@@ -7,14 +7,15 @@ from distill.export.tokenizer import vocabulary_of
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp.mtp import own_head
 from distill.llamacpp.states import outline_of
-from distill.llamacpp.vocab import mismatches, same_language
+from distill.llamacpp.vocab import same_language
 from distill.methods import head_of
+from distill.methods.compatibility import vocabulary_problems
 from distill.methods.mtp import Mtp
 from distill.models import hub, small
 from distill.models.locating import locate
 from distill.models.weights import Weights, open_gguf, open_model
 from distill.util.errors import DistillError
-from distill.util.progress import note
+from distill.util.progress import note, note_once
 from distill.util.units import show_bytes
 
 _HEAD_NAME = re.compile("mtp|eagle|dflash|dspark|assistant", re.IGNORECASE)
@@ -31,7 +32,7 @@ def published_heads(name: str | Path, target: Path) -> list[str]:
     for candidate in [*sidecars, *map(str, beside)]:
         try:
             path = locate(candidate)
-            if path.resolve() not in seen and _fits(open_gguf(path), file):
+            if path.resolve() not in seen and _fits(candidate, open_gguf(path), file):
                 found.append(candidate)
             seen.add(path.resolve())
         except DistillError as error:
@@ -39,10 +40,15 @@ def published_heads(name: str | Path, target: Path) -> list[str]:
     return found
 
 
-def _fits(head: GGUFFile, target: GGUFFile) -> bool:
-    if not (kind := head_of(head)) or kind.mismatches(head, outline_of(target)):
+def _fits(name: str, head: GGUFFile, target: GGUFFile) -> bool:
+    if not (kind := head_of(head)):
         return False
-    return not mismatches(vocabulary_of(target.parts[0]), vocabulary_of(head.parts[0]))
+    problems = kind.mismatches(head, outline_of(target)) or vocabulary_problems(
+        vocabulary_of(target.parts[0]), vocabulary_of(head.parts[0]), head=True
+    )
+    if problems:
+        note_once(f"{name} is left out: {problems[0]}.")
+    return not problems
 
 
 def multi_token_head(name: str | Path, target: Path) -> str:

@@ -7,6 +7,8 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
+from distill.models.checkpoint import TOKENIZER_PATTERNS
+from distill.models.licence import CARD, LICENCE_FILES
 from distill.models.repository import Repository, repository
 from distill.util.errors import DistillError
 from distill.util.files import cache_home, write_json
@@ -28,13 +30,16 @@ SHORT_NAMES = {
 }
 
 _METADATA = [
-    *("*config.json", "*.index.json", "tokenizer*", "*tokens*.json", "chat_template.*"),
-    *("vocab.json", "merges.txt", "README.md", "adapter_model.safetensors"),
-    "additional_chat_templates/*.jinja",
+    *("*config.json", "*.index.json", "adapter_model.safetensors", CARD),
+    *TOKENIZER_PATTERNS,
+    *LICENCE_FILES,
 ]
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:[\w.-]+|/.+\.gguf)?")  # perhaps with one of its GGUFs
 _REVISION = re.compile(r"@([\w.-]+)")
-_SIDECAR = re.compile(r"(mtp|eagle3|dflash|dspark)-[^/]*$|(^|[/.])imatrix[^/]*$")
+_HEADS = "mtp|eagle3|dflash|dspark"
+_SIDECAR = re.compile(rf"({_HEADS})-[^/]*$|(?i:(?:^|/)({_HEADS})/)|(?:^|[/.])imatrix[^/]*$")
+# In any other spelling, a head's kind may also mark a whole model that includes such a head.
+_LIKE_A_HEAD = re.compile(rf"(?<![a-z\d])({_HEADS}|assistant)(?![a-z\d])", re.IGNORECASE)
 _PART = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 
 
@@ -77,7 +82,7 @@ def sidecars(model: str | Path) -> list[str]:
 def _sidecars(repo: Repository) -> list[str]:
     ranked = sorted(repo.files, key=lambda file: ("q8_0" not in file.lower(), file), reverse=True)
     found = ((_SIDECAR.search(file), file) for file in ranked if file.endswith(".gguf"))
-    kinds = {match[1]: file for match, file in found if match and match[1]}
+    kinds = {match[n].lower(): file for match, file in found if match and (n := match.lastindex)}
     revision = "" if repo.revision == "main" else f"@{repo.revision}"
     return [f"{repo.name}/{file}{revision}" for file in sorted(kinds.values())]
 
@@ -132,4 +137,6 @@ def _ggufs(repo: Repository) -> list[str]:
     """Lists the models among its files, by their first parts. A repository may hold only drafts."""
     names = [name for name in repo.files if name.endswith(".gguf") and "mmproj" not in name]
     names = [name for name in names if not _PART.search(name) or "-00001-of-" in name]
-    return [name for name in names if not _SIDECAR.search(name)] or names
+    for doubtful in (_SIDECAR, _LIKE_A_HEAD):
+        names = [name for name in names if not doubtful.search(name)] or names
+    return names

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from distill.formats.gguf_file import split_parts
 from distill.models import adapter, hub
+from distill.models.repository import repository_at
 from distill.util.errors import DistillError
 
 
@@ -22,15 +23,21 @@ def locate(model: str | Path, *, weights: bool = True) -> Path:
     return path
 
 
-def how_to_convert(model: str, *flags: str) -> str:
+def how_to_convert(model: str, *, head: bool = False, pickled: bool = False) -> str:
     """Says how to get a GGUF of a folder or hub id that we can't convert."""
-    repo = hub.hub_id(model)
+    repo = hub.hub_id(model) or repository_at(model)
+    name = short_name(repo or model)
     source = ["--remote", repo] if repo else [model]
-    command = ["python", "convert_hf_to_gguf.py", *source, *flags]
-    command += ["--outtype", "q8_0", "--outfile", f"{short_name(repo or model)}-Q8_0.gguf"]
+    commands = []
+    if repo and pickled:  # The converter reads only safetensors from the hub.
+        commands.append(["hf", "download", repo, "--local-dir", name])
+        source = [name]
+    flags = ["--target-model-dir", "TARGET_FOLDER"] if head else []
+    flags += ["--outtype", "q8_0", "--outfile", f"{name}-Q8_0.gguf"]
+    commands.append(["python", "convert_hf_to_gguf.py", *source, *flags])
     return (
         "Give a GGUF of it instead: a published one, as OWNER/NAME-GGUF:Q4_K_M, or one that you "
-        f"make in a clone of llama.cpp with: {shlex.join(command)}"
+        f"make in a clone of llama.cpp with: {' && '.join(map(shlex.join, commands))}"
     )
 
 

@@ -1,5 +1,6 @@
 """Lists and downloads the files of a hub repository, all from one commit."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -55,6 +56,12 @@ def repository(name: str, revision: str) -> Repository:
         return Repository(name, revision, commit, tuple(sorted(kept)), _refusal(name, error))
     files = tuple(file.rfilename for file in info.siblings or [])
     return Repository(name, revision, info.sha or revision, files)
+
+
+def repository_at(path: str | Path) -> str | None:
+    """Names the repository that a folder is a downloaded snapshot of."""
+    match = re.search(r"/models--([^/]+)/snapshots/[^/]+$", Path(path).as_posix())
+    return match[1].replace("--", "/", 1) if match else None
 
 
 def _cached(name: str) -> Path:

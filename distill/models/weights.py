@@ -16,8 +16,10 @@ from distill.families.llama import LLAMA
 from distill.families.metadata import active_shape, read_metadata
 from distill.families.shape import DRAFT_IDS, MOST_LAYERS, HeadShape
 from distill.formats.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, is_readable
-from distill.formats.safetensors_file import EMBEDDING, HEAD, map_shards
+from distill.formats.safetensors_file import EMBEDDING, HEAD, has_safetensors, map_shards
 from distill.llamacpp.states import Outline, outline_of
+from distill.models.checkpoint import language_tensors, quantised_by
+from distill.models.licence import read_licence
 from distill.models.locating import how_to_convert, locate, locate_config
 from distill.util.errors import DistillError, Unsupported
 from distill.util.files import read_json, require_fetched
@@ -49,6 +51,7 @@ class Weights:
                 if is_head(config) and not head:
                     raise DistillError("it is only a head. Give a whole language model.")
                 self.family = head or folder_family(str(config.get("model_type")))
+                _require_unquantised(config)
                 self.shape = self.family.read_config(config)
                 if self.shape.tied and _has_own_head(path):
                     self.shape = replace(self.shape, tied=False)
@@ -62,7 +65,7 @@ class Weights:
             raise Unsupported(f"{self.name} can't be used: {error} {fix}") from None
         except DistillError as error:
             raise type(error)(f"{self.name} can't be used: {error}") from None
-        except (KeyError, TypeError, ZeroDivisionError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise DistillError(
                 f"{self.name} has a missing or invalid setting ({error}). Download it again."
             ) from None
@@ -118,9 +121,12 @@ class Weights:
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        found = self.gguf.tensors if self.gguf else map_shards(self.path)
-        # A model that also sees keeps its language model under this name.
-        found = {name.replace("language_model.", ""): tensor for name, tensor in found.items()}
+        if not (self.gguf or has_safetensors(self.path)):
+            fix = how_to_convert(self.name, head=isinstance(self.shape, HeadShape), pickled=True)
+            raise DistillError(
+                f"{self.name} has no .safetensors weights, and pickled ones are never loaded. {fix}"
+            )
+        found = self.gguf.tensors if self.gguf else language_tensors(self.path)
         tensors = {}
         for stored in self._stored.values():
             # Checkpoints of a bare base model lack the outermost prefix.
@@ -222,12 +228,7 @@ def outline(model: Path) -> Outline:
 
 def licence_of(model: Weights) -> str | None:
     """Gives the licence that its GGUF or its own model card states."""
-    if model.gguf:
-        return model.gguf.get("general.license")
-    card = model.path / "README.md"
-    header = card.read_text("utf-8", "replace").partition("\n---")[0] if card.is_file() else ""
-    stated = re.search(r"^license:\s*(?:- )?[\"']?([\w.+-]+)", header, re.MULTILINE)
-    return stated[1] if stated else None
+    return read_licence(model.path).stated().get("license")
 
 
 def is_head(config: Config) -> bool:
@@ -261,7 +262,7 @@ def _has_own_head(folder: Path) -> bool:
 @cache
 def _head_differs(folder: Path, version: object) -> bool:
     try:
-        found = map_shards(folder)
+        found = language_tensors(folder)
     except DistillError:  # The weights are not here yet, or `verify` will name the fault.
         return False
     tables = (tensor for name, tensor in found.items() if EMBEDDING.search(name))
@@ -271,12 +272,13 @@ def _head_differs(folder: Path, version: object) -> bool:
 def _read_config(folder: Path) -> Config:
     if not (folder / "config.json").is_file():
         raise DistillError("it has no config.json. Give a transformers folder or a GGUF file.")
-    config = read_json(folder / "config.json")
-    if how := config.get("quantization_config") or config.get("quantization"):
-        method = isinstance(how, dict) and how.get("quant_method")
+    return read_json(folder / "config.json")
+
+
+def _require_unquantised(config: Config) -> None:
+    if method := quantised_by(config):
         raise DistillError(
-            f"its weights are quantised for another runtime{f', {method}' if method else ''}. "
+            f"its weights are quantised for another runtime, by {method}. "
             "GPTQ, AWQ, bitsandbytes and MLX can't be read. "
-            "Use the original model, or a GGUF of it."
+            "Use an unquantised copy of the model, or a GGUF of it."
         )
-    return config

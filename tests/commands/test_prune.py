@@ -2,13 +2,14 @@
 
 import gzip
 import json
+import shutil
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import distill
 from distill.models.weights import Weights
@@ -105,6 +106,7 @@ def test_a_budget_distils_and_resumes(folder_of, corpus, tmp_path, monkeypatch, 
         patched.setattr(to_folder._Stages, "distil", interrupt)
         distill.prune_model(teacher, tmp_path / "cut", budget="1h", **options)
     assert not (tmp_path / "cut").exists()
+    assert (tmp_path / ".cut.pruning").stat().st_mode & 0o777 == 0o700
     monkeypatch.setattr(to_folder, "cut", None)
     monkeypatch.setattr(to_folder, "_TEXT_SHARE", 1 / 3600)
     train = Trainer.train
@@ -115,6 +117,34 @@ def test_a_budget_distils_and_resumes(folder_of, corpus, tmp_path, monkeypatch, 
     assert teachers < 1e-4 and distilled < repaired and report["trained_tokens"] >= 12_000
     assert {tensor.dtype for tensor in tensors_in(tmp_path / "cut").values()} == {torch.bfloat16}
     assert [path.name for path in tmp_path.iterdir()] == ["cut"]
+    (usual := tmp_path / "usual").touch()
+    assert {file.stat().st_mode for file in (tmp_path / "cut").iterdir()} == {usual.stat().st_mode}
+
+
+def scaled(folder, copy, part, factor):
+    for shard in shutil.copytree(folder, copy).glob("*.safetensors"):
+        tensors = {n: t * factor if part in n else t for n, t in load_file(shard).items()}
+        save_file(tensors, shard, {"format": "pt"})
+    return copy
+
+
+@pytest.mark.parametrize("part", ["layers.2.", "layers."])
+@pytest.mark.parametrize("cut", [("--ffn", 128), ("--layers", 3)])
+def test_layers_of_zeros_matter_least(folder_of, corpus, tmp_path, command, part, cut):
+    teacher = scaled(folder_of(), tmp_path / "model", part, 0)
+    options = "--text", corpus, "--tokens", "1k", "--out", tmp_path / "cut"
+    assert command("prune", "--teacher", teacher, *cut, *options)[0] == 0
+    importance = read_json(tmp_path / "cut/prune.json")["layer_importance"]
+    assert np.isfinite(importance).all() and importance[2] == min(importance)
+    assert np.isfinite(tiny.transformers_logits(tmp_path / "cut")).all()
+
+
+def test_a_teacher_that_is_not_finite_is_refused(folder_of, corpus, tmp_path):
+    folder = scaled(folder_of(), tmp_path / "model", "layers.2.mlp.up", np.nan)
+    distill.export_gguf(folder, file := tmp_path / "m.gguf", quant="F32")
+    for teacher, cut in ((folder, {"ffn": 128}), (folder, {"layers": 3}), (file, {"layers": 3})):
+        with pytest.raises(distill.DistillError, match="not finite"):
+            distill.prune_model(teacher, tmp_path / f"cut{teacher.suffix}", text=corpus, **cut)
 
 
 @pytest.mark.parametrize(

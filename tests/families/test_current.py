@@ -12,6 +12,8 @@ from distill.models.weights import Weights
 from tests import tiny
 
 KINDS = ["smollm3", "granite", "granite-moe", "qwen3-moe", "gemma3"]
+YARN = {"rope_type": "yarn", "factor": 8.0}
+WINDOW = {"use_sliding_window": True, "sliding_window": 8}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -85,6 +87,20 @@ def test_a_gemma_of_62_layers_keeps_its_own_query_scale(tmp_path):
         ("qwen3-moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3-moe", {"mlp_only_layers": [1]}, "in every layer"),
         ("gemma3", {"final_logit_softcapping": 30}, "soft caps.*convert_hf_to_gguf"),
+        ("gemma3", {"hidden_activation": "quick_gelu"}, "another activation"),
+        ("gemma3", {"layer_types": ["sliding_attention"] * 3}, "lists the kinds of 3"),
+        ("gemma3", {"rope_parameters": {"sliding_attention": YARN}}, "local layers"),
+        ("gemma3", {"rope_scaling": YARN | {"attention_factor": 2.0}}, "attention factor"),
+        ("smollm3", {"no_rope_layers": [1]}, "invalid setting"),
+        ("llama", {"rope_scaling": YARN | {"beta_fast": 4}}, "YaRN's beta_fast"),
+        ("qwen2", {"rope_parameters": YARN | {"truncate": False}}, "YaRN's truncate"),
+        ("qwen2", {"rope_scaling": YARN | {"rope_type": "llama3"}}, "one of: linear, yarn"),
+        ("mistral", {"sliding_window": 511}, "max_position_embeddings to 511"),
+        ("qwen2", WINDOW | {"layer_types": None, "max_window_layers": 3}, "last 8 tokens"),
+        ("qwen3", WINDOW | {"layer_types": ["sliding_attention"] * 4}, "last 8 tokens"),
+        ("qwen3-moe", WINDOW, "last 8 tokens"),
+        ("gpt2", {"activation_function": "relu"}, "activation, relu"),
+        ("falcon-7b", {"activation": "relu"}, "activation, relu"),
     ],
 )
 def test_a_variant_that_would_run_wrongly_is_refused(kind, change, cause, folder_of, tmp_path):

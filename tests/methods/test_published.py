@@ -18,6 +18,7 @@ from distill.decode.timing import Timings
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.llamacpp import architectures
+from distill.methods.ready import published_heads
 from tests import tiny, upstream
 
 LLAMA_SERVER = os.environ.get("LLAMA_SERVER")
@@ -111,6 +112,30 @@ def test_an_eagle3_folder_converts_as_upstream_does(converted, name, target, tmp
     assert all(tensor.equals(theirs.tensors[name]) for name, tensor in ours.tensors.items())
     assert distill.check_draft(target, folder)["compatible"]
     assert written(distill.Llama(target, draft_model=folder, draft_max=1), PROMPTS[0])[2] > 2
+
+
+@pytest.mark.parametrize(("listed", "read"), [([1, 2, 4], [2, 3, 5]), ([2, 3, 5], [2, 3, 5])])
+def test_specforge_lists_the_layers_whose_outputs_it_reads(converted, tmp_path, listed, read):
+    folder = shutil.copytree(converted / "specforge", tmp_path / "head")
+    tiny.edit(folder / "config.json", eagle_config={"eagle_aux_hidden_state_layer_ids": listed})
+    distill.export_gguf(folder, tmp_path / "head.gguf", match=converted / "qwen3.gguf")
+    assert GGUFFile(tmp_path / "head.gguf").setting("target_layers") == read
+
+
+def test_a_head_needs_only_ids_that_mean_the_same(converted, tmp_path, capsys):
+    target = Path(shutil.copy(converted / "qwen3.gguf", tmp_path))
+    file = GGUFFile(converted / "specforge.gguf")
+    tokens = file.get("tokenizer.ggml.tokens")
+    tensors = {name: LazyTensor(t.dims, t.type, t.copy) for name, t in file.tensors.items()}
+    for name, own in (("renamed", [*tokens[:-1], "<new>"]), ("foreign", tokens[::-1])):
+        keys = file.metadata | {"tokenizer.ggml.tokens": GGUFValue(own, GGUFValueType.ARRAY)}
+        write_gguf(tmp_path / f"eagle3-{name}.gguf", "eagle3", keys, tensors)
+    foreign, renamed = sorted(tmp_path.glob("eagle3-*"))
+    assert distill.check_draft(target, renamed)["compatible"]
+    assert written(distill.Llama(target, draft_model=renamed, draft_max=1), PROMPTS[0])[2] > 2
+    assert not distill.check_draft(target, foreign)["compatible"]
+    assert published_heads(target, target) == [str(renamed)]
+    assert f"{foreign} is left out" in capsys.readouterr().err
 
 
 def test_folders_that_cannot_be_run_say_why(converted, tmp_path):

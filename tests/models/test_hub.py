@@ -29,7 +29,12 @@ def snapshots(monkeypatch, tmp_path):
 
 
 def test_only_a_models_own_files_are_fetched(hub_with, tmp_path):
-    own = ["config.json", "tokenizer.json", "additional_chat_templates/tool_use.jinja"]
+    own = [
+        "LICENSE.txt",
+        "config.json",
+        "tokenizer.json",
+        "additional_chat_templates/tool_use.jinja",
+    ]
     others = ["trainer_state.json", "onnx/config.json", "a.bin", "m-Q8_0.gguf"]
     fetched = hub_with([*own, *others, "model.safetensors"])
     assert hub.fetch("owner/name", weights=False) == tmp_path and fetched == own
@@ -47,6 +52,66 @@ def test_sidecars_and_twins_are_passed_over(hub_with, capsys):
     for name in ("owner/name:F16", "owner/name"):
         with pytest.raises(distill.DistillError, match=f"these GGUFs: {models[0]}, {models[1]}"):
             hub.fetch(name)
+
+
+def test_a_head_in_a_folder_or_with_a_suffix_is_not_the_model(hub_with):
+    hub_with(["MTP/m-Q8_0-MTP.gguf", "m-EAGLE3-Q8_0.gguf", "m-Q8_0.gguf", "m-assistant-Q8_0.gguf"])
+    assert hub.fetch("owner/name:Q8_0").name == "m-Q8_0.gguf"
+    assert hub.sidecars("owner/name") == ["owner/name/MTP/m-Q8_0-MTP.gguf"]
+    hub_with(["m-MTP-Q4_0.gguf", "m-MTP-Q8_0.gguf"])  # These are whole models, with their heads.
+    assert hub.fetch("owner/other:Q8_0").name == "m-MTP-Q8_0.gguf"
+    assert not hub.sidecars("owner/other")
+
+
+EAGLE3 = {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
+EAGLE3 |= {"draft_vocab_size": 96}
+
+
+@pytest.mark.parametrize(
+    ("role", "file", "change", "message"),
+    [
+        ("target", "config", {"model_type": "qwen3_5"}, "--remote owner/name"),
+        (
+            "target",
+            "config",
+            {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
+            "'gpt_oss', is not supported.*Give a GGUF",
+        ),
+        ("target", "config", {"quantization_config": {"quant_method": "awq"}}, "by awq"),
+        ("target", "tokenizer", {"normalizer": {"type": "NFKC"}}, "normaliser, NFKC"),
+        ("draft", "config", {"model_type": "lfm2"}, "--remote owner/name"),
+        ("draft", "config", {"architectures": ["DFlashDraftModel"]}, "owner/name --target-model"),
+        ("draft", "config", EAGLE3 | {"fc_norm": True}, "fc_norm"),
+    ],
+)
+def test_no_weights_are_fetched_before_a_refusal(
+    hub_with, snapshots, folder_of, gguf_of, tmp_path, role, file, change, message
+):
+    folder = shutil.copytree(folder_of(), tmp_path / "model")
+    tiny.edit(folder / f"{file}.json", **change)
+    fetched = hub_with([file.name for file in folder.iterdir()], snapshots(folder))
+    models = {"target": gguf_of(), "draft": "lookup"} | {role: "owner/name"}
+    match = {"match": gguf_of()} if role == "draft" else {}
+    for use in (
+        lambda: distill.chat(*models.values(), "Hi"),
+        lambda: distill.evaluate(models["target"], [models["draft"]]),
+        lambda: distill.export_gguf("owner/name", tmp_path / "m.gguf", **match),
+    ):
+        with pytest.raises(distill.DistillError, match=message):
+            use()
+    assert fetched and not [name for name in fetched if name.endswith(".safetensors")]
+
+
+def test_a_pickled_head_is_refused_with_the_converters_command(
+    hub_with, snapshots, folder_of, gguf_of, tmp_path
+):
+    folder = shutil.copytree(folder_of(), tmp_path / "model")
+    tiny.edit(folder / "config.json", **EAGLE3)
+    fetched = hub_with(["config.json", "pytorch_model.bin"], snapshots(folder))
+    command = "hf download owner/head --local-dir head && .*gguf.py head --target-model-dir"
+    with pytest.raises(distill.DistillError, match=f"pickled.*{command}"):
+        distill.check_draft(gguf_of(), "owner/head")
+    assert fetched == ["config.json"]
 
 
 def test_a_revision_is_pinned_and_found_again_offline(hub_with, snapshots, monkeypatch):

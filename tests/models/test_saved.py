@@ -17,6 +17,8 @@ from distill.compute.attention import frequencies
 from distill.export.tokenizer import tokenizer_of, vocabulary_keys
 from distill.formats.gguf_file import GGUFFile, NewerType
 from distill.llamacpp import Model
+from distill.methods.prune.students import Shortened
+from distill.methods.prune.writing import write_cut
 from distill.models.weights import Weights, open_teacher
 from distill.templates.template import Template
 from tests import odd, tiny
@@ -66,16 +68,52 @@ def test_common_yarn_keys(folder, keys):
     assert Weights(path).shape.rope == pytest.approx(Weights(folder).shape.rope)
 
 
-def test_a_yarn_ramp_is_trained_on_and_warned_of(folder, capsys):
-    keys = {"rope_theta": 5000.0, "beta_fast": 4, "beta_slow": 2, "truncate": False}
-    tiny.edit(folder / "config.json", rope_parameters=YARN | keys)
-    rotary = transformers.AutoModel.from_pretrained(folder).rotary_emb
-    turns, gain = frequencies(Weights(folder).shape)
-    assert torch.allclose(turns, rotary.inv_freq) and gain == pytest.approx(
-        rotary.attention_scaling
-    )
-    distill.export_gguf(folder, folder.with_suffix(".gguf"))
-    assert "ignores YaRN's beta_fast, beta_slow, truncate" in capsys.readouterr().err
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "smollm3", "gemma3", "falcon-7b"])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        YARN,
+        {"type": "linear", "factor": 4.0, "rope_theta": 300.0},
+        {"rope_type": "yarn", "factor": None, "original_max_position_embeddings": 64},
+        {"rope_type": "yarn", "factor": 4.0},
+    ],
+    ids=["yarn", "linear", "no factor", "no length"],
+)
+def test_rope_scaling_beside_rope_parameters(folder_of, tmp_path, kind, scaling):
+    folder = shutil.copytree(folder_of(kind), tmp_path / "model")
+    tiny.edit(folder / "config.json", rope_scaling=scaling)
+    assert_runs_as_in_transformers(folder)
+    if kind != "gemma3":
+        rotary = transformers.AutoModel.from_pretrained(folder).rotary_emb
+        turns, gain = frequencies(Weights(folder).shape)
+        assert torch.allclose(turns, rotary.inv_freq)
+        assert gain == pytest.approx(rotary.attention_scaling)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("mistral", {"sliding_window": 512}),
+        ("mistral", {"sliding_window": 48, "max_position_embeddings": 48}),
+        ("qwen2", {"sliding_window": 8}),
+        ("qwen2", {"sliding_window": 8, "use_sliding_window": True, "layer_types": None}),
+    ],
+)
+def test_a_window_that_changes_nothing_is_taken(folder_of, tmp_path, kind, settings):
+    folder = shutil.copytree(folder_of(kind), tmp_path / "model")
+    tiny.edit(folder / "config.json", **settings)
+    assert_runs_as_in_transformers(folder)
+
+
+@pytest.mark.parametrize("kind", ["qwen3-moe", "granite-moe"])
+def test_experts_that_are_packed_as_in_memory(folder_of, tmp_path, kind):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder_of(kind))
+    model.save_pretrained(folder := tmp_path / "model", save_original_format=False)
+    assert any("gate_up_proj" in name for name in load_file(folder / "model.safetensors"))
+    assert_runs_as_in_transformers(tiny.save_tokenizer(folder))
+    teacher = Weights(folder)
+    write_cut(cut := tmp_path / "cut", teacher, Shortened(teacher), tokenizer_of(folder))
+    assert tiny.error(tiny.transformers_logits(cut), tiny.transformers_logits(folder)) < 1e-4
 
 
 def test_padding_and_truncation_change_no_key(folder):

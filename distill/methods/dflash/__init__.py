@@ -24,7 +24,7 @@ class DFlash(HeadKind):
         return bool(re.search("DFlash|DSpark", str(config.get("architectures"))))
 
     def family_of(self, folder: Path, target: Outline | None) -> Family:
-        fix = how_to_convert(str(folder), "--target-model-dir", "TARGET_FOLDER")
+        fix = how_to_convert(str(folder), head=True)
         raise Unsupported(f"{folder} holds {self.title}, which we can't convert. {fix}")
 
     def load(self, path: Path, gpu_layers: int) -> Model:

@@ -6,7 +6,7 @@ from pathlib import Path
 from distill.families import llama
 from distill.families.family import Config, Family
 from distill.families.shape import Shape
-from distill.formats.safetensors_file import map_shards
+from distill.formats.safetensors_file import has_safetensors, map_shards
 from distill.llamacpp.states import Outline
 from distill.methods.eagle3.layout import FAMILY, HF_MODULES, Eagle3Shape
 from distill.util.errors import DistillError
@@ -20,14 +20,26 @@ def is_ours(config: Config) -> bool:
     return all(map(config.get, stated)) and "transformer_layer_config" not in config
 
 
+def _target_layers(config: Config, depth: int) -> tuple[int, ...]:
+    """Gives the layers whose inputs it reads.
+
+    SpecForge lists those whose outputs it reads, from 1 on. Others list inputs under the same key,
+    so the first id tells the two apart, as in SGLang.
+    """
+    if nested := config.get("eagle_config", {}).get(_LAYERS):
+        return tuple(layer + (nested[0] == 1) for layer in nested)
+    return tuple(config.get(_LAYERS) or (2, depth // 2, depth - 3))
+
+
 def published_family(folder: Path, target: Outline | None) -> Family:
     if not target:
         raise DistillError(f"{folder} is a head that depends on its target. Add --match TARGET.")
-    names = map_shards(folder).keys()
+    names = list(map_shards(folder)) if has_safetensors(folder) else []  # They may come later.
     block = "midlayer" if any(name.startswith("midlayer.") for name in names) else "layers.0"
     tables = {"embed_tokens.weight": "embed.weight", "lm_head.weight": "head.weight"}
 
     def read_config(config: Config) -> Shape:
+        layers = _target_layers(config, target.depth)
         config = (
             config | config.get("eagle_config", {}) | config.get("transformer_layer_config", {})
         )
@@ -39,7 +51,7 @@ def published_family(folder: Path, target: Outline | None) -> Family:
         return Eagle3Shape(
             **vars(shape),
             target_hidden=config.get("target_hidden_size") or shape.hidden,
-            target_layers=tuple(config.get(_LAYERS) or (2, target.depth // 2, target.depth - 3)),
+            target_layers=layers,
             draft_vocab=config["draft_vocab_size"] or shape.vocab,
             norm_before_residual=bool(config.get("norm_before_residual")),
             norm_before_fc=bool(config.get("norm_before_fc")),

@@ -13,6 +13,7 @@ from distill.methods.prune.dropping import Dropped
 from distill.methods.prune.texts import Texts, own_passages, split_corpus
 from distill.util.files import digest, remove
 from distill.util.locking import LOCK, locked, remove_partials
+from distill.util.privacy import private_folder
 from distill.util.progress import note
 
 _POOR = 1.5  # times the teacher's perplexity
@@ -43,7 +44,7 @@ class PruneJob:
 def workspace(out: Path) -> Iterator[Path]:
     """Yields a folder that outlives an interruption, and goes when the work is done."""
     out = out.resolve()
-    folder = out.with_name(f".{out.name}.pruning")
+    folder = private_folder(out.with_name(f".{out.name}.pruning"))  # It holds the user's text.
     spent = False  # A folder that another command holds must stay.
     try:
         with locked(folder, f"another command is making {out}. Wait, or choose another --out."):

@@ -22,6 +22,7 @@ from distill.methods.prune.students import Refitted, Shortened
 from distill.methods.prune.texts import as_sample, counted
 from distill.methods.prune.writing import write_cut
 from distill.models.fingerprint import model_fingerprint
+from distill.models.licence import read_licence
 from distill.models.weights import Weights
 from distill.pipeline.pruning.job import PruneJob, warnings_for, workspace
 from distill.train.recipe import Recipe
@@ -49,9 +50,10 @@ def prune_folder(teacher: Weights, shape: Shape, job: PruneJob, out: Path) -> Pr
         report.perplexity = {"before": before.perplexity, "after": after.perplexity}
         report.warnings = warnings_for(before, after, f"{more}, or cut less.")
         with atomic(out) as result:
-            for file in student.iterdir():
-                link_or_copy(file, result / file.name)
             write_json(result / _REPORT, report.to_json())
+            read_licence(teacher.path).write_card(result)
+            for file in filter(Path.is_file, student.rglob("*")):
+                link_or_copy(file, result / file.relative_to(student))
     return report
 
 
