@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from distill.data.prompts import Encoder, Prompt
+from distill.data.prompts import Encoder
+from distill.data.split import Data
 from distill.eval.report.card import adopt_card
 from distill.formats.cache import Cache
 from distill.formats.report import Report
@@ -15,7 +16,7 @@ from distill.models.fingerprint import sampled_fingerprint
 from distill.models.hub import hub_id
 from distill.pipeline.evaluate import eval_inputs, licences, own_files, stored_report
 from distill.pipeline.job import Job
-from distill.templates.template import Template
+from distill.templates.template import Messages, Template
 from distill.util.errors import Damaged, DistillError
 from distill.util.files import cache_home, read_json
 from distill.util.privacy import make_private
@@ -54,31 +55,33 @@ def upgrade(job: Job, stored: RunState, new: RunState) -> None:
 def _seems_the_same_data(job: Job, stored: RunState) -> bool:
     """An old run kept no hash of its files. They must be no newer than it, and hold its prompts."""
     index = job.config.folder / "run.json"
-    if not len(job.data.training):
+    if not len(job.data.training) or stored.fingerprints.data == Data([]).fingerprint:
         return False
     first = []
     with suppress(Damaged):
         first = Cache(job.config.folder / "cache", stored.cache_key).samples()[:_FIRST_SAMPLES]
-    if first and not job.data.recordings:  # Recorded text comes first.
+    if first:
         tokenizer = job.tokenizer()
         given = (sample["token"][: (sample["role"] > 0).argmax() + 1] for sample in first)
         text = "\n".join(tokenizer.text(tokens.tolist()) for tokens in given)
-        if not _quotes_any(text, iter(job.data.training)):
+        recorded = (row for own in job.data.recordings for row in own.newest_first())
+        rows = recorded if job.data.recordings else job.data.training  # Recorded text comes first.
+        if not _quotes_any(text, (row.messages for row in rows)):
             return False
     if job.sources.modified_after(index):
         raise DistillError(
-            f"{index.parent} was started with another data, and your files are newer than the run. "
-            f"Choose another --out. If they were only copied since, first do: touch {index}"
+            f"{index.parent} seems to have been started with another data: your files are newer "
+            f"than the run. Choose another --out. If they were only copied, first do: touch {index}"
         )
     return True
 
 
-def _quotes_any(text: str, prompts: Iterator[Prompt]) -> bool:
+def _quotes_any(text: str, chats: Iterator[Messages]) -> bool:
     """A line also counts without its accents, since its encoding may have been misread."""
     text = f"{text}\n{_ascii(text)}"
     pieces = {text[at : at + _PIECE] for at in range(len(text))}
-    for prompt in prompts:
-        turns = (message["content"] for message in prompt.messages if message["role"] == "user")
+    for messages in chats:
+        turns = (message["content"] for message in messages if message["role"] == "user")
         for line in (line.strip() for turn in turns for line in turn.splitlines()):
             for form in {line, _ascii(line)}:
                 if _SHORTEST_LINE <= len(form) < _PIECE and form in text:

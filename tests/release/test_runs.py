@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -172,6 +173,13 @@ def test_an_old_run_notices_data_that_really_changed(change):
     with pytest.raises(distill.DistillError, match="another data"):
         distill.run(**COMMON | OPTIONS["data"] | data, out=out)
     assert contents(out, "run.json") == before
+
+
+def test_an_old_run_without_data_takes_none():
+    out = unpacked(4, "prune", "checkpoint")
+    shutil.rmtree(out / "cache")  # Not even its text can tell.
+    with pytest.raises(distill.DistillError, match="another data"):
+        distill.run(**COMMON | OPTIONS["prune"], data=["rows.jsonl"], out=out)
 
 
 def test_an_old_run_on_a_recording_goes_on_privately():

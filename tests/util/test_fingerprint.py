@@ -69,6 +69,24 @@ def test_an_edit_within_the_clocks_tick_is_seen(large, monkeypatch):
     assert fingerprint([large]) != before
 
 
+def test_a_second_edit_through_an_open_memory_map_is_seen(large, settle):
+    with large.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+        times = []
+        for _ in range(2):
+            data[5] ^= 1
+            data.flush()
+            times.append(large.stat().st_mtime_ns)
+            settle()
+        if times[0] == times[1]:
+            pytest.skip("this file system does not time writes through a map")
+        seen = []
+        for _ in range(2):
+            data[5] ^= 1
+            settle()
+            seen.append(fingerprint([large]))
+    assert seen[0] != seen[1]
+
+
 @pytest.mark.parametrize("harm", ["", "[]", '{"stamp": null, "xxh3": "0"}', None])
 def test_a_damaged_or_unwritable_cache_costs_only_time(large, settle, tmp_path, monkeypatch, harm):
     monkeypatch.setenv("DISTILL_CACHE", str(tmp_path / "cache"))
