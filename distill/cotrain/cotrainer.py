@@ -177,6 +177,9 @@ def _start(target: Any, draft: Path, tokenizer: Any, scratch: Path) -> tuple[Pat
     locate(draft)
     source = open_model(draft)
     shape, read = in_vocabulary(vocabulary, source, source.shape, source.read)
-    write_student(start := scratch / "start", source.family, shape, read, vocabulary, words)
+    start = scratch / "start"
+    write_student(
+        start, source.family, shape, read, vocabulary, words, sources=[source.path, words]
+    )
     fingerprint = digest(model_fingerprint(source.path), vocabulary.vocabulary.tokens)
     return start, shape.layers // 2, fingerprint

@@ -12,7 +12,9 @@ from distill.formats.gguf_file import gguf_bytes
 from distill.formats.rundir import run_draft, stored_run
 from distill.llamacpp import Placement, kernel
 from distill.llamacpp.library import last_error
-from distill.methods.drafting import draft_bytes, draft_source
+from distill.methods import require_readable
+from distill.methods.drafting import draft_bytes, draft_source, is_fileless
+from distill.models.locating import locate
 from distill.util.errors import DistillError
 from distill.util.machine import free_memory
 from distill.util.progress import note
@@ -36,6 +38,8 @@ def open_llama(
         raise DistillError(f"--history is {history}. Give a number from 0 to {_MOST_HISTORY}.")
     if not 32 <= context <= 1 << 22:
         raise DistillError(f"--context is {context}. Give a number from 32 to {1 << 22}.")
+    if draft is not None and not is_fileless(draft):  # before any weights are fetched
+        require_readable(run_draft(draft), locate(target, weights=False))
     path = as_gguf(target)
     if draft is not None:
         draft = chosen_draft(draft, target, path, placement, thinking)

@@ -29,5 +29,6 @@ def initialise(job: Job) -> Initialised:
         tokenizer_of(source) if source else materials.target,
         source or job.tokenizer_source,
         made.draft_ids,
+        sources=[job.candidate.source.path, job.config.teacher.path, job.tokenizer_source],
     )
     return made.result

@@ -133,7 +133,7 @@ class Job:
         teacher = self.config.teacher
         target = self.config.target
         name = target or teacher.name
-        tokenizer = tokenizer_of(name)
+        tokenizer = tokenizer_of(name, exact=True)
         vocabulary = tokenizer.vocabulary
         limit = min(self.eval_config.context, teacher.shape.context)
         template = Template(tokenizer, self.eval_config.thinking)

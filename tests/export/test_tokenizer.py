@@ -104,9 +104,11 @@ def test_an_inexact_tokenizer_serves_only_a_matched_draft(folder, gguf_of, tmp_p
         *[lambda: distill.chat(folder, prompt="Hi")] * 2,
         lambda: distill.export_gguf(folder, tmp_path / "m.gguf"),
         lambda: distill.prune_model(folder, tmp_path / "cut", drop="1", repair=False),
+        lambda: distill.run(folder, size="50%", tokens="1k", out=tmp_path / "run"),
     ]:
         with pytest.raises(distill.DistillError, match=f"{cause}.*--match TARGET"):
             use()
+    assert not (tmp_path / "run").exists()
     distill.export_gguf(folder, tmp_path / "m.gguf", match=gguf_of())
     assert distill.check_draft(gguf_of(), tmp_path / "m.gguf")["compatible"]
 

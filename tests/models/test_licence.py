@@ -66,9 +66,13 @@ def test_every_route_in_turn(model, gguf_of, tmp_path):
         assert_kept(model)
 
 
-def test_a_runs_draft(model, tmp_path):
-    distill.run(model, size="50%", tokens="1k", quant="Q8_0", until="export", out=tmp_path)
-    assert_kept(tmp_path / "draft.gguf")
+def test_a_runs_draft_has_its_students_and_its_teachers(model, folder_of, tmp_path):
+    student = shutil.copytree(folder_of(num_hidden_layers=1), tmp_path / "small")
+    (student / "README.md").write_text("---\nlicense: mit\n---\n")
+    options = {"tokens": "1k", "quant": "Q8_0", "until": "export", "out": tmp_path / "run"}
+    distill.run(model, student=student, **options)
+    assert stated_in(draft := tmp_path / "run/draft.gguf") == STATED | {"license": "mit,other"}
+    assert read_licence(draft).files == FILES
 
 
 def test_an_adapter_adds_its_own_to_its_bases(model, tmp_path):
