@@ -11,6 +11,7 @@ from distill.models.licence import read_licence
 from distill.models.locating import locate, short_name
 from distill.models.weights import Weights, open_gguf, takes_targets_tokenizer
 from distill.util.files import cache_home, digest
+from distill.util.privacy import private_folder
 from distill.util.progress import note
 
 FORMAT = 3  # Raise it when a folder converts otherwise, so that no older result is used.
@@ -24,7 +25,7 @@ def as_gguf(model: str | Path, head: Family | None = None, target: Path | None =
     converted = cached_path(model, path, target if head else None)
     if not converted.exists():
         Weights(path, str(model), head).verify()
-        converted.parent.mkdir(parents=True, exist_ok=True)
+        private_folder(converted.parent)  # The model may be a private run's student.
         note(f"Converting {model} to Q8_0, once, into {converted}")
         keys = vocabulary_keys(target) if target and takes_targets_tokenizer(path) else None
         convert(path, converted, Q8_0, name=short_name(model), family=head, match=keys)

@@ -47,7 +47,7 @@ def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     Activations have outlier channels that would take all of the 7 bits that the kernel gives them.
     An orthogonal mix of each 64 channels, undone in the weights, spreads them out first.
     """
-    if weight.shape[1] % _MIX:
+    if weight.shape[1] % _MIX or not weight.isfinite().all():  # Integers have no NaN.
         return exact_linear(weight, bias)
     mixed = _mix(weight)
     scales = mixed.norm(torch.inf, 1).clamp_min(1e-12).double() / 127

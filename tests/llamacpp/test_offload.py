@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 import distill
 from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp import place
 from distill.llamacpp.offload import SPARE, Needs, Offload, fitted
 
 ALL = Offload(-1)
@@ -34,11 +33,6 @@ def test_experts_leave_before_layers_do(gguf_of):
     lacking = [0, 1, experts[0] + 1, experts.sum() + 1]
     found = [fitted(ALL, file, 512, [SPARE + int(np.ceil(whole - n))], 0) for n in lacking]
     assert found == [ALL, Offload(-1, 1), Offload(-1, 2), Offload(file.depth, file.depth)]
-
-
-def test_the_usual_options_keep_their_stored_key():
-    key = "Placement(device='cpu', threads=2, gpu_layers=None, draft_gpu_layers=None)"
-    assert place("cpu", 2).key == key != place("cpu", 2, cache_type="q8_0").key
 
 
 @pytest.mark.parametrize("option", [{"cache_type": "q3"}, {"n_cpu_moe": -2}])

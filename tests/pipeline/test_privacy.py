@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import distill
+from distill.export.cached import as_gguf
 from distill.pipeline import pipeline
 from distill.train.trainer import Trainer
+from tests import tiny
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +58,14 @@ def test_a_page_is_private_if_it_was_measured_on_the_users_prompts(small_run):
         "teacher.gguf", ["lookup"], report="pages/my.html", prompts="prompts.txt", **short
     )
     assert private("pages") == {"my.html"}
+
+
+def test_a_model_that_is_cut_with_the_users_text_is_private(folder_of, tmp_path):
+    (text := tmp_path / "corpus.txt").write_text(tiny.TEXT[:9000])
+    distill.prune_model(folder_of(), tmp_path / "own", layers=3, text=text, tokens="1k")
+    distill.prune_model(folder_of(), tmp_path / "plain", layers=3, tokens="1k")
+    assert {".", "config.json"} < private(tmp_path / "own") and not private(tmp_path / "plain")
+
+
+def test_the_conversion_of_a_model_is_closed_to_others(folder_of):
+    assert "." in private(as_gguf(folder_of()).parent)

@@ -36,6 +36,11 @@ class PruneJob:
         return split_corpus(self.corpus, tokenizer) if self.text else own_passages(tokenizer)
 
     @property
+    def is_private(self) -> bool:
+        """A model that has learnt from the user's text can give some of it back."""
+        return bool(self.text or self.data.training or self.data.recordings)
+
+    @property
     def text_key(self) -> str:
         return digest(self.data.fingerprint, self.corpus, self.seed)
 

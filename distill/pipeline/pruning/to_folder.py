@@ -49,7 +49,7 @@ def prune_folder(teacher: Weights, shape: Shape, job: PruneJob, out: Path) -> Pr
         report.out = str(out)
         report.perplexity = {"before": before.perplexity, "after": after.perplexity}
         report.warnings = warnings_for(before, after, f"{more}, or cut less.")
-        with atomic(out) as result:
+        with atomic(out, private=job.is_private) as result:
             write_json(result / _REPORT, report.to_json())
             read_licence(teacher.path).write_card(result)
             for file in filter(Path.is_file, student.rglob("*")):
