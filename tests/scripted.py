@@ -9,11 +9,12 @@ from tests import tiny
 END = 2
 
 
-def scripted(folder, *scripts, special=(), template=tiny.CHATML):
+def scripted(folder, *scripts, special=(), plain=(), template=tiny.CHATML):
     """Gives a GGUF. After any other token it ends. A script's token scores four times the end."""
     tiny.make(folder, "qwen2", template=template)
     words = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     words.add_tokens(list(special), special_tokens=True)
+    words.add_tokens(list(plain))
     words.save_pretrained(folder)
     width = 576
     sizes = {"hidden_size": width, "vocab_size": width, "intermediate_size": 32}

@@ -58,10 +58,10 @@ def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
     def apply(x: Tensor) -> Tensor:
         x = _mix(x)
-        peak = (
-            x.abs().amax(1, keepdim=True).clamp_min_(1e-12)
-        )  # the kernel has one scale for all rows
-        y: Tensor = torch.ops.quantized.linear_dynamic(x.div_(peak), packed, True).mul_(peak)
+        # The kernel has one scale for all rows. It refuses a NaN, which the peak carries past it.
+        peak = x.abs().amax(1, keepdim=True).clamp_min_(1e-12)
+        x = x.div_(peak).nan_to_num_()
+        y: Tensor = torch.ops.quantized.linear_dynamic(x, packed, True).mul_(peak)
         return y if bias is None else y.add_(bias)
 
     return apply

@@ -28,9 +28,8 @@ class Log:
         try:
             await self.app(scope, receive, watched)
         finally:
-            route = getattr(
-                scope.get("route"), "path", "-"
-            )  # An unknown path is the client's text.
+            # An unknown path is the client's text.
+            route = getattr(scope.get("route"), "path", "-")
             line = f"{datetime.now():%Y-%m-%d %H:%M:%S} {scope['method']} {route} {status}"
             line += f" in {time.monotonic() - began:.2f}s"
             if (usage := state.get("usage")) and usage.timings:

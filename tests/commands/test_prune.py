@@ -117,7 +117,7 @@ def test_a_budget_distils_and_resumes(folder_of, corpus, tmp_path, monkeypatch, 
     assert teachers < 1e-4 and distilled < repaired and report["trained_tokens"] >= 12_000
     assert {tensor.dtype for tensor in tensors_in(tmp_path / "cut").values()} == {torch.bfloat16}
     assert [path.name for path in tmp_path.iterdir()] == ["cut"]
-    (usual := tmp_path / "usual").touch()
+    (usual := tmp_path / "usual").touch(0o600 if with_corpus else 0o666)
     assert {file.stat().st_mode for file in (tmp_path / "cut").iterdir()} == {usual.stat().st_mode}
 
 

@@ -91,6 +91,13 @@ def test_a_wave_keeps_transformers_distribution(
         assert np.abs(expected.max(1) - sample["logprob"][:, 0])[taught].max() < 0.03
 
 
+def test_a_product_in_integers_passes_a_nan_on():
+    x, weight = torch.ones(2, 64), torch.ones(3, 64)
+    x[0, 5] = torch.nan
+    assert int8_linear(weight, None)(x).isnan().all(1).tolist() == [True, False]
+    assert int8_linear(weight * torch.nan, None)(x[1:]).isnan().all()
+
+
 @pytest.mark.parametrize("make", [int8_linear, bfloat16_linear])
 def test_fast_products_survive_outliers(make):
     torch.manual_seed(0)

@@ -68,4 +68,4 @@ def test_a_model_that_is_cut_with_the_users_text_is_private(folder_of, tmp_path)
 
 
 def test_the_conversion_of_a_model_is_closed_to_others(folder_of):
-    assert "." in private(as_gguf(folder_of()).parent)
+    assert not as_gguf(folder_of()).parent.stat().st_mode & 0o77

@@ -5,6 +5,7 @@ Where `$LLAMA_SERVER` names one, stock llama-server gets the same requests, and 
 
 import json
 import os
+import re
 from types import SimpleNamespace
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -219,11 +220,11 @@ def test_the_files_defaults_and_a_users_template_count_and_the_log_has_no_text(g
             sampled
             != chat(client, temperature=5, extra_body={"top_k": 0}).choices[0].message.content
         )
-        headers = chat(client.with_raw_response, extra_headers={"Origin": ORIGIN}).headers
-    assert "access-control-allow-origin" not in headers
-    assert len([line for line in lines if " POST /v1/" in line]) == 4 and "sea" not in "".join(
-        lines
-    )
+        with pytest.raises(openai.PermissionDeniedError) as refused:
+            chat(client, extra_headers={"Origin": ORIGIN})
+    assert "access-control-allow-origin" not in refused.value.response.headers
+    assert re.findall(r" POST \S+ (\d+)", "".join(lines)) == ["200", "200", "200", "403"]
+    assert "sea" not in "".join(lines)
 
 
 @pytest.mark.parametrize("broken", ["{% for %}", "{{ messages | unknown }}", "{{ 1 // 0 }}"])

@@ -101,9 +101,9 @@ def test_alternatives_that_are_parts_of_characters_stay_apart(client):
 def test_gpt_oss_gets_through_a_second_turn(tmp_path, command, monkeypatch):
     template = Path(upstream.SOURCE, "models/templates/openai-gpt-oss-120b.jinja").read_text()
     thinks, ends = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final"
-    marks = [thinks, f"{ends}<|message|>"]  # Each is one token, so that none comes twice.
-    script = f"ant{thinks}Q{marks[1]}Z"  # "ant" is the prompt's last token.
-    target = scripted(tmp_path, script, special=marks, template=template)
+    parts = [f"{thinks}Q", f"{ends}<|message|>Z"]  # Each is one token, so that none comes twice.
+    script = "".join(["ant", *parts])  # "ant" is the prompt's last token.
+    target = scripted(tmp_path, script, plain=parts, template=template)
     answer = {"role": "assistant", "reasoning_content": "Q", "content": "Z"}
     monkeypatch.setattr("sys.stdin", io.StringIO("One\nTwo\n"))
     code, out, _ = command("chat", "--target", target, "--temperature", 0, "--json")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from distill.server.requests import Message
+from distill.templates.messages import Message
 from tests.server.serving import KEY, serving
 from tests.stock import StockLlama
 
