@@ -28,7 +28,7 @@ from distill.formats.cache import ROW, Role
 from distill.formats.gguf_file import Dims
 from distill.formats.gguf_writer import LazyTensor
 from distill.formats.safetensors_file import write_safetensors
-from distill.llamacpp import Context, Model, place
+from distill.llamacpp import Model, open_plain, place
 from distill.methods.prune.cut import Request, cut
 from distill.methods.prune.needs import pruning_work
 from distill.methods.prune.shapes import student_shape
@@ -120,7 +120,7 @@ def export(scratch: Path, student: Shape) -> None:
     out = scratch / "student.gguf"
     command = [sys.executable, "-m", "distill", "export", folder, "--out", out, "--quant", "Q4_K_M"]
     usage = watched(command, scratch, cap=8 * GIB)
-    logits = Context(Model(out), 64, cores()).feed(list(range(100, 116)), 16)
+    logits = open_plain(Model(out), 64, cores()).feed(list(range(100, 116)), 16)
     # llama.cpp keeps a Falcon's head at Q8_0, whatever its width.
     matrices = (t for name, t in open_gguf(out).tensors.items() if "blk" in name and t.dims[1:])
     conclude(

@@ -19,7 +19,7 @@ from distill.data.prompts import read_prompts
 from distill.eval.figures import interval
 from distill.formats.quant import QUANTS
 from distill.llamacpp import Model
-from distill.llamacpp.quantiser import quantise
+from distill.llamacpp.bindings.quantiser import quantise
 from distill.util.files import cache_home, scratch_folder
 from distill.util.machine import cores
 

@@ -20,7 +20,7 @@ from benchmarks.common import SIBLING, conclude
 from benchmarks.race import TEMPERATURES, Track, peer_settings
 from distill.data.prompts import built_in_prompts
 from distill.export.cached import as_gguf
-from distill.llamacpp.devices import gpus
+from distill.llamacpp.devices.gpus import gpus
 from distill.util import machine
 from distill.util.files import write_json
 

@@ -11,7 +11,7 @@ import ctypes
 import mmap
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from math import prod
@@ -26,8 +26,8 @@ from gguf import GGMLQuantizationType, GGUFReader
 from benchmarks.common import conclude
 from distill.families.llama import LLAMA
 from distill.families.shape import Shape
-from distill.llamacpp import Context, Model, kernel
-from distill.llamacpp.native import build
+from distill.llamacpp import Model, Slot, feed_each, kernel, open_apart, open_slot
+from distill.llamacpp.bindings.native import build
 from distill.planner.dummy_model import dummy_model
 from distill.util.machine import StealMeter, cores
 
@@ -95,25 +95,25 @@ def passes_of(model: Model, flash: bool) -> dict[int | str, Callable[[], float]]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(llama_cpp, "llama_init_from_model", with_flash)
-        one = Context(model, PROMPT, cores())
-        many = Context(model, 256, cores(), SEQUENCES)
+        one = open_slot(model, PROMPT, cores())
+        many = open_apart(model, 256, cores(), SEQUENCES)
     text = np.random.default_rng(0).integers(model.vocab_size, size=PROMPT).tolist()
     one.feed(text[:CONTEXT])
-    many.feed(text[:CONTEXT])
-    for sequence in range(1, SEQUENCES):
-        many.copy(0, sequence)
+    many[0].feed(text[:CONTEXT])
+    for slot in many[1:]:
+        slot.copy(many[0], CONTEXT)
 
-    def timed(context: Context, held: int, feeds: dict[int, list[int]], outputs: int) -> float:
-        for sequence in feeds:
-            context.rewind(held, sequence)
+    def timed(held: int, feeds: dict[Slot, Sequence[int]], outputs: int) -> float:
+        for slot in feeds:
+            slot.rewind(held)
         began = perf_counter()
-        context.feed_each(feeds, outputs)
+        feed_each(feeds, outputs)
         return perf_counter() - began
 
     return {
-        **{n: partial(timed, one, CONTEXT, {0: text[-n:]}, n) for n in SIZES},
-        "prompt": partial(timed, one, 0, {0: text}, 1),
-        "writing": partial(timed, many, CONTEXT, {n: [text[n]] for n in range(SEQUENCES)}, 1),
+        **{n: partial(timed, CONTEXT, {one: text[-n:]}, n) for n in SIZES},
+        "prompt": partial(timed, 0, {one: text}, 1),
+        "writing": partial(timed, CONTEXT, {slot: [text[slot.number]] for slot in many}, 1),
     }
 
 

@@ -23,7 +23,7 @@ from benchmarks.servers import ask, peer_flags, serving
 from distill.data.prompts import Prompt, read_prompts
 from distill.export.cached import as_gguf
 from distill.llamacpp import Model
-from distill.llamacpp.bypass import Bypass
+from distill.llamacpp.layers.bypass import Bypass
 from distill.methods.prune.dropping import show_layers
 from distill.models.locating import locate
 from distill.templates.template import Template

@@ -22,11 +22,11 @@ from gguf import GGUFReader
 from benchmarks.common import SIBLING, conclude
 from benchmarks.servers import Reply, ask, peer_flags, serving
 from distill.data.prompts import read_prompts
+from distill.engine.drafts import TRANSLATED, kind_of
 from distill.eval.figures import interval
 from distill.export.cached import as_gguf
 from distill.formats.rundir import run_draft
 from distill.llamacpp import Model, kernel
-from distill.methods.drafting import TRANSLATED, kind_of
 from distill.templates.template import Messages
 from distill.util.files import cache_home
 from distill.util.machine import StealMeter, free_memory

@@ -31,8 +31,8 @@ class Reply:
         return self.timings["predicted_n"] - 1 if self.text else 0
 
 
-def peer_flags(context: int) -> list[object]:
-    return ["-t", cores(), "-c", context, "-np", 1, "--cache-ram", 0]
+def peer_flags(context: int, slots: int = 1) -> list[object]:
+    return ["-t", cores(), "-c", context, "-np", slots, "--cache-ram", 0]
 
 
 @contextmanager

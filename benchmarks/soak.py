@@ -1,4 +1,4 @@
-"""500 mixed requests from 8 clients, some of which hang up: no wrong answer, and no growth.
+"""500 mixed requests from 32 clients, some of which hang up: no wrong answer, and no growth.
 
 The right answers are the same server's, asked one at a time and with no draft. Off our kernel, a
 prompt's logits vary with how much of it was cached, so each is asked twice.
@@ -22,7 +22,7 @@ from benchmarks.common import conclude
 from benchmarks.servers import serving
 from distill.data.prompts import built_in_prompts
 
-REQUESTS, CLIENTS, TOKENS = 500, 8, 12
+REQUESTS, CLIENTS, TOKENS = 500, 32, 12
 KINDS = (
     *("chat", "stream", "completion", "json", "sampled", "leaves", "vanishes", "bad"),
     *("tool", "streamed tool", "grammar", "response", "two", "continued"),
@@ -67,7 +67,9 @@ def ask(client: openai.OpenAI, kind: str, text: str, **extra: Any) -> str | None
             return None if next(stream) else ""
     elif kind == "vanishes":
         body = json.dumps({"prompt": text, "max_tokens": 500})
-        head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+        head = (
+            "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        )
         with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
             connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
             return time.sleep(0.05)

@@ -12,7 +12,7 @@ import numpy as np
 
 from distill.data.prompts import Prompt
 from distill.export.cached import as_gguf
-from distill.llamacpp import Context, Model
+from distill.llamacpp import Model, feed_each, open_apart, open_plain
 from distill.methods.prune.gguf_judge import log_softmax
 from distill.templates.template import Template
 from distill.util.machine import cores
@@ -60,7 +60,7 @@ def answers(prompts: list[Prompt], model: Model, most: int = ANSWER) -> list[Pas
 
 
 def logits_of(model: str | Path, size: int = WINDOW) -> Logits:
-    context = Context(Model(as_gguf(model)), size, cores())
+    context = open_plain(Model(as_gguf(model)), size, cores())
 
     def logits(tokens: list[int], outputs: int) -> np.ndarray:
         context.rewind(0)
@@ -81,13 +81,14 @@ def sums(logits: Logits, passages: list[Passage]) -> np.ndarray:
 
 
 def _greedy(model: Model, prompts: list[list[int]], most: int) -> list[list[int]]:
-    context = Context(model, max(map(len, prompts)) + most, cores(), len(prompts))
-    written = [[int(context.feed_each({n: p}).argmax())] for n, p in enumerate(prompts)]
+    slots = open_apart(model, max(map(len, prompts)) + most, cores(), len(prompts))
+    written = [[int(slot.feed(p).argmax())] for slot, p in zip(slots, prompts, strict=True)]
     while live := {
         number: own[-1:]
         for number, own in enumerate(written)
         if len(own) < most and own[-1] not in model.end_tokens
     }:
-        for number, token in zip(live, context.feed_each(live).argmax(1).tolist(), strict=True):
+        logits = feed_each({slots[number]: last for number, last in live.items()})
+        for number, token in zip(live, logits.argmax(1).tolist(), strict=True):
             written[number].append(token)
     return written

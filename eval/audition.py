@@ -15,10 +15,11 @@ import numpy as np
 from distill.decode.drafters import Drafter
 from distill.decode.sampling import Sampler
 from distill.decode.timing import ROOM, Timings, time_steps
+from distill.engine.drafting import drafters_for
+from distill.engine.drafts import MTP, DraftSource
 from distill.formats.cache import ROW, Cache, Role, Sample
 from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp import Context, Model, Placement, open_context
-from distill.methods.drafting import MTP, draft_source, drafter_for, load_for
+from distill.llamacpp import Model, Placement, Slot, feed_each, open_apart, open_slot
 from distill.models.fingerprint import model_fingerprint
 from distill.templates.template import Template
 from distill.util.errors import DistillError
@@ -54,10 +55,10 @@ def audition(
     drafters = []
     for name in drafts:
         try:
-            source = draft_source(name, target)
-            draft = load_for(model, source, placement.draft_gpu_layers, placement.threads)
+            source = DraftSource.of(name, target, placement.draft_gpu_layers)
+            draft = source.load_for(model, placement.threads)
             assert draft
-            drafters.append(drafter_for(context, draft, context.size, placement.threads))
+            drafters += drafters_for(draft, [context], placement.threads)
             files[name] = draft.file
         except DistillError as error:
             note(f"{name} is left out: {error}")
@@ -89,12 +90,12 @@ def answers(target: Model, threads: int, thinking: bool | None) -> list[Sample]:
     return cache.samples()
 
 
-def context_for(target: Model, samples: list[Sample], threads: int) -> Context:
-    return open_context(target, max(map(len, samples)) + ROOM, threads)
+def context_for(target: Model, samples: list[Sample], threads: int) -> Slot:
+    return open_slot(target, max(map(len, samples)) + ROOM, threads)
 
 
 def score(
-    target: Context, drafters: Sequence[Drafter], samples: list[Sample]
+    target: Slot, drafters: Sequence[Drafter], samples: list[Sample]
 ) -> tuple[list[float], Timings]:
     """Gives each drafter's agreement on the samples' answers, and what its guesses cost."""
     agreed = np.zeros(len(drafters))
@@ -103,9 +104,9 @@ def score(
     for sample in samples:
         tokens = sample["token"].tolist()
         answered = sample["role"] == Role.ANSWER
-        if target.states.layers:
-            target.rewind(shared_prefix([target.tokens[0], tokens]))
-            target.feed_for_states(tokens[len(target.tokens[0]) :])
+        if target.context.taps.layers:
+            target.rewind(shared_prefix([target.tokens, tokens]))
+            target.feed_for_states(tokens[len(target.tokens) :])
         count += answered.sum()
         for number, drafter in enumerate(drafters):
             drafter.align(tokens, 0)
@@ -122,23 +123,23 @@ def score(
 def _write(target: Model, prompts: list[list[int]], threads: int) -> list[Sample]:
     """Answers all of them in lockstep. One that has ended goes on, to keep the batch whole."""
     began = monotonic()
-    context = Context(target, max(map(len, prompts)) + _ANSWER, threads, len(prompts))
+    slots = open_apart(target, max(map(len, prompts)) + _ANSWER, threads, len(prompts))
     shared = shared_prefix([prompt[:-1] for prompt in prompts])
     written: list[list[int]] = []
     with progress("audition") as advance:
-        context.feed(prompts[0][:shared], 0)
-        for sequence in range(1, len(prompts)):
-            context.copy(0, sequence)
+        slots[0].feed(prompts[0][:shared], 0)
+        for slot in slots[1:]:
+            slot.copy(slots[0], shared)
         for sequence, prompt in enumerate(prompts):
             if sequence >= _FEWEST_PROMPTS and monotonic() - began > _SECONDS / 2:
                 break
             advance(sequence / len(prompts) / 2, "the target reads a few prompts")
-            written.append([int(context.feed_each({sequence: prompt[shared:]}).argmax())])
+            written.append([int(slots[sequence].feed(prompt[shared:]).argmax())])
         for length in range(1, _ANSWER):
             if length >= _SHORTEST_ANSWER and monotonic() - began > _SECONDS:
                 break
             advance((1 + length / _ANSWER) / 2, "the target answers them")
-            logits = context.feed_each({number: own[-1:] for number, own in enumerate(written)})
+            logits = feed_each({slots[number]: own[-1:] for number, own in enumerate(written)})
             for own, token in zip(written, logits.argmax(1).tolist(), strict=True):
                 own.append(token)
         advance(1, f"{len(written)} answers")

@@ -6,26 +6,20 @@ from pathlib import Path
 
 from distill.data.prompts import Prompt, fitting
 from distill.decode.cost import best_length, break_even, ceiling
+from distill.decode.drafters.lookup import LookupDrafter
 from distill.decode.proposers import LONGEST_DRAFT
 from distill.decode.sampling import Sampler
 from distill.decode.timing import ROOM, time_steps
+from distill.engine.drafting import Speculating
+from distill.engine.drafts import SELF, DraftSource, kind_of, spec_type
 from distill.eval import figures
 from distill.eval.race import Contender, Race, Round, answer
 from distill.eval.report.verdict import commands
 from distill.eval.stock_estimate import LONGEST, batch_seconds, draft_seconds
 from distill.formats.record import Json
 from distill.formats.report import FORMAT, DraftReport, MeasuredMachine, Report
-from distill.llamacpp import Context, Model, Placement, kernel, open_context
-from distill.methods.drafting import (
-    MTP,
-    SELF,
-    Drafting,
-    Source,
-    draft_bytes,
-    kind_of,
-    load_for,
-    spec_type,
-)
+from distill.llamacpp import Model, Placement, Slot, kernel, open_slot
+from distill.llamacpp.contexts.passes import alone
 from distill.methods.head import Draft
 from distill.methods.mtp import OwnHead
 from distill.templates.template import Template
@@ -68,7 +62,7 @@ class EvalConfig:
 
 def measure(
     target: tuple[str, Path],
-    drafts: dict[str, Source],
+    drafts: dict[str, DraftSource],
     prompts: list[Prompt],
     config: EvalConfig,
     placement: Placement,
@@ -76,8 +70,9 @@ def measure(
 ) -> Report:
     """`drafts` are by name. To fit `seconds`, it measures less."""
     began = time.monotonic()
-    beside = draft_bytes(target[1], drafts.values())
-    model = placement.load(target[1], config.context, beside, mtp=MTP in drafts.values())
+    beside = sum(source.bytes_beside(target[1]) for source in drafts.values())
+    mtp = any(source.is_own_head for source in drafts.values())
+    model = placement.load(target[1], config.context, beside, mtp=mtp)
     model.require_causal()
     template = Template(model, config.thinking)
     limit = min(config.context, model.trained_context)
@@ -86,15 +81,15 @@ def measure(
     size = min(max(max(map(len, encoded)) + config.max_tokens, 256), limit)
     threads = placement.threads
     stock_verify = batch_seconds(model, threads, LONGEST + 1)
-    context = open_context(model, size, threads)
-    layers = placement.draft_gpu_layers
-    models = {name: load_for(model, source, layers, threads) for name, source in drafts.items()}
-    kinds = {n: SELF if drafts[n] == SELF else kind_of(m, model) for n, m in models.items()}
-    loaded = [Drafting(context, draft, size, threads) for draft in models.values()]
-    contenders = [Contender(d.drafter, d.proposer(config.draft_max)) for d in loaded]
+    context = open_slot(model, size, threads)
+    models = {name: source.load_for(model, threads) for name, source in drafts.items()}
+    kinds = {n: SELF if drafts[n].origin == SELF else kind_of(m, model) for n, m in models.items()}
+    loaded = [Speculating.of(draft, [context], threads) for draft in models.values()]
+    lookup = LookupDrafter(model.vocab_size)
+    contenders = [Contender(d.models[0] if d.models else lookup, d) for d in loaded]
     _warm_up(context, template, contenders, config)
-    context.rewind(max(min(len(context.tokens[0]), context.size - ROOM), 1))
-    timings = time_steps(context, [draft.drafter for draft in loaded])
+    context.rewind(max(min(len(context.tokens), context.size - ROOM), 1))
+    timings = time_steps(context, [contender.drafter for contender in contenders])
     stock_steps = {
         name: draft_seconds(draft, threads, share * stock_verify[0])
         for (name, draft), share in zip(models.items(), timings.drafts, strict=True)
@@ -103,7 +98,9 @@ def measure(
     if seconds is not None:
         steps = (seconds - (time.monotonic() - began)) / timings.step
         config = _shortened(config, steps, min(len(prompts), _WANTED_ROUNDS), len(drafts))
-    race = Race(context, contenders, config.max_tokens, config.temperature, config.seed)
+    race = Race(
+        context, contenders, config.max_tokens, config.temperature, config.seed, config.draft_max
+    )
     rounds: list[Round] = []
     with progress("eval") as advance:
         started = time.monotonic()
@@ -130,7 +127,13 @@ def measure(
             weight_bytes=_own_bytes(models[name]),
             break_even=break_even(timings.verify, timings.drafts[index], config.draft_max),
             commands=commands(
-                target[1], source, kinds[name], config.draft_max, length, modes, placement.wanted
+                target[1],
+                source.origin,
+                kinds[name],
+                config.draft_max,
+                length,
+                modes,
+                placement.wanted,
             ),
         )
         results.append(result)
@@ -175,11 +178,11 @@ def _shortened(config: EvalConfig, steps: float, prompts: int, drafts: int) -> E
 
 
 def _warm_up(
-    target: Context, template: Template, contenders: list[Contender], config: EvalConfig
+    target: Slot, template: Template, contenders: list[Contender], config: EvalConfig
 ) -> None:
     """Touches every model's weights before anything is timed, on a prompt that is not measured."""
     prompt = template.encode([{"role": "user", "content": _WARM_UP}])[-target.size // 2 :]
     for contender in contenders:
-        contender.drafter.read(prompt)
+        alone(contender.drafter.read(prompt))
         sampler = Sampler(config.temperature, config.seed)
-        answer(target, prompt, _WARM_UP_TOKENS, sampler, contender.proposer)
+        answer(target, prompt, _WARM_UP_TOKENS, sampler, contender.drafting, config.draft_max)

@@ -1,16 +1,18 @@
 """Runs every contender on one prompt after another, so that drifting speed hits all alike."""
 
 import time
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
 
-from distill.decode.decoder import decode
 from distill.decode.drafters import Drafter
-from distill.decode.proposers import Proposer
 from distill.decode.sampling import Sampler, one_hot
 from distill.decode.speculation import Speculation
-from distill.llamacpp import Context
+from distill.engine.drafting import Drafting
+from distill.engine.engine import Engine
+from distill.engine.request import Request
+from distill.llamacpp import Slot
 from distill.util.machine import StealMeter
 from distill.util.tokens import shared_prefix
 
@@ -22,7 +24,7 @@ _ROWS = 64  # of vocabulary-sized distributions, held at once
 @dataclass(frozen=True)
 class Contender:
     drafter: Drafter
-    proposer: Proposer
+    drafting: Drafting
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,18 @@ class Answer:
 
 
 def answer(
-    target: Context, prompt: list[int], max_tokens: int, sampler: Sampler, proposer: Proposer
+    target: Slot,
+    prompt: list[int],
+    max_tokens: int,
+    sampler: Sampler,
+    drafting: Drafting,
+    draft_max: int | None = None,
 ) -> Answer:
-    made = Answer([], Speculation())
+    engine = Engine([target], drafting)
     ends = target.model.end_tokens
-    for token in decode(target, prompt, max_tokens, sampler, proposer, made.counts):
-        made.tokens.append(token.id)
-        if token.id in ends or len(made.tokens) == max_tokens:
-            break
-    return made
+    sequence = engine.submit(Request(prompt, sampler, max_tokens, ends, draft_max=draft_max))
+    deque(engine.events_of(sequence), 0)
+    return Answer(sequence.answer, sequence.counts)
 
 
 @dataclass(frozen=True)
@@ -64,11 +69,12 @@ class Round:
 
 @dataclass(frozen=True)
 class Race:
-    target: Context
+    target: Slot
     contenders: list[Contender]
     max_tokens: int
     temperature: float
     seed: int
+    draft_max: int | None
 
     def run_round(self, number: int, prompt: list[int], category: str, *, redo: bool) -> Round:
         self.target.rewind(0)
@@ -89,14 +95,15 @@ class Race:
         return Round(category, len(prompt), prompt_seconds, plain, laps, steal)
 
     def _answers(self, number: int, prompt: list[int]) -> list[Answer]:
-        proposers = [Proposer(), *(contender.proposer for contender in self.contenders)]
+        draftings = [Drafting(), *(contender.drafting for contender in self.contenders)]
         for contender in self.contenders:  # a redone round must read the prompt again
             contender.drafter.align([], 0)
         answers = {}
-        for turn in np.roll(range(len(proposers)), number):  # nobody is always first
+        for turn in np.roll(range(len(draftings)), number):  # nobody is always first
             sampler = Sampler(self.temperature, [self.seed, number])
-            answers[turn] = answer(self.target, prompt, self.max_tokens, sampler, proposers[turn])
-        return [answers[turn] for turn in range(len(proposers))]
+            how = self.max_tokens, sampler, draftings[turn], self.draft_max
+            answers[turn] = answer(self.target, prompt, *how)
+        return [answers[turn] for turn in range(len(draftings))]
 
     def _flip(
         self, prompt: list[int], plain: list[int], other: list[int]
@@ -110,7 +117,7 @@ class Race:
 
 
 def agreement(
-    target: Context,
+    target: Slot,
     drafters: list[Drafter],
     prompt: list[int],
     answer: list[int],
@@ -129,11 +136,11 @@ def agreement(
         chosen = answer[start : start + _ROWS]
         context = prompt + answer[: start + len(chosen) - 1]
         if sampler.greedy:
-            if target.states.layers:  # a head reads them
-                target.feed_for_states(context[len(target.tokens[0]) :])
+            if target.context.taps.layers:  # a head reads them
+                target.feed_for_states(context[len(target.tokens) :])
             p = one_hot(np.array(chosen), target.model.vocab_size)
         else:
-            p = sampler.probs(target.feed(context[len(target.tokens[0]) :], len(chosen)))
+            p = sampler.probs(target.feed(context[len(target.tokens) :], len(chosen)))
         chances.append(
             [np.minimum(p, d.distributions(context, len(chosen), sampler)).sum(1) for d in drafters]
         )

@@ -4,9 +4,9 @@ from time import perf_counter
 
 import numpy as np
 
+from distill.decode.drafters.trimmed import is_trimmed
 from distill.decode.timing import warm_up
-from distill.llamacpp import Context, Model
-from distill.llamacpp.trimmed import is_trimmed
+from distill.llamacpp import Model, open_plain
 from distill.methods.head import Draft
 
 LONGEST = 7
@@ -19,7 +19,7 @@ def batch_seconds(model: Model, threads: int, largest: int) -> list[float]:
     """Times each number of tokens from 1, on llama.cpp's own kernels."""
     if model.store or is_trimmed(model.file, model.gpu_layers):  # llama-server runs all of a head
         model = Model(model.file.parts[0], offload=model.offload, own_kernel=False)
-    context = Context(model, largest, threads)
+    context = open_plain(model, largest, threads)
 
     def timed(tokens: int) -> float:
         context.rewind(0)

@@ -21,8 +21,8 @@ from distill.families.shape import DRAFT_IDS, HeadShape
 from distill.formats.gguf_file import GGUFFile, Metadata
 from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.formats.quant import BLOCK, Q8_0, WRITABLE, Quant
-from distill.llamacpp.quantiser import quantise
-from distill.llamacpp.trimmed import HEAD_TOKENS
+from distill.llamacpp.bindings.quantiser import quantise
+from distill.llamacpp.model import HEAD_TOKENS
 from distill.models.licence import read_licence
 from distill.models.weights import Weights, open_gguf, takes_targets_tokenizer
 from distill.util.errors import DistillError, WrongTarget

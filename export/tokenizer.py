@@ -16,7 +16,7 @@ from distill.formats.gguf_file import Metadata
 from distill.formats.gguf_writer import write_gguf
 from distill.llamacpp import Model
 from distill.llamacpp.model import END_TOKENS
-from distill.llamacpp.vocab import Vocabulary
+from distill.llamacpp.vocabulary.matching import Vocabulary
 from distill.models.locating import locate
 from distill.models.weights import Weights, head_config, open_gguf
 from distill.util.errors import DistillError

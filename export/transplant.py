@@ -3,8 +3,8 @@
 import numpy as np
 
 from distill.llamacpp import Model
-from distill.llamacpp.token_bytes import TokenBytes
-from distill.llamacpp.vocab import same_language, source_rows
+from distill.llamacpp.vocabulary.matching import same_language, source_rows
+from distill.llamacpp.vocabulary.token_bytes import TokenBytes
 
 _FADING = 0.5  # from one piece of a token to the next
 

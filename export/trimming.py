@@ -6,7 +6,7 @@ from gguf import TokenType
 from distill.export.tokenizer import TOKENS
 from distill.formats.gguf_file import Metadata
 from distill.llamacpp import Model
-from distill.llamacpp.token_bytes import TokenBytes
+from distill.llamacpp.vocabulary.token_bytes import TokenBytes
 
 # A token's use is taken to fall with its id. These are that guess's weight and its offset.
 _PRIOR = 0.1

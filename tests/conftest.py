@@ -9,7 +9,7 @@ from hypothesis import settings
 
 import distill
 from distill import cli
-from distill.llamacpp import amx
+from distill.llamacpp.bindings import amx
 from distill.models.locating import locate
 from distill.models.repository import repository
 from tests import tiny, upstream

@@ -1,6 +1,6 @@
 import llama_cpp
 
-from distill.llamacpp import amx
+from distill.llamacpp.bindings import amx
 
 
 class StockLlama(llama_cpp.Llama):

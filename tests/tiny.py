@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from distill.formats.cache import ROW, Role
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import write_gguf
-from distill.llamacpp import Context, Model
-from distill.llamacpp.skipping import lazy_tensors
+from distill.llamacpp import Model, open_slot
+from distill.llamacpp.layers.skipping import lazy_tensors
 from distill.methods.prune import cut as cutting
 
 VOCAB = 512
@@ -162,7 +162,7 @@ def transformers_logits(folder, tokens=TOKENS):
 
 
 def llamacpp_logits(path, tokens=TOKENS):
-    return Context(Model(path), 512, 1).feed(tokens, len(tokens)).copy()
+    return open_slot(Model(path), 512, 1).feed(tokens, len(tokens)).copy()
 
 
 def error(logits, expected):

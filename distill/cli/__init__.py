@@ -46,6 +46,7 @@ DraftGpuLayers = Annotated[int | None, Option(help="The draft's layers to offloa
 CpuMoe = Annotated[int, Option(help="Layers whose experts stay in RAM; -1 is all.")]
 CacheType = Annotated[str, Option(help="Of the target's KV cache: f16, q8_0 or q4_0.")]
 Context = Annotated[int, Option(help="The most tokens in a prompt and its answer.")]
+OwnContext = Annotated[int | None, Option(help="By default the model's own, or as much as fits.")]
 _DRAFT = "A model, a run's folder, auto, mtp, lookup or self."
 Draft = Annotated[str | None, Option(help=_DRAFT)]
 DraftMax = Annotated[str, Option(help="Tokens drafted a step.", metavar="N|auto")]
@@ -267,7 +268,7 @@ def chat(
     draft_gpu_layers: DraftGpuLayers = None,
     n_cpu_moe: CpuMoe = 0,
     cache_type: CacheType = "f16",
-    context: Context = 4096,
+    context: OwnContext = None,
     seed: int | None = None,
     thinking: Thinking = None,
     as_json: Json = False,
@@ -295,9 +296,10 @@ def serve(
     draft_gpu_layers: DraftGpuLayers = None,
     n_cpu_moe: CpuMoe = 0,
     cache_type: CacheType = "f16",
-    context: Context = 4096,
+    context: OwnContext = None,
     seed: Annotated[int | None, Option(help="For requests that give none.")] = None,
     thinking: Thinking = None,
+    parallel: Annotated[int, Option(help="Requests that are decoded together.")] = 4,
     history: Annotated[int, Option(help="Tokens of earlier answers to draft from.")] = 0,
     record: Annotated[str | None, Option(help="Keep answers to train on.", metavar="DIR")] = None,
     record_limit: Annotated[

@@ -7,12 +7,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from distill.engine.compatibility import refusal
 from distill.eval.report import plan_tables, pruning, tables, verdict
 from distill.formats.plan import Plan
 from distill.formats.pruning import Analysis, Pruned
 from distill.formats.report import Report
 from distill.methods import METHODS
-from distill.methods.compatibility import refusal
 from distill.util.progress import printable
 from distill.util.units import show_bytes, show_shares
 

@@ -3,8 +3,8 @@
 from importlib.metadata import version
 
 from distill.llamacpp import kernel
-from distill.llamacpp.devices import back_ends, gpus
-from distill.llamacpp.library import llama_cpp_version
+from distill.llamacpp.bindings.library import llama_cpp_version
+from distill.llamacpp.devices.gpus import back_ends, gpus
 
 
 def describe() -> str:

@@ -4,16 +4,21 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from distill.dropin.llama import Llama
-from distill.dropin.opening import open_llama
+from distill.commands.opening import EngineConfig, open_engine
+from distill.decode.proposers import require_length
+from distill.decode.speculation import Speculation
+from distill.engine.engine import Engine
+from distill.engine.events import End, Text
+from distill.engine.request import Request
 from distill.llamacpp import place
-from distill.server.answering import Answering, Usage
+from distill.server.answering import Answering, ContextFull, Defaults
+from distill.server.replies import ChatReply
 from distill.server.requests import Chat
-from distill.templates.template import Template
-from distill.util.errors import DistillError
+from distill.templates.template import Messages, Template
+from distill.util.errors import BadValue, DistillError
 from distill.util.progress import note, printable
 
-_THOUGHTS = "reasoning_content"
+_MOST_ROOM = 4096  # tokens that are kept free for an answer of no stated length
 _ACCEPTED = "\x1b[32m{}\x1b[0m"
 
 
@@ -34,7 +39,7 @@ def chat(
     draft_gpu_layers: int | None = None,
     n_cpu_moe: int = 0,
     cache_type: str = "f16",
-    context: int = 4096,
+    context: int | None = None,
     seed: int | None = None,
     thinking: bool | None = None,
 ) -> dict[str, Any]:
@@ -48,35 +53,72 @@ def chat(
     if max_tokens is not None and max_tokens < 1:
         raise DistillError(f"--max-tokens is {max_tokens}. Give 1 or more.")
     placement = place(device, threads, gpu_layers, draft_gpu_layers, n_cpu_moe, cache_type)
-    llama = open_llama(target, draft, draft_max, placement, context, thinking)
-    assert llama._lent
-    template = Template(llama._lent.model, thinking, clock=datetime.now)
-    answering = Answering(llama, template, "", seed, "deepseek", None)
+    require_length(draft_max)
+    engine = open_engine(target, draft, placement, thinking, EngineConfig(context))
+    template = Template(engine.context.model, thinking, clock=datetime.now)
+    answering = Answering(template, "", engine.context.size, Defaults(seed, draft_max))
+    window = _Window(answering, {"max_tokens": max_tokens, "temperature": temperature})
     messages = [{"role": "system", "content": system}] if system else []
-    settings = {"max_tokens": max_tokens, "temperature": temperature, "stream": True}
     timings = []
     for turn in _typed() if prompt is None else [prompt]:
         messages.append({"role": "user", "content": turn})
-        answer = {"role": "assistant", "content": ""}
-        for part, text, accepted in _answer(answering, messages, settings):
-            if not quiet:
-                _show(text, part, answer, green=colour and accepted)
-            answer[part] = answer.get(part, "") + text
-        messages.append(answer)
-        timings.append(llama.speculation.timings())
+        request, reply = window.next_of(messages)
+        counts = _answer(engine, request, reply, None if quiet else _Screen(colour))
+        messages.append(reply.whole()["choices"][0]["message"])
+        timings.append(counts.timings())
         if not quiet:
             print(flush=True)
-            note(_speed(llama))
+            note(_speed(counts))
     return {"format": 1, "messages": messages, "timings": timings}
 
 
-def _show(text: str, part: str, so_far: dict[str, str], *, green: bool) -> None:
+class _Window:
+    """Leaves out the oldest turns, half of the context at a time, so that most turns reuse it."""
+
+    def __init__(self, answering: Answering, settings: dict[str, Any]) -> None:
+        self._answering = answering
+        self._settings = settings
+        self._dropped = 0
+        size = answering.context
+        self._most = size - min(settings["max_tokens"] or min(size // 4, _MOST_ROOM), size // 2)
+
+    def next_of(self, messages: Messages) -> tuple[Request, ChatReply]:
+        start = int(messages[0]["role"] == "system")
+        before = self._dropped
+        most = self._most
+        while True:
+            turns = messages[start + self._dropped :]
+            asked = Chat.model_validate({"messages": messages[:start] + turns} | self._settings)
+            if len(turns) == 1 or len(self._answering.turns.next_of(asked).prompt) <= most:
+                break
+            self._dropped += 2 * max(len(turns) // 16, 1)
+            most = self._most // 2
+        if self._dropped > before:
+            note(
+                f"The first {self._dropped} messages no longer fit in --context, and are left out."
+            )
+        try:
+            job = self._answering.chat(asked)
+        except ContextFull as error:
+            raise BadValue(f"the model can't take this message: {error}") from None
+        assert isinstance(job.reply, ChatReply)
+        return next(job.requests), job.reply
+
+
+class _Screen:
     """Thinking goes to stderr, so that stdout has only the answer."""
-    if part == "content" and _THOUGHTS in so_far and not so_far["content"]:
-        print("\n", file=sys.stderr, flush=True)
-    shown = "\t".join(map(printable, text.replace("\r", "").split("\t")))
-    stream = sys.stderr if part == _THOUGHTS else sys.stdout
-    print(_ACCEPTED.format(shown) if green else shown, end="", file=stream, flush=True)
+
+    def __init__(self, colour: bool) -> None:
+        self._colour = colour
+        self._is_thinking = False
+
+    def show(self, kind: str, text: str, was_drafted: bool) -> None:
+        if self._is_thinking and kind != "thoughts":
+            print("\n", file=sys.stderr, flush=True)
+        self._is_thinking = kind == "thoughts"
+        shown = "\t".join(map(printable, text.replace("\r", "").split("\t")))
+        shown = _ACCEPTED.format(shown) if self._colour and was_drafted else shown
+        print(shown, end="", file=sys.stderr if self._is_thinking else sys.stdout, flush=True)
 
 
 def _typed() -> Iterator[str]:
@@ -90,35 +132,18 @@ def _typed() -> Iterator[str]:
 
 
 def _answer(
-    answering: Answering, messages: list[Any], settings: dict[str, Any]
-) -> Iterator[tuple[str, str, bool]]:
-    """Yields each piece's part and text, and whether it was drafted. Old turns make way for new."""
-    system = [message for message in messages if message["role"] == "system"]
-    turns = messages[len(system) :]
-    accepted = 0
-    while True:
-        try:
-            request = Chat.model_validate({"messages": system + turns} | settings)
-            chunks = answering.chat(request, Usage())
-            next(chunks)  # the role
-            break
-        except ValueError as error:
-            if len(turns) == 1:
-                raise DistillError(
-                    f"the model can't take this message: {error}. Change it, or raise --context."
-                ) from None
-            turns = turns[2:]
-    if dropped := len(messages) - len(system + turns):
-        note(f"The first {dropped} messages no longer fit in --context, and are left out.")
-    for chunk in chunks:
-        before = accepted
-        accepted = answering.llama.speculation.accepted
-        for part, text in chunk["choices"][0]["delta"].items():
-            yield part, text, accepted > before
+    engine: Engine, request: Request, reply: ChatReply, screen: _Screen | None
+) -> Speculation:
+    sequence = engine.submit(request)
+    for event in engine.events_of(sequence):
+        if isinstance(event, Text | End):
+            for kind, text in reply.parts(0, event):
+                if screen:
+                    screen.show(kind, text, isinstance(event, Text) and event.was_drafted)
+    return sequence.counts
 
 
-def _speed(llama: Llama) -> str:
-    counts = llama.speculation
+def _speed(counts: Speculation) -> str:
     return (
         f"{counts.tokens + 1} tokens at {counts.tokens_per_second:.1f} a second, "
         f"{counts.tokens_per_step:.2f} a step; {counts.accepted} of {counts.drafted} drafted "

@@ -1,11 +1,11 @@
 from pathlib import Path
 from typing import Any
 
+from distill.engine.compatibility import vocabulary_problems
+from distill.engine.drafts import draft_gguf
 from distill.export.tokenizer import vocabulary_of
 from distill.formats.rundir import run_draft
 from distill.methods import head_of
-from distill.methods.compatibility import vocabulary_problems
-from distill.methods.drafting import draft_gguf
 from distill.models.locating import locate
 from distill.models.weights import open_gguf, outline, takes_targets_tokenizer
 

@@ -3,14 +3,14 @@ from pathlib import Path
 from typing import Any
 
 from distill.data.prompts import built_in_prompts, read_prompts
+from distill.engine.compatibility import require_compatible
+from distill.engine.drafts import DraftSource
 from distill.eval.choosing import chosen_draft
 from distill.eval.measure import EvalConfig, measure
 from distill.eval.report.page import require_replaceable, write_page
 from distill.export.cached import as_gguf
 from distill.export.tokenizer import vocabulary_of
 from distill.llamacpp import place
-from distill.methods.compatibility import require_compatible
-from distill.methods.drafting import draft_source
 from distill.util.errors import DistillError
 
 
@@ -54,7 +54,7 @@ def evaluate(
         require_compatible(target, vocabulary, name)
     path = as_gguf(target)
     names = [str(chosen_draft(name, target, path, placement, thinking)) for name in names]
-    files = {name: draft_source(name, path) for name in names}
+    files = {name: DraftSource.of(name, path, placement.draft_gpu_layers) for name in names}
     results = measure((str(target), path), files, chosen, config, placement)
     if report:
         write_page(results, Path(report), private=bool(prompts))

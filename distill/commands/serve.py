@@ -2,14 +2,14 @@ import ipaddress
 import os
 import socket
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from distill.dropin.opening import open_llama
-from distill.export.cached import as_gguf
+from distill.commands.opening import EngineConfig, open_engine
+from distill.decode.proposers import require_length
 from distill.formats.recording import Recording
 from distill.llamacpp import place
 from distill.models.locating import short_name
@@ -37,7 +37,8 @@ def serve(
     draft_gpu_layers: int | None = None,
     n_cpu_moe: int = 0,
     cache_type: str = "f16",
-    context: int = 4096,
+    context: int | None = None,
+    parallel: int = 4,
     seed: int | None = None,
     thinking: bool | None = None,
     history: int = 0,
@@ -57,11 +58,13 @@ def serve(
     looked for in the last `history` tokens of earlier answers. The folder `record` keeps the newest
     requests and their answers, for `run` to train on; `confirm` is asked before a lower
     `record_limit` deletes any. Earlier conversations keep their KV caches in up to `cache_limit` of
-    memory. Pages from `cors_origins` may call the server from a browser.
+    memory. Pages from `cors_origins` may call the server from a browser. Up to `parallel` requests
+    share the `context`, which by default is the model's own, or as much as fits.
     """
     require_extra("serve", "distill serve")
-    from distill.server import app
-    from distill.server.answering import Answering
+    from distill.server import running
+    from distill.server.answering import Answering, Defaults
+    from distill.server.app import make_app
     from distill.server.guard import Access
     from distill.server.recorder import Recorder
     from distill.server.recording import agreed_limit, open_recording
@@ -70,6 +73,7 @@ def serve(
 
     placement = place(device, threads, gpu_layers, draft_gpu_layers, n_cpu_moe, cache_type)
     keys = _keys(api_key)
+    require_length(draft_max)
     if reasoning_format not in (known := get_args(ReasoningFormat)):
         raise DistillError(
             f"--reasoning-format {reasoning_format} is unknown. Use {', '.join(known)}."
@@ -78,6 +82,7 @@ def serve(
     given = [cors_origins] if isinstance(cors_origins, str) else cors_origins
     origins = [origin.strip().rstrip("/") for group in given for origin in group.split(",")]
     cached_bytes = 0 if cache_limit in (0, "0") else parse_bytes(cache_limit)
+    config = EngineConfig(context, parallel, history, cached_bytes)
     limit = None if record_limit is None else parse_bytes(record_limit)
     folder = None if record is None else Path(record).expanduser()
     with _listen(host, port) as listener, ExitStack() as stack:
@@ -91,23 +96,22 @@ def serve(
             Recording.claim(folder)
             stack.enter_context(locked(folder, f"another server records to {folder}. Stop it."))
             limit = agreed_limit(folder, limit, confirm)
-        path = as_gguf(target)
-        # Loading can start OpenMP threads. Left beside the decoder's, they would slow every step.
-        with ThreadPoolExecutor(1) as loader:
-            settings = target, draft, draft_max, placement, context
-            llama = loader.submit(open_llama, *settings, thinking, history, cached_bytes).result()
-        assert llama._lent
-        template = Template(llama._lent.model, thinking, datetime.now, source)
+        engine = open_engine(target, draft, placement, thinking, config)
+        model, size = engine.context.model, engine.context.size
+        template = Template(model, thinking, datetime.now, source)
         recorder = None
         if folder and limit:
-            recording = open_recording(folder, path, short_name(target), limit)
+            recording = open_recording(folder, model.file.parts[0], short_name(target), limit)
             recorder = stack.enter_context(closing(Recorder(recording)))
             note(f"Requests and answers are recorded in {folder}, up to {show_bytes(limit)}.")
-        answering = Answering(llama, template, short_name(target), seed, reasoning_format, recorder)
-        worker = stack.enter_context(closing(Worker(llama)))
+        defaults = Defaults(seed, draft_max, reasoning_format, records=bool(recorder))
+        answering = Answering(template, short_name(target), size, defaults)
+        worker = Worker(engine, recorder)
+        app = make_app(answering, worker, Access(keys, origins, public))
         shown = f"[{address}]" if ":" in address else address
-        note(f"Serving {target} at http://{shown}:{port}/v1")
-        app.run(answering, worker, Access(keys, origins, public), listener, stack.close)
+        note(f"Up to {parallel} requests at once share a context of {size} tokens.")
+        ready = f"Serving {target} at http://{shown}:{port}/v1"
+        running.run(app, worker, listener, partial(note, ready), stack.close)
 
 
 def _keys(given: str | Sequence[str] | None) -> list[str]:

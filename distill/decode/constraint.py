@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 
 from distill.decode.grammars import Grammar, first_line
 from distill.llamacpp import Model
-from distill.llamacpp.guidance import guidance_tokenizer
+from distill.llamacpp.vocabulary.guidance import guidance_tokenizer
 from distill.util.errors import BadValue
 from distill.util.tokens import shared_prefix
 

@@ -15,9 +15,13 @@ ON_GPU = np.linspace(1, 2, LARGEST_BATCH).tolist()
 ON_KERNEL = [1, 1.05, 1.15, 1.25, *np.linspace(1.45, 3.6, LARGEST_BATCH - 4).tolist()]
 ON_CPU = [1, 1.45, 1.9, 1.8, *np.linspace(2.5, 6, LARGEST_BATCH - 4).tolist()]
 
-_DRAFTS = slice(LARGEST_BATCH, None)  # A pass and a token read come after the batch sizes.
+_DRAFTS = slice(-2, None)  # A pass and a token read come after the batch sizes.
+_ROW = 0.2  # what one more row typically adds to a plain step of one sequence
 _READING = 0.15  # what one more token typically adds to a pass of a draft
 _ALWAYS_TRIED = 4  # Batches up to this size look free until timed, as one may be oddly cheap.
+_FIRST_PLAIN_STEPS = 3
+_PLAIN_SHARE = 0.005  # of the time may be lost to timing plain steps again
+_LEAST_GAIN = 0.06
 _COLD_PASSES = 2  # A draft's first reading and first guess also load its weights.
 
 # Standard deviations, all of log seconds.
@@ -46,34 +50,55 @@ class Costs:
     Costs are given in plain target steps, and the less sure ones a little low, so they get tried.
     """
 
-    verify: list[float]  # verify[k]: a batch of k drafted tokens and the target's own
+    verify: list[float]  # verify[k]: each sequence has k drafted tokens and the target's own
+    uneven: list[float]  # uneven[k]: there are k drafted tokens in all, and not as many in each
     draft: float  # one pass of the draft
-    read: float  # each token that the draft catches up on
+    read: float  # each further token that the draft reads in a pass
+    widest = LARGEST_BATCH  # A sequence may have so many rows.
 
-    def __init__(self, draft_share: float) -> None:
-        """`draft_share` is a first guess at `draft`."""
-        curve = np.log1p(0.2 * np.arange(LARGEST_BATCH))
-        self._mean = np.append(curve, np.log([draft_share, draft_share * _READING]))
+    def __init__(self, draft_share: float, sequences: int = 1) -> None:
+        """`draft_share` is a first guess at `draft`, with one sequence."""
+        plain = 1 + _ROW * (sequences - 1)
+        drafted = np.arange(LARGEST_BATCH)
+        curve = np.log1p(_ROW * np.append(sequences * drafted, drafted) / plain)
+        passes = draft_share * np.array([1, _READING]) / plain
+        self._mean = np.append(curve, np.log(passes))
         slope = np.append(0.6 * curve, [0, 0])
         draft = np.append(0 * curve, [0.5, 0.5])
         own = np.eye(len(self._mean))
-        self._spread = 100 + np.outer(slope, slope) + np.outer(draft, draft) + _STEPS**2 * own
+        self._spread = (
+            100 + np.outer(slope, slope) + np.outer(draft, draft) + (_STEPS / sequences) ** 2 * own
+        )
         self._drift = _SHARED_DRIFT**2 + _OWN_DRIFT**2 * own
         self._draft_passes = 0
-        self._untried = set(range(LARGEST_BATCH))
+        self._untried = set(range(2 * LARGEST_BATCH))
+        self._always_tried = range(_ALWAYS_TRIED if sequences == 1 else 0)
+        self.widest = max(len(self._always_tried), 2)  # A wide step is reached by degrees.
+        self._plain_steps = _FIRST_PLAIN_STEPS * (sequences == 1)
+        self._since_plain = 0  # steps
         self._publish(0)
 
-    def timed_verify(self, drafted: int, seconds: float) -> None:
-        self._observe(slice(drafted, drafted + 1), (1,), seconds)
-        self._untried.discard(drafted)
-        self._publish(drafted)
+    def is_plain_due(self, speedup: float) -> bool:
+        """All is priced by the plain step, which a draft that always has a guess never takes."""
+        is_stale = _PLAIN_SHARE * self._since_plain > max(speedup - 1, _LEAST_GAIN)
+        return is_stale or self._plain_steps < _FIRST_PLAIN_STEPS
 
-    def timed_draft(self, tokens: int, seconds: float) -> None:
-        """Learns from a pass in which the draft read this many tokens."""
+    def timed_verify(self, drafted: int, seconds: float, *, uneven: bool = False) -> None:
+        size = drafted + LARGEST_BATCH * uneven
+        self._observe(slice(size, size + 1), (1,), seconds)
+        self._untried.discard(size)
+        self._plain_steps += not size
+        self._since_plain = (self._since_plain + 1) * bool(size)
+        if not uneven:
+            self.widest = min(max(self.widest, (3 * drafted + 4) // 2), LARGEST_BATCH)
+        self._publish(size)
+
+    def timed_draft(self, tokens: int, seconds: float, passes: int = 1) -> None:
+        """Learns from passes in which the draft read this many tokens in all."""
         self._draft_passes += 1
         # If the draft set the scale, a wrong first guess at its share would bend `verify`.
-        if self._draft_passes > _COLD_PASSES and len(self._untried) < LARGEST_BATCH:
-            self._observe(_DRAFTS, (1, tokens - 1), seconds)
+        if self._draft_passes > _COLD_PASSES and len(self._untried) < 2 * LARGEST_BATCH:
+            self._observe(_DRAFTS, (passes, tokens - passes), seconds)
 
     def _observe(self, costs: slice, counts: tuple[int, ...], seconds: float) -> None:
         """The time was a sum of these costs. Each learns from it by its share of that sum."""
@@ -91,10 +116,10 @@ class Costs:
     def _publish(self, known: int) -> None:
         spread = self._spread
         doubt = np.sqrt(np.abs(spread.diagonal() - 2 * spread[known] + spread[known, known]))
-        *self.verify, self.draft, self.read = np.exp(
-            self._mean - self._mean[0] - _OPTIMISM * doubt
-        ).tolist()
-        for drafted in self._untried.intersection(range(_ALWAYS_TRIED)):
+        costs = np.exp(self._mean - self._mean[0] - _OPTIMISM * doubt).tolist()
+        self.verify, self.uneven = costs[:LARGEST_BATCH], costs[LARGEST_BATCH : 2 * LARGEST_BATCH]
+        self.draft, self.read = costs[_DRAFTS]
+        for drafted in self._untried.intersection(self._always_tried):
             self.verify[drafted] = self.verify[0]
 
 
@@ -102,14 +127,17 @@ class AssumedCosts(Costs):
     """No timing changes these costs, so the same call always takes the same steps."""
 
     def __init__(self, draft_share: float, verify: list[float]) -> None:
-        self.verify = verify
+        self.verify = self.uneven = verify
         self.draft = draft_share
         self.read = draft_share * _READING
 
-    def timed_verify(self, drafted: int, seconds: float) -> None:
+    def is_plain_due(self, speedup: float) -> bool:
+        return False
+
+    def timed_verify(self, drafted: int, seconds: float, *, uneven: bool = False) -> None:
         pass
 
-    def timed_draft(self, tokens: int, seconds: float) -> None:
+    def timed_draft(self, tokens: int, seconds: float, passes: int = 1) -> None:
         pass
 
 

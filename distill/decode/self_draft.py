@@ -9,10 +9,10 @@ import numpy as np
 
 from distill.decode.cost import best_length, step_work
 from distill.decode.timing import ROOM, time_steps
-from distill.llamacpp import Context, Model, open_context, place
-from distill.llamacpp.bypass import Bypass
-from distill.llamacpp.context import BATCH
-from distill.llamacpp.skipping import kept_parts, require_skippable, without_layers
+from distill.llamacpp import Model, Slot, open_plain, open_slot, place
+from distill.llamacpp.contexts.layout import BATCH
+from distill.llamacpp.layers.bypass import Bypass
+from distill.llamacpp.layers.skipping import kept_parts, require_skippable, without_layers
 from distill.templates.template import Template
 from distill.util.errors import DistillError
 from distill.util.files import (
@@ -92,7 +92,7 @@ class _Search:
         room = max(min(model.trained_context, BATCH) - _ANSWER - ROOM, 1)
         prompts = [template.encode([{"role": "user", "content": p}])[-room:] for p in _PROMPTS]
         self._size = max(map(len, prompts)) + _ANSWER + ROOM
-        context = open_context(model, self._size, threads)
+        context = open_slot(model, self._size, threads)
         self._texts = [self._answered(context, prompt) for prompt in prompts]
         self._verify = time_steps(context).verify
 
@@ -117,7 +117,7 @@ class _Search:
             advance(1, f"agreement {best['agreement']:.2f} at a cost of {best['cost']:.2f}")
         return {"skipped": skipped, "tried": [row | {"skipped": s} for row, s in tried]}
 
-    def _answered(self, context: Context, prompt: list[int]) -> tuple[list[int], list[int]]:
+    def _answered(self, context: Slot, prompt: list[int]) -> tuple[list[int], list[int]]:
         context.rewind(0)
         answer = [int(context.feed(prompt).argmax())]
         while len(answer) < _ANSWER and answer[-1] not in context.model.end_tokens:
@@ -129,7 +129,7 @@ class _Search:
         if bypass := self._bypass:
             return lambda tokens, outputs: bypass.logits(tokens, skipped)[-outputs:]
         model = without_layers(self._file, skipped, 0, self._copy)
-        context = Context(model, self._size, self._threads)
+        context = open_plain(model, self._size, self._threads)
 
         def read(tokens: list[int], outputs: int) -> np.ndarray:
             context.rewind(0)

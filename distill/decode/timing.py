@@ -10,7 +10,8 @@ import numpy as np
 from distill.decode.cost import COLD_STEPS, LARGEST_BATCH, expected_speedup, expected_steady_speedup
 from distill.decode.drafters import Drafter
 from distill.decode.sampling import Guess, Sampler
-from distill.llamacpp import Context
+from distill.llamacpp import Slot
+from distill.llamacpp.contexts.passes import alone
 
 ROOM = 2 * LARGEST_BATCH  # that the target needs beyond its text
 
@@ -42,14 +43,14 @@ class _NoRanking(Sampler):
         return None
 
 
-def time_steps(target: Context, drafters: Sequence[Drafter] = ()) -> Timings:
+def time_steps(target: Slot, drafters: Sequence[Drafter] = ()) -> Timings:
     """Times them after `target`'s text. They take turns, so caches are as cold as in decoding."""
-    text = list(target.tokens[0])
+    text = list(target.tokens)
     batches: dict[int, list[float]] = {size: [] for size in _SIZES}
     passes: list[list[float]] = [[] for _ in drafters]
     for drafter in drafters:
         drafter.align(text, 0)
-        drafter.read(text)
+        alone(drafter.read(text))
         _drafting(drafter, text)  # The first passes load its weights, and a GPU records them.
     least = max(_LEAST_ROUNDS * len(_SIZES), 5 * len(drafters))
     deadline = perf_counter() + _SECONDS
@@ -76,9 +77,9 @@ def time_steps(target: Context, drafters: Sequence[Drafter] = ()) -> Timings:
     return Timings(step, verify, drafts, bool(target.model.gpu_layers))
 
 
-def warm_up(context: Context, tokens: list[int]) -> None:
+def warm_up(context: Slot, tokens: list[int]) -> None:
     """Brings a GPU to where it replays a batch of this shape, as it does in decoding."""
-    held = len(context.tokens[0])
+    held = len(context.tokens)
     for _ in range(COLD_STEPS if context.model.gpu_layers else 0):
         context.feed(tokens, len(tokens))
         context.rewind(held)
@@ -89,5 +90,5 @@ def _drafting(drafter: Drafter, text: list[int]) -> float:
     began = perf_counter()
     drafter.align(text, len(text))
     for context in contexts:
-        drafter.guess(context, _NoRanking(0, 0))
+        alone(drafter.guess(context, _NoRanking(0, 0)))
     return (perf_counter() - began) / _PASSES

@@ -1,141 +1,122 @@
-"""Completes a prompt as the stock class does, but is right about characters of several tokens."""
+"""Gives the engine's events in the form of the stock class's completions."""
 
 import time
 import uuid
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
 from random import Random
 from typing import Any
 
-import numpy as np
-
-from distill.dropin.answer import Answer
-from distill.dropin.logprobs import Logprobs
+from distill.engine.events import Echo, End, Event, Text, Token
+from distill.engine.logprobs import CompletionLogprobs
+from distill.engine.scoring import Scored
 from distill.llamacpp.stock import SharedLlama
 from distill.util.errors import BadValue
 from distill.util.tokens import shared_prefix
 
-_SAMPLING = (
-    *("top_k", "top_p", "min_p", "typical_p", "tfs_z", "grammar", "stopping_criteria"),
-    *("mirostat_mode", "mirostat_tau", "mirostat_eta"),
-    *("frequency_penalty", "presence_penalty", "repeat_penalty"),
-)
-
-
-@dataclass(frozen=True)
-class Served:
-    """Holds what a request to the server adds to a completion."""
-
-    scope: Hashable  # whose caches it may use
-    shown: frozenset[int]  # These special tokens are spelt out in the text.
-    is_chat: bool
-
-
-@dataclass
-class Call:
-    """Holds what a completion knows and `generate` has no arguments for."""
-
-    max_tokens: int | None = None
-    seeded: bool = False
-    logprobs: Logprobs | None = None
-    echo: bool = False
-    served: Served | None = None
-
-    @property
-    def shown(self) -> frozenset[int]:
-        return self.served.shown if self.served else frozenset()
+_UNFINISHED = "\ufffd".encode()  # transformers' tokenizers spell a part of a character so.
+_BEFORE = 8  # A tokenizer sees so many tokens before those that it spells.
 
 
 def complete(
-    llama: SharedLlama, given: dict[str, Any], call: Call, ends: frozenset[int]
+    llama: SharedLlama, given: dict[str, Any], events: Callable[..., Iterator[Event]]
 ) -> Iterator[dict[str, Any]]:
-    """`given` has the arguments of `create_completion`, and `ends` are the end tokens."""
-    suffix = given["suffix"]
-    if not suffix and not (llama._vocabulary and llama._vocabulary.infill_tokens):
-        suffix = None  # Some wrappers always pass an empty one.
+    """`given` has the arguments of `create_completion`, and `events` runs a request."""
+    assert llama._lent
+    model = llama._lent.model
+    # Some wrappers always pass an empty suffix.
+    suffix = given["suffix"] if given["suffix"] or model.infill_tokens else None
     prompt = prompt_tokens(llama, given["prompt"], suffix)
     if (room := llama.n_ctx() - len(prompt)) <= 0:
         raise BadValue(f"Requested tokens ({len(prompt)}) exceed context window of {llama.n_ctx()}")
-    most = min(call.max_tokens or room, room)
     head = {
         "id": f"cmpl-{uuid.uuid4()}",
         "object": "text_completion",
         "created": int(time.time()),
         "model": llama.model_path if given["model"] is None else given["model"],
     }
+    stream = given["stream"]
+    is_scored = given["logprobs"] is not None
+    echo = is_scored and given["echo"] and not stream
+    logprobs = CompletionLogprobs(model, offset=0 if echo else len(given["prompt"]))
 
-    def reply(text: str, tokens: int, reason: str | None = None) -> dict[str, Any]:
-        logprobs = None
-        if scores := call.logprobs:
-            if reason and (call.echo or call.served):  # The end token has its entry too.
-                tokens = len(scores.waiting)
-            logprobs = scores.take(tokens) if tokens or not given["stream"] else None
-        choice = {"text": text, "index": 0, "logprobs": logprobs, "finish_reason": reason}
+    def reply(text: str, scores: Sequence[Scored], reason: str | None = None) -> dict[str, Any]:
+        shown = logprobs.of(scores) if is_scored and (scores or not stream) else None
+        choice = {"text": text, "index": 0, "logprobs": shown, "finish_reason": reason}
         return head | {"choices": [choice]}
 
-    stops = [given["stop"]] if isinstance(given["stop"], str) else list(given["stop"] or ())
-    # After a BOS, the space that opens a SentencePiece text is left out.
-    lead = [] if len(given["prompt"]) else [llama.token_bos()]
-
-    def spell(tokens: list[int]) -> bytes:
-        runs = (
-            groupby(lead + tokens, call.shown.__contains__)
-            if call.shown
-            else [(False, lead + tokens)]
-        )
-        return b"".join(llama.detokenize(list(run), prompt, shown) for shown, run in runs)
-
-    answer = Answer(spell, stops)
-    reason = "length"
-    for token in _tokens(llama, prompt, given):
-        if token not in ends:
-            answer.add(token)
-        if token in ends or answer.stopped:
-            reason = "stop"
-        if reason == "stop" or len(answer.tokens) >= most:
-            break
-        if given["stream"]:
-            yield from (reply(*piece) for piece in answer.ready())
-    if (criteria := given["stopping_criteria"]) and criteria(llama._input_ids, llama._scores[-1]):
-        reason = "stop"
+    _load_cached(llama, prompt)
+    llama._seed = Random(llama._seed).randint(0, 2**32) if given["seed"] is None else given["seed"]
+    written: list[int] = []
+    pieces: list[str] = []
+    scores: list[Scored] = []
+    for event in events(
+        prompt,
+        given,
+        max_tokens=min(max(given["max_tokens"] or 0, 0) or room, room),
+        ends=model.end_tokens,
+        spell=_speller(llama, prompt, is_start=not len(given["prompt"])),
+        stops=(given["stop"],) if isinstance(given["stop"], str) else tuple(given["stop"] or ()),
+        logprobs=given["logprobs"],
+        echo=echo,
+    ):
+        match event:
+            case Echo(scored=scored) if scored:
+                scores.append(scored)
+            case Token(id=token) if token not in model.end_tokens:
+                written.append(token)
+            case Text() if stream:
+                yield reply(event.text, event.scores)
+            case Text():
+                pieces.append(event.text)
+                scores += event.scores
+            case End():
+                end = event
     if llama.cache:
-        llama.cache[prompt + answer.tokens] = llama.save_state()
-    if given["stream"]:
-        yield from (reply(*piece) for piece in answer.rest())
-        yield reply("", 0, reason)
+        llama.cache[prompt + written] = llama.save_state()
+    if stream:
+        yield reply("", (), end.reason)
         return
     echoed = given["prompt"] if given["echo"] else ""
     if not isinstance(echoed, str):
         echoed = llama.detokenize(prompt).decode(errors="ignore")
-    count = len(answer.tokens)
-    total = len(prompt) + count
-    usage = {"prompt_tokens": len(prompt), "completion_tokens": count, "total_tokens": total}
-    yield reply(echoed + answer.text, count, reason) | {"usage": usage}
+    count = len(written)
+    usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
+    usage["total_tokens"] = len(prompt) + count
+    scores = [*scores, *end.scores][: None if echo else count]
+    yield reply(echoed + "".join(pieces), scores, end.reason) | {"usage": usage}
 
 
-def _tokens(llama: SharedLlama, prompt: list[int], given: dict[str, Any]) -> Iterator[int]:
+def _load_cached(llama: SharedLlama, prompt: list[int]) -> None:
     with suppress(KeyError):
         if state := llama.cache and llama.cache[prompt]:
             now = shared_prefix([llama._input_ids.tolist(), prompt])
             if shared_prefix([state.input_ids.tolist(), prompt]) > now:
                 llama.load_state(state)
-    seed = given["seed"]
-    llama.set_seed(Random(llama._seed).randint(0, 2**32) if seed is None else seed)
-    biases = {int(token): float(bias) for token, bias in (given["logit_bias"] or {}).items()}
 
-    def biased(_: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        logits = logits.copy()
-        logits[list(biases)] += np.array(list(biases.values()), logits.dtype)
-        return logits
 
-    processors: Any = [*(given["logits_processor"] or ()), *[biased] * bool(biases)] or None
-    settings = {name: given[name] for name in _SAMPLING}
-    return llama.generate(
-        prompt, temp=given["temperature"], logits_processor=processors, **settings
-    )
+def _speller(llama: SharedLlama, prompt: list[int], *, is_start: bool) -> Callable[[int], bytes]:
+    """Someone else's tokenizer is asked for each token's text, after the few that came before."""
+    assert llama._lent
+    if llama._has_own_tokenizer and not is_start:
+        return partial(llama._lent.model.piece, special=False)
+    before = prompt[-_BEFORE:]
+    unspelt = [
+        llama.token_bos()
+    ] * is_start  # After a BOS, SentencePiece's first space is left out.
+
+    def spell(token: int) -> bytes:
+        unspelt.append(token)
+        text = llama.detokenize(unspelt, before)
+        if text.endswith(_UNFINISHED) and len(unspelt) < _BEFORE:
+            return b""
+        before[:] = (before + unspelt)[-_BEFORE:]
+        unspelt.clear()
+        return text
+
+    return spell
 
 
 def prompt_tokens(llama: SharedLlama, prompt: str | list[int], suffix: str | None) -> list[int]:

@@ -1,51 +1,51 @@
-"""This is `llama_cpp.Llama` with our decoder in place of its own."""
+"""This is `llama_cpp.Llama` with our engine in place of its own loop."""
 
 import inspect
 import json
 import os
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from distill.decode.constraint import Constraint
-from distill.decode.decoder import Token, decode
-from distill.decode.drafters.lookup import History
-from distill.decode.gbnf import gbnf_grammar
+from distill.decode.chain_sampler import ChainSampler
 from distill.decode.grammars import Grammar, json_grammar
-from distill.decode.proposers import Proposer, require_length
+from distill.decode.proposers import require_length
 from distill.decode.speculation import Speculation
-from distill.dropin.completion import Call, Served, complete
-from distill.dropin.gguf_draft import GGUFDraft, StockDraft
-from distill.dropin.loading import DraftModel, drafting_for, open_target, resolved, tuned
-from distill.dropin.logprobs import Logprobs
-from distill.dropin.prefixes import Prefixes
-from distill.dropin.sampler import ChainSampler
-from distill.dropin.schemas import forced_tool_schema, format_schema
-from distill.formats.gguf_file import split_parts
-from distill.llamacpp import Context
-from distill.llamacpp.placement import require_cpu_moe
-from distill.llamacpp.stock import (
-    NO_SEEDS,
-    LlamaDraftModel,
-    LlamaGrammar,
-    SharedLlama,
-    StockLlama,
-    exclusive,
+from distill.dropin.completion import complete
+from distill.dropin.gguf_draft import GGUFDraft
+from distill.dropin.loading import (
+    DraftModel,
+    drafting_for,
+    layout_for,
+    open_target,
+    resolved,
+    tuned,
 )
-from distill.methods.drafting import MTP, Drafting
+from distill.dropin.schemas import forced_tool_schema, format_schema
+from distill.engine.drafts import MTP
+from distill.engine.engine import Engine
+from distill.engine.events import Echo, Event, Token
+from distill.engine.request import Request
+from distill.formats.gguf_file import split_parts
+from distill.llamacpp import Slot
+from distill.llamacpp.chain import Sampling
+from distill.llamacpp.contexts.slot import ROWS_OF_LOGITS
+from distill.llamacpp.devices.placement import require_cpu_moe
+from distill.llamacpp.stock import NO_SEEDS, LlamaGrammar, SharedLlama, StockLlama, exclusive
+from distill.templates.sandbox import LateTemplate
 from distill.util.errors import BadValue
 from distill.util.tokens import shared_prefix
 
 _GENERATE = inspect.signature(StockLlama.generate)
 _COMPLETE = inspect.signature(StockLlama._create_completion)
 _CHAT = inspect.signature(StockLlama.create_chat_completion)
-_SCORED_ROWS = 64  # of a prompt's logits, held at once
-
-# This sees a prompt, and passes its answer on.
-Watch = Callable[[list[int], Iterator[Token]], Iterator[Token]]
+_SAMPLING = (
+    *("top_k", "top_p", "min_p", "typical_p", "mirostat_tau", "mirostat_eta"),
+    *("frequency_penalty", "presence_penalty", "repeat_penalty"),
+)
 
 
 class Llama(SharedLlama):
@@ -59,6 +59,8 @@ class Llama(SharedLlama):
 
     Calls from several threads take turns. A stream that another call cuts into raises ValueError.
     """
+
+    _sandboxed = LateTemplate
 
     def __init__(
         self,
@@ -77,112 +79,40 @@ class Llama(SharedLlama):
         self.speculation = Speculation()
         self._draft_gpu_layers = draft_gpu_layers
         self._seeded = options.get("seed") not in NO_SEEDS
-        self._call: Call | None = None
-        self._watch: Watch = lambda prompt, tokens: tokens
-        self._served: Served | None = None
-        self._history_of: Callable[[Hashable], History] | None = None
-        self._prefixes = Prefixes(0)
         self._tool_grammar: Grammar | None = None
-        self._drafted = draft_model is not None
-        model = open_target(Path(model_path), options, drafted=self._drafted)
-        options |= tuned(options, self._drafted)
+        drafted = draft_model is not None
+        model = open_target(Path(model_path), options, drafted=drafted)
+        options |= tuned(options, drafted)
         if model:
             where = options["n_threads_batch"], options.get("n_gpu_layers", 0), draft_gpu_layers
             draft_model = resolved(draft_model, Path(model_path), *where)
             model.mtp = draft_model == MTP
         self._vocabulary = model
+        self._layout = layout_for(options, drafted)
         first = split_parts(Path(model_path))[0]
         first_name = os.fspath(model_path if first == Path(model_path) else first)
         super().__init__(first_name, **options)
         self.draft_model = draft_model  # type: ignore[assignment]
-        self._drafting: Drafting | None = None
+        self._engine: Engine | None = None
         self._loaded: DraftModel = None
         if isinstance(draft_model, GGUFDraft) and draft_max is None:
             self.draft_max = draft_model.draft_max
-        self._ends = model.end_tokens if model else None
         if model:
-            self._load_draft(self._lend(model))
+            self._engine_for(self._lend(model))
 
     def generate(
         self, tokens: Sequence[int], *args: Any, **options: Any
     ) -> Generator[int, Sequence[int] | None, None]:
-        steps = self._generate(tokens, *args, **options)
-        sent = None
-        turn = None
-        while True:
-            with self._lock:
-                if turn not in (None, self._turn):
-                    raise BadValue("this Llama was used since this stream's last token. Ask again.")
-                try:
-                    token = steps.send(sent)
-                except StopIteration:
-                    return
-                turn = self._turn
-            sent = yield token
-
-    def _generate(
-        self, tokens: Sequence[int], *args: Any, **options: Any
-    ) -> Generator[int, Sequence[int] | None, None]:
-        call = self._call or Call()
-        self._call = None
-        if not (target := self._lent):
-            return (yield from super().generate(tokens, *args, **options))
-        settings = _arguments(_GENERATE, self, tokens, *args, **options)
-        context = [int(token) for token in settings.pop("tokens")]
-        if not settings.pop("reset"):
-            context = self._input_ids.tolist() + context
-        stops = settings.pop("stopping_criteria")
-        seeded = call.seeded or self._seeded
-        self._take_turn()
-        self.speculation = Speculation()
-        sampler = self._sampler_for(target, settings, seeded, context if call.served else [])
-        proposer = self._proposer(target, seeded, sampler.greedy)
-        target.adopt(self._input_ids.tolist())
-        # A picture was read as vectors, and is lost if its tokens are read again.
-        evaluated = not (self._requires_eval or call.echo) and context == target.tokens[0]
-        first = target.last_logits() if evaluated else None
-        reread = self._keep_apart(target, context, call.served.scope) if call.served else 0
-        sent: Sequence[int] | None = []
-        while sent is not None:
-            context += sent
-            self._read(target, context, call, is_read=first is not None)
-            left = call.max_tokens or target.size
-            answer = decode(target, context, left, sampler, proposer, self.speculation, first)
-            first = None
-            self.speculation.reused_tokens -= reread
-            self.speculation.prompt_tokens += reread
-            for token in self._watch(context, answer):
-                if call.logprobs:
-                    call.logprobs.add(token.id, token.logits)
-                if stops or self._logits_all:
-                    self.scores[self.n_tokens - 1 if self._logits_all else 0] = token.logits
-                if stops and stops(self._input_ids, self._scores[-1]):
-                    return
-                sent = yield token.id
-                context = [*self._input_ids.tolist(), token.id] if sent else context
-                if sent or self.n_tokens == target.size:
-                    break
-                self.input_ids[self.n_tokens] = token.id
-                self.n_tokens += 1
-            sent = sent or None
-
-    def _keep_apart(self, target: Context, prompt: list[int], scope: Hashable) -> int:
-        """Takes from both models what this prompt may not reuse. Says how much was read again."""
-        reused = self._prefixes.prepare(target, prompt, scope)
-        if self._drafting:
-            self._drafting.forget(prompt[:reused])
-            self._drafting.controller.history = self._history_of and self._history_of(scope)
-        return len(target.tokens[0]) - reused
+        return self._in_turn(self._generate(tokens, *args, **options))
 
     @exclusive
     def set_seed(self, seed: int) -> None:
-        if not self._call:  # a completion sets one too, given or not
-            self._seeded = seed not in NO_SEEDS
+        self._seeded = seed not in NO_SEEDS
         super().set_seed(seed)
 
     @exclusive
     def close(self) -> None:
-        self._drafting = None
+        self._engine = None
         super().close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -216,100 +146,134 @@ class Llama(SharedLlama):
         given["grammar"] = self._tool_grammar or given["grammar"]
         return self._in_turn(self._parts(given))
 
-    def _in_turn(self, parts: Iterator[Any]) -> Iterator[Any]:
+    def _in_turn(self, steps: Generator[Any, Any, None]) -> Generator[Any, Any, None]:
+        sent = turn = None
         while True:
             with self._lock:  # An abandoned stream must not keep it.
-                part = next(parts, None)
-            if part is None:
-                return
-            yield part
+                if turn not in (None, self._turn):
+                    raise BadValue("this Llama was used since this stream's last token. Ask again.")
+                try:
+                    step = steps.send(sent)
+                except StopIteration:
+                    return
+                turn = self._turn
+            sent = yield step
 
-    def _parts(self, given: dict[str, Any]) -> Iterator[Any]:
+    def _parts(self, given: dict[str, Any]) -> Generator[Any, None, None]:
         self._require_open()
-        count = given["logprobs"]
-        if self._ends is None or (count is not None and not self._lent):
+        if self._lent:
+            yield from complete(self, given, self._events)
+        else:
             yield from super()._create_completion(**given)
-            return
-        call = Call(max(given["max_tokens"] or 0, 0), given["seed"] not in NO_SEEDS)
-        call.served = self._served
-        if count is not None:
-            call.echo = given["echo"] and not given["stream"]
-            offset = 0 if call.echo else len(given["prompt"])
-            call.logprobs = Logprobs(
-                count,
-                lambda token: self.detokenize([token], special=token in call.shown),
-                lambda token: self.detokenize([token], special=True),
-                offset,
-                chat=bool(call.served and call.served.is_chat),
-            )
-        self._call = call
-        try:
-            yield from complete(self, given, call, self._ends)
-        finally:
-            if self._call is call:  # It failed before `generate`.
-                self._call = None
 
-    def _read(self, target: Context, prompt: list[int], call: Call, *, is_read: bool) -> None:
-        """Makes `prompt` the context. The decoder reads it, unless its logits are wanted."""
-        if not 0 < len(prompt) <= target.size:
-            raise BadValue(f"the prompt has {len(prompt)} tokens. Give 1 to {target.size}.")
-        self.input_ids[: len(prompt)] = prompt
-        self.n_tokens = len(prompt)
-        self._requires_eval = True
-        echoed = call.logprobs if call.echo else None
-        if is_read or not (echoed or self._logits_all):
-            return
-        kept = 0 if echoed else shared_prefix([target.tokens[0], prompt[:-1]])
-        target.rewind(kept)
-        if echoed:
-            echoed.add(prompt[0], None)
-        while kept < len(prompt) - 1:
-            part = prompt[kept : min(kept + _SCORED_ROWS, len(prompt) - 1)]
-            for logits in target.feed(part, len(part)):
-                if self._logits_all:
-                    self.scores[kept] = logits
-                kept += 1
-                if echoed:
-                    echoed.add(prompt[kept], logits)
+    def _generate(
+        self, tokens: Sequence[int], *args: Any, **options: Any
+    ) -> Generator[int, Sequence[int] | None, None]:
+        if not self._lent:
+            return (yield from super().generate(tokens, *args, **options))
+        given = _arguments(_GENERATE, self, tokens, *args, **options)
+        given["temperature"] = given["temp"]
+        prompt = [*([] if given["reset"] else self._input_ids.tolist()), *map(int, tokens)]
+        while True:
+            for event in self._events(prompt, given, max_tokens=self._lent.size):
+                if isinstance(event, Token) and (sent := (yield event.id)):
+                    prompt = [*self._input_ids.tolist(), event.id, *sent]
+                    break
+            else:
+                return
 
-    def _sampler_for(
-        self, target: Context, settings: dict[str, Any], seeded: bool, said: list[int]
-    ) -> ChainSampler:
-        """The penalties count the end of what was `said` before."""
-        processors = settings.pop("logits_processor")
+    def _events(self, prompt: list[int], given: dict[str, Any], **fields: Any) -> Iterator[Event]:
+        """Runs one request, and keeps the stock class's record of tokens and scores up to date.
+
+        `given` has the stock class's arguments.
+        """
+        assert self._lent
+        slot = self._lent
+        self._take_turn()
+        engine = self._engine_for(slot)
+        slot.adopt(self._input_ids.tolist())
+        # A picture was read as vectors, and is lost if its tokens are read again.
+        is_read = not (self._requires_eval or fields.get("echo")) and prompt == slot.tokens
+        is_seeded = self._seeded or given.get("seed") not in NO_SEEDS
 
         def process(logits: np.ndarray) -> np.ndarray:
-            for processor in processors:
+            self._record(sequence.tokens, sequence.length)
+            for processor in given["logits_processor"]:
                 logits = processor(self._input_ids, logits)
             return logits
 
-        grammar = settings["grammar"]
-        if schema := getattr(grammar, "json_schema", None):
-            grammar = json_grammar(json.loads(schema))
-        elif isinstance(grammar, LlamaGrammar):
-            grammar = gbnf_grammar(grammar._grammar)
-        constraint = grammar and Constraint(grammar, target.model)
-        if constraint:  # Otherwise llama.cpp's sampler follows any grammar.
-            settings["grammar"] = None
-        chain = self._chain(**settings)
-        chain.penalise(said[max(len(said) - self.last_n_tokens_size, 0) :])
-        return ChainSampler(chain, settings, processors and process, seeded, constraint=constraint)
+        request = Request(
+            prompt,
+            self._sampler_for(slot, given, is_seeded, given["logits_processor"] and process),
+            draft_max=self.draft_max,
+            is_seeded=is_seeded,
+            logits=slot.context.last_logits() if is_read else None,
+            **fields,
+        )
+        sequence = engine.submit(request)
+        self.speculation = sequence.counts
+        self.input_ids[: len(prompt)] = prompt
+        self.n_tokens = len(prompt)
+        self._requires_eval = True
+        if self._logits_all and not (is_read or request.echo):
+            self._score_prompt(slot, prompt)
+        stops = given["stopping_criteria"]
+        echoed = 0
+        for event in engine.events_of(sequence):
+            if isinstance(event, Echo) and event.logits is not None and self._logits_all:
+                self.scores[echoed] = event.logits
+                echoed += 1
+            if isinstance(event, Token):
+                self._record(sequence.tokens, sequence.length - 1)
+                if stops or self._logits_all:
+                    self.scores[self.n_tokens - 1 if self._logits_all else 0] = event.logits
+                if stops and stops(self._input_ids, self._scores[-1]):
+                    sequence.refuse()
+                    continue
+            yield event
 
-    def _load_draft(self, target: Context) -> None:
-        """Loads the draft again whenever `draft_model` has been replaced."""
-        if self.draft_model is not self._loaded:
-            self._drafting = drafting_for(self, target, self.draft_model, self._draft_gpu_layers)
+    def _record(self, tokens: list[int], length: int) -> None:
+        """As in the stock class, `input_ids` has only the tokens that the model has read."""
+        self.input_ids[self.n_tokens : length] = tokens[self.n_tokens : length]
+        self.n_tokens = length
+
+    def _score_prompt(self, slot: Slot, prompt: list[int]) -> None:
+        """Fills in `scores` for what the cache lacks, but for the last token."""
+        slot.go_back(shared_prefix([slot.tokens, prompt[:-1]]))
+        for start in range(len(slot.tokens), len(prompt) - 1, ROWS_OF_LOGITS):
+            part = prompt[start : min(start + ROWS_OF_LOGITS, len(prompt) - 1)]
+            self.scores[start : start + len(part)] = slot.feed(part, len(part))
+
+    def _sampler_for(
+        self,
+        slot: Slot,
+        given: dict[str, Any],
+        is_seeded: bool,
+        process: Callable[[np.ndarray], np.ndarray] | None,
+    ) -> ChainSampler:
+        sampling = Sampling(
+            given["temperature"],
+            repeat_last_n=self.last_n_tokens_size,
+            mirostat=given["mirostat_mode"],
+            seed=self._seed,
+            biases={int(t): float(bias) for t, bias in (given.get("logit_bias") or {}).items()},
+            **{name: given[name] for name in _SAMPLING},
+        )
+        grammar = given["grammar"]
+        if isinstance(grammar, LlamaGrammar):
+            schema = getattr(grammar, "json_schema", None)
+            grammar = json_grammar(json.loads(schema)) if schema else grammar._grammar
+        return ChainSampler(slot.model, sampling, grammar, repeatable=is_seeded, process=process)
+
+    def _engine_for(self, slot: Slot) -> Engine:
+        """Loads the draft again whenever `draft_model` has been replaced. Drops any open stream."""
+        if not self._engine or self.draft_model is not self._loaded:
+            drafting = drafting_for(self, slot, self.draft_model, self._draft_gpu_layers)
             self._loaded = self.draft_model
-
-    def _proposer(self, target: Context, seeded: bool, greedy: bool) -> Proposer:
-        self._load_draft(target)
-        if self._drafting:
-            timed = greedy or not seeded
-            branches = self._drafted and not seeded
-            return self._drafting.proposer(self.draft_max, branches=branches, timed=timed)
-        if isinstance(self.draft_model, LlamaDraftModel) and self.draft_max != 0:
-            return StockDraft(self.draft_model, target)
-        return Proposer()
+        else:
+            drafting = self._engine.drafting
+        self._engine = Engine([slot], drafting)
+        return self._engine
 
 
 def _arguments(method: inspect.Signature, *args: Any, **options: Any) -> dict[str, Any]:

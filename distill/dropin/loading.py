@@ -5,15 +5,16 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from distill.dropin.gguf_draft import GGUFDraft
+from distill.dropin.gguf_draft import GGUFDraft, StockDrafting
+from distill.engine.compatibility import require_compatible
+from distill.engine.drafting import Drafting, Speculating
+from distill.engine.drafts import AUTO, LOOKUP, MTP, SELF, DraftSource
 from distill.eval.choosing import chosen_draft
-from distill.llamacpp import Context, Model, place
-from distill.llamacpp.context import MOST_BRANCHES
-from distill.llamacpp.devices import has_gpu
-from distill.llamacpp.placement import gpu_layers_for
+from distill.llamacpp import Layout, Model, Slot, place
+from distill.llamacpp.contexts.layout import KEPT_STATES, MOST_BRANCHES
+from distill.llamacpp.devices.gpus import has_gpu
+from distill.llamacpp.devices.placement import gpu_layers_for
 from distill.llamacpp.stock import LlamaDraftModel, StockLlama
-from distill.methods.compatibility import require_compatible
-from distill.methods.drafting import AUTO, LOOKUP, MTP, SELF, Drafting, draft_source, load_for
 from distill.util.errors import BadValue, DistillError, as_bad_value
 from distill.util.machine import cores
 
@@ -26,8 +27,13 @@ def tuned(options: dict[str, Any], drafted: bool) -> dict[str, Any]:
     changed = {"n_threads": threads, "n_threads_batch": options.get("n_threads_batch") or threads}
     if drafted:  # llama.cpp aborts if a batch is smaller than the number of branches
         sizes = [name for name in ("n_ctx", "n_batch", "n_ubatch") if options.get(name)]
-        changed |= {name: max(options[name], MOST_BRANCHES) for name in sizes} | {"swa_full": True}
+        changed |= {name: max(options[name], MOST_BRANCHES) for name in sizes}
     return changed
+
+
+def layout_for(options: dict[str, Any], drafted: bool) -> Layout:
+    windowed = not options.get("swa_full")
+    return Layout(speculates=drafted, stretches=True, windowed=windowed, kept_states=KEPT_STATES)
 
 
 def open_target(path: Path, options: dict[str, Any], *, drafted: bool) -> Model | None:
@@ -63,9 +69,8 @@ def resolved(
 
 
 def drafting_for(
-    llama: StockLlama, target: Context, draft: DraftModel, gpu_layers: int | None
-) -> Drafting | None:
-    """Gives None where there is no draft, or it is someone else's `LlamaDraftModel`."""
+    llama: StockLlama, target: Slot, draft: DraftModel, gpu_layers: int | None
+) -> Drafting:
     offloaded = llama.model_params.n_gpu_layers
     path = Path(llama.model_path)
     draft = resolved(draft, path, llama.n_threads_batch, offloaded, gpu_layers)
@@ -74,8 +79,10 @@ def drafting_for(
             own = draft if isinstance(draft, GGUFDraft) else draft.model_params
             gpu_layers = own.n_gpu_layers
         draft = draft.model_path  # loaded again, so that its owner can go on using or close it
-    if draft is None or isinstance(draft, LlamaDraftModel):
-        return None
+    if draft is None:
+        return Drafting()
+    if isinstance(draft, LlamaDraftModel):
+        return StockDrafting(draft)
     if not isinstance(draft, str | os.PathLike):
         raise BadValue(
             f'draft_model is {draft!r}. Give a path, a Llama, "{AUTO}", "{MTP}", "{LOOKUP}" or '
@@ -85,5 +92,5 @@ def drafting_for(
         name = draft if isinstance(draft, str) else Path(draft)  # a path is never a keyword
         require_compatible(llama.model_path, target.model.vocabulary, name)
         layers = gpu_layers_for("auto" if offloaded else "cpu", gpu_layers if name != LOOKUP else 0)
-        model = load_for(target.model, draft_source(name, path), layers, llama.n_threads_batch)
-        return Drafting(target, model, target.size, llama.n_threads_batch)
+        model = DraftSource.of(name, path, layers).load_for(target.model, llama.n_threads_batch)
+        return Speculating.of(model, [target], llama.n_threads_batch)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,7 +14,7 @@ from distill.compute.block import Block, embed, head_of, load_block, load_outer,
 from distill.compute.device import is_cpu
 from distill.compute.linear import PRECISIONS, MakeLinear, fastest_linear
 from distill.generate.kv import DenseKV, RowSumKV
-from distill.llamacpp import Context, Model
+from distill.llamacpp import Model, Slot, feed_each, open_apart
 from distill.models.weights import Weights
 
 
@@ -41,35 +42,38 @@ class LlamaCppEngine:
         self._model = model
         self._threads = threads
         self._layers = layers
+        self._slots: list[Slot] = []
 
     def start(self, prefix: list[int], count: int, length: int) -> None:
-        self.__dict__.pop("_context", None)  # one KV cache at a time
-        self._context = Context(self._model, length, self._threads, count)
-        self._context.states.watch(self._layers)
+        self._slots = []  # one KV cache at a time
+        first, *others = open_apart(self._model, length, self._threads, count)
+        first.context.taps.watch(self._layers)
+        self._slots = [first]
         if prefix:
             self.step([prefix])
-        self._count = count
-        for sequence in range(1, count):
-            self._context.copy(0, sequence)
+        for slot in others:
+            slot.copy(first, len(prefix))
+        self._slots += others
 
     def step(self, tokens: Sequence[Sequence[int]]) -> Tensor:
-        context = self._context
+        taps = self._slots[0].context.taps
         fed = len(tokens[0])
-        if context.states.needs_logits and fed > 1:  # only the last token's state is of use
-            context.feed_each({row: own[:-1] for row, own in enumerate(tokens)}, 0)
+        if taps.needs_logits and fed > 1:  # only the last token's state is of use
+            feed_each({slot: own[:-1] for slot, own in zip(self._slots, tokens, strict=True)}, 0)
             tokens = [own[-1:] for own in tokens]
-        logits = torch.from_numpy(context.feed_each(dict(enumerate(tokens))).copy())
+        logits = torch.from_numpy(feed_each(dict(zip(self._slots, tokens, strict=True))))
         if self._layers:
-            rows = context.states.of_batch(sum(map(len, tokens)))
-            states = torch.from_numpy(rows).unflatten(0, (len(tokens), -1))
+            rows = slice(0, sum(map(len, tokens)))
+            batch = np.hstack([taps.rows(layer, rows) for layer in self._layers])
+            states = torch.from_numpy(batch).unflatten(0, (len(tokens), -1))
             self.states = functional.pad(states, (0, 0, fed - states.shape[1], 0))
         return logits
 
     def drop(self, row: int) -> None:
         # llama.cpp splits a batch at every gap in the sequence ids, so none is left.
-        self._count -= 1
-        if row != self._count:
-            self._context.copy(self._count, row)
+        last = self._slots.pop()
+        if row != len(self._slots):
+            self._slots[row].copy(last, len(last.tokens))
 
 
 class TorchEngine:

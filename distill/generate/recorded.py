@@ -12,7 +12,7 @@ from distill.formats.cache import ROW, Cache, Sample
 from distill.formats.recording import Exchange
 from distill.generate.batch import as_features
 from distill.generate.scoring import scored
-from distill.llamacpp import Context, Model, open_context
+from distill.llamacpp import Model, Slot, open_slot
 from distill.util.budget import Allowance
 from distill.util.progress import progress
 from distill.util.units import show_count
@@ -41,7 +41,7 @@ def copy_recorded(
     cached = {key_of(sample) for sample in cache.samples()}
     seen = set()
     length = min(target.trained_context, _LONGEST)
-    reader = once(lambda: open_context(target, length, threads))
+    reader = once(lambda: open_slot(target, length, threads))
     shard: list[Sample] = []
     rows = written = total = 0
     with progress("recorded") as advance:
@@ -78,7 +78,7 @@ def copy_recorded(
 def divergence(exchanges: Iterable[Exchange], target: Model, threads: int) -> float:
     """Gives the target's mean KL from the recorded distributions, at the start of some answers."""
     length = min(target.trained_context, _LONGEST)
-    reader = open_context(target, length, threads)
+    reader = open_slot(target, length, threads)
     losses: list[float] = []
     read = 0
     for exchange in exchanges:
@@ -105,8 +105,8 @@ def key_of(sample: Sample) -> bytes:
     return sha256(sample["token"].tobytes()).digest()
 
 
-def _with_states(sample: Sample, reader: Context, layers: Sequence[int], row: np.dtype) -> Sample:
-    reader.states.watch(layers)
+def _with_states(sample: Sample, reader: Slot, layers: Sequence[int], row: np.dtype) -> Sample:
+    reader.context.taps.watch(layers)
     reader.rewind(0)
     reader.feed_for_states(sample["token"].tolist())
     rows = np.zeros(len(sample), row)

@@ -21,8 +21,8 @@ from distill.generate.engines import Engine, LlamaCppEngine, TorchEngine
 from distill.generate.served import write_served_batch
 from distill.generate.spread import SpreadEngine, gpu_room
 from distill.llamacpp import Model, Placement
-from distill.llamacpp.devices import gpus
-from distill.llamacpp.offload import SPARE
+from distill.llamacpp.devices.fitting import SPARE
+from distill.llamacpp.devices.gpus import gpus
 from distill.models.weights import Weights, open_teacher
 from distill.util.machine import free_memory
 from distill.util.timed_choices import remembered

@@ -1,8 +1,17 @@
 """Only this package imports `llama_cpp`. It checks whatever would otherwise abort the process."""
 
-from distill.llamacpp.context import Context, Interrupted
+from distill.llamacpp.contexts import Layout, Slot, feed_each, open_apart, open_plain, open_slot
+from distill.llamacpp.devices.placement import Placement, place
 from distill.llamacpp.model import Model
-from distill.llamacpp.placement import Placement, place
-from distill.llamacpp.recurrent import open_context
 
-__all__ = ["Context", "Interrupted", "Model", "Placement", "open_context", "place"]
+__all__ = [
+    "Layout",
+    "Model",
+    "Placement",
+    "Slot",
+    "feed_each",
+    "open_apart",
+    "open_plain",
+    "open_slot",
+    "place",
+]

@@ -1,27 +1,71 @@
-"""Applies llama.cpp's samplers to a row of logits."""
+"""Applies llama.cpp's samplers to a row of logits, in llama-cpp-python's order."""
 
 import ctypes
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import llama_cpp
 import numpy as np
 
+from distill.llamacpp.model import Model
 from distill.util.errors import BadValue
 
 NO_TOKEN = "no token is allowed next. Loosen the grammar or the logit bias."
 
 _CANDIDATE = np.dtype([("id", np.intc), ("logit", np.single), ("p", np.single)])
+_MIROSTAT_TOKENS = 100
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # Below 0, it draws from the model's own distribution.
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    typical_p: float = 1.0
+    repeat_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repeat_last_n: int = 64
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    seed: int = llama_cpp.LLAMA_DEFAULT_SEED  # This one stands for any.
+    biases: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repeat_penalty, self.frequency_penalty, self.presence_penalty
 
 
 class Chain:
-    """`sampler` is llama-cpp-python's owner of a chain that ends in choosing a token."""
+    """It follows any `gbnf`. The penalties count the end of what was `said` before."""
 
-    def __init__(self, sampler: Any, vocab_size: int) -> None:
-        self._owner = sampler
-        self._handle = sampler.sampler
-        self._ids = np.arange(vocab_size, dtype=np.intc)
-        self._candidates = np.zeros(vocab_size, _CANDIDATE)
+    def __init__(
+        self, model: Model, sampling: Sampling, gbnf: str | None = None, said: Sequence[int] = ()
+    ) -> None:
+        self._model = model  # A grammar reads its vocabulary.
+        params = llama_cpp.llama_sampler_chain_default_params()
+        self._handle = llama_cpp.llama_sampler_chain_init(params)
+        weakref.finalize(self, llama_cpp.llama_sampler_free, self._handle).atexit = False
+        last = sampling.repeat_last_n
+        self._add(
+            llama_cpp.llama_sampler_init_penalties(model.vocab_size, last, *sampling.penalties)
+        )
+        for token in said[max(len(said) - last, 0) :]:
+            self.accept(token)
+        if gbnf is not None:
+            vocab = llama_cpp.llama_model_get_vocab(model.handle)
+            assert vocab
+            if not (grammar := llama_cpp.llama_sampler_init_grammar(vocab, gbnf.encode(), b"root")):
+                raise BadValue("llama.cpp can't parse the grammar. Give GBNF with a root rule.")
+            self._add(grammar)
+        for sampler in _choosers(sampling, model.vocab_size):
+            self._add(sampler)
+        self._ids = np.arange(model.vocab_size, dtype=np.intc)
+        self._candidates = np.zeros(model.vocab_size, _CANDIDATE)
         self._address = self._candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
 
     def apply(self, logits: np.ndarray) -> tuple[int, np.ndarray]:
@@ -38,11 +82,28 @@ class Chain:
             raise BadValue(NO_TOKEN)
         return int(left["id"][array.selected]), left
 
-    def penalise(self, tokens: Sequence[int]) -> None:
-        """Counts these as already said. The penalties come first in the chain."""
-        penalties = llama_cpp.llama_sampler_chain_get(self._handle, 0)
-        for token in tokens:
-            llama_cpp.llama_sampler_accept(penalties, token)
-
     def accept(self, token: int) -> None:
         llama_cpp.llama_sampler_accept(self._handle, token)
+
+    def _add(self, sampler: Any) -> None:
+        llama_cpp.llama_sampler_chain_add(self._handle, sampler)
+
+
+def _choosers(sampling: Sampling, vocab_size: int) -> Iterator[Any]:
+    seed = sampling.seed
+    mirostat = seed, sampling.mirostat_tau, sampling.mirostat_eta
+    if sampling.temperature < 0:
+        yield llama_cpp.llama_sampler_init_dist(seed)
+    elif sampling.temperature == 0:
+        yield llama_cpp.llama_sampler_init_greedy()
+    elif sampling.mirostat == 1:
+        yield llama_cpp.llama_sampler_init_mirostat(vocab_size, *mirostat, _MIROSTAT_TOKENS)
+    elif sampling.mirostat == 2:
+        yield llama_cpp.llama_sampler_init_mirostat_v2(*mirostat)
+    else:
+        yield llama_cpp.llama_sampler_init_top_k(sampling.top_k)
+        yield llama_cpp.llama_sampler_init_typical(sampling.typical_p, 1)
+        yield llama_cpp.llama_sampler_init_top_p(sampling.top_p, 1)
+        yield llama_cpp.llama_sampler_init_min_p(sampling.min_p, 1)
+        yield llama_cpp.llama_sampler_init_temp(sampling.temperature)
+        yield llama_cpp.llama_sampler_init_dist(seed)

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,18 @@ import llama_cpp
 
 from distill.families.shape import DRAFT_IDS
 from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp import amx, kernel, residence, tokenising
-from distill.llamacpp.devices import device_list, roomiest
-from distill.llamacpp.library import last_error, prepare, windowed_layers
-from distill.llamacpp.offload import Offload, experts_in_ram
-from distill.llamacpp.vocab import Vocabulary
+from distill.llamacpp import kernel, residence
+from distill.llamacpp.bindings import amx
+from distill.llamacpp.bindings.library import last_error, prepare, windowed_layers
+from distill.llamacpp.devices.gpus import device_list, roomiest
+from distill.llamacpp.devices.offload import Offload, experts_in_ram
+from distill.llamacpp.vocabulary import tokenising
+from distill.llamacpp.vocabulary.matching import Vocabulary
 from distill.util.errors import DistillError
 from distill.util.interrupts import held_back
 
 END_TOKENS = "tokenizer.draftsmith.end_token_ids"
+HEAD_TOKENS = "draftsmith.head_tokens"
 ASSISTANT = "gemma4-assistant"
 
 
@@ -240,6 +243,21 @@ class Model:
 
     def text(self, tokens: list[int]) -> str:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+
+@lru_cache(1)  # A model is fitted at one size after another.
+def windowed_layers_of(file: GGUFFile) -> frozenset[int]:
+    """Has llama.cpp say which layers slide, without loading any weights."""
+    if not file.setting("attention.sliding_window"):
+        return frozenset()
+    prepare()
+    params = llama_cpp.llama_model_default_params()
+    params.no_alloc, params.n_gpu_layers = True, 0
+    params.load_mode, params.use_extra_bufts = llama_cpp.LLAMA_LOAD_MODE_NONE, False
+    with stoppable(params):
+        if handle := llama_cpp.llama_model_load_from_file(os.fsencode(file.parts[0]), params):
+            llama_cpp.llama_model_free(handle)
+    return windowed_layers()
 
 
 def load_draft(path: Path, gpu_layers: int, **options: Any) -> Model:

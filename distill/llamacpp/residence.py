@@ -13,8 +13,9 @@ from pathlib import Path
 import llama_cpp
 
 from distill.formats.gguf_file import GGUFFile, Tensor
-from distill.llamacpp import ggml, kernel
-from distill.llamacpp.offload import overrides
+from distill.llamacpp import kernel
+from distill.llamacpp.bindings import ggml
+from distill.llamacpp.devices.offload import overrides
 from distill.util.errors import FileChanged
 from distill.util.machine import free_memory
 

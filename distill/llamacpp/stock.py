@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from pathlib import Path
 from threading import RLock
 from typing import Any, Self
@@ -20,15 +20,14 @@ from llama_cpp.llama_speculative import LlamaDraftModel
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp import amx, kernel, residence, tokenising
-from distill.llamacpp.chain import Chain
-from distill.llamacpp.context import Context, allow_trees
-from distill.llamacpp.devices import has_gpu
-from distill.llamacpp.library import prepare
+from distill.llamacpp import kernel, residence
+from distill.llamacpp.bindings import amx
+from distill.llamacpp.bindings.library import prepare
+from distill.llamacpp.contexts import Context, Layout, Slot, slots_of
+from distill.llamacpp.devices.gpus import has_gpu
+from distill.llamacpp.devices.offload import Offload, experts_in_ram
 from distill.llamacpp.model import Model, cannot_load, stoppable
-from distill.llamacpp.offload import Offload, experts_in_ram
-from distill.llamacpp.recurrent import allow_chains, open_context
-from distill.llamacpp.sandbox import LateTemplate
+from distill.llamacpp.vocabulary import tokenising
 from distill.util.errors import BadValue
 
 __all__ = ["NO_SEEDS", "LlamaDraftModel", "LlamaGrammar", "SharedLlama", "StockLlama", "exclusive"]
@@ -63,14 +62,15 @@ def exclusive(method: Callable[..., Any]) -> Any:
 
 
 class SharedLlama(StockLlama):
-    """This Llama lends its KV cache to a `Context`, and takes it back when it needs it."""
+    """This Llama lends its KV cache to a `Slot`, and takes it back when it needs it."""
 
-    _lent: Context | None = None
+    _lent: Slot | None = None
     _workspace: kernel.Workspace | None = None
-    _drafted = False
+    _layout = Layout()
     _n_cpu_moe = 0
     _vocabulary: Model | None = None  # It says what the model is, before that is loaded.
     _turn = 0  # changes whenever the cache changes hands
+    _sandboxed: Callable[[str], Any]  # compiles a chat template
     _lock: RLock
 
     embed = exclusive(StockLlama.embed)
@@ -97,9 +97,10 @@ class SharedLlama(StockLlama):
         if name == "context_params":  # the constructor has no arguments for these
             self._use_kernel(value)
             self._loading.enter_context(stoppable(self.model_params))
-            if self._drafted and (model := self._vocabulary):
-                (allow_chains if model.is_recurrent else allow_trees)(value)
+            if model := self._vocabulary:
                 self.model_params.load_mtp = model.mtp
+        elif name == "_model" and (model := self._vocabulary):  # The context is made next.
+            self._layout.configure(self.context_params, model)
         elif name == "tokenizer_" and type(value) is LlamaTokenizer:
             value = _Tokenizer(self)
         elif name == "metadata" and not hasattr(self, name):
@@ -116,7 +117,7 @@ class SharedLlama(StockLlama):
         )
         for key, template in self._templates.items():
             formatter = Jinja2ChatFormatter("", eos, bos, stop_token_ids=[self.token_eos()])
-            formatter._environment = LateTemplate(template)  # type: ignore[assignment]
+            formatter._environment = self._sandboxed(template)
             name = key.removeprefix(_TEMPLATE) or ".default"
             self._chat_handlers[f"chat_template{name}"] = formatter.to_chat_handler()
         if _TEMPLATE in self._templates and not chosen:
@@ -141,16 +142,19 @@ class SharedLlama(StockLlama):
         else:
             amx.avoid_if_unsafe(loading)
 
-    def _lend(self, model: Model) -> Context:
+    def _lend(self, model: Model) -> Slot:
         """`model` is this one's vocabulary."""
         model.offload = Offload(self.model_params.n_gpu_layers if has_gpu() else 0)
-        self._lent = open_context(model, self.n_ctx(), self.n_threads, borrowed=self.ctx)
-        self._lent.params = self.context_params
-        self._lent.workspace = self._workspace
+        borrowed = self.ctx, self.context_params
+        context = Context(model, self.n_ctx(), self.n_threads, self._layout, borrowed=borrowed)
+        context.workspace = self._workspace
+        (self._lent,) = slots_of(context)
         model.watch = self._file_watch
-        if type(self.tokenizer_) is _Tokenizer:
-            self.tokenizer_ = _PieceTokenizer(self, model)
         return self._lent
+
+    @property
+    def _has_own_tokenizer(self) -> bool:
+        return type(self.tokenizer_) is _Tokenizer
 
     @property
     def _has_plain_handler(self) -> bool:
@@ -160,11 +164,6 @@ class SharedLlama(StockLlama):
         handler = handler or get_chat_completion_handler(name)
         maker = chat_formatter_to_chat_completion_handler.__name__
         return getattr(handler, "__qualname__", "").startswith(maker)
-
-    def _stop_when(self, unwanted: Callable[[], bool]) -> None:
-        """Work then ends in `Interrupted`."""
-        assert self._lent
-        self._lent.unwanted = unwanted
 
     def _require_open(self) -> None:
         if self._ctx.ctx is None:
@@ -176,23 +175,13 @@ class SharedLlama(StockLlama):
             self._lent.hand_back()
         self._turn += 1
 
-    def _chain(self, grammar: LlamaGrammar | None, **settings: Any) -> Chain:
-        """Builds the stock class's samplers, in its order."""
-        if grammar:
-            text = grammar._grammar.encode()
-            root = grammar._root.encode()
-            if not (parsed := llama_cpp.llama_sampler_init_grammar(self._model.vocab, text, root)):
-                raise BadValue("llama.cpp can't parse the grammar. Give GBNF with a root rule.")
-            llama_cpp.llama_sampler_free(parsed)
-        return Chain(self._init_sampler(grammar=grammar, **settings), self.n_vocab())
-
     @exclusive
     def eval(self, tokens: Sequence[int]) -> None:
         self._take_turn()
         self._file_watch.require_unchanged()
         if self._lent:
             self._lent.adopt(self._input_ids.tolist())
-            self._lent.states.expect(all_logits=False)
+            self._lent.context.taps.expect(all_logits=False)
         if not self._workspace:
             amx.restore_tiles(max(self.n_threads, self.n_threads_batch))
         super().eval(tokens)
@@ -225,12 +214,12 @@ class SharedLlama(StockLlama):
     def close(self) -> None:
         self._turn += 1
         if self._lent:
-            self._lent.free_dependants()
+            self._lent.context.free_dependants()
         if hasattr(self, "_stack"):
             super().close()
         self._workspace = None  # Its store holds a copy of the weights.
         if self._lent:
-            self._lent.workspace = None
+            self._lent.context.workspace = None
 
 
 class _Tokenizer(LlamaTokenizer):
@@ -241,18 +230,3 @@ class _Tokenizer(LlamaTokenizer):
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
         tokenise = partial(super().tokenize, text, add_bos, special)
         return tokenising.guarded(tokenise, text.decode(errors="replace"), self._pre_tokenizer)
-
-
-class _PieceTokenizer(_Tokenizer):
-    """The stock class spells out the whole answer after every token; this makes that cheap."""
-
-    def __init__(self, llama: StockLlama, model: Model) -> None:
-        super().__init__(llama)
-        self._bos = model.bos
-        self._pieces = cache(lambda token: model.piece(token, special=False)), cache(model.piece)
-
-    def detokenize(
-        self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
-    ) -> bytes:
-        text = b"".join(map(self._pieces[bool(special)], tokens))
-        return text.removeprefix(b" ") if len(tokens) and tokens[0] == self._bos else text

@@ -7,15 +7,15 @@ from typing import Protocol
 
 import numpy as np
 
-from distill.decode.drafters import NeuralDrafter
+from distill.decode.drafters import Drafter
 from distill.export.trimming import common_tokens
 from distill.families.family import Config, Family
 from distill.families.shape import HeadShape, Shape
 from distill.formats.cache import token_uses
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.quant import BLOCK, Quant
-from distill.llamacpp import Context
-from distill.llamacpp.states import Outline
+from distill.llamacpp import Slot
+from distill.llamacpp.contexts.states import Outline
 from distill.methods.method import Candidate, DraftRequest, Materials, Method, Untrained, Work
 from distill.models.weights import Read, outline
 
@@ -44,8 +44,8 @@ class HeadKind(ABC):
     def load(self, path: Path, gpu_layers: int) -> Draft: ...
 
     @abstractmethod
-    def drafter(self, draft: Draft, target: Context, threads: int) -> NeuralDrafter:
-        """Takes what `load` gave, and raises if that does not fit the target."""
+    def drafters(self, draft: Draft, targets: list[Slot], threads: int) -> list[Drafter]:
+        """Takes what `load` gave, and gives a drafter for each slot. Raises if it does not fit."""
 
     def mismatches(self, head: GGUFFile, target: Outline) -> list[str]:
         """Says why stock llama.cpp could not run this head beside such a target."""

@@ -19,7 +19,7 @@ from distill.formats.cache import Sample
 from distill.formats.quant import Quant
 from distill.formats.run import Initialised, Trained
 from distill.llamacpp import Model
-from distill.llamacpp.vocab import Vocabulary
+from distill.llamacpp.vocabulary.matching import Vocabulary
 from distill.models.weights import Read, Weights
 from distill.train.recipe import Recipe
 

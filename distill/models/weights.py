@@ -17,7 +17,7 @@ from distill.families.metadata import active_shape, read_metadata
 from distill.families.shape import DRAFT_IDS, MOST_LAYERS, HeadShape
 from distill.formats.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, is_readable
 from distill.formats.safetensors_file import EMBEDDING, HEAD, has_safetensors, map_shards
-from distill.llamacpp.states import Outline, outline_of
+from distill.llamacpp.contexts.states import Outline, outline_of
 from distill.models.checkpoint import language_tensors, quantised_by
 from distill.models.licence import read_licence
 from distill.models.locating import how_to_convert, locate, locate_config

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from distill.data.prompts import Encoder
+from distill.engine.drafts import DraftSource
 from distill.eval.choosing import chosen_draft
 from distill.eval.measure import measure
 from distill.eval.report.card import write_card
@@ -12,7 +13,6 @@ from distill.formats.migrations import migrate_report
 from distill.formats.report import FORMAT, Report, RunSummary, Unfinished
 from distill.formats.run import Evaluated, RunState
 from distill.formats.rundir import DRAFT, FASTEST
-from distill.methods.drafting import Source, draft_source
 from distill.models.fingerprint import model_fingerprint
 from distill.models.weights import licence_of
 from distill.pipeline.job import Job
@@ -35,25 +35,27 @@ def own_files(state: RunState) -> list[str]:
     return [DRAFT, FASTEST] if state.stages.export and state.stages.export.fastest else [DRAFT]
 
 
-def _drafts(job: Job, state: RunState) -> dict[str, Source]:
+def _drafts(job: Job, state: RunState) -> dict[str, DraftSource]:
     own = own_files(state)
-    drafts: dict[str, Source] = {name: job.config.folder / name for name in own}
+    layers = job.config.placement.draft_gpu_layers
+    drafts = {name: DraftSource(job.config.folder / name, layers) for name in own}
     for name, source in rival_sources(job).items():
         drafts[f"./{name}" if name in own else name] = source
     return drafts
 
 
-def rival_sources(job: Job) -> dict[str, Source]:
+def rival_sources(job: Job) -> dict[str, DraftSource]:
     config = job.config
     how = job.target, job.target, config.placement, config.thinking
     names = [str(chosen_draft(name, *how)) for name in job.rivals]
-    return {name: draft_source(name, job.target) for name in names}
+    layers = job.config.placement.draft_gpu_layers
+    return {name: DraftSource.of(name, job.target, layers) for name in names}
 
 
 def eval_inputs(job: Job, state: RunState) -> str:
     """A finished run is measured again if this changes."""
     drafts = [
-        (name, model_fingerprint(source) if isinstance(source, Path) else source)
+        (name, model_fingerprint(origin) if isinstance(origin := source.origin, Path) else origin)
         for name, source in _drafts(job, state).items()
     ]
     encode = Encoder(Template(job.tokenizer(), job.eval_config.thinking), job.eval_config.context)

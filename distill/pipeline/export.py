@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from distill.compute.device import release_memory
+from distill.engine.drafting import drafters_for
+from distill.engine.drafts import load
 from distill.eval import audition
 from distill.export.convert import convert, tensor_types
 from distill.export.tokenizer import TOKENS, tokenizer_of, vocabulary_keys
@@ -19,7 +21,6 @@ from distill.formats.cache import Sample, first_tokens, token_uses
 from distill.formats.run import Exported, QuantTrial, RunState
 from distill.formats.rundir import DRAFT, FASTEST, remove_checkpoint
 from distill.llamacpp import Model
-from distill.methods.drafting import drafter_for, load
 from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import short_name
 from distill.pipeline.job import Job
@@ -114,7 +115,7 @@ def _search(job: Job, options: list[QuantOption], writer: _Writer) -> dict[str, 
             advance(number / len(options) / 2, f"{option.body.name}, head {option.head.name}")
             writer.write(option, scratch / f"{number}.gguf")
             draft = load(scratch / f"{number}.gguf", placement.draft_gpu_layers)
-            drafters.append(drafter_for(target, draft, target.size, placement.threads, scratch))
+            drafters += drafters_for(draft, [target], placement.threads, scratch)
         advance(0.5, "measuring each")
         agreements, timings = audition.score(target, drafters, samples)
         del drafters, draft

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from distill.data.prompts import Encoder, Prompt, built_in_prompts, fitting
 from distill.data.split import Data
+from distill.engine.compatibility import require_compatible
+from distill.engine.drafts import LOOKUP, is_fileless
 from distill.eval.measure import EvalConfig
 from distill.export.tokenizer import tokenizer_of, vocabulary_of
 from distill.formats.cache import Cache
@@ -14,10 +16,8 @@ from distill.formats.plan import Plan
 from distill.formats.quant import quant_named
 from distill.formats.run import FORMAT, Fingerprints, RunState, Settings, Stages
 from distill.llamacpp import Model
-from distill.llamacpp.vocab import Vocabulary, is_foreign, mismatches
+from distill.llamacpp.vocabulary.matching import Vocabulary, is_foreign, mismatches
 from distill.methods import METHODS, heads
-from distill.methods.compatibility import require_compatible
-from distill.methods.drafting import LOOKUP, is_fileless
 from distill.methods.method import Candidate
 from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import locate

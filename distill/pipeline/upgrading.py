@@ -6,12 +6,12 @@ from pathlib import Path
 
 from distill.data.prompts import Encoder
 from distill.data.split import Data
+from distill.engine.drafts import LOOKUP, SELF
 from distill.eval.report.card import adopt_card
 from distill.formats.cache import Cache
 from distill.formats.report import Report
 from distill.formats.run import RunState
-from distill.llamacpp.offload import Offload
-from distill.methods.drafting import LOOKUP, SELF
+from distill.llamacpp.devices.offload import Offload
 from distill.models.fingerprint import sampled_fingerprint
 from distill.models.hub import hub_id
 from distill.pipeline.evaluate import eval_inputs, licences, own_files, stored_report

@@ -10,7 +10,9 @@ from timeit import repeat
 
 import numpy as np
 
-from distill.llamacpp import Placement, amx, devices, kernel
+from distill.llamacpp import Placement, kernel
+from distill.llamacpp.bindings import amx
+from distill.llamacpp.devices import gpus as offloading
 from distill.util import machine
 from distill.util.errors import DistillError
 
@@ -89,7 +91,7 @@ def described(gpus: str, threads: int | None, gpu_layers: int | None) -> Hardwar
 
 def this_machine(placement: Placement, folder: Path) -> Hardware:
     processor, gpus = _timed(placement)
-    offloaded_to = devices.gpus() if placement.gpu_layers or placement.draft_gpu_layers else []
+    offloaded_to = offloading.gpus() if placement.gpu_layers or placement.draft_gpu_layers else []
     return Hardware(
         name=machine.describe(),
         processor=processor,

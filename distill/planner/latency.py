@@ -6,13 +6,14 @@ from time import perf_counter
 
 from distill.decode.cost import ON_GPU, step_work
 from distill.decode.timing import ROOM, Timings, time_steps
+from distill.engine.drafting import drafters_for
+from distill.engine.drafts import load
 from distill.eval.audition import audition_prompts
 from distill.families.llama import LLAMA
 from distill.families.shape import Shape
 from distill.formats.quant import Q8_0, Quant
-from distill.llamacpp import Model, open_context
-from distill.llamacpp.devices import gpus
-from distill.methods.drafting import drafter_for, load
+from distill.llamacpp import Model, open_slot
+from distill.llamacpp.devices.gpus import gpus
 from distill.methods.head import HeadMethod
 from distill.methods.method import Candidate
 from distill.planner.config import RunConfig
@@ -70,7 +71,7 @@ def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
                 LLAMA if teacher.opaque else teacher.family, shape, Q8_0.type, folder
             )
         beside = len(options) * _MOST_DRAFT
-        target = open_context(placement.load(path, size, beside), size, placement.threads)
+        target = open_slot(placement.load(path, size, beside), size, placement.threads)
         scale = _scale(teacher.shape, shape, placement.gpu_layers)
         drafters = []
         scales = []
@@ -82,7 +83,7 @@ def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
                 small = reduced(candidate.shape, _MOST_DRAFT)
             path = dummy_model(candidate.family, small, option.quant.type, folder)
             draft = load(path, placement.draft_gpu_layers)
-            drafters.append(drafter_for(target, draft, size, placement.threads))
+            drafters += drafters_for(draft, [target], placement.threads)
             scales.append(_scale(candidate.shape, small, placement.draft_gpu_layers) / scale)
         text = _text(target.model, max(target.size - ROOM, 1))
         target.feed(text[:1], 0)  # the first pass pages the weights in

@@ -7,7 +7,7 @@ from math import prod
 from distill.formats.gguf_file import gguf_bytes
 from distill.formats.quant import Q8_0
 from distill.generate import capacity
-from distill.llamacpp.offload import SPARE
+from distill.llamacpp.devices.fitting import SPARE
 from distill.methods.method import Candidate
 from distill.models.weights import Weights
 from distill.planner.config import RunConfig

@@ -2,71 +2,52 @@
 
 import asyncio
 import json
-import socket
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import suppress
-from functools import partial
-from types import FrameType
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
 from typing import Any
 
 import fastapi
-import uvicorn
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi.responses import JSONResponse, Response
+from sse_starlette import EventSourceResponse, ServerSentEvent
+from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from distill.llamacpp import Interrupted
-from distill.server.answering import Answering, ContextFull, Part, Usage
+from distill.server.answering import Answering, ContextFull, Job
 from distill.server.guard import Access, Guard, error_body, refusal
 from distill.server.log import Log
+from distill.server.replies import Json
 from distill.server.requests import Chat, Completion, Detokenize, Tokenize, describe, require_known
-from distill.server.responses import Responses, respond
-from distill.server.worker import Worker
+from distill.server.responses import Responses
+from distill.server.worker import Stopping, Worker
 from distill.util.errors import BadValue, DistillError, FileChanged
+
+GRACE = 10  # seconds for open connections to close
 
 _LEAST_BODY = 1 << 20  # bytes
 _BODY_PER_TOKEN = 64  # bytes
 _MOST_WAITING = 256
-_GRACE = 10  # seconds for open connections to close
+_PATIENCE = (
+    10  # A stream holds its status back for so many seconds, in case it starts with a fault.
+)
 
-Answer = Callable[[Any, Usage], Iterator[Part]]
 
-
-def run(
-    answering: Answering,
-    worker: Worker,
-    access: Access,
-    listener: socket.socket,
-    finish: Callable[[], None],
-) -> None:
-    """Calls `finish` after the last request, since SIGTERM then ends the process on the spot."""
-
-    class Server(uvicorn.Server):
-        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            worker.interrupt()  # uvicorn would wait for every answer
-            super().handle_exit(sig, frame)
-
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            await super().shutdown(sockets)
-            await asyncio.to_thread(finish)
-
-    app = _make_app(answering, worker)
-    most_bytes = max(_LEAST_BODY, _BODY_PER_TOKEN * answering.llama.n_ctx())
+def make_app(answering: Answering, worker: Worker, access: Access) -> fastapi.FastAPI:
+    app = _routes(answering, worker)
+    most_bytes = max(_LEAST_BODY, _BODY_PER_TOKEN * answering.context)
     app.add_middleware(Guard, access=access, most_bytes=most_bytes)
-    if (
-        origins := access.origins
-    ):  # A browser sends no key with its preflight, so this comes before the guard.
+    if origins := access.origins:  # A preflight has no key, so this comes before the guard.
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
         )
     app.add_middleware(Log)
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE)
-    Server(config).run([listener])
+    return app
 
 
-def _make_app(answering: Answering, worker: Worker) -> fastapi.FastAPI:
+def _routes(answering: Answering, worker: Worker) -> fastapi.FastAPI:
     app = fastapi.FastAPI(title="draftsmith", docs_url=None, redoc_url=None)
     model = answering.model
     listed = {
@@ -75,6 +56,29 @@ def _make_app(answering: Answering, worker: Worker) -> fastapi.FastAPI:
         "created": int(time.time()),
         "owned_by": "user",
     }
+
+    preparer = ThreadPoolExecutor(1, "preparer")  # A template serves one thread at a time.
+
+    async def reply(
+        prepare: Callable[[Any, int], Job],
+        asked: Completion | Chat | Responses,
+        http: fastapi.Request,
+    ) -> Response:
+        if worker.waiting >= _MOST_WAITING:
+            return refusal(429, f"{_MOST_WAITING} requests are waiting. Try again later.")
+
+        async def parts() -> AsyncGenerator[Json, None]:
+            job = await asyncio.wrap_future(preparer.submit(prepare, asked, http.state.client))
+            http.state.usage = job.reply.usage
+            async with aclosing(worker.events(job, streams=asked.stream)) as events:
+                async for index, event in events:
+                    for chunk in list(job.reply.chunks(index, event)):
+                        if asked.stream:
+                            yield chunk
+            for last in job.reply.last_chunks() if asked.stream else [job.reply.whole()]:
+                yield last
+
+        return await _response(parts(), asked, http)
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
@@ -87,20 +91,20 @@ def _make_app(answering: Answering, worker: Worker) -> fastapi.FastAPI:
 
     @app.post("/v1/completions")
     async def complete(request: Completion, connection: fastapi.Request) -> Response:
-        return await _reply(worker, answering.complete, request, connection)
+        return await reply(answering.complete, request, connection)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Chat, connection: fastapi.Request) -> Response:
-        return await _reply(worker, answering.chat, request, connection)
+        return await reply(answering.chat, request, connection)
 
     @app.post("/v1/responses")
     async def responses(request: Responses, connection: fastapi.Request) -> Response:
-        return await _reply(worker, partial(respond, answering), request, connection)
+        return await reply(answering.respond, request, connection)
 
     @app.post("/tokenize")
     def tokenize(request: Tokenize) -> dict[str, Any]:
-        flags = request.add_special, request.parse_special
-        tokens = answering.llama.tokenize(request.content.encode(), *flags)
+        flags = {"added": request.add_special, "special": request.parse_special}
+        tokens = model.tokenize(request.content, **flags)
         if not request.with_pieces:
             return {"tokens": tokens}
         return {"tokens": [{"id": token, "piece": _shown(model.piece(token))} for token in tokens]}
@@ -129,45 +133,50 @@ def _make_app(answering: Answering, worker: Worker) -> fastapi.FastAPI:
     return app
 
 
-async def _reply(
-    worker: Worker, answer: Answer, request: Completion | Chat | Responses, http: fastapi.Request
+async def _response(
+    parts: AsyncGenerator[Json, None], asked: Completion | Chat | Responses, http: fastapi.Request
 ) -> Response:
+    """A client that hangs up stops the work, whether or not its reply has begun."""
+
     async def hang_up() -> None:
         while (await http.receive())["type"] != "http.disconnect":
             pass
 
-    if worker.waiting >= _MOST_WAITING:
-        return refusal(429, f"{_MOST_WAITING} requests are waiting. Try again later.")
-    usage = http.state.usage = Usage(http.state.client)
-    parts = worker.answer(partial(answer, request, usage), hang_up)
-    try:
-        first = await anext(parts)  # before the status is sent
-    except Exception as error:
+    async def stream() -> AsyncGenerator[ServerSentEvent, None]:
+        try:
+            yield _event(await first)
+            async for part in parts:
+                yield _event(part)
+        except Exception as error:
+            yield _event(_explained(error, http))
+        if not isinstance(asked, Responses):  # That protocol ends in an event of its own.
+            yield ServerSentEvent("[DONE]", sep="\n")
+
+    async def close() -> None:
+        first.cancel()
+        await asyncio.wait([first])
+        await parts.aclose()
+
+    first = asyncio.ensure_future(anext(parts))
+    gone = asyncio.ensure_future(hang_up())
+    patience = _PATIENCE if asked.stream else None
+    await asyncio.wait([first, gone], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+    if not gone.cancel():
+        await close()
+        return Response(status_code=499)  # nginx's code for a client that left
+    if first.done() and (error := first.exception()):
         body = _explained(error, http)
         return JSONResponse(body, body["error"]["code"])
-    if not request.stream:
-        return JSONResponse(first)
-    return StreamingResponse(_events(first, parts, http), media_type="text/event-stream")
+    if not asked.stream:
+        return JSONResponse(first.result(), background=BackgroundTask(close))
+    return EventSourceResponse(
+        stream(), sep="\n", background=BackgroundTask(close), shutdown_grace_period=GRACE / 2
+    )
 
 
-async def _events(
-    first: Part, rest: AsyncIterator[Part], http: fastapi.Request
-) -> AsyncIterator[str]:
-    yield _event(first)
-    try:
-        async for part in rest:
-            yield _event(part)
-    except Exception as error:
-        yield _event(_explained(error, http))
-    if "type" not in first:  # The Responses protocol ends in an event of its own.
-        yield "data: [DONE]\n\n"
-
-
-def _explained(error: Exception, http: fastapi.Request) -> Part:
+def _explained(error: BaseException, http: fastapi.Request) -> Json:
     """Only a fault in the request is the client's."""
-    if isinstance(error, Interrupted):  # or the client left
-        return error_body(503, "the server is stopping. Try again later.")
-    if isinstance(error, FileChanged):
+    if isinstance(error, Stopping | FileChanged):
         return error_body(503, str(error))
     if isinstance(error, BadValue):
         fields = error.fields if isinstance(error, ContextFull) else {}
@@ -176,9 +185,8 @@ def _explained(error: Exception, http: fastapi.Request) -> Part:
     return error_body(500, str(error) if isinstance(error, DistillError) else repr(error))
 
 
-def _event(part: Part) -> str:
-    name = f"event: {part['type']}\n" if "type" in part else ""
-    return f"{name}data: {json.dumps(part)}\n\n"
+def _event(part: Json) -> ServerSentEvent:
+    return ServerSentEvent(json.dumps(part), event=part.get("type"), sep="\n")
 
 
 def _shown(piece: bytes) -> str | list[int]:

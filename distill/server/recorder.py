@@ -1,18 +1,15 @@
 """Keeps the server's answers for `distill run --data`, within a limit on their size."""
 
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from distill.decode.decoder import Token
-from distill.formats.cache import ROW, TOP_K, Role
+from distill.engine.scoring import Scored
+from distill.formats.cache import ROW, Role
 from distill.formats.recording import Exchange, Recording, Turns
 from distill.util.progress import note
-
-_GROUP = 32  # tokens
 
 
 class Recorder:
@@ -28,22 +25,13 @@ class Recorder:
         self._writer = ThreadPoolExecutor(1, "recorder")
         self._make_room()
 
-    def watch(
-        self, messages: Turns, tools: Turns, prompt: list[int], tokens: Iterator[Token]
-    ) -> Iterator[Token]:
-        """Passes the tokens on, and keeps as many as were taken."""
-        given = np.array(prompt, np.int32)
-        last = prompt[-1]
-        rows = []
-        try:
-            for token in tokens:
-                rows.append((last, Role.ANSWER, *likeliest(token.logits)))
-                last = token.id
-                yield token
-        finally:
-            if rows:
-                exchange = Exchange(messages, given, np.array(rows, ROW), tools)
-                self._writer.submit(self._keep, exchange)
+    def keep(self, messages: Turns, tools: Turns, prompt: list[int], scores: list[Scored]) -> None:
+        before = [prompt[-1], *(score.token for score in scores)]
+        rows = [
+            (t, Role.ANSWER, s.top, s.top_logprobs) for t, s in zip(before, scores, strict=False)
+        ]
+        exchange = Exchange(messages, np.array(prompt, np.int32), np.array(rows, ROW), tools)
+        self._writer.submit(self._keep, exchange)
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -70,17 +58,3 @@ class Recorder:
             path, size = self._kept.popleft()
             path.unlink(missing_ok=True)
             self._bytes -= size
-
-
-def likeliest(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Gives the top tokens and their log-probabilities. The best k lie in the k best groups."""
-    groups = len(logits) // _GROUP
-    peaks = logits[: groups * _GROUP].reshape(_GROUP, groups).max(0)
-    best = np.argpartition(peaks, -min(TOP_K, groups))[-TOP_K:]
-    members = best + groups * np.arange(_GROUP)[:, None]
-    ids = np.append(members, np.arange(groups * _GROUP, len(logits)))
-    ids = ids[np.argpartition(logits[ids], -TOP_K)[-TOP_K:]]
-    ids = ids[np.argsort(-logits[ids])]
-    shifted = logits - logits[ids[0]]
-    top = shifted[ids]
-    return ids, top - np.log(np.exp(shifted, out=shifted).sum())

@@ -12,6 +12,7 @@ from distill.data.reading.rows import DEEPEST_ROW, is_too_deep
 from distill.decode.grammars import Schema
 from distill.decode.proposers import LONGEST_DRAFT
 from distill.llamacpp import Model
+from distill.llamacpp.chain import Sampling
 from distill.server.unsupported import refuse_unsupported
 from distill.templates.messages import Conversation, Fields, Function, Tool
 from distill.util.errors import BadValue
@@ -72,7 +73,7 @@ class ResponseFormat(WithSchema):
     json_schema: WithSchema | None = None
 
 
-class Request(Body):
+class Settings(Body):
     """The sampling defaults are llama-server's."""
 
     temperature: float = Field(0.8, ge=0, le=100)
@@ -118,6 +119,11 @@ class Request(Body):
         return self.max_tokens
 
     @property
+    def alternatives(self) -> int | None:
+        """Says how many log-probabilities go beside each token's own, or None if none is wanted."""
+        return None
+
+    @property
     def stops(self) -> list[str]:
         return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
@@ -126,7 +132,7 @@ class Request(Body):
             return (form.json_schema or form).given
         return self.json_schema
 
-    def sampling(self, model: Model) -> dict[str, Any]:
+    def sampling(self, model: Model, context: int) -> Sampling:
         values = self.model_dump(include=_SAMPLING)
         for name, key in _IN_THE_FILE.items():
             default = model.file.get(f"general.sampling.{key}")
@@ -134,8 +140,10 @@ class Request(Body):
                 values[name] = type(values[name])(default)
         biases = self._biases(model)
         banned = dict.fromkeys(model.end_tokens if self.ignore_eos else (), -math.inf)
-        values["mirostat_mode"] = values.pop("mirostat")
-        return values | {"logit_bias": biases | banned}
+        last = values.pop("repeat_last_n")
+        return Sampling(
+            **values, repeat_last_n=context if last < 0 else last, biases=biases | banned
+        )
 
     def _biases(self, model: Model) -> dict[int, float]:
         given = self.logit_bias
@@ -151,13 +159,17 @@ class Request(Body):
         return biases
 
 
-class Completion(Request):
+class Completion(Settings):
     prompt: (
         str | list[int] | Annotated[list[str] | list[list[int]], Field(max_length=_MOST_CHOICES)]
     )
     max_tokens: int = Field(16, ge=-1, validation_alias=_TOKEN_LIMIT)
     logprobs: Alternatives | None = None
     echo: bool = False
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
 
     def prompts(self, vocab_size: int) -> list[str | list[int]]:
         given: Any = self.prompt
@@ -170,7 +182,7 @@ class Completion(Request):
         return prompts
 
 
-class Chat(Request, Conversation):
+class Chat(Settings, Conversation):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -194,6 +206,10 @@ class Chat(Request, Conversation):
     @property
     def most_tokens(self) -> int:
         return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
     @property
     def must_call(self) -> bool:

@@ -8,10 +8,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
-from distill.server.answering import Answering, Part, Usage
+from distill.engine.events import End, Event, Text
+from distill.server.chat.parsing import Part
+from distill.server.chat.turn import new_call_id
+from distill.server.replies import ChatReply, Json, Reply
 from distill.server.requests import Body, Chat, describe
 from distill.templates.items import FlatTool, Item, turns_of
 from distill.util.errors import BadValue
+
+_ITEMS = {"thoughts": "reasoning", "content": "message"}
+_ITEMS |= dict.fromkeys(["call", "arguments"], "function_call")
 
 
 class Responses(Body):
@@ -49,90 +55,96 @@ class Responses(Body):
             raise BadValue(describe(error.errors())) from None
 
 
-def respond(answering: Answering, request: Responses, usage: Usage) -> Iterator[Part]:
-    """Gives the events of a stream, or else the one response."""
-    events = _events(answering, request, usage)
-    if request.stream:
-        return (event | {"sequence_number": n} for n, event in zip(count(), events, strict=False))
-    *_, last = events
-    return iter([last["response"]])
+class ResponseReply(Reply):
+    """`chat` parses the answer, and counts its tokens."""
 
+    def __init__(self, asked: Responses, chat: ChatReply) -> None:
+        self.usage = chat.usage
+        self._chat = chat
+        self._items: list[_Item] = []
+        self._numbers = count()
+        self._has_begun = False
+        self._response = asked.model_dump(include={"tools", "tool_choice"}, exclude_none=True) | {
+            "id": _new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": chat.name,
+            "parallel_tool_calls": getattr(asked, "parallel_tool_calls", None) is not False,
+            "status": "in_progress",
+            "output": [],
+        }
 
-def _events(answering: Answering, request: Responses, usage: Usage) -> Iterator[Part]:
-    chat = request.as_chat()
-    response = request.model_dump(include={"tools", "tool_choice"}, exclude_none=True) | {
-        "id": _new_id("resp"),
-        "object": "response",
-        "created_at": int(time.time()),
-        "model": answering.name,
-        "parallel_tool_calls": chat.parallel_tool_calls is not False,
-        "status": "in_progress",
-        "output": [],
-    }
-    items: list[_Item] = []
-    for chunk in answering.chat(chat, usage):
-        (choice,) = chunk["choices"]
-        delta = choice["delta"]
-        if "role" in delta:
-            yield {"type": "response.created", "response": response}
-            yield {"type": "response.in_progress", "response": response}
-        for kind, text, call in _additions(delta):
-            if not items or items[-1].kind != kind or "id" in call:
+    def chunks(self, index: int, event: Event) -> Iterator[Json]:
+        events = self._events(event) if isinstance(event, Text | End) else ()
+        return (one | {"sequence_number": next(self._numbers)} for one in events)
+
+    def last_chunks(self) -> Iterator[Json]:
+        whole = self.whole()
+        kind = f"response.{whole['status']}"
+        yield {"type": kind, "response": whole, "sequence_number": next(self._numbers)}
+
+    def whole(self) -> Json:
+        usage = self.usage
+        counts = {
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached},
+            "output_tokens": usage.written,
+            "total_tokens": usage.prompt + usage.written,
+        }
+        ended: Json = {"status": self._status, "output": [item.whole() for item in self._items]}
+        if self._status == "incomplete":
+            ended["incomplete_details"] = {"reason": "max_output_tokens"}
+        return self._response | ended | {"usage": counts, "timings": usage.timings}
+
+    @property
+    def _status(self) -> str:
+        return "incomplete" if self._chat.reasons[0] == "length" else "completed"
+
+    def _events(self, event: Text | End) -> Iterator[Json]:
+        items = self._items
+        if not self._has_begun:
+            self._has_begun = True
+            yield {"type": "response.created", "response": self._response}
+            yield {"type": "response.in_progress", "response": self._response}
+        for part in self._chat.parts(0, event):
+            if not items or items[-1].kind != _ITEMS[part.kind] or part.kind == "call":
                 yield from items[-1].close("completed") if items else ()
-                items.append(_Item(kind, len(items), call))
+                items.append(_Item(part, len(items)))
                 yield from items[-1].open()
-            yield from items[-1].add(text)
-    status = "incomplete" if choice["finish_reason"] == "length" else "completed"
-    yield from items[-1].close(status) if items else ()
-    counts = {
-        "input_tokens": usage.prompt,
-        "input_tokens_details": {"cached_tokens": usage.cached},
-        "output_tokens": usage.written,
-        "total_tokens": usage.prompt + usage.written,
-    }
-    ended = {"status": status, "output": [item.whole() for item in items], "usage": counts}
-    if status == "incomplete":
-        ended["incomplete_details"] = {"reason": "max_output_tokens"}
-    yield {"type": f"response.{status}", "response": response | ended | {"timings": usage.timings}}
-
-
-def _additions(delta: Part) -> Iterator[tuple[str, str, Part]]:
-    for kind, part in (("reasoning", "reasoning_content"), ("message", "content")):
-        if part in delta:
-            yield kind, delta[part], {}
-    for call in delta.get("tool_calls", ()):
-        yield "function_call", call["function"]["arguments"], call
+            if part.kind != "call":
+                yield from items[-1].add(part.text)
+        if isinstance(event, End) and items:
+            yield from items[-1].close(self._status)
 
 
 class _Item:
     """This is one part of the output: thoughts, a message or a call."""
 
-    def __init__(self, kind: str, index: int, call: Part) -> None:
-        self.kind = kind
-        self._text = ""
-        self._fields: Part = {"type": kind, "id": _new_id(kind), "status": "in_progress"}
-        self._place: Part = {"item_id": self._fields["id"], "output_index": index}
+    def __init__(self, first: Part, index: int) -> None:
+        kind = self.kind = _ITEMS[first.kind]
+        self._pieces: list[str] = []
+        self._fields: Json = {"type": kind, "id": _new_id(kind), "status": "in_progress"}
+        self._place: Json = {"item_id": self._fields["id"], "output_index": index}
         if self._is_call:
-            self._fields |= {"call_id": call["id"], "name": call["function"]["name"]}
+            self._fields |= {"call_id": new_call_id(), "name": first.text}
             self._stream = "function_call_arguments"
         else:
-            own: Part = {"role": "assistant"} if kind == "message" else {"summary": []}
+            own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
             self._fields |= own
             self._place["content_index"] = 0
             self._stream = "output_text" if kind == "message" else "reasoning_text"
 
-    def open(self) -> Iterator[Part]:
-        empty: Part = {"arguments": ""} if self._is_call else {"content": []}
+    def open(self) -> Iterator[Json]:
+        empty: Json = {"arguments": ""} if self._is_call else {"content": []}
         yield self._event("output_item.added", item=self._fields | empty)
         if not self._is_call:
             yield self._event("content_part.added", part=self._part())
 
-    def add(self, text: str) -> Iterator[Part]:
-        self._text += text
-        if text:
-            yield self._event(f"{self._stream}.delta", delta=text, logprobs=[])
+    def add(self, text: str) -> Iterator[Json]:
+        self._pieces.append(text)
+        yield self._event(f"{self._stream}.delta", delta=text, logprobs=[])
 
-    def close(self, status: str) -> Iterator[Part]:
+    def close(self, status: str) -> Iterator[Json]:
         self._fields["status"] = status
         if self._is_call:
             name = self._fields["name"]
@@ -142,19 +154,23 @@ class _Item:
             yield self._event("content_part.done", part=self._part())
         yield self._event("output_item.done", item=self.whole())
 
-    def whole(self) -> Part:
+    def whole(self) -> Json:
         return self._fields | (
             {"arguments": self._text} if self._is_call else {"content": [self._part()]}
         )
 
     @property
+    def _text(self) -> str:
+        return "".join(self._pieces)
+
+    @property
     def _is_call(self) -> bool:
         return self.kind == "function_call"
 
-    def _part(self) -> Part:
+    def _part(self) -> Json:
         return {"type": self._stream, "text": self._text, "annotations": []}
 
-    def _event(self, name: str, /, **fields: object) -> Part:
+    def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}"} | self._place | fields
 
 

@@ -1,57 +1,124 @@
-"""One thread uses the model, and requests wait for it in order."""
+"""One thread runs the engine. The server's own thread hands it jobs, and gets their events."""
 
 import asyncio
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from queue import SimpleQueue
 
-from distill.dropin.llama import Llama
-from distill.llamacpp import Interrupted
-from distill.server.answering import Part
+from distill.engine.engine import Engine
+from distill.engine.events import Echo, End, Event, Token
+from distill.engine.sequence import Sequence
+from distill.server.answering import Job
+from distill.server.recorder import Recorder
+from distill.util.errors import DistillError
+
+
+class Stopping(DistillError):
+    def __init__(self) -> None:
+        super().__init__("the server is stopping. Try again later.")
+
+
+class _Running:
+    """Carries a job's events from one thread to the other."""
+
+    def __init__(self, job: Job, streams: bool) -> None:
+        self.job = job
+        self.requests = enumerate(job.requests)
+        self.sequences: dict[Sequence, int] = {}  # Each has the index of its choice.
+        self.events: deque[tuple[int, Event] | Exception | None] = deque()  # None is the end.
+        self.ready = asyncio.Event()
+        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self.ready.set)
+        self._streams = streams
+
+    def send(self, item: tuple[int, Event] | Exception | None) -> None:
+        """Waking the other thread takes time from the model, so it is done only when needed."""
+        self.events.append(item)
+        if not isinstance(item, tuple) or (self._streams and len(self.events) == 1):
+            self._wake()
 
 
 class Worker:
-    def __init__(self, llama: Llama) -> None:
-        self.waiting = 0
-        self._llama = llama
-        self._closing = False
-        self._thread = ThreadPoolExecutor(1, "decoder")
+    def __init__(self, engine: Engine, recorder: Recorder | None) -> None:
+        self.waiting = 0  # jobs, with those that are running
+        self._engine = engine
+        self._recorder = recorder
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._jobs: dict[Sequence, _Running] = {}
+        self._is_stopping = False
 
-    async def answer(
-        self, answer: Callable[[], Iterator[Part]], hang_up: Callable[[], Awaitable[None]]
-    ) -> AsyncIterator[Part]:
-        """Raises `Interrupted` once `hang_up` has returned, which also stops the work."""
-        loop = asyncio.get_running_loop()
-        gone = threading.Event()
-        parts: asyncio.Queue[Part | None] = asyncio.Queue()
-
-        def work() -> None:
-            self._llama._stop_when(lambda: gone.is_set() or self._closing)
-            if gone.is_set():
-                raise Interrupted
-            for part in answer():
-                loop.call_soon_threadsafe(parts.put_nowait, part)
-
-        def finished(job: asyncio.Future[None]) -> None:
-            self.waiting -= 1
-            watch.cancel()
-            parts.put_nowait(None)
-            if not job.cancelled():
-                job.exception()  # nobody may be left to see it
-
+    async def events(self, job: Job, *, streams: bool) -> AsyncGenerator[tuple[int, Event], None]:
+        """Gives each choice's index and events. Closing it stops the work."""
+        running = _Running(job, streams)
         self.waiting += 1
-        watch = asyncio.ensure_future(hang_up())
-        watch.add_done_callback(lambda _: gone.set())
-        job = loop.run_in_executor(self._thread, work)
-        job.add_done_callback(finished)
-        while part := await parts.get():
-            yield part
-        job.result()
+        self._inbox.put(partial(self._start, running))
+        try:
+            while True:
+                await running.ready.wait()
+                running.ready.clear()
+                while running.events:
+                    if (item := running.events.popleft()) is None:
+                        return
+                    if isinstance(item, Exception):
+                        raise item
+                    yield item
+        finally:
+            self.waiting -= 1
+            self._inbox.put(partial(self._end, running))
 
-    def interrupt(self) -> None:
-        """Ends every request, now and to come."""
-        self._closing = True
+    def run(self, until: Callable[[], bool]) -> None:
+        """Runs the engine on this thread. It asks `until` after each step, and when it is woken."""
+        while not until():
+            if self._engine.is_idle or not self._inbox.empty():
+                self._inbox.get()()
+                continue
+            for sequence, event in self._engine.step():
+                self._pass_on(sequence, event)
 
-    def close(self) -> None:
-        self.interrupt()
-        self._thread.shutdown(cancel_futures=True)
+    def wake(self) -> None:
+        """Any thread may call this, and so may a signal's handler."""
+        self._inbox.put(lambda: None)
+
+    def refuse_all(self) -> None:
+        """Ends every job, now and to come."""
+        self._is_stopping = True
+        for running in set(self._jobs.values()):
+            self._end(running, Stopping())
+
+    def _start(self, running: _Running) -> None:
+        """A job has no more choices under way than there are slots, so others get their turn."""
+        try:
+            if self._is_stopping:
+                raise Stopping
+            while len(running.sequences) < self._engine.context.layout.slots:
+                if not (numbered := next(running.requests, None)):
+                    break
+                running.sequences[sequence := self._engine.submit(numbered[1])] = numbered[0]
+                self._jobs[sequence] = running
+        except Exception as error:
+            self._end(running, error)
+        if not running.sequences:
+            running.send(None)
+
+    def _pass_on(self, sequence: Sequence, event: Event) -> None:
+        if isinstance(event, Token) or not (running := self._jobs.get(sequence)):
+            return
+        if isinstance(event, End) and event.error:
+            return self._end(running, event.error)
+        kept = event._replace(logits=None) if isinstance(event, Echo) else event
+        running.send((running.sequences[sequence], kept))
+        if isinstance(event, End):
+            self._drop(running, sequence)
+            self._start(running)
+
+    def _end(self, running: _Running, error: Exception | None = None) -> None:
+        for sequence in list(running.sequences):
+            self._engine.cancel(sequence)
+            self._drop(running, sequence)
+        if error:
+            running.send(error)
+
+    def _drop(self, running: _Running, sequence: Sequence) -> None:
+        del running.sequences[sequence], self._jobs[sequence]
+        if self._recorder and sequence.scores:
+            self._recorder.keep(*running.job.said, sequence.request.prompt, sequence.scores)

@@ -7,15 +7,14 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from distill.templates.lark import Lark, either, quoted
 from distill.templates.messages import Schema
+from distill.templates.stream import Emit, Reading, Stream
 from distill.util.errors import BadValue
 
 JsonRule = Callable[[Schema], str]  # gives the rule for a part of the tool's schema
-Read = tuple[str, int | None]  # JSON, as far as it is known, and where the arguments end
 
 _REMARKS = {
     "type",
@@ -37,17 +36,16 @@ class Encoding(ABC):
     def rule(self, lark: Lark, schema: Schema, in_json: JsonRule) -> str: ...
 
     @abstractmethod
-    def read(self, text: str, start: int, schema: Schema) -> Read:
-        """`text` follows the rule from `start` on, and may be cut short."""
+    def read(self, stream: Stream, schema: Schema, emit: Emit) -> Reading[None]:
+        """Takes arguments that follow the rule, and emits them as JSON."""
 
 
 class JsonEncoding(Encoding):
     def rule(self, lark: Lark, schema: Schema, in_json: JsonRule) -> str:
         return in_json(schema)
 
-    def read(self, text: str, start: int, schema: Schema) -> Read:
-        end = _json_end(text, start)
-        return text[start:end], end
+    def read(self, stream: Stream, schema: Schema, emit: Emit) -> Reading[None]:
+        return _read_object(stream, emit)
 
 
 class XmlEncoding(Encoding):
@@ -70,18 +68,16 @@ class XmlEncoding(Encoding):
             parts.append(f"({quoted(self._opening(name))} {value}){'' if required else '?'}")
         return " ".join(parts) or '""'
 
-    def read(self, text: str, start: int, schema: Schema) -> Read:
+    def read(self, stream: Stream, schema: Schema, emit: Emit) -> Reading[None]:
         values = {}
         for name, part, _ in _properties(schema):
-            if text.startswith(opening := self._opening(name), start):
-                value, closed, _ = text[start + len(opening) :].partition(self._CLOSING)
-                if not closed:
-                    return "", None
+            if opening := (yield from stream.peek([self._opening(name)])):
+                stream.take(len(opening))
+                value = yield from stream.text_until(self._CLOSING)
                 values[name] = value if _is_text(part) or _words(part) else json.loads(value)
-                start += len(opening + value + closed)
-        if not text.startswith("</", start):
-            return "", None
-        return json.dumps(values, ensure_ascii=False), start
+        if not (yield from stream.peek(["</"])):
+            raise EOFError
+        emit(json.dumps(values, ensure_ascii=False))
 
     def _opening(self, name: str) -> str:
         return f"<parameter={name}>\n"
@@ -92,7 +88,7 @@ class GemmaEncoding(Encoding):
 
     markers = _QUOTE = '<|"|>'
     _PARTS = re.compile(
-        r'<\|"\|>(?P<text>.*?)<\|"\|>|"(?:[^"\\]|\\.)*"|(?<=[{,])(?P<key>[\w$.-]+)(?=:)|[^"<]',
+        r'<\|"\|>(?P<text>.*?)<\|"\|>|"(?:[^"\\]|\\.)*"|(?<=[{,])(?P<key>[\w$.-]+)(?=:)',
         re.DOTALL,
     )
 
@@ -118,15 +114,14 @@ class GemmaEncoding(Encoding):
             first = member if required else lark.rule(f"{member} | {first}")
         return f'"{{" {first} "}}"'
 
-    def read(self, text: str, start: int, schema: Schema) -> Read:
-        converted = ""
-        while part := self._PARTS.match(text, start):
+    def read(self, stream: Stream, schema: Schema, emit: Emit) -> Reading[None]:
+        def converted(part: re.Match[str]) -> str:
             bare = part["key"] or part["text"]
-            converted += part[0] if bare is None else quoted(bare)
-            start = part.end()
-            if part[0] == "}" and _json_end(converted, 0):
-                return converted, start
-        return "", None
+            return part[0] if bare is None else quoted(bare)
+
+        parts: list[str] = []
+        yield from _read_object(stream, parts.append, self._QUOTE)
+        emit(self._PARTS.sub(converted, "".join(parts)))
 
 
 def _properties(schema: Schema) -> list[tuple[str, Schema, bool]]:
@@ -149,7 +144,19 @@ def _words(schema: Schema) -> list[str]:
     return words if all(isinstance(word, str) for word in words) else []
 
 
-def _json_end(text: str, start: int) -> int | None:
-    with suppress(ValueError, RecursionError):
-        return json.JSONDecoder().raw_decode(text, start)[1]
-    return None
+def _read_object(stream: Stream, emit: Emit, quote: str = '"') -> Reading[None]:
+    """Takes one object, whose strings are as in JSON or lie between two of another `quote`."""
+    depth = 0
+    while (yield from stream.until(["{", "}", quote, '"'], emit)):
+        mark = yield from stream.peek(["{", "}", quote, '"'])
+        assert mark
+        emit(stream.take(len(mark)))
+        if mark == '"':
+            while (yield from stream.until(['"', "\\"], emit)) and stream.unread[0] != '"':
+                emit((yield from stream.skip(2)))
+            emit((yield from stream.skip(1)))
+        elif mark == quote:
+            emit((yield from stream.text_until(quote)) + quote)
+        elif not (depth := depth + (1 if mark == "{" else -1)):
+            return
+    raise EOFError

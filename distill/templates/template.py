@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import jinja2
 
 from distill.llamacpp import Model
-from distill.llamacpp.sandbox import Sandbox
 from distill.templates.fallback import fallback_template
+from distill.templates.sandbox import Sandbox
 from distill.util.errors import DistillError
 
 Messages = list[dict[str, Any]]

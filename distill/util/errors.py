@@ -18,6 +18,10 @@ class Damaged(DistillError):
     """A file is not as it was written."""
 
 
+class CacheFull(DistillError):
+    """The slots that share a KV cache have filled it."""
+
+
 class FileChanged(DistillError):
     """A model's file was written over while it was in use."""
 
@@ -54,7 +58,7 @@ def as_bad_value() -> Iterator[None]:
 _EXTRAS = {
     "train": ("torch", "transformers", "safetensors", "urllib3"),
     "data": ("datasets",),
-    "serve": ("fastapi", "uvicorn"),
+    "serve": ("fastapi", "sse_starlette", "uvicorn"),
 }
 
 

@@ -3,10 +3,10 @@
 import shlex
 from pathlib import Path
 
+from distill.engine.drafts import LOOKUP, SELF, TRANSLATED, spec_type
 from distill.formats.report import DraftReport, Report
-from distill.llamacpp.offload import Offload
+from distill.llamacpp.devices.offload import Offload
 from distill.methods import heads
-from distill.methods.drafting import LOOKUP, SELF, TRANSLATED, Source, spec_type
 
 _LITTLE_USE = 0.25
 _PROMISING = 1.15
@@ -137,7 +137,7 @@ def worth_running(report: Report) -> list[DraftReport]:
 
 def commands(
     target: Path,
-    draft: Source,
+    draft: Path | str,
     kind: str,
     fixed: int | None,
     length: int,

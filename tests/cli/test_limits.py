@@ -15,9 +15,9 @@ import distill
 from distill.eval.report.card import write_card
 from distill.formats.report import Report
 from distill.llamacpp import Model
-from distill.llamacpp.sandbox import Sandbox
-from distill.llamacpp.vocab import Vocabulary, mismatches, source_rows
+from distill.llamacpp.vocabulary.matching import Vocabulary, mismatches, source_rows
 from distill.models.weights import Weights, licence_of
+from distill.templates.sandbox import Sandbox
 from distill.templates.template import Template
 from distill.util.units import parse_count, parse_duration, parse_size
 from tests import odd

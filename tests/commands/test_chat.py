@@ -9,6 +9,7 @@ import pytest
 
 from distill.llamacpp import kernel
 from tests import odd
+from tests.scripted import scripted
 from tests.stock import StockLlama
 
 
@@ -41,12 +42,11 @@ def test_a_missing_gpu_is_reported_with_the_install_command(gguf_of, command, fl
     assert code == 2 and 'CMAKE_ARGS="-DGGML_CUDA=on" pip install' in error
 
 
-def test_an_answer_that_the_locale_cannot_spell_is_still_printed(gguf_of, command, monkeypatch):
-    monkeypatch.setattr("distill.commands.chat._answer", lambda *_: [("content", "café ✅", False)])
-    monkeypatch.setattr("distill.commands.chat._speed", lambda _: "")
+def test_an_answer_that_the_locale_cannot_spell_is_still_printed(tmp_path, command):
+    target = scripted(tmp_path, "\nQé✅")
     with contextlib.redirect_stdout(io.TextIOWrapper(piped := io.BytesIO(), "cp1252")):
-        code = command("chat", "--target", gguf_of(), "--draft", "lookup", "Hello")[0]
-        assert code == 0 and piped.getvalue() == b"caf\xe9 ?\n"
+        code = command("chat", "--target", target, "--temperature", 0, "Hello")[0]
+        assert code == 0 and piped.getvalue() == b"Q\xe9?\n"
 
 
 def test_a_file_that_llamacpp_refuses_gets_its_reason(gguf_of, tmp_path, command):

@@ -13,8 +13,8 @@ import transformers
 import distill
 from distill.formats.gguf_writer import write_gguf
 from distill.llamacpp import Model
-from distill.llamacpp.shallow import fault_of, write_without
-from distill.llamacpp.skipping import lazy_tensors
+from distill.llamacpp.layers.shallow import fault_of, write_without
+from distill.llamacpp.layers.skipping import lazy_tensors
 from tests import tiny
 
 

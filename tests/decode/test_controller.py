@@ -1,21 +1,26 @@
 """The controller on a simulated clock, so nothing here depends on the machine."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distill.decode import decoder
 from distill.decode.cost import Costs
 from distill.decode.drafters.lookup import LookupDrafter
-from distill.decode.drafters.model import ModelDrafter
-from distill.decode.proposers import controller
-from distill.decode.proposers.fixed import FixedLength
+from distill.decode.proposers import adaptive as adapting
+from distill.decode.proposers.controller import Controller
 from distill.decode.sampling import Sampler
+from distill.engine import sequence
 from distill.eval.race import answer
-from tests.markov import Markov
+from tests.markov import (
+    adaptive,
+    fixed,
+    markov,
+    model_drafter,
+)
 
 VOCAB = 2500  # the target counts upwards, so within one lap no n-gram repeats
 STEPPED = [1, 1.4, 1.9, 1.5, 2.3, 2.6, 2.9, 3.0, *np.linspace(3.4, 6, 8)]
@@ -38,7 +43,7 @@ class Machine:
     def __init__(self, monkeypatch, logits, draft_cost, verify=STEPPED, loading=()):
         loading = list(loading)  # what the draft's first passes take besides
         self.now, self.sizes, self.read, self._rng = 0.0, Counter(), 0, np.random.default_rng(0)
-        for module in (decoder, controller):
+        for module in (sequence, adapting):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
 
         def verifying(tokens):
@@ -49,9 +54,9 @@ class Machine:
             self.read += tokens
             self._spend(draft_cost * (0.75 + 0.25 * tokens) + (loading.pop() if loading else 0))
 
-        self.target = Markov(mostly(1), verifying)
-        self.model = ModelDrafter(Markov(logits, drafting), VOCAB)
-        self.controller = controller.Controller(LookupDrafter(VOCAB), self.model, Costs(0.15))
+        self.target = markov(mostly(1), verifying)
+        self.model = model_drafter(markov(logits, drafting), VOCAB)
+        self.controller = adaptive(Controller(partial(Costs, 0.15)), self.model)
 
     def _spend(self, steps):
         self.now += steps * self._rng.lognormal(0, 0.05)
@@ -65,8 +70,8 @@ class Machine:
 @pytest.mark.parametrize("share, draft_cost", [(0.5, 0.05), (0.8, 0.05), (0.95, 0.1), (0.8, 0.5)])
 def test_it_is_about_as_fast_as_the_best_fixed_length(monkeypatch, share, draft_cost):
     machine = Machine(monkeypatch, mostly(share), draft_cost)
-    fixed = [machine.run([0], 1500, FixedLength(machine.model, n)) for n in (0, 1, 2, 3, 7)]
-    best = max(counts.tokens_per_second for counts in fixed)
+    runs = [machine.run([0], 1500, fixed(machine.model, n)) for n in (0, 1, 2, 3, 7)]
+    best = max(counts.tokens_per_second for counts in runs)
     assert machine.run([0], 1500).tokens_per_second > 0.94 * best
 
 
@@ -113,10 +118,10 @@ def test_a_weak_draft_comes_within_three_percent_of_lookup(monkeypatch, share, d
     garbled = np.random.default_rng(1).random(1200) < 0.25
     prompt = [*np.where(garbled, VOCAB - 1, np.arange(1200)).tolist(), 0]
     machine = Machine(monkeypatch, mostly(share), draft_cost)
-    alone = controller.Controller(LookupDrafter(VOCAB), None, Costs(0.15))
+    ngrams = adaptive(Controller(partial(Costs, 0.15)))
     lookup, drafted = (
         (machine.run(prompt, 1100, proposer) + machine.run(prompt, 1100, proposer))
-        for proposer in (alone, machine.controller)
+        for proposer in (ngrams, machine.controller)
     )
     assert drafted.tokens_per_second > 0.97 * lookup.tokens_per_second > 1.1
 

@@ -9,12 +9,13 @@ from tokenizers import Tokenizer
 import distill
 from distill.decode.drafters.translation import Translation
 from distill.decode.sampling import Sampler
+from distill.engine.drafting import drafters_for
 from distill.export.cached import as_gguf
 from distill.export.tokenizer import tokenizer_of
 from distill.export.transplant import Transplant
-from distill.llamacpp import Context, Model
-from distill.llamacpp.token_bytes import TokenBytes
-from distill.methods.drafting import drafter_for
+from distill.llamacpp import Model, open_slot
+from distill.llamacpp.contexts.passes import alone
+from distill.llamacpp.vocabulary.token_bytes import TokenBytes
 from distill.train import checkpoint
 from tests import tiny
 
@@ -64,23 +65,23 @@ def test_the_draft_reads_its_own_tokenizers_tokens(real, pretrained):
     ],
 )
 def test_guesses_cross_token_boundaries(real, pretrained, text, following):
-    target = Context(model := Model(as_gguf(pretrained("smollm2-135m"))), 128, 2)
-    drafter = drafter_for(target, Model(as_gguf(pretrained("distilgpt2"))), 128, 2)
+    target = open_slot(model := Model(as_gguf(pretrained("smollm2-135m"))), 128, 2)
+    drafter = drafters_for(Model(as_gguf(pretrained("distilgpt2"))), [target], 2)[0]
     context, expected = model.tokenize(text), model.tokenize(text + following)
     while len(context) < len(expected):
-        context.append(drafter.guess(context, Sampler(0, 0)).token)
+        context.append(alone(drafter.guess(context, Sampler(0, 0))).token)
     assert context == expected
 
 
 def test_a_guess_is_the_same_whatever_was_guessed_before(gguf_of):
-    target = Context(model := Model(gguf_of()), 128, 1)
+    target = open_slot(model := Model(gguf_of()), 128, 1)
     draft = Model(gguf_of(foreign=True))
-    used = drafter_for(target, draft, 128, 1)
+    used = drafters_for(draft, [target], 1)[0]
     text, rng = model.tokenize(tiny.TEXT)[:40], np.random.default_rng(0)
     for length in 20 + rng.integers(-1, 3, 24).cumsum():
         context = [*text[:length], *rng.integers(300, 500, rng.integers(2)).tolist()]
         used.align(context, 0)
-        drafters = used, drafter_for(target, draft, 128, 1)
+        drafters = used, drafters_for(draft, [target], 1)[0]
         warm, fresh = (own.distributions(context, 1, Sampler(1, 0)) for own in drafters)
         assert np.allclose(warm, fresh, atol=1e-3)
 

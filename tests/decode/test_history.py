@@ -8,8 +8,12 @@ from distill.decode.cost import ON_KERNEL, AssumedCosts
 from distill.decode.drafters.lookup import History, LookupDrafter
 from distill.decode.proposers.controller import Controller
 from distill.decode.sampling import Sampler
-from distill.eval.race import answer
-from tests.markov import Markov
+from distill.engine.engine import Engine
+from distill.engine.request import Request
+from tests.markov import (
+    adaptive,
+    markov,
+)
 
 VOCAB = 300
 TOKENS = st.lists(st.integers(0, 3), min_size=1, max_size=24)
@@ -18,8 +22,7 @@ TOKENS = st.lists(st.integers(0, 3), min_size=1, max_size=24)
 def remembering(answers, tokens=1000):
     history = History(tokens)
     for own in answers:
-        history.answer += own
-        history.end_answer()
+        history.add(own)
     return history
 
 
@@ -51,11 +54,13 @@ def test_an_answer_like_an_earlier_one_takes_fewer_steps():
     counting = 12 * np.roll(np.eye(VOCAB, dtype=np.float32), 1, 1)
 
     def second_answer(history):
-        controller = Controller(LookupDrafter(VOCAB), None, AssumedCosts(0.1, ON_KERNEL))
-        controller.history = history
-        answer(Markov(counting), [1, 10], 100, Sampler(0, 0), controller)
-        return answer(Markov(counting), [2, 20], 80, Sampler(0, 0), controller)
+        drafting = adaptive(Controller(lambda _: AssumedCosts(0.1, ON_KERNEL)))
+        engine = Engine([markov(counting)], drafting, history=history)
+        for prompt, length in (([1, 10], 100), ([2, 20], 80)):
+            sequence = engine.submit(Request(prompt, Sampler(0, 0), length))
+            list(engine.events_of(sequence))
+        return sequence
 
-    with_history, without = second_answer(History(1000)), second_answer(None)
-    assert with_history.tokens == without.tokens == list(range(21, 101))
+    with_history, without = second_answer(1000), second_answer(0)
+    assert with_history.answer == without.answer == list(range(21, 101))
     assert with_history.counts.steps < without.counts.steps / 3

@@ -1,24 +1,30 @@
 """Decoding on a simulated GPU, which replays a graph only once a shape has come three times."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distill.decode import decoder, timing
+from distill.decode import timing
 from distill.decode.cost import Costs, expected_steady_speedup
-from distill.decode.drafters.lookup import History, LookupDrafter
-from distill.decode.drafters.model import ModelDrafter
-from distill.decode.proposers import Proposer, controller
-from distill.decode.proposers.fixed import FixedLength
+from distill.decode.proposers import adaptive as adapting
+from distill.decode.proposers.controller import Controller
 from distill.decode.proposers.steady import Steady
 from distill.decode.sampling import Sampler
 from distill.decode.tree import as_batch, chain
+from distill.engine import sequence
+from distill.engine.drafting import Drafting
 from distill.eval.race import answer
 from tests.decode.test_controller import VOCAB, guessing, mostly
-from tests.markov import Markov
+from tests.markov import (
+    adaptive,
+    fixed,
+    markov,
+    model_drafter,
+)
 
 # In milliseconds: building the graph and starting each kernel, and then recording them.
 EAGER, CAPTURE = 4.0, 2.0
@@ -31,18 +37,18 @@ CONFUSING = [*np.random.default_rng(2).integers(VOCAB, size=3000).tolist(), 0]
 class Gpu:
     def __init__(self, monkeypatch, step, logits, draft_cost, row=0.03):
         self.now, self.states, self._rng = 0.0, Counter(), np.random.default_rng(0)
-        for module in (decoder, controller, timing):
+        for module in (sequence, adapting, timing):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
         verifying = self._device(lambda rows: step * (1 + row * (rows - 1)), 1, self.states)
         drafting = self._device(lambda rows: draft_cost * step * (1 + rows / 100), 0.3, Counter())
 
-        def in_pairs(rows):  # as `DraftContext` reads
+        def in_pairs(rows):  # as `DraftSlot` reads
             for part in [2] * -(-rows // 2) if rows <= 7 else [rows, 2]:
                 drafting(part)
 
-        self.target = Markov(mostly(1), verifying)
-        self.target.gpu_layers = -1
-        self.model = ModelDrafter(Markov(logits, in_pairs), VOCAB)
+        self.target = markov(mostly(1), verifying)
+        self.target.model.gpu_layers = -1
+        self.model = model_drafter(markov(logits, in_pairs), VOCAB)
 
     def _device(self, replay, slowness, states):
         shapes = [0, 0]
@@ -56,9 +62,9 @@ class Gpu:
 
         return spend
 
-    def controller(self, drafted=True):
-        model = self.model if drafted else None
-        return controller.Controller(LookupDrafter(VOCAB), model, Costs(0.15), branches=False)
+    def drafting(self, drafted=True, steady=Steady):
+        controller = Controller(partial(Costs, 0.15), trees=False, steady=steady)
+        return adaptive(controller, self.model if drafted else None)
 
     def speed(self, proposer, prompt=(0,), tokens=2400):
         made = answer(self.target, list(prompt), tokens, Sampler(0, 0), proposer)
@@ -75,13 +81,15 @@ def patchy(share):
 @pytest.mark.parametrize("step", STEPS)
 def test_choosing_a_size_in_every_step_loses(monkeypatch, step):
     gpu = Gpu(monkeypatch, step, mostly(0), 0.3)
-    assert gpu.speed(gpu.controller(), CONFUSING, 1200) < 0.95 * gpu.speed(Proposer(), CONFUSING)
+    assert gpu.speed(gpu.drafting(steady=None), CONFUSING, 1200) < 0.95 * gpu.speed(
+        Drafting(), CONFUSING
+    )
 
 
 @pytest.mark.parametrize("step", STEPS)
 def test_ngrams_that_are_seldom_right_still_gain(monkeypatch, step):
     gpu, prompt = Gpu(monkeypatch, step, mostly(0), 0.1), [int(token) for token in patchy(0.3)]
-    assert gpu.speed(Steady(gpu.controller(drafted=False)), prompt) > gpu.speed(Proposer(), prompt)
+    assert gpu.speed(gpu.drafting(drafted=False), prompt) > gpu.speed(Drafting(), prompt)
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -89,7 +97,7 @@ def test_ngrams_that_are_seldom_right_still_gain(monkeypatch, step):
 @pytest.mark.parametrize("row", [0.03, 0.3])
 def test_a_useless_draft_costs_under_three_percent(monkeypatch, step, draft_cost, row):
     gpu = Gpu(monkeypatch, step, mostly(0), draft_cost, row)
-    assert gpu.speed(Steady(gpu.controller()), CONFUSING) > 0.97 * gpu.speed(Proposer(), CONFUSING)
+    assert gpu.speed(gpu.drafting(), CONFUSING) > 0.97 * gpu.speed(Drafting(), CONFUSING)
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -99,27 +107,20 @@ def test_a_good_draft_is_within_a_tenth_of_the_best_fixed_width(
     monkeypatch, step, share, draft_cost, row
 ):
     gpu = Gpu(monkeypatch, step, mostly(share), draft_cost, row)
-    best = max(gpu.speed(FixedLength(gpu.model, n, padded=True), tokens=800) for n in range(8))
+    best = max(
+        gpu.speed(fixed(gpu.model, n, gpu.drafting().controller), tokens=800) for n in range(8)
+    )
     gpu.states.clear()
-    assert gpu.speed(Steady(gpu.controller())) > 0.9 * best
+    assert gpu.speed(gpu.drafting()) > 0.9 * best
     assert gpu.states["replay"] > 0.9 * gpu.states.total()
 
 
 def test_it_leaves_plain_decoding_when_the_text_gets_easy(monkeypatch):
     gpu = Gpu(monkeypatch, 5, guessing(np.arange(VOCAB) > 600), 0.1, row=0.1)
-    steady = Steady(gpu.controller())
+    steady = gpu.drafting()
     gpu.speed(steady, tokens=500)
-    assert steady.width == 1
-    assert gpu.speed(steady, [500], 1900) > 1.5 * gpu.speed(Proposer(), [500], 1900)
-
-
-def test_answers_join_the_history_whatever_the_width(monkeypatch):
-    gpu = Gpu(monkeypatch, 5, mostly(0), 0.1, row=0.3)
-    inner = gpu.controller(drafted=False)
-    inner.history = History(1000)
-    steady = Steady(inner)
-    gpu.speed(steady, tokens=300)
-    assert steady.width == 1 and inner.history.answer == list(range(1, 300))
+    assert steady.controller.width == 1
+    assert gpu.speed(steady, [500], 1900) > 1.5 * gpu.speed(Drafting(), [500], 1900)
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -130,7 +131,7 @@ def test_short_timings_are_of_a_replayed_graph_and_foresee_the_speed(monkeypatch
     assert timings.step == pytest.approx(step, rel=0.08)
     assert timings.verify[7] == pytest.approx(1.21, rel=0.08)
     assert timings.drafts[0] == pytest.approx(0.2, rel=0.2)
-    speedup = gpu.speed(Steady(gpu.controller())) / gpu.speed(Proposer())
+    speedup = gpu.speed(gpu.drafting()) / gpu.speed(Drafting())
     assert timings.speedup(timings.drafts[0], 0.8) == pytest.approx(speedup, rel=0.15)
 
 

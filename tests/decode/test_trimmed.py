@@ -4,9 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distill
+from distill.decode.drafters.trimmed import open_trimmed
 from distill.eval import audition
 from distill.llamacpp import Model
-from distill.llamacpp.trimmed import HEAD_TOKENS, TrimmedContext
+from distill.llamacpp.contexts.passes import alone
+from distill.llamacpp.model import HEAD_TOKENS
 from distill.planner import quant_options
 from tests import tiny
 
@@ -15,14 +17,14 @@ from tests import tiny
 def trimmed(request, folder_of, tmp_path_factory):
     folder, path = folder_of(request.param), tmp_path_factory.mktemp("trimmed") / "draft.gguf"
     distill.export_gguf(folder, path, quant="F32", head_tokens=128)
-    return folder, path, TrimmedContext(Model(path, vocab_only=True), 64, 1)
+    return folder, path, open_trimmed(Model(path, vocab_only=True), 64, 1, 1, None)[0]
 
 
 def test_stock_llama_cpp_still_gets_the_whole_model(trimmed):
     folder, path, context = trimmed
     assert tiny.error(tiny.llamacpp_logits(path), tiny.transformers_logits(folder)) < 0.01
     assert distill.check_draft(folder, path)["compatible"]
-    assert not distill.check_draft(folder, context.model.file.parts[0])["compatible"]
+    assert not distill.check_draft(folder, context.slot.model.file.parts[0])["compatible"]
 
 
 MOVES = st.tuples(st.integers(0, 20), st.integers(0, 9), st.integers(1, 12))
@@ -31,12 +33,12 @@ MOVES = st.tuples(st.integers(0, 20), st.integers(0, 9), st.integers(1, 12))
 @given(st.lists(MOVES, min_size=1, max_size=4))
 def test_it_scores_common_tokens_and_those_seen_so_far(trimmed, moves):
     _, path, context = trimmed
-    context.rewind(0)
+    context.slot.rewind(0)
     for number, (kept, read, fed) in enumerate(moves):
-        context.rewind(kept)
-        context.feed(tiny.TOKENS[-read - 1 : -1], 0)
-        logits = context.feed(tiny.TOKENS[number * 11 :][:fed], fed)
-    text, common = context.tokens[0], context_tokens(path)
+        context.slot.rewind(kept)
+        alone(context.read(tiny.TOKENS[-read - 1 : -1], 0))
+        logits = alone(context.read(tiny.TOKENS[number * 11 :][:fed], fed)).logits
+    text, common = context.slot.tokens, context_tokens(path)
     for row, expected in enumerate(tiny.llamacpp_logits(path, text)[-fed:]):
         scored = sorted({*common, *text[: len(text) - fed + row + 1]})
         assert np.flatnonzero(np.isfinite(logits[row])).tolist() == scored

@@ -1,7 +1,7 @@
 """Characters of several tokens, and threads: the stock class gets both wrong."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import llama_cpp
 import pytest
@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distill
-from distill.dropin.answer import Answer
+from distill.engine.answer import Answer
 from distill.llamacpp import kernel
 from tests import tiny
 
@@ -30,15 +30,14 @@ def streamed(chunks):
 )
 def test_pieces_make_up_the_text_before_the_first_stop(text, stops, size):
     data = text.encode()
-    answer = Answer(lambda tokens: data[: size * len(tokens)], stops)
-    pieces = []
-    while size * len(answer.tokens) < len(data) and not answer.stopped:
+    answer, pieces, read = Answer(stops), [], 0
+    while read < len(data) and not answer.stopped:
         pieces += answer.ready()
-        answer.add(0)
+        answer.add(data[read : (read := read + size)])
     pieces += answer.rest()
-    seen = data[: size * len(answer.tokens)].decode(errors="ignore")
+    seen = data[:read].decode(errors="ignore")
     end = min((seen.index(stop) for stop in stops if stop in seen), default=len(text))
-    assert "".join(piece for piece, _ in pieces) == answer.text == text[:end]
+    assert "".join(piece for piece, _ in pieces) == text[:end]
     assert answer.stopped == any(stop in text for stop in stops)
 
 
@@ -71,23 +70,28 @@ def test_the_prompt_is_the_stock_classs(gguf_of, llama, options):
     assert llama.input_ids[:count].tolist() == stock.input_ids[:count].tolist()
 
 
-def test_threads_take_turns_and_a_stream_that_is_cut_into_says_so(llama):
-    def ask(number, stream=False):
-        prompt = tiny.TOKENS[number : number + 20]
-        try:
-            reply = llama(prompt, max_tokens=24, temperature=0, stream=stream)
-            return streamed(reply if stream else [reply])
-        except ValueError as error:
-            assert stream and "was used since" in str(error)
-            return expected[number]
+def test_threads_take_turns(llama):
+    def ask(number):
+        return streamed([llama(tiny.TOKENS[number : number + 20], max_tokens=24, temperature=0)])
 
     expected = list(map(ask, range(16)))
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(ask, range(16))) == expected
-        assert list(pool.map(ask, range(16), [True, False] * 8)) == expected
+        assert list(pool.map(ask, range(16))) == expected and len(set(expected)) > 1
 
 
-def test_no_symbol_of_ggml_is_looked_up_on_windows(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "win32")
-    monkeypatch.setattr(llama_cpp.llama_cpp, "_lib", object())
-    assert "Linux" in kernel._wrong_build()
+def test_a_stream_that_is_cut_into_says_so(llama):
+    (token,) = llama.tokenize(b"q", add_bos=False)
+    stream = llama("Say", max_tokens=24, logit_bias={token: 99}, stream=True)
+    assert streamed([next(stream), next(stream)]) == "qq"
+    llama("Something else", max_tokens=1)
+    with pytest.raises(ValueError, match="was used since"):
+        next(stream)
+
+
+def test_on_windows_a_model_runs_without_the_kernel(gguf_of, monkeypatch):
+    """There a symbol is found only in the library that defines it, and nothing is compiled."""
+    monkeypatch.setattr(kernel, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(kernel, "suitable", kernel.suitable.__wrapped__)
+    monkeypatch.delattr(kernel, "build")
+    llama = distill.Llama(gguf_of(), draft_model="lookup", verbose=False)
+    assert llama("Say", max_tokens=3)["usage"]["total_tokens"] > 1 and not llama._workspace

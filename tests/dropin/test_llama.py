@@ -13,7 +13,7 @@ from scipy.special import log_softmax
 
 import distill
 from tests import tiny
-from tests.markov import CheapCosts
+from tests.markov import CheapCosts, make_eager
 from tests.stock import StockLlama
 
 STORY = "The fox ran to the river, and the fox ran to the hill. Then the"
@@ -27,7 +27,7 @@ QUIET = {"n_ctx": 1024, "verbose": False, "n_threads": 2}
 
 
 def eager(llama):
-    llama._drafting.controller.costs = CheapCosts()
+    make_eager(llama._engine.drafting)
     return llama
 
 
@@ -167,7 +167,7 @@ class TestOnTinyModels:
         ours, stock = pair
         options = {"max_tokens": None, "temperature": 0, "logit_bias": {0: -99, 2: -99}}
         prompt = (tiny.TOKENS * 5)[:220]
-        ours._drafting.controller.costs.verify = [1] * 16
+        ours._engine.drafting.controller.costs.verify = [1] * 16
         reply = ours(prompt, **options)
         assert essence(reply) == essence(stock(prompt, **options))
         assert reply["usage"]["total_tokens"] == 256
@@ -252,7 +252,7 @@ class TestOnTinyModels:
         assert appended == next(stock.generate([*context, 50], temp=0))
 
     def test_ctrl_c_in_either_model_leaves_it_usable(self, pair, monkeypatch):
-        ours, decode = pair[0], llama_cpp.llama_decode
+        ours, decode = pair[0], llama_cpp.llama_process
         for countdown in range(1, 8):
             calls = iter(range(countdown, 0, -1))
 
@@ -263,7 +263,7 @@ class TestOnTinyModels:
                 return status
 
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-                patch.setattr(llama_cpp, "llama_decode", interrupted)
+                patch.setattr(llama_cpp, "llama_process", interrupted)
                 self.greedy(ours)
             assert self.greedy(ours) == self.greedy(pair[1])
 
@@ -296,7 +296,7 @@ class TestOnTinyModels:
         target, prompt = str(gguf_of("qwen2")), tiny.TOKENS[:9] * 2
         for length in (None, 3):
             draft = distill.GGUFDraft(gguf_of("qwen2", quant="Q4_0"), draft_max=length)
-            draft._proposer.costs = CheapCosts()
+            draft._controller._loads(1).costs = CheapCosts()
             stock = StockLlama(target, draft_model=draft, logits_all=True, verbose=False)
             for text in (prompt, [7, 8, 9]):
                 assert self.greedy(stock, text) == self.greedy(pair[1], text)

@@ -6,7 +6,8 @@ import pytest
 
 from distill.decode import self_draft
 from distill.eval import audition, choosing
-from distill.llamacpp import Model, native, place
+from distill.llamacpp import Model, place
+from distill.llamacpp.bindings import native
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +48,7 @@ def test_self_is_searched_again_on_another_machine(gguf_of, monkeypatch):
         self_draft._Search, "run", lambda *_: searches.append(1) or {"skipped": [1]}
     )
     for name, count in (("one", 1), ("one", 1), ("another", 2)):
-        monkeypatch.setattr("distill.llamacpp.placement.describe", lambda name=name: name)
+        monkeypatch.setattr("distill.llamacpp.devices.placement.describe", lambda name=name: name)
         self_draft.self_draft(Model(gguf_of()), 0, 1)
         assert len(searches) == count
 

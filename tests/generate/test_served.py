@@ -22,7 +22,7 @@ from distill.formats.cache import Cache, Role
 from distill.generate import client
 from distill.generate.endpoint import Endpoint, Server
 from distill.generate.generate import fill_cache
-from distill.llamacpp import Context, Model, place
+from distill.llamacpp import Model, open_slot, place
 from distill.models.weights import Weights
 from distill.util.budget import Allowance
 from tests import tiny
@@ -288,7 +288,7 @@ def test_stock_llama_server_as_the_teacher(steady_target, pretrained, tmp_path):
         samples = written(steady_target, url, tmp_path, 900, [split])
         with pytest.raises(DistillError, match="another tokenizer"):
             Endpoint(Server(url, "m"), tokenizer_of(pretrained("distilgpt2")))
-    context = Context(Model(steady_target), 512, 2)
+    context = open_slot(Model(steady_target), 512, 2)
     for sample in samples:
         context.rewind(0)
         assert_the_teachers(sample, context.feed(sample["token"].tolist(), len(sample)), 0.25)

@@ -7,7 +7,8 @@ import llama_cpp
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from distill.llamacpp import ggml, kernel
+from distill.llamacpp import kernel
+from distill.llamacpp.bindings import ggml
 
 TENSOR = ctypes.POINTER(ggml.RawTensor)
 _TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32}

@@ -13,7 +13,7 @@ from scipy.special import softmax
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 import distill
-from distill.llamacpp import Context, Model
+from distill.llamacpp import Model, feed_each, open_apart, open_slot
 from tests import tiny
 from tests.llamacpp.graph import Graph, call
 
@@ -98,9 +98,9 @@ def expected(folder):
 
 @given(st.sampled_from(SHAPES), st.lists(st.integers(1, 70), min_size=1, max_size=4), st.data())
 def test_logits_are_transformers(kind, folder_of, gguf_of, shape, batches, data):
-    context = Context(Model(gguf_of(**shape)), 512, data.draw(st.integers(1, 3)))
+    context = open_slot(Model(gguf_of(**shape)), 512, data.draw(st.integers(1, 3)))
     for size in batches:
-        rows = slice(len(context.tokens[0]), len(context.tokens[0]) + size)
+        rows = slice(len(context.tokens), len(context.tokens) + size)
         logits = context.feed(TEXT[rows], size)
         assert tiny.error(logits, expected(folder_of(**shape))[rows]) < 0.01
 
@@ -108,12 +108,14 @@ def test_logits_are_transformers(kind, folder_of, gguf_of, shape, batches, data)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_sequences_of_one_batch_see_only_their_own_text(kind, gguf_of, shape):
     path, texts = gguf_of(**shape), [TEXT[:290], TEXT[7:12], TEXT[30:70]]
-    together = Context(Model(path), 300, 2, sequences=3)
-    together.feed_each({n: text[:-2] for n, text in enumerate(texts)}, 0)
-    logits = together.feed_each({n: text[-2:] for n, text in enumerate(texts)})
+    slots = open_apart(Model(path), 300, 2, 3)
+    feed_each({slot: text[:-2] for slot, text in zip(slots, texts, strict=True)}, 0)
+    logits = feed_each({slot: text[-2:] for slot, text in zip(slots, texts, strict=True)})
     for row, text in zip(logits, texts, strict=True):
-        assert tiny.error(row, Context(Model(path, own_kernel=False), 300, 2).feed(text)[0]) < 0.01
-        assert np.array_equal(row, Context(Model(path), 300, 2).feed(text)[0])
+        assert (
+            tiny.error(row, open_slot(Model(path, own_kernel=False), 300, 2).feed(text)[0]) < 0.01
+        )
+        assert np.array_equal(row, open_slot(Model(path), 300, 2).feed(text)[0])
 
 
 def test_scores_in_the_thousands_still_pick_one_token(kind, folder_of, tmp_path):

@@ -8,8 +8,9 @@ from gguf import GGUFValue, GGUFValueType
 from distill import DistillError
 from distill.export.tokenizer import load_vocabulary, vocabulary_keys
 from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp import Context, Model
+from distill.llamacpp import Model, open_slot
 from tests import odd, tiny
+from tests.markov import feed_tree
 
 
 @pytest.mark.parametrize(
@@ -19,12 +20,13 @@ from tests import odd, tiny
         lambda context: context.feed([-1]),
         lambda context: context.feed([5] * 513),
         lambda context: context.feed([5], 2),
-        lambda context: context.feed_each({1: [5]}),
-        lambda context: context.copy(0, 300),
+        lambda context: feed_tree(context, [5] * 18, [-1] + [0] * 17),
+        lambda context: feed_tree(context, [5, 6], [-1, 1]),
+        lambda context: context.context.run([]),
     ],
 )
 def test_misuse_raises_and_leaves_the_context_usable(gguf_of, misuse):
-    context = Context(Model(gguf_of("gpt2")), 4096, 1)
+    context = open_slot(Model(gguf_of("gpt2")), 4096, 1)
     with pytest.raises(ValueError):
         misuse(context)
     assert context.feed([5]).shape == (1, 512)
@@ -32,7 +34,7 @@ def test_misuse_raises_and_leaves_the_context_usable(gguf_of, misuse):
 
 def test_more_tokens_than_a_batch_holds(folder_of, gguf_of):
     tokens, long = tiny.TOKENS * 12, {"max_position_embeddings": 1024}
-    logits = Context(Model(gguf_of(**long)), 1024, 1).feed(tokens, 100)
+    logits = open_slot(Model(gguf_of(**long)), 1024, 1).feed(tokens, 100)
     assert tiny.error(logits, tiny.transformers_logits(folder_of(**long), tokens)[-100:]) < 0.01
 
 

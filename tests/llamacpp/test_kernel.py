@@ -17,19 +17,23 @@ from scipy.special import log_softmax
 import distill
 from distill.data.prompts import built_in_prompts
 from distill.decode.sampling import Sampler
+from distill.engine.drafting import Speculating
 from distill.eval.race import answer
 from distill.export.cached import as_gguf
 from distill.families.family import Capabilities
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.formats.quant import QUANTS
-from distill.llamacpp import Context, Model, amx, kernel
-from distill.llamacpp.quantiser import quantise
-from distill.llamacpp.skipping import without_layers
-from distill.methods.drafting import Drafting
+from distill.llamacpp import Model, kernel, open_slot
+from distill.llamacpp.bindings import amx
+from distill.llamacpp.bindings.quantiser import quantise
+from distill.llamacpp.layers.skipping import without_layers
 from distill.templates.template import Template
 from tests import tiny
-from tests.markov import CheapCosts
+from tests.markov import (
+    feed_tree,
+    make_eager,
+)
 from tests.stock import StockLlama
 
 pytestmark = pytest.mark.skipif(not kernel.suitable(), reason="the kernel is not used here")
@@ -110,7 +114,7 @@ def test_llama_is_as_exact_as_the_stock_class_with_the_same_bits_in_any_batch(
 @given(st.sampled_from(MODELS), st.lists(st.integers(1, 7), min_size=2, max_size=6), st.randoms())
 def test_trees_give_the_logits_of_plain_steps_bit_for_bit(kind, path_of, model, depths, rng):
     model, start = Model(path_of(model)), 0
-    plain, drafted = Context(model, 256, 1), Context(model, 256, 2)
+    plain, drafted = open_slot(model, 256, 1), open_slot(model, 256, 2)
     for depth in depths:
         tokens, parents, path = [TEXT[start]], [-1], [0]
         for token in TEXT[start + 1 : start + depth]:
@@ -118,7 +122,7 @@ def test_trees_give_the_logits_of_plain_steps_bit_for_bit(kind, path_of, model, 
             parents += [path[-1]] * 2
             path.append(len(tokens) + pair.index(token))
             tokens += pair
-        logits = drafted.feed_tree(tokens, parents)
+        logits = feed_tree(drafted, tokens, parents)
         for row in path:
             assert np.array_equal(logits[row], plain.feed([tokens[row]])[0])
             if row:
@@ -127,13 +131,11 @@ def test_trees_give_the_logits_of_plain_steps_bit_for_bit(kind, path_of, model, 
 
 
 def test_a_real_models_greedy_answer_is_the_same_with_a_draft(kind, real, pretrained):
-    target = Context(Model(real), 1024, 2)
-    drafting = Drafting(target, Model(as_gguf(pretrained("smollm2-135m"))), 1024, 2)
-    drafting.controller.costs = CheapCosts()
+    target = open_slot(Model(real), 1024, 2)
+    drafting = Speculating.of(Model(as_gguf(pretrained("smollm2-135m"))), [target], 2)
+    make_eager(drafting)
     prompt = Template(target.model).encode(built_in_prompts()[0].messages)
-    plain, drafted = (
-        answer(target, prompt, 48, Sampler(0, 0), drafting.proposer(n)) for n in (0, None)
-    )
+    plain, drafted = (answer(target, prompt, 48, Sampler(0, 0), drafting, n) for n in (0, None))
     assert plain.tokens == drafted.tokens
     assert drafted.counts.drafted > drafted.counts.drafted_at.total()
 
@@ -165,20 +167,20 @@ def test_the_weights_are_in_memory_once_and_leave_with_the_model(real, tmp_path,
 
 def test_a_self_draft_shares_the_targets_packed_weights(gguf_of, tmp_path):
     target = Model(gguf_of(quant="Q4_0"))
-    Context(target, 64, 2).feed(TEXT[:5])
+    open_slot(target, 64, 2).feed(TEXT[:5])
     shared = without_layers(target.file, [1], 0, tmp_path / "unused.gguf")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("distill.llamacpp.skipping.capabilities_of", lambda _: Capabilities())
+        patch.setattr("distill.llamacpp.layers.skipping.capabilities_of", lambda _: Capabilities())
         copied = without_layers(target.file, [1], 0, tmp_path / "copy.gguf")
     assert shared.store is target.store is not copied.store
-    assert np.array_equal(*(Context(m, 64, 2).feed(TEXT[:5]) for m in (shared, copied)))
+    assert np.array_equal(*(open_slot(m, 64, 2).feed(TEXT[:5]) for m in (shared, copied)))
 
 
 def test_a_file_that_was_written_over_is_packed_again(gguf_of, tmp_path):
     first, second = (gguf_of(quant="Q8_0", seed=seed) for seed in (0, 1))
     path = tmp_path / "model.gguf"
     shutil.copy(first, path)
-    (earlier := Context(Model(path), 64, 1)).feed(TEXT[:5])
+    (earlier := open_slot(Model(path), 64, 1)).feed(TEXT[:5])
     shutil.copy(second, path)
     assert np.array_equal(tiny.llamacpp_logits(path), tiny.llamacpp_logits(second))
     assert earlier.model.store
@@ -188,7 +190,7 @@ def test_a_model_larger_than_memory_runs_from_its_file(gguf_of, tmp_path, monkey
     path = tmp_path / "large.gguf"
     shutil.copy(gguf_of(quant="Q8_0"), path)
     monkeypatch.setattr(kernel, "free_memory", lambda: 1000)
-    stock = Context(Model(path, own_kernel=False), 512, 1).feed(tiny.TOKENS, len(tiny.TOKENS))
+    stock = open_slot(Model(path, own_kernel=False), 512, 1).feed(tiny.TOKENS, len(tiny.TOKENS))
     assert np.array_equal(tiny.llamacpp_logits(path), stock)
     assert "free memory" in " ".join(capsys.readouterr().err.split())
 
@@ -219,7 +221,7 @@ def test_without_the_kernel_it_says_why_once_and_goes_on(gguf_of, tmp_path, sett
 
 @pytest.mark.skipif(not amx.in_use(), reason="this llama.cpp uses no AMX")
 def test_llama_cpps_amx_code_still_runs_after_torchs(gguf_of):
-    context = Context(Model(gguf_of(quant="Q8_0"), own_kernel=False), 64, 2)
+    context = open_slot(Model(gguf_of(quant="Q8_0"), own_kernel=False), 64, 2)
     before, square = context.feed([5, 6, 7]).copy(), torch.ones(512, 512, dtype=torch.bfloat16)
     assert (square @ square).max() == 512
     context.rewind(0)

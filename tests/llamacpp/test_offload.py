@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import distill
 from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp.offload import SPARE, Needs, Offload, fitted
+from distill.llamacpp.devices.fitting import SPARE, Needs, fitted
+from distill.llamacpp.devices.offload import Offload
 
 ALL = Offload(-1)
 
@@ -22,7 +23,7 @@ def needs(file):
 )
 def test_what_is_offloaded_fits_each_gpu(gguf_of, kind, room, beside):
     file, free = GGUFFile(gguf_of(kind)), [SPARE + each for each in room]
-    found = fitted(ALL, file, 512, free, beside)
+    found = fitted(ALL, needs(file), free, beside)
     left = room - needs(file).on_each(found, free)
     assert left.min() >= 0 and (left.max() >= beside or not found.layers)
 
@@ -31,7 +32,7 @@ def test_experts_leave_before_layers_do(gguf_of):
     file = GGUFFile(gguf_of("qwen3-moe"))
     whole, experts = needs(file).on_each(ALL, [1]).sum(), needs(file).experts
     lacking = [0, 1, experts[0] + 1, experts.sum() + 1]
-    found = [fitted(ALL, file, 512, [SPARE + int(np.ceil(whole - n))], 0) for n in lacking]
+    found = [fitted(ALL, needs(file), [SPARE + int(np.ceil(whole - n))], 0) for n in lacking]
     assert found == [ALL, Offload(-1, 1), Offload(-1, 2), Offload(file.depth, file.depth)]
 
 

@@ -1,15 +1,17 @@
 """Hybrid and recurrent models, with llama.cpp's snapshots and with our checkpoints."""
 
+import llama_cpp
 import numpy as np
 import pytest
 
 import distill
-from distill.decode.proposers import Proposer
 from distill.decode.sampling import Sampler
+from distill.engine.drafting import Drafting, Speculating
+from distill.engine.drafts import load
 from distill.eval.race import answer
-from distill.llamacpp import Context, Interrupted, Model, open_context
-from distill.methods.drafting import Drafting, load
+from distill.llamacpp import Model, open_plain, open_slot
 from tests import tiny
+from tests.markov import feed_tree
 from tests.stock import StockLlama
 
 KINDS = ["qwen35", "lfm2", "granitehybrid", "mamba"]
@@ -27,10 +29,10 @@ def text(seed, length):
 
 def test_any_order_of_feeding_and_rewinding_gives_a_fresh_contexts_logits(path):
     model, rng = Model(path), np.random.default_rng(0)
-    context, fresh = open_context(model, 2048, 1), Context(model, 2048, 1)
+    context, fresh = open_slot(model, 2048, 1), open_plain(model, 2048, 1)
     for step in range(60):
         for action in rng.integers(5, size=3):
-            held, seed = len(context.tokens[0]), [step, action]
+            held, seed = len(context.tokens), [step, action]
             if action == 0:
                 context.feed(text(seed, rng.choice([1, 3, 40, 600]) if held < 900 else 1))
             elif action == 1:
@@ -39,42 +41,46 @@ def test_any_order_of_feeding_and_rewinding_gives_a_fresh_contexts_logits(path):
                 context.mark()
             else:
                 chain = text(seed, rng.choice([1, 2, 5, 8, 12]))
-                context.feed_tree(chain, list(range(-1, len(chain) - 1)))
+                feed_tree(context, chain, list(range(-1, len(chain) - 1)))
                 for row in range(1, rng.integers(len(chain)) + 1):
                     context.follow(row)
         logits = context.feed([9]).copy()
         fresh.rewind(0)
-        assert tiny.error(logits, fresh.feed(context.tokens[0])) < 0.01, step
+        assert tiny.error(logits, fresh.feed(context.tokens)) < 0.01, step
 
 
 def test_a_tree_is_refused(path):
     with pytest.raises(ValueError, match="can't hold"):
-        open_context(Model(path), 64, 1).feed_tree([5, 6, 7], [-1, 0, 0])
+        feed_tree(open_slot(Model(path), 64, 1), [5, 6, 7], [-1, 0, 0])
 
 
-def test_an_interrupted_prompt_leaves_a_sound_state(path):
+def test_an_interrupted_prompt_leaves_a_sound_state(path, monkeypatch):
     model = Model(path)
-    context, prompt = open_context(model, 1024, 1), text(0, 900)
+    context, prompt = open_slot(model, 1024, 1), text(0, 900)
     context.feed(prompt[:100])
-    asked = iter(range(10**9))
-    context.unwanted = lambda: next(asked) > 3
-    with pytest.raises(Interrupted):
+    process = llama_cpp.llama_process
+
+    def interrupted(*arguments):
+        process(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llama_cpp, "llama_process", interrupted)
         context.feed(prompt[100:])
-    context.unwanted = None
-    assert context.tokens[0] == prompt[: len(context.tokens[0])]
-    logits = context.feed(prompt[len(context.tokens[0]) :])
-    assert tiny.error(logits, Context(model, 1024, 1).feed(prompt)) < 0.01
+    assert context.tokens == prompt[: len(context.tokens)]
+    logits = context.feed(prompt[len(context.tokens) :])
+    assert tiny.error(logits, open_slot(model, 1024, 1).feed(prompt)) < 0.01
 
 
 @pytest.mark.parametrize("length", [None, 3, 12])
 @pytest.mark.parametrize("draft", ["qwen3", "lfm2", "granitehybrid"])
 def test_drafting_changes_no_greedy_token(path, converted, draft, length):
-    target = open_context(Model(path), 512, 1)
-    drafting = Drafting(target, load(converted / f"{draft}.gguf", 0), 512, 1)
+    target = open_slot(Model(path), 512, 1)
+    drafting = Speculating.of(load(converted / f"{draft}.gguf", 0), [target], 1)
     accepted = drafted = 0
     for seed in range(3):
-        plain = answer(target, text(seed, 30), 60, GREEDY, Proposer())
-        made = answer(target, text(seed, 30), 60, GREEDY, drafting.proposer(length))
+        plain = answer(target, text(seed, 30), 60, GREEDY, Drafting())
+        made = answer(target, text(seed, 30), 60, GREEDY, drafting, length)
         assert made.tokens == plain.tokens
         accepted, drafted = accepted + made.counts.accepted, drafted + made.counts.drafted
     if length and draft == path.stem:

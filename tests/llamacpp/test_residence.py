@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import distill
-from distill.llamacpp import Context, Model, kernel, library
+from distill.llamacpp import Model, kernel, open_slot
+from distill.llamacpp.bindings import library
 from distill.llamacpp.residence import Watch
 from distill.util.errors import FileChanged
 from tests import tiny
@@ -28,7 +29,7 @@ def text(llama):
 
 @pytest.mark.parametrize("own_kernel", [True, False])
 def test_a_pass_that_is_under_way_reads_nothing_from_the_file(path, own_kernel):
-    context = Context(Model(path, own_kernel=own_kernel), 64, 1)
+    context = open_slot(Model(path, own_kernel=own_kernel), 64, 1)
     before = context.feed(tiny.TOKENS).copy()
     context.rewind(0)
     context.model.watch = Watch()  # as if it had just looked

@@ -11,7 +11,7 @@ from gguf import GGUFValue, GGUFValueType
 
 import distill
 from distill.export.tokenizer import load_vocabulary, vocabulary_keys
-from distill.llamacpp.tokenising import LONGEST_RUN, LONGEST_SLOW_RUN
+from distill.llamacpp.vocabulary.tokenising import LONGEST_RUN, LONGEST_SLOW_RUN
 from tests import odd, upstream
 
 KINDS = ["acgt", "ACGT", "aB", "ab ", "0189", " ", " \n\t", "!.,-_", "猫語", "e\u0301", "🎉"]

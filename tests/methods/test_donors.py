@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 import distill
 from distill.decode.timing import Timings
+from distill.engine.drafts import DraftSource
 from distill.eval import audition
 from distill.export.tokenizer import tokenizer_of, vocabulary_of
 from distill.formats.cache import ROW, Role, with_short_openings
 from distill.formats.rundir import run_draft
 from distill.llamacpp import Model
 from distill.methods.align.own_tokens import OwnTokens
-from distill.methods.drafting import draft_source
 from distill.models import small
 from distill.models.weights import Weights
 from distill.templates.template import Template
@@ -72,7 +72,7 @@ def test_a_run_starts_from_the_best_donor(
     assert "good, which is under the licence mit" in (out / "README.md").read_text()
 
     assert distill.check_draft(target, out)["compatible"]
-    assert draft_source(out, target) == out / own[-1]
+    assert DraftSource.of(out, target, 0).origin == out / own[-1]
     assert (vocabulary_of(out / own[-1]) == vocabulary_of(good)) == own_tokens_win
     assert distill.chat(target, out, "Hello", max_tokens=8, draft_max=2, quiet=True)["timings"]
 

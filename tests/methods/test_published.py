@@ -15,10 +15,11 @@ from gguf import GGUFValue, GGUFValueType
 import distill
 from benchmarks.servers import serving
 from distill.decode.timing import Timings
+from distill.engine.ready import published_heads
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import LazyTensor, write_gguf
-from distill.llamacpp import architectures
-from distill.methods.ready import published_heads
+from distill.llamacpp import kernel
+from distill.llamacpp.bindings import architectures
 from tests import tiny, upstream
 
 LLAMA_SERVER = os.environ.get("LLAMA_SERVER")
@@ -64,7 +65,8 @@ def test_greedy_output_is_plain_decodings(pair):
 
 
 @pytest.mark.skipif(not LLAMA_SERVER, reason="$LLAMA_SERVER names no llama-server")
-def test_drafted_and_accepted_counts_are_llama_servers(pair):
+def test_drafted_and_accepted_counts_are_llama_servers(pair, monkeypatch):
+    monkeypatch.setenv(kernel.SWITCH, "off")  # With other rounding, a near-tie can fall otherwise.
     target, draft, kind = pair
     flags = ["--spec-type", f"draft-{kind}", "--spec-draft-n-max", 3, "--spec-draft-p-min", 0]
     # Its checkpoints split a hybrid's prompt, which changes what its own EAGLE-3 head guesses.

@@ -13,20 +13,24 @@ from scipy.special import softmax
 import distill
 from distill.decode import sampling, self_draft
 from distill.decode.cost import break_even
-from distill.decode.proposers import Proposer
 from distill.decode.sampling import Sampler
+from distill.engine.drafting import Drafting, Speculating
+from distill.engine.drafts import DraftSource
 from distill.eval.race import agreement, answer
 from distill.export.cached import as_gguf
 from distill.formats.cache import Role
 from distill.formats.gguf_file import GGUFFile
 from distill.generate.engines import LlamaCppEngine, TorchEngine
-from distill.llamacpp import Context, Model
-from distill.llamacpp.skipping import without_layers
+from distill.llamacpp import Model, open_slot
+from distill.llamacpp.layers.skipping import without_layers
 from distill.methods import METHODS
-from distill.methods.drafting import Drafting, load_for
 from distill.models.weights import Weights
 from tests import tiny
-from tests.markov import eager, pooled_p_value
+from tests.markov import (
+    eager,
+    fixed,
+    pooled_p_value,
+)
 from tests.runs import cache_of
 
 GREEDY = Sampler(0, 0)
@@ -48,9 +52,9 @@ def sources(gguf_of, medusa):
 
 @pytest.fixture(scope="module")
 def loaded(gguf_of, sources):
-    target = Context(model := Model(gguf_of(KIND)), 256, 1)
-    drafts = {name: load_for(model, source, 0, 1) for name, source in sources.items()}
-    return target, {name: Drafting(target, draft, 256, 1) for name, draft in drafts.items()}
+    target = open_slot(model := Model(gguf_of(KIND)), 256, 1)
+    drafts = {name: DraftSource(source).load_for(model, 1) for name, source in sources.items()}
+    return target, {name: Speculating.of(draft, [target], 1) for name, draft in drafts.items()}
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -61,8 +65,8 @@ def loaded(gguf_of, sources):
 )
 def test_greedy_output_is_the_targets(loaded, route, prompt, length, most):
     target, drafting = loaded[0], loaded[1][route]
-    proposer = drafting.proposer(length) if length else eager(drafting.drafter, 512)
-    tokens = answer(target, prompt, most, GREEDY, proposer).tokens
+    drafting = drafting if length else eager(drafting.models[0])
+    tokens = answer(target, prompt, most, GREEDY, drafting, length).tokens
     target.rewind(0)
     logits = target.feed(prompt + tokens[:-1], len(tokens))
     assert (logits.max(1) - logits[np.arange(len(tokens)), tokens]).max() < 0.02
@@ -79,7 +83,7 @@ def test_sampling_has_transformers_distribution(folder_of, loaded, route, monkey
             return super().choose(logits, draw) if draw else 300
 
     def p_value():
-        sampler, proposer = FirstTokenFixed(temperature, 0), drafting[route].proposer(1)
+        sampler, proposer = FirstTokenFixed(temperature, 0), fixed(drafting[route].models[0], 1)
         tokens = [answer(target, prompt, 3, sampler, proposer).tokens[1] for _ in range(1000)]
         exact = softmax(logits.astype(float) / temperature)
         return pooled_p_value(np.bincount(tokens, minlength=512), exact)
@@ -93,11 +97,11 @@ def test_sampling_has_transformers_distribution(folder_of, loaded, route, monkey
 def assert_accepted_as_agreement_says(target, drafting, prompts, tokens):
     expected, accepted = 0, 0
     for prompt in prompts:
-        plain = answer(target, prompt, tokens, GREEDY, Proposer()).tokens
-        agreed, at = agreement(target, [drafting.drafter], prompt, plain, 0)[0], 1
+        plain = answer(target, prompt, tokens, GREEDY, Drafting()).tokens
+        agreed, at = agreement(target, [drafting.models[0]], prompt, plain, 0)[0], 1
         while at < len(plain) - 1:
             expected, at = expected + agreed[at], at + 1 + int(agreed[at])
-        accepted += answer(target, prompt, tokens, GREEDY, drafting.proposer(1)).counts.accepted
+        accepted += answer(target, prompt, tokens, GREEDY, drafting, 1).counts.accepted
     assert expected > 5 and abs(accepted - expected) <= 2
 
 
@@ -109,8 +113,8 @@ def test_first_guesses_are_accepted_as_agreement_says(loaded, route):
 
 def test_so_are_translated_ones(steady_target, pretrained):
     """A random model knows no other's text, so these two are pretrained."""
-    target = Context(model := Model(steady_target), 128, 2)
-    drafting = Drafting(target, Model(as_gguf(pretrained("distilgpt2"))), 128, 2)
+    target = open_slot(model := Model(steady_target), 128, 2)
+    drafting = Speculating.of(Model(as_gguf(pretrained("distilgpt2"))), [target], 2)
     prompts = [model.tokenize("In 1984, the city's 12 oldest bridges were")]
     assert_accepted_as_agreement_says(target, drafting, prompts, 48)
 
@@ -149,7 +153,7 @@ def test_skipping_layers_gives_transformers_logits_without_them(folder_of, gguf_
     del next(m for m in whole.modules() if isinstance(m, torch.nn.ModuleList))[1]
     with torch.no_grad():
         expected = whole(torch.tensor([tiny.TOKENS]), use_cache=False).logits[0].numpy()
-    assert tiny.error(Context(model, 64, 1).feed(tiny.TOKENS, len(tiny.TOKENS)), expected) < 0.01
+    assert tiny.error(open_slot(model, 64, 1).feed(tiny.TOKENS, len(tiny.TOKENS)), expected) < 0.01
 
 
 def test_the_search_finds_idle_layers_and_is_made_once(folder_of, tmp_path, monkeypatch):
@@ -162,7 +166,7 @@ def test_the_search_finds_idle_layers_and_is_made_once(folder_of, tmp_path, monk
     distill.export_gguf(tmp_path / "m", path := tmp_path / "m.gguf", quant="F32")
     for _ in range(2):
         draft = self_draft.self_draft(Model(path), 0, 1)
-        logits = Context(draft, 64, 1).feed(tiny.TOKENS, len(tiny.TOKENS))
+        logits = open_slot(draft, 64, 1).feed(tiny.TOKENS, len(tiny.TOKENS))
         assert draft.setting("block_count") == 6
         assert tiny.error(logits, tiny.llamacpp_logits(path)) < 1e-3
         monkeypatch.setattr(self_draft, "_Search", None)
@@ -182,7 +186,7 @@ def test_medusa_trains_as_it_drafts(medusa, loaded, monkeypatch):
     target.feed_for_states(tokens[: start + 1])
     for number in range(3):
         hidden = student._guess([sample[start:]], number, Role.ASKED, every)[0][0].detach()
-        logits = drafting["medusa"].drafter._logits(tokens, start + number + 2)
+        logits = drafting["medusa"].models[0]._logits(tokens, start + number + 2)
         assert (
             tiny.error(logits[student.weights.draft_ids()], (head @ hidden + bias).numpy()) < 0.05
         )

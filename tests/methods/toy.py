@@ -1,11 +1,15 @@
 """This is a whole method that the product knows nothing of: a head with one linear map."""
 
+from copy import copy
+
 import numpy as np
 import torch
 
+from distill.decode.drafters import Drafter
 from distill.families.family import GGUF_COMMON, Capabilities, Family
 from distill.families.shape import DRAFT_IDS, HeadShape
 from distill.formats.gguf_file import GGUFFile
+from distill.llamacpp.contexts.passes import ready
 from distill.methods.head import HeadMethod, draft_vocab
 from distill.models.weights import Weights
 from distill.train.head import HeadLearner
@@ -67,7 +71,7 @@ class ToyLearner(HeadLearner):
         yield hidden @ self.tensors["head.weight"].T, self.columns[top], logprob.float()
 
 
-class ToyDraft:
+class ToyDraft(Drafter):
     """It is both the loaded file and its drafter."""
 
     step_bytes = 1000
@@ -76,14 +80,14 @@ class ToyDraft:
         self.name, self.file = str(path), GGUFFile(path)
 
     def reading(self, target):
-        self.target, self.layers = target, [target.states.final]
-        target.states.watch(self.layers)
+        self.target, self.layers = target, [target.context.taps.final]
+        target.context.taps.watch(self.layers)
         names = ("blk.0.ffn_up.weight", "token_embd.weight", "output.weight")
         self.up, self.embed, self.head = (self.file.tensors[name].floats() for name in names)
         return self
 
     def logits(self, context):
-        known = max(min(len(self.target.tokens[0]), len(context) - 1), 1)
+        known = max(min(len(self.target.tokens), len(context) - 1), 1)
         (state,) = self.target.states.at(self.layers, known - 1, known)
         logits = np.full(len(self.embed), -np.inf, np.float32)
         ids = self.file.tensors[DRAFT_IDS].data.view("<i8")
@@ -91,16 +95,11 @@ class ToyDraft:
         return logits
 
     def guess(self, context, sampler):
-        return sampler.guess(self.logits(context))
+        return ready(sampler.guess(self.logits(context)))
 
     def distributions(self, context, rows, sampler):
         ends = range(len(context) - rows + 1, len(context) + 1)
         return sampler.probs(np.array([self.logits(context[:end]) for end in ends]))
-
-    def backlog(self, context):
-        return 1
-
-    align = read = skip_to_last = lambda *_: None
 
 
 class Toy(HeadMethod):
@@ -127,5 +126,5 @@ class Toy(HeadMethod):
     def load(self, path, gpu_layers):
         return ToyDraft(path)
 
-    def drafter(self, draft, target, threads):
-        return draft.reading(target)
+    def drafters(self, draft, targets, threads):
+        return [copy(draft).reading(target) for target in targets]

@@ -10,10 +10,10 @@ import torch
 import transformers
 
 import distill
-from distill.decode.proposers import Proposer
 from distill.decode.sampling import Sampler
+from distill.engine.drafting import Drafting
 from distill.eval.race import answer
-from distill.llamacpp import Context, Model
+from distill.llamacpp import Model, open_slot
 from distill.models.locating import locate
 from distill.models.weights import Weights, open_teacher
 from distill.templates.template import Template
@@ -121,10 +121,10 @@ def test_a_mixture_of_experts_is_planned_by_its_active_parameters(gguf_of, tmp_p
 
 
 def test_rejected_tokens_leave_no_trace_beyond_a_sliding_window(gguf_of, tmp_path):
-    target, greedy = Context(Model(odd.sliding(gguf_of(), tmp_path / "m")), 256, 1), Sampler(0, 0)
-    plain = answer(target, tiny.TOKENS, 100, greedy, Proposer())
+    target, greedy = open_slot(Model(odd.sliding(gguf_of(), tmp_path / "m")), 256, 1), Sampler(0, 0)
+    plain = answer(target, tiny.TOKENS, 100, greedy, Drafting())
     target.rewind(0)
-    drafted = answer(target, tiny.TOKENS, 100, greedy, eager(None, tiny.VOCAB))
+    drafted = answer(target, tiny.TOKENS, 100, greedy, eager(None))
     assert drafted.tokens == plain.tokens and drafted.counts.drafted > drafted.counts.accepted
 
 

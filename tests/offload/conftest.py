@@ -3,8 +3,9 @@ import os
 import llama_cpp
 import pytest
 
-from distill.llamacpp import library
-from distill.llamacpp.devices import has_gpu
+from distill.llamacpp.bindings import library
+from distill.llamacpp.devices.gpus import has_gpu
+from tests.drafts import pair  # noqa: F401
 
 
 @pytest.fixture(scope="package", autouse=True)

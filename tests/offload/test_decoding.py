@@ -11,39 +11,26 @@ from scipy.special import softmax
 
 import distill
 from distill.decode.drafters.model import ModelDrafter
-from distill.decode.proposers.fixed import FixedLength
 from distill.decode.sampling import Sampler
 from distill.eval.race import answer
-from distill.llamacpp import Context, Model, kernel, open_context
-from distill.llamacpp.devices import gpus
-from distill.llamacpp.draft import DraftContext
+from distill.llamacpp import Model, kernel, open_slot
+from distill.llamacpp.contexts.draft import open_draft
+from distill.llamacpp.contexts.passes import alone
+from distill.llamacpp.devices.gpus import gpus
+from distill.llamacpp.devices.offload import Offload
 from distill.llamacpp.model import load_draft
-from distill.llamacpp.offload import Offload
 from tests import tiny
-from tests.markov import pooled_p_value
-from tests.methods.test_published import PAIRS, PROMPTS
+from tests.engines import greedy as request
+from tests.engines import opened as engine_of
+from tests.engines import run, text
+from tests.markov import (
+    fixed,
+    pooled_p_value,
+)
+from tests.methods.test_published import PROMPTS
 
 PLACES = {"target": (-1, 0), "draft": (0, -1), "both": (-1, -1), "part": (2, -1)}
-OURS = ["lookup", "model", "trimmed", "translated", "self", "eagle3", "medusa"]
-PUBLISHED = ["-".join(pair[:2]) for pair in PAIRS]
-HYBRIDS = ["qwen35-qwen3.gguf", "qwen3-qwen35.gguf"]
 NEAR_TIE = 0.05  # A GPU rounds otherwise than the CPU.
-
-
-@pytest.fixture(scope="module", params=[*OURS, *PUBLISHED, *HYBRIDS])
-def pair(request, gguf_of, tmp_path_factory):
-    if (kind := request.param) not in OURS:
-        converted = request.getfixturevalue("converted")
-        target, draft = kind.split("-", 1)
-        return converted / f"{target}.gguf", draft if draft == "mtp" else converted / draft
-    out = tmp_path_factory.mktemp(kind)
-    if kind in ("eagle3", "medusa"):
-        options = {"tokens": "4k", "quant": "F32", "until": "export", "device": "cpu"}
-        distill.run(gguf_of(), method=kind, out=out, **options)
-    elif kind == "trimmed":
-        distill.export_gguf(gguf_of(), out / "draft.gguf", quant="Q8_0", head_tokens=480)
-    others = {"model": gguf_of(quant="Q4_0"), "translated": gguf_of(foreign=True)}
-    return gguf_of(), kind if kind in ("lookup", "self") else others.get(kind, out / "draft.gguf")
 
 
 def opened(pair, target_layers, draft_layers, **options):
@@ -57,13 +44,13 @@ def greedy(llama, prompt, count):
 
 def reused(context):
     """Gives llama.cpp's own count of the batches that needed no new graph."""
-    return llama_cpp.llama_perf_context(context.handle).n_reused
+    return llama_cpp.llama_perf_context(context.context.handle).n_reused
 
 
 @pytest.mark.parametrize("place", PLACES)
 def test_greedy_output_is_the_targets(pair, place):
     llama = opened(pair, *PLACES[place])
-    judge = open_context(Model(pair[0]), 128, 1)
+    judge = open_slot(Model(pair[0]), 128, 1)
     for prompt, llama.draft_max in zip(PROMPTS, (None, 1, 3, 9), strict=True):
         tokens = greedy(llama, prompt, 40)
         judge.rewind(0)
@@ -102,42 +89,43 @@ def test_the_targets_graph_is_reused_in_nine_steps_of_ten(pair):
 def test_a_drafts_graphs_are_reused(pair, monkeypatch):
     llama = opened(pair, -1, -1, draft_max=5)
     passes = []
-    for name in ("llama_decode", "llama_process"):
-        call = getattr(llama_cpp, name)
-        monkeypatch.setattr(llama_cpp, name, lambda *a, call=call: passes.append(a[0]) or call(*a))
+    call = llama_cpp.llama_process
+    monkeypatch.setattr(llama_cpp, "llama_process", lambda *a: passes.append(a[0]) or call(*a))
     greedy(llama, PROMPTS[0], 200)
     for handle in set(passes):
         assert llama_cpp.llama_perf_context(handle).n_reused > 0.9 * passes.count(handle)
-    assert len(set(passes)) == 2 + hasattr(getattr(llama._drafting.drafter, "_head", 0), "_fuser")
+    assert len(set(passes)) == 2 + hasattr(llama._engine.drafting.models[0], "_fuser")
     llama.close()
 
 
 @pytest.fixture(scope="module")
 def on_gpu(gguf_of):
-    return DraftContext(load_draft(gguf_of(), -1), 64, 1), Context(Model(gguf_of()), 64, 1)
+    return open_draft(load_draft(gguf_of(), -1), 64, 1, 1)[0], open_slot(Model(gguf_of()), 64, 1)
 
 
 @given(st.lists(st.tuples(st.integers(1, 12), st.integers(0, 12)), max_size=5))
 def test_a_draft_sends_back_its_best_logits_however_it_is_fed(on_gpu, feeds):
     tokens = iter(np.random.default_rng(0).integers(5, 512, 64).tolist())
-    for context in on_gpu:
-        context.rewind(0)
+    draft, plain = on_gpu
+    for slot in (draft.slot, plain):
+        slot.rewind(0)
     for count, outputs in feeds:
         fed = list(islice(tokens, count))
-        best, whole = (context.feed(fed, min(outputs, count)) for context in on_gpu)
+        given = alone(draft.read(fed, min(outputs, count)))
+        best, whole = given.logits, plain.feed(fed, min(outputs, count))
         kept = np.isfinite(best)
-        assert on_gpu[0].tokens == on_gpu[1].tokens and (kept.sum(1) == 32).all()
+        assert draft.slot.tokens == plain.tokens and (kept.sum(1) == 32).all()
         assert best[kept] == pytest.approx(whole[kept], abs=NEAR_TIE)
         assert (whole.max(1) == np.where(kept, whole, -np.inf).max(1)).all()
-        assert not outputs or on_gpu[0].candidates.tolist() == np.flatnonzero(kept[-1]).tolist()
+        assert not outputs or given.candidates[-1].tolist() == np.flatnonzero(kept[-1]).tolist()
 
 
 def test_sampling_has_transformers_distribution(folder_of, gguf_of):
     """The draft draws from its best tokens alone, and the target's others must still come."""
     prompt, temperature = tiny.TOKENS[:6], 1.0
-    target = Context(Model(gguf_of(), offload=Offload(-1)), 64, 1)
-    draft = DraftContext(load_draft(gguf_of(quant="Q4_0"), -1), 64, 1)
-    proposer = FixedLength(ModelDrafter(draft, 512), 1, padded=True)
+    target = open_slot(Model(gguf_of(), offload=Offload(-1)), 64, 1)
+    draft = open_draft(load_draft(gguf_of(quant="Q4_0"), -1), 64, 1, 1)[0]
+    proposer = fixed(ModelDrafter(draft, 512), 1)
 
     class FirstTokenFixed(Sampler):
         def choose(self, logits, draw):
@@ -160,7 +148,7 @@ def test_a_seed_takes_the_same_steps_at_one_width(gguf_of):
 def test_a_target_in_ram_keeps_the_kernel_beside_a_draft_on_a_gpu(gguf_of):
     target = gguf_of(quant="Q4_0")
     llama = opened((target, gguf_of()), 0, -1, draft_max=3)
-    assert llama._workspace and not llama._drafting.drafter._context.workspace
+    assert llama._workspace and not llama._engine.drafting.models[0]._slot.context.workspace
     assert greedy(llama, PROMPTS[0], 40) == greedy(opened((target, None), 0, 0), PROMPTS[0], 40)
 
 
@@ -173,3 +161,15 @@ def test_a_draft_stays_on_one_gpu_while_the_target_takes_all(gguf_of, logged):
 
     assert len(used(lambda: Model(gguf_of(), offload=Offload(-1)))) > 1
     assert len(used(lambda: load_draft(gguf_of(), -1))) == 1
+
+
+def test_several_requests_keep_their_answers_and_one_shape(pair):
+    engine = engine_of(*pair, gpu_layers=-1, parallel=3, context=1024)
+    sequences = run(engine, *(request(text(n, 9 + n), 150, draft_max=3) for n in range(3)))
+    judge = open_slot(Model(pair[0]), 256, 1)
+    for sequence in sequences:
+        judge.rewind(0)
+        logits = judge.feed(sequence.tokens[:-1], 150)
+        assert (logits.max(1) - logits[np.arange(150), sequence.answer]).max() < NEAR_TIE
+    steps = max(sequence.counts.steps for sequence in sequences)
+    assert llama_cpp.llama_perf_context(engine.context.handle).n_reused > 0.6 * steps

@@ -5,11 +5,14 @@ from dataclasses import replace
 import pytest
 
 import distill
+from distill.engine.drafts import SELF, DraftSource
 from distill.formats.gguf_file import GGUFFile
 from distill.generate import capacity
-from distill.llamacpp import Context, Model, devices
-from distill.llamacpp.offload import SPARE, Needs, Offload
-from distill.methods.drafting import SELF, load_for
+from distill.llamacpp import Model, open_slot
+from distill.llamacpp.contexts import Context
+from distill.llamacpp.devices import gpus
+from distill.llamacpp.devices.fitting import SPARE, Needs
+from distill.llamacpp.devices.offload import Offload
 from tests import tiny
 
 
@@ -18,9 +21,9 @@ def room(monkeypatch):
     """Makes the GPUs report so many bytes in all, beyond those that are always left free."""
 
     def leave(total):
-        described, each = devices._described, int(total / len(devices.gpus()))
+        described, each = gpus._described, int(total / len(gpus.gpus()))
         monkeypatch.setattr(
-            devices, "_described", lambda handle: replace(described(handle), free=SPARE + each)
+            gpus, "_described", lambda handle: replace(described(handle), free=SPARE + each)
         )
 
     return leave
@@ -39,7 +42,7 @@ def allocated(logged):
 
 
 def needed(path, offload, context):
-    free = [gpu.free for gpu in devices.gpus()]
+    free = [gpu.free for gpu in gpus.gpus()]
     return Needs(GGUFFile(path), context, offload.ggml_cache_type).on_each(offload, free).sum()
 
 
@@ -48,7 +51,7 @@ def needed(path, offload, context):
 )
 def test_the_estimate_is_what_llamacpp_allocates(gguf_of, allocated, offload):
     path = gguf_of("qwen3-moe")
-    sizes = allocated(lambda: Context(Model(path, offload=offload), 512, 1))
+    sizes = allocated(lambda: open_slot(Model(path, offload=offload), 512, 1))
     needs = Needs(GGUFFile(path), 512, offload.ggml_cache_type)
     weights = needs.share(offload) * (needs.weights + needs.experts).sum()
     assert weights / 2**20 == pytest.approx(sizes["model"], abs=0.03)
@@ -97,7 +100,7 @@ def test_a_target_that_fills_the_gpu_gets_through_a_run(
 
     def counted(self, *args):
         if self.model.gpu_layers:
-            held.append(len(self.tokens) * self.size)
+            held.append(self.cells)
         return opened(self, *args)
 
     monkeypatch.setattr(Context, "_open", counted)
@@ -112,19 +115,19 @@ def test_the_plan_holds_the_target_to_llamacpps_gpus(gguf_of, room):
         return distill.plan_run(gguf_of(), method="medusa", **options)
 
     assert plan()["gpu_bytes"] > 0 and plan()["fits"]
-    room(len(devices.gpus()) * (1000 - SPARE))
+    room(len(gpus.gpus()) * (1000 - SPARE))
     assert "memory on each GPU" in plan(gpu_layers=-1, device="cpu")["reasons"][0]
     assert plan()["fits"]
 
 
 def test_the_search_for_a_self_draft_writes_no_copies(gguf_of, monkeypatch):
     path = gguf_of(num_hidden_layers=6)
-    on_cpu = load_for(Model(path), SELF, 0, 1)
+    on_cpu = DraftSource(SELF).load_for(Model(path), 1)
     written = []
-    write = distill.llamacpp.skipping.write_gguf
+    write = distill.llamacpp.layers.skipping.write_gguf
     monkeypatch.setattr(
-        "distill.llamacpp.skipping.write_gguf", lambda *a: written.append(a[0]) or write(*a)
+        "distill.llamacpp.layers.skipping.write_gguf", lambda *a: written.append(a[0]) or write(*a)
     )
-    draft = load_for(Model(path, offload=Offload(-1)), SELF, -1, 1)
+    draft = DraftSource(SELF, -1).load_for(Model(path, offload=Offload(-1)), 1)
     assert draft.gpu_layers == -1 and len(written) == 1 and on_cpu.shares_weights
-    assert Context(draft, 32, 1).feed(tiny.TOKENS[:4]).shape == (1, 512)
+    assert open_slot(draft, 32, 1).feed(tiny.TOKENS[:4]).shape == (1, 512)

@@ -15,7 +15,7 @@ from distill.compute import linear
 from distill.decode import cost
 from distill.decode.timing import Timings
 from distill.formats.quant import QUANTS
-from distill.llamacpp import Context, Model
+from distill.llamacpp import Model, open_slot
 from distill.models import small
 from distill.models.weights import Weights
 from distill.planner import hardware, latency
@@ -109,8 +109,8 @@ def test_a_reduced_dummy_model_of_every_family_runs(folder_of, tmp_path, kind):
     shape = reduced(weights.shape, 150_000)
     assert shape.parameters < weights.shape.parameters / 2
     model = Model(dummy_model(weights.family, shape, QUANTS["Q4_K_M"].type, tmp_path))
-    context = Context(model, 8, 1)
-    context.states.watch(last := [context.states.final])
+    context = open_slot(model, 8, 1)
+    context.context.taps.watch(last := [context.context.taps.final])
     assert context.feed([1, 2], 2).shape == (2, tiny.VOCAB)
     assert context.states.at(last, 0, 2).any(1).all()  # Medusa heads would skip their work.
 

@@ -11,8 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distill
+from distill.commands.opening import EngineConfig, open_engine
 from distill.decode.constraint import Constraint
-from distill.server.answering import Answering, Usage
+from distill.llamacpp import place
+from distill.server.answering import Answering, Defaults
 from distill.server.chat.turn import Deltas, Turns
 from distill.server.requests import Chat
 from distill.templates.template import Template
@@ -69,7 +71,7 @@ TOOLS = [tool("get", PARAMETERS), tool("get_all", PARAMETERS)]
 
 
 @pytest.fixture(scope="module", params=["special tokens", "plain text"])
-def llama(request, tmp_path_factory):
+def engine(request, tmp_path_factory):
     folder = tiny.make(
         tmp_path_factory.mktemp("marked"), vocab_size=576, max_position_embeddings=8192
     )
@@ -78,19 +80,19 @@ def llama(request, tmp_path_factory):
         tokenizer.add_tokens(SPECIAL, special_tokens=True)
         tokenizer.save_pretrained(folder)
     distill.export_gguf(folder, path := folder / "model.gguf", quant="F32")
-    return distill.Llama(path, draft_model="lookup", n_ctx=4096, verbose=False)
+    return open_engine(path, "lookup", place("cpu", 1), None, EngineConfig(4096))
 
 
 @cache
-def template_of(llama, name):
+def template_of(engine, name):
     source = Path(upstream.SOURCE, "models/templates", f"{name}.jinja").read_text()
-    return Template(llama._lent.model, source=source)
+    return Template(engine.context.model, source=source)
 
 
 @cache
-def turn_of(llama, name, reasoning="deepseek", **fields):
+def turn_of(engine, name, reasoning="deepseek", **fields):
     request = Chat(messages=[ASK], tools=TOOLS, **fields)
-    return Turns(template_of(llama, name), reasoning).next_of(request)
+    return Turns(template_of(engine, name), reasoning).next_of(request)
 
 
 def calling(*calls):
@@ -106,19 +108,19 @@ def streamed(turn, text, size=1):
     deltas = Deltas(turn)
     sent = [deltas.add(text[at : at + size], ended=False) for at in range(0, len(text), size)]
     sent.append(deltas.add("", ended=True))
-    calls = {}
-    for call in (call for delta in sent for call in delta.get("tool_calls", ())):
-        assert ("id" in call) == ("name" in call["function"]) == (call["index"] not in calls)
-        calls.setdefault(call["index"], [call["function"].get("name"), ""])
-        calls[call["index"]][1] += call["function"]["arguments"]
-    thoughts, content = (
-        "".join(d.get(k, "") for d in sent) for k in ("reasoning_content", "content")
-    )
-    return thoughts, content, list(calls.values()), deltas.finish_reason("stop")
+    texts, calls = {"thoughts": "", "content": ""}, []
+    for kind, piece in (part for parts in sent for part in parts):
+        if kind == "call":
+            calls.append([piece, ""])
+        elif kind == "arguments":
+            calls[-1][1] += piece
+        else:
+            texts[kind] += piece
+    return *texts.values(), calls, deltas.finish_reason("stop")
 
 
-def follows(llama, turn, text):
-    model = llama._lent.model
+def follows(engine, turn, text):
+    model = engine.context.model
     return bool(Constraint(turn.grammar, model).mask(model.tokenize(text))[model.eos])
 
 
@@ -126,30 +128,32 @@ def follows(llama, turn, text):
 @given(
     text=st.text('ab "\\{}é,:', min_size=1, max_size=6).map("x{}x".format), size=st.integers(1, 9)
 )
-def test_calls_that_the_template_writes_are_allowed_and_read_back(llama, name, text, size):
+def test_calls_that_the_template_writes_are_allowed_and_read_back(engine, name, text, size):
     calls = [("get_all", {"count": 2, "text": text}), ("get", {"count": 5, "unit": "km"})]
     calls = calls[: 1 if "llama" in name or "oss" in name else 2]
     messages = [ASK, calling(*calls)]
-    rendered = template_of(llama, name).render(messages, TOOLS, add_generation_prompt=False)
+    rendered = template_of(engine, name).render(messages, TOOLS, add_generation_prompt=False)
     opening, closing = TEMPLATES[name]
     written = rendered.rpartition(opening)[2].partition(closing)[0]
-    turn = turn_of(llama, name)
+    turn = turn_of(engine, name)
     thoughts, content, found, reason = streamed(turn, written, size)
     assert (thoughts, content, reason) == ("", "", "tool_calls")
     assert [(called, json.loads(arguments)) for called, arguments in found] == calls
-    assert follows(llama, turn, written)
-    assert not follows(llama, turn, written.replace("2", "7"))
+    assert follows(engine, turn, written)
+    assert not follows(engine, turn, written.replace("2", "7"))
     assert streamed(turn, written[: written.index("count") + 3], size)[3] == "length"
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_random_model_makes_valid_calls_and_is_shown_their_results(llama, name):
-    answering = Answering(llama, template_of(llama, name), "m", None, "none", None)
+def test_a_random_model_makes_valid_calls_and_is_shown_their_results(engine, name):
+    answering = Answering(template_of(engine, name), "m", 4096, Defaults(reasoning_format="none"))
     tools = [tool("get", BOUNDED, BOUNDED), tool("get_all", BOUNDED)]
     options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
     for seed in range(3):
-        (reply,) = answering.chat(Chat(messages=[ASK], seed=seed, **options), Usage())
-        (choice,) = reply["choices"]
+        job = answering.chat(Chat(messages=[ASK], seed=seed, **options))
+        for event in engine.events_of(engine.submit(next(job.requests))):
+            list(job.reply.chunks(0, event))
+        (choice,) = job.reply.whole()["choices"]
         (call,) = choice["message"]["tool_calls"]
         assert choice["finish_reason"] == "tool_calls" and choice["message"]["content"] is None
         (schema,) = (
@@ -162,8 +166,8 @@ def test_a_random_model_makes_valid_calls_and_is_shown_their_results(llama, name
     results = [
         {"role": "tool", "tool_call_id": f"call_{n}", "content": f"result-{n}"} for n in (0, 1)
     ]
-    turn = answering._turns.next_of(Chat(messages=[ASK, asked, *results], tools=TOOLS))
-    prompt = llama._lent.model.text(turn.prompt)
+    turn = answering.turns.next_of(Chat(messages=[ASK, asked, *results], tools=TOOLS))
+    prompt = engine.context.model.text(turn.prompt)
     for part in ("What to say.", "first-argument", "second-argument", "result-0", "result-1"):
         assert part in prompt
 
@@ -180,10 +184,10 @@ THINKING = {
 
 
 @pytest.mark.parametrize("name", THINKING)
-def test_thinking_is_split_off_if_asked_and_a_schema_applies_after_it(llama, name):
+def test_thinking_is_split_off_if_asked_and_a_schema_applies_after_it(engine, name):
     def turn(style, **fields):
         request = Chat(messages=[ASK], enable_thinking=True, reasoning_format=style, **fields)
-        return Turns(template_of(llama, name), "none").next_of(request)
+        return Turns(template_of(engine, name), "none").next_of(request)
 
     text = THINKING[name] + "true"
     assert streamed(turn("deepseek"), text)[:2] == ("Let me see.", "true")
@@ -191,38 +195,38 @@ def test_thinking_is_split_off_if_asked_and_a_schema_applies_after_it(llama, nam
     thoughts, content, *_ = streamed(turn("deepseek-legacy"), text)
     assert thoughts == "Let me see." and thoughts in content
     held = turn("deepseek", json_schema={"type": "boolean"})
-    assert follows(llama, held, text) and not follows(llama, held, THINKING[name] + "maybe")
+    assert follows(engine, held, text) and not follows(engine, held, THINKING[name] + "maybe")
     assert streamed(held, text)[:2] == ("Let me see.", "true")
-    assert not follows(llama, turn("none", json_schema={"type": "boolean"}), text)
+    assert not follows(engine, turn("none", json_schema={"type": "boolean"}), text)
 
 
 @pytest.mark.parametrize("name", ["Qwen-Qwen2.5-7B-Instruct", "meta-llama-Llama-3.1-8B-Instruct"])
 @pytest.mark.parametrize("text", ["It is 3 < 4 <tool", '{"name": "Ada"}', "Yes. \n"])
-def test_an_answer_without_a_call_is_all_content(llama, name, text):
-    turn = turn_of(llama, name)
-    assert streamed(turn, text) == ("", text, [], "stop") and follows(llama, turn, text)
-    assert not follows(llama, turn_of(llama, name, tool_choice="required"), text)
+def test_an_answer_without_a_call_is_all_content(engine, name, text):
+    turn = turn_of(engine, name)
+    assert streamed(turn, text) == ("", text, [], "stop") and follows(engine, turn, text)
+    assert not follows(engine, turn_of(engine, name, tool_choice="required"), text)
 
 
-def test_text_may_come_before_a_call(llama):
+def test_text_may_come_before_a_call(engine):
     text = 'One moment.\n<tool_call>\n{"name": "get", "arguments": {"count": 1}}\n</tool_call>'
-    turn = turn_of(llama, "Qwen-Qwen2.5-7B-Instruct")
+    turn = turn_of(engine, "Qwen-Qwen2.5-7B-Instruct")
     assert streamed(turn, text) == ("", "One moment.", [["get", '{"count": 1}']], "tool_calls")
-    assert follows(llama, turn, text)
+    assert follows(engine, turn, text)
 
 
 @pytest.mark.parametrize("marker", ["<|tool_call|>", "<tool_call>"])
-def test_granite_3_may_spell_its_marker_in_either_way(llama, marker):
+def test_granite_3_may_spell_its_marker_in_either_way(engine, marker):
     text = "Yes. " + marker + '[{"name": "get", "arguments": {"count": 1}}]'
-    turn = turn_of(llama, "ibm-granite-granite-3.3-2B-Instruct")
+    turn = turn_of(engine, "ibm-granite-granite-3.3-2B-Instruct")
     assert streamed(turn, text) == ("", "Yes.", [["get", '{"count": 1}']], "tool_calls")
-    assert follows(llama, turn, text) and not follows(llama, turn, text.replace("1", "7"))
+    assert follows(engine, turn, text) and not follows(engine, turn, text.replace("1", "7"))
 
 
-def test_options_reach_the_template(llama):
+def test_options_reach_the_template(engine):
     def prompt(name, **fields):
-        turn = Turns(template_of(llama, name), "none").next_of(Chat(messages=[ASK], **fields))
-        return llama._lent.model.text(turn.prompt)
+        turn = Turns(template_of(engine, name), "none").next_of(Chat(messages=[ASK], **fields))
+        return engine.context.model.text(turn.prompt)
 
     assert "Reasoning: high" in prompt("openai-gpt-oss-120b", reasoning_effort="high")
     for off in ({"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}):
@@ -232,7 +236,7 @@ def test_options_reach_the_template(llama):
         )
 
 
-def test_a_grammars_answer_is_content_though_the_template_opens_the_thinking(llama):
+def test_a_grammars_answer_is_content_though_the_template_opens_the_thinking(engine):
     request = Chat(messages=[ASK], enable_thinking=True, grammar='root ::= "yes"')
-    turn = Turns(template_of(llama, "Qwen3.5-4B"), "deepseek").next_of(request)
+    turn = Turns(template_of(engine, "Qwen3.5-4B"), "deepseek").next_of(request)
     assert streamed(turn, "yes")[:2] == ("", "yes")

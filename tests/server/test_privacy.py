@@ -54,9 +54,9 @@ def test_a_prompt_cannot_be_read_back_a_token_at_a_time(client):
 def test_the_draft_keeps_no_more_than_the_target(gguf_of, foreign):
     llama = distill.Llama(gguf_of(), draft_model=gguf_of(foreign=foreign), draft_max=2)
     llama(tiny.TOKENS, max_tokens=4)
-    drafter = llama._drafting.drafter
+    (drafter,) = llama._engine.drafting.models
     assert drafter.backlog(tiny.TOKENS) < 8
-    llama._drafting.forget([])
+    llama._engine.drafting.forget(llama._lent, [])
     assert drafter.backlog(tiny.TOKENS) >= len(tiny.TOKENS) // 2
 
 

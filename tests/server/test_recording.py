@@ -14,16 +14,17 @@ from hypothesis import strategies as st
 
 import distill
 from distill.data.split import Data
-from distill.decode.decoder import Token
+from distill.engine.scoring import scored
 from distill.formats.recording import Recording, is_recording
 from distill.llamacpp import Model
-from distill.server.recorder import Recorder, likeliest
+from distill.server.recorder import Recorder
 from distill.server.recording import agreed_limit
 from distill.util.units import parse_bytes
 from tests import tiny
 from tests.runs import cache_of
 from tests.server.serving import serving
 
+SCORES = [scored(n, np.arange(64, dtype=np.float32), 32) for n in range(20)]
 QUESTIONS = [f"Where is parcel {number}?" for number in range(40)]
 
 
@@ -52,16 +53,15 @@ def recorder(folder, most_bytes):
 
 
 def answer(recorder, first):
-    tokens = (Token(n, np.arange(64, dtype=np.float32)) for n in range(20))
-    return [token.id for token in recorder.watch([], [], [first], tokens)]
+    recorder.keep([], [], [first], SCORES)
 
 
 @given(st.integers(32, 3000), st.integers(0, 99))
 def test_the_likeliest_tokens_are_torchs(size, seed):
     logits = np.random.default_rng(seed).normal(0, 4, size).astype(np.float32)
-    ids, logprobs = likeliest(logits)
+    *_, ids, logprobs = scored(0, logits, 32)
     expected = torch.from_numpy(logits).log_softmax(0).topk(32)
-    assert ids.tolist() == expected.indices.tolist()
+    assert ids == expected.indices.tolist()
     assert logprobs == pytest.approx(expected.values.numpy(), abs=1e-4)
 
 
@@ -114,7 +114,8 @@ def test_someone_elses_folder_is_left_alone(gguf_of, tmp_path):
 def test_the_oldest_answers_make_room_across_restarts(tmp_path):
     for firsts in (range(4), range(4, 9)):
         kept = recorder(tmp_path, 15_000)
-        assert all(answer(kept, first) == list(range(20)) for first in firsts)
+        for first in firsts:
+            answer(kept, first)
         kept.close()
     assert [e.prompt[0] for e in Recording(tmp_path).newest_first()] == [8, 7, 6]
     assert sum(file.stat().st_size for file in tmp_path.glob("*.npz")) <= 15_000
@@ -136,7 +137,7 @@ def test_a_full_disk_does_not_stop_the_answers(tmp_path, monkeypatch, capsys):
 
     kept = recorder(tmp_path, 1 << 20)
     monkeypatch.setattr(np, "savez", full)
-    assert answer(kept, 1) == answer(kept, 2) == list(range(20))
+    answer(kept, 1), answer(kept, 2)
     kept.close()
     assert capsys.readouterr().err.count("not being recorded") == 1
 
@@ -171,7 +172,7 @@ def test_a_size_needs_a_unit(text):
 def test_one_huge_answer_does_not_push_out_the_rest(tmp_path):
     kept = recorder(tmp_path, 15_000)
     answer(kept, 1)
-    list(kept.watch([], [], [2] * 9000, iter([Token(0, np.arange(64, dtype=np.float32))])))
+    kept.keep([], [], [2] * 9000, SCORES)
     kept.close()
     assert [e.prompt[0] for e in Recording(tmp_path).newest_first()] == [1]
 

@@ -26,7 +26,8 @@ def path(steady_target):
 
 @pytest.fixture(scope="module")
 def client(path):
-    with serving("--target", path, "--draft", path, "--draft-max", 2, "--api-key", KEY) as client:
+    flags = "--api-key", KEY, "--context", 4096
+    with serving("--target", path, "--draft", path, "--draft-max", 2, *flags) as client:
         yield client
 
 
@@ -106,6 +107,20 @@ def test_concurrent_requests_all_get_their_own_answers(client, stock):
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(text, range(6))) == expected
     assert len(set(expected)) > 1
+
+
+def test_a_short_request_ends_while_a_long_answer_goes_on(client):
+    with client.completions.create(**ENDLESS, stream=True) as endless:
+        next(endless)
+        short = client.completions.create(**ENDLESS | {"max_tokens": 3})
+        assert short.usage.completion_tokens == 3
+        assert client.get(str(client.base_url.join("/health")), cast_to=object)["requests"] == 1
+
+
+def test_several_choices_are_written_together(client):
+    chunks = client.completions.create(**ENDLESS | {"max_tokens": 24}, n=3, stream=True)
+    order = [chunk.choices[0].index for chunk in chunks]
+    assert set(order[: len(order) // 2]) == {0, 1, 2}
 
 
 @pytest.mark.parametrize("during", ["a stream", "a whole answer", "the prompt"])

@@ -1,58 +1,54 @@
-"""A drafter guesses the target's next token. Medusa's is in its method's folder."""
+"""A drafter guesses the next token of one sequence. A head's is in its method's folder.
 
-from typing import Protocol, runtime_checkable
+It yields the passes that it needs, so that those of several sequences run as one batch.
+"""
+
+from abc import ABC, abstractmethod
 
 import numpy as np
 
 from distill.decode.sampling import Guess, Sampler
+from distill.llamacpp.contexts.passes import Output, Passes, ready
 
 
-class Drafter(Protocol):
-    """Between calls of `align`, each `context` that a drafter is given extends the one before."""
+class Drafter(ABC):
+    """Between calls of `align`, each `context` that a drafter is given extends the one before.
 
-    def align(self, context: list[int], settled: int) -> None:
+    These defaults suit one that keeps no context of its own.
+    """
+
+    in_blocks = False  # One pass gives several guesses.
+
+    def align(self, context: list[int], settled: int) -> None:  # noqa: B027
         """Forgets what is not in `context`, whose first `settled` tokens have not changed."""
 
-    def read(self, context: list[int]) -> None:
-        """Takes in a prompt, so that its cost can be told apart from drafting's."""
+    def backlog(self, context: list[int]) -> int:
+        """Says how many tokens it must read before it can guess. With none, the guess is free."""
+        return 1
 
-    def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
+    def skip_to_last(self, context: list[int], last: int) -> None:  # noqa: B027
+        """Goes on from the `last` tokens, if that is less to read."""
+
+    def draft_at_most(self, length: int) -> None:  # noqa: B027
+        """No more guesses than this will be asked for in a step."""
+
+    def read(self, context: list[int]) -> Passes[None]:
+        """Takes in a prompt, or its start, so that the cost can be told apart from drafting's."""
+        return ready(None)
+
+    @abstractmethod
+    def guess(self, context: list[int], sampler: Sampler) -> Passes[Guess | None]:
         """Guesses the token after `context`."""
 
+    @abstractmethod
     def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         """Gives its distribution after each of the last `rows` tokens, as [rows, vocabulary]."""
 
 
-@runtime_checkable
-class NeuralDrafter(Drafter, Protocol):
-    """This drafter's guesses and reading take time."""
-
-    def backlog(self, context: list[int]) -> int:
-        """Says how many tokens it must read before it can guess. With none, the guess is free."""
-
-    def skip_to_last(self, context: list[int], last: int) -> None:
-        """Goes on from the `last` tokens, if that is less to read."""
-
-
-class Stateless:
-    """Gives these calls to a drafter that keeps no context of its own."""
-
-    def align(self, context: list[int], settled: int) -> None:
-        pass
-
-    def backlog(self, context: list[int]) -> int:
-        return 1
-
-    def skip_to_last(self, context: list[int], last: int) -> None:
-        pass
-
-    def read(self, context: list[int]) -> None:
-        pass
-
-
-def guess_from(logits: np.ndarray, candidates: np.ndarray | None, sampler: Sampler) -> Guess | None:
-    """Where only `candidates` have logits, it does not go through the rest."""
-    if candidates is None:
+def guess_from(output: Output, vocab_size: int, sampler: Sampler) -> Guess | None:
+    """Guesses from the last row. Where few tokens have logits, it does not go through the rest."""
+    logits = output.logits[-1, :vocab_size]
+    if not output.candidates:
         return sampler.guess(logits)
-    ids = candidates[: candidates.searchsorted(len(logits))]
+    ids = output.candidates[-1][: output.candidates[-1].searchsorted(len(logits))]
     return sampler.guess(logits[ids], ids) if len(ids) else None

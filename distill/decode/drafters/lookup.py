@@ -1,16 +1,15 @@
 """Drafts with no model, from what followed the last few tokens when they were last seen."""
 
-from collections.abc import Callable, Hashable
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from distill.decode.drafters import Drafter
 from distill.decode.sampling import Guess, Sampler, one_hot
+from distill.llamacpp.contexts.passes import Passes, alone, ready
 
 _LONGEST = 16
 _WINDOW = 16384  # tokens searched, which bounds the cost of a step
-_MOST_SCOPES = 64
 _BREAK = chr(0x10FFFF)  # No token has this number, so it parts two answers.
 
 
@@ -28,20 +27,12 @@ class History:
     def __init__(self, tokens: int) -> None:
         self._most = tokens
         self.text = ""
-        self.answer: list[int] = []  # It is searched as context until it has ended.
 
-    def end_answer(self) -> None:
-        if self.answer:
-            self.text = (self.text + "".join(map(chr, self.answer)) + _BREAK)[-self._most :]
-        self.answer = []
+    def add(self, answer: list[int]) -> None:
+        self.text = (self.text + "".join(map(chr, answer)) + _BREAK)[-self._most :]
 
 
-def histories(tokens: int) -> Callable[[Hashable], History]:
-    """Gives each scope a history of its own, and forgets those that were idle longest."""
-    return lru_cache(_MOST_SCOPES)(lambda scope: History(tokens))
-
-
-class LookupDrafter:
+class LookupDrafter(Drafter):
     """The context is kept as a string, a character a token, so searching it runs in C."""
 
     def __init__(self, target_vocab: int) -> None:
@@ -51,7 +42,7 @@ class LookupDrafter:
     def align(self, context: list[int], settled: int) -> None:
         self._text = self._text[:settled]
 
-    def read(self, context: list[int]) -> None:
+    def _follow(self, context: list[int]) -> None:
         # Where an image is, llama-cpp-python's context holds any numbers at all.
         unread = context[len(self._text) :]
         vocab = self._vocab
@@ -59,7 +50,7 @@ class LookupDrafter:
 
     def match(self, context: list[int], history: History | None = None) -> Match | None:
         """An earlier answer counts only where it matches further back than the context does."""
-        self.read(context)
+        self._follow(context)
         ending = self._text[-_LONGEST:]
         own = _longest_match(ending, self._text, max(len(context) - 1 - _WINDOW, 0), 1)
         if not history:
@@ -69,14 +60,14 @@ class LookupDrafter:
             return earlier._replace(earlier=True)
         return own
 
-    def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
+    def guess(self, context: list[int], sampler: Sampler) -> Passes[Guess | None]:
         match = self.match(context)
-        return Guess({match.token: 1.0}) if match and match.length > 1 else None
+        return ready(Guess({match.token: 1.0}) if match and match.length > 1 else None)
 
     def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         self.align(context, len(context) - rows)
         ends = range(len(context) - rows + 1, len(context) + 1)
-        guesses = (self.guess(context[:end], sampler) for end in ends)
+        guesses = (alone(self.guess(context[:end], sampler)) for end in ends)
         return one_hot(np.array([guess.token if guess else -1 for guess in guesses]), self._vocab)
 
 

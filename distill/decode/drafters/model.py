@@ -2,21 +2,24 @@
 
 import numpy as np
 
-from distill.decode.drafters import guess_from
+from distill.decode.drafters import Drafter, guess_from
 from distill.decode.sampling import Guess, Sampler
-from distill.llamacpp import Context
+from distill.llamacpp.contexts.draft import DraftSlot
+from distill.llamacpp.contexts.passes import Output, Passes, alone
+from distill.util.errors import CacheFull
 from distill.util.tokens import shared_prefix
 
 _OPENING = 24  # tokens that are never skipped, because attention rests on them
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """Where the context is longer than its own, it skips the middle."""
 
-    def __init__(self, context: Context, target_vocab: int) -> None:
-        self._context = context
+    def __init__(self, draft: DraftSlot, target_vocab: int) -> None:
+        self._draft = draft
+        self._slot = draft.slot
         self._vocab = target_vocab
-        self._opening = min(_OPENING, context.size // 4)
+        self._opening = min(_OPENING, self._slot.size // 4)
         self._skipped = 0
         self._unmarked = True
 
@@ -24,31 +27,55 @@ class ModelDrafter:
         self._unmarked = True
         if self._skipped and settled < self._opening + self._skipped:
             self._skip(0)
-        held = self._context.tokens[0]
+        held = self._slot.tokens
         start = min(settled - self._skipped, len(held))
         since = context[start + self._skipped : len(held) + self._skipped]
         self._rewind(start + shared_prefix([held[start:], since]))
 
     def backlog(self, context: list[int]) -> int:
-        unread = len(context) - self._skipped - len(self._context.tokens[0])
-        return min(max(unread, 1), self._context.size)
+        unread = len(context) - self._skipped - len(self._slot.tokens)
+        return min(max(unread, 1), self._slot.size)
 
     def skip_to_last(self, context: list[int], last: int) -> None:
         if self.backlog(context) > self._opening + last:
             self._skip(len(context) - self._opening - last)
 
-    def read(self, context: list[int]) -> None:
-        self.logits(context, 0)
+    def read(self, context: list[int]) -> Passes[None]:
+        """The first guess reads a prompt that is too long, so that the middle is skipped once."""
+        if len(self._slot.tokens) < len(context) - self._skipped <= self._slot.size:
+            yield from self.output(context, 0)
 
-    def guess(self, context: list[int], sampler: Sampler) -> Guess | None:
-        return guess_from(self.logits(context, 1)[0], self._context.candidates, sampler)
+    def guess(self, context: list[int], sampler: Sampler) -> Passes[Guess | None]:
+        output = yield from self.output(context, 1)
+        return guess_from(output, self._vocab, sampler) if output else None
 
     def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         probs = np.zeros((rows, self._vocab), np.float32)
-        if (seen := rows - max(len(context) - self._context.size, 0)) > 0:
-            logits = self.logits(context[: self._context.size], seen)
+        size = self._slot.size
+        seen = rows - max(len(context) - size, 0)
+        if seen > 0 and (output := alone(self.output(context[:size], seen))):
+            logits = output.logits[:, : self._vocab]
             probs[:seen, : logits.shape[1]] = sampler.probs(logits)
         return probs
+
+    def output(self, context: list[int], outputs: int) -> Passes[Output | None]:
+        """Gives logits after each of the last `outputs`, unless others have filled the cache."""
+        slot = self._slot
+        if len(context) - self._skipped > slot.size:
+            self._skip(len(context) - slot.size * 3 // 4)
+        self._rewind(len(context) - self._skipped - outputs)
+        held = len(slot.tokens)
+        unread = context[held : self._opening] + context[max(held, self._opening) + self._skipped :]
+        known = [token if 0 <= token < self._draft.vocab_size else 0 for token in unread]
+        try:
+            output = yield from self._draft.read(known, outputs)
+        except CacheFull:  # Another vocabulary can take more tokens than the target's.
+            self._skip(max(len(context) - 2 * self._opening, 0))
+            return None
+        if self._unmarked:  # Whatever comes after this is a guess, and may be taken back.
+            slot.mark()
+            self._unmarked = False
+        return output
 
     def _skip(self, tokens: int) -> None:
         self._skipped = tokens
@@ -56,19 +83,4 @@ class ModelDrafter:
 
     def _rewind(self, length: int) -> None:
         """A recurrent model may go further back, and read the rest with its next tokens."""
-        self._context.rewind(self._context.resume_point(length))
-
-    def logits(self, context: list[int], outputs: int) -> np.ndarray:
-        """Gives logits after each of the last `outputs`, cut to the target's vocabulary."""
-        size = self._context.size
-        own = self._context.vocab_size
-        if len(context) - self._skipped > size:
-            self._skip(len(context) - size * 3 // 4)
-        self._rewind(len(context) - self._skipped - outputs)
-        held = len(self._context.tokens[0])
-        unread = context[held : self._opening] + context[max(held, self._opening) + self._skipped :]
-        logits = self._context.feed([token if 0 <= token < own else 0 for token in unread], outputs)
-        if self._unmarked:  # Whatever comes after this is a guess, and may be taken back.
-            self._context.mark()
-            self._unmarked = False
-        return logits[:, : self._vocab]
+        self._slot.go_back(length)

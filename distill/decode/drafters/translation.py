@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate
 
-from distill.llamacpp.token_bytes import TokenBytes
+from distill.llamacpp.vocabulary.token_bytes import TokenBytes
 from distill.util.tokens import shared_prefix
 
 _LONGEST_WORD = 16  # tokens, for scripts that have no spaces

@@ -1,7 +1,10 @@
-"""A proposer decides which tokens to verify in each step."""
+"""A proposer offers one sequence's guesses, and the controller shares out a step's rows."""
+
+from dataclasses import dataclass
 
 from distill.decode.sampling import Sampler
 from distill.decode.tree import Node
+from distill.llamacpp.contexts.passes import Passes, ready
 from distill.util.errors import BadValue
 
 LONGEST_DRAFT = 64
@@ -12,24 +15,45 @@ def require_length(draft_max: int | None) -> None:
         raise BadValue(f"draft_max is {draft_max!r}. Give a number from 0 to {LONGEST_DRAFT}.")
 
 
+@dataclass(slots=True)
+class Effort:
+    """Says what the draft model did for one sequence in one step."""
+
+    passes: int = 0
+    tokens: int = 0
+    seconds: float = 0.0  # Other sequences shared them.
+
+
+@dataclass(slots=True)
+class Proposal:
+    """Offers the root, and then tokens to verify, parents first.
+
+    The `required` nodes come first, and the rest by their chance. A node that has a draw must be
+    required: leaving it out after seeing the draw would bias the sampling.
+    """
+
+    nodes: list[Node]
+    required: int
+    width: int = 0  # Where every step is padded, it asks for so many rows.
+    effort: Effort | None = None  # It has none unless it goes by the controller's prices.
+
+    @classmethod
+    def of_all(cls, nodes: list[Node], width: int = 0) -> "Proposal":
+        return cls(nodes, len(nodes), width)
+
+
 class Proposer:
-    """This one proposes nothing, which is plain decoding."""
+    """Serves one sequence. This one proposes nothing, which is plain decoding."""
 
-    width = 0  # Each batch is padded to so many rows.
-
-    def begin(self, prompt: list[int], left: int, sampler: Sampler) -> None:
+    def begin(self, prompt: list[int], left: int) -> None:
         """An answer of up to `left` tokens starts. From here on, each context extends the last."""
 
-    def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
-        """Gives the root, then up to `room` tokens at depths under `left`, parents first.
+    def read(self, context: list[int]) -> Passes[None]:
+        """The target has read so much of the prompt."""
+        return ready(None)
 
-        A node that has a draw must be among them: leaving it out after seeing the draw would bias
-        the sampling.
-        """
-        return [Node(context[-1])]
-
-    def verified(self, nodes: list[Node], seconds: float) -> None:
-        """Learns how long the target took to verify these nodes."""
-
-    def stepped(self, tokens: int, seconds: float) -> None:
-        """Learns what the whole step gave and took, with its drafting and sampling."""
+    def propose(
+        self, context: list[int], left: int, room: int, sampler: Sampler
+    ) -> Passes[Proposal]:
+        """Offers up to `room` tokens, at depths under `left`."""
+        return ready(Proposal.of_all([Node(context[-1])]))

@@ -1,221 +1,200 @@
-"""Decides, step by step, what is worth drafting and what is worth verifying.
+"""Learns what drafting and verifying cost and give, and shares out the rows of each step.
 
 A choice is worth the tokens that it is expected to give, less the tokens that its time would have
 given at the current speed. Maximising that in every step maximises tokens a second in the long run.
+More sequences make a step faster in tokens, so rows get dearer, and speculation gives way.
 """
 
-import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
-from operator import sub
-from time import perf_counter
 
-from distill.decode.cost import LARGEST_BATCH, Costs, padded
-from distill.decode.drafters import NeuralDrafter
-from distill.decode.drafters.block import BlockDrafter
-from distill.decode.drafters.lookup import History, LookupDrafter
-from distill.decode.proposers import Proposer
+from distill.decode.cost import LARGEST_BATCH, Costs
+from distill.decode.proposers import Proposal
 from distill.decode.proposers.acceptance import AcceptanceModel
 from distill.decode.proposers.draft_stats import DraftStats
-from distill.decode.sampling import Sampler
+from distill.decode.proposers.steady import Steady
 from distill.decode.tree import Node
 
-_HOPELESS = 0.06  # a path's chance, below which it is not extended
-_SURE = 0.8  # lookup's chance, above which the model is not asked
-_LOOKAHEAD = 3  # passes of the draft that are planned ahead
-_RUNNER_UP = 0.4  # how often the second guess is right, where the first is not
-_COPY_GOES_ON = 0.7
 _SMOOTHING = 0.015
-_TYPICAL_ANSWER = 200  # tokens
-_RECENT = 24  # tokens
 
 
-class Controller(Proposer):
-    """Merges lookup's guesses with the model's, if there is a model. `branches` allows a tree.
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Holds what one pass of the target verifies."""
 
-    With a `width`, every batch costs the same, and has room for that many rows.
+    proposals: Sequence[Proposal]
+    nodes: list[list[Node]]  # for each sequence
+    width: int  # Each sequence is padded to so many rows, or to none with 0.
+
+
+@dataclass
+class _Load:
+    """Holds what was learnt with one number of sequences."""
+
+    costs: Costs
+    steady: Steady | None
+    tokens_per_step: float  # of all sequences
+    cost_per_step: float = 1.0
+
+
+class Controller:
+    """`costs` takes a number of sequences. `steady` makes what chooses their width, on a GPU.
+
+    With `even`, sequences must have as many rows as each other, or llama.cpp splits the pass.
     """
 
     def __init__(
         self,
-        lookup: LookupDrafter,
-        model: NeuralDrafter | None,
-        costs: Costs,
-        branches: bool = True,
+        costs: Callable[[int], Costs],
+        *,
+        trees: bool = True,
+        even: bool = False,
+        steady: Callable[[], Steady] | None = None,
     ) -> None:
-        self.costs = costs
         self.stats = DraftStats()
-        self._lookup = lookup
-        self._model = model
-        self._in_blocks = isinstance(model, BlockDrafter)
-        self.branches = branches
-        self.history: History | None = None
-        self._acceptance = cache(lambda greedy, drawn: AcceptanceModel(drawn))
-        self._tokens_per_step = 1.0
-        self._cost_per_step = 1.0
-        self._passes = 0
-        self._prices: list[float] = []  # of verifying, in tokens, by how many are drafted
-        self._start = self._settled = 0
+        self.acceptance = cache(lambda greedy, drawn: AcceptanceModel(drawn))
+        self._loads = cache(lambda count: _Load(costs(count), steady and steady(), count))
+        self._trees = trees
+        self._even = even or bool(steady)
+        self._count = 1
 
-    def begin(self, prompt: list[int], left: int, sampler: Sampler) -> None:
-        if self.history:
-            self.history.end_answer()
-        self._start = self._settled = 0
-        self._align(prompt)
-        self._start = len(prompt)
-        self._lookup.read(prompt)
-        self._set_prices(LARGEST_BATCH)
-        if self._model and left and self._pays_to_read(self._model, prompt, left - 1):
-            began = perf_counter()
-            backlog = self._model.backlog(prompt)
-            self._model.read(prompt)
-            if backlog > 2:
-                self.costs.timed_draft(backlog, perf_counter() - began)
+    def expect(self, sequences: int) -> None:
+        """Call before each step, and before a prompt is read."""
+        if sequences != self._count:
+            self._count = sequences
+            self.cool()
 
-    def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
-        self._follow(context)
-        self._set_prices(room)
-        acceptance = self._acceptance(sampler.greedy, sampler.draws)
-        model = self._ready_model(context, left)
-        root = tip = Node(context[-1])
-        drafted: list[Node] = []
-        line = [root]
-        drawn = 0
-        self._passes = 0
-        while tip.depth < (deepest := min(left, len(self._prices)) - 1) and tip.chance > _HOPELESS:
-            forced = sampler.look_ahead(context[self._settled :])
-            chances = dict.fromkeys(forced or (), 1.0)
-            match = self._lookup.match(context, self.history) if forced is None else None
-            if match and sampler.allows(match.token):
-                chances = {match.token: acceptance.of_match(tip, match)}
-            if model and forced is None and (copied := sum(chances.values())) < _SURE:
-                due = self.stats.on_trial and tip is root
-                due |= self._in_blocks and not model.backlog(context)
-                if due or self._gain(drafted, tip, copied, deepest - tip.depth) > 0:
-                    chances = self._ask(model, context, sampler, acceptance, tip, chances)
-                    drawn = tip.depth if tip.draw else drawn
-                else:
-                    model = None
-            if not chances:
-                break
-            ranked = sorted(chances, key=chances.__getitem__, reverse=True)
-            children = [tip.grow(t, chances[t]) for t in ranked[: None if self.branches else 1]]
-            drafted += children
-            line.append(tip := children[0])
-            context.append(tip.token)
-        del context[self._settled :]
-        return self._best_batch(line[: drawn + 1], drafted)
-
-    def verified(self, nodes: list[Node], seconds: float) -> None:
-        rows = max(len(nodes), self.width)
-        self.costs.timed_verify(rows - 1, seconds)
-        cost = self.costs.verify[rows - 1] + self._passes * self.costs.draft
-        tokens = sum(node.chance for node in nodes)
-        self._tokens_per_step += _SMOOTHING * (tokens - self._tokens_per_step)
-        self._cost_per_step += _SMOOTHING * (cost - self._cost_per_step)
-        if not self._passes:
-            self.stats.idled(cost)
-
-    def sit_out(self, context: list[int]) -> None:
-        """A plain step goes by without it."""
-        self._follow(context)
-        self.stats.idled(1)
+    def cool(self) -> None:
+        """Call when the target has run a pass of another shape."""
+        if steady := self._load.steady:
+            steady.cool()
 
     @property
-    def _speedup(self) -> float:
-        """Gives tokens in the time of a plain step."""
-        return max(self._tokens_per_step / self._cost_per_step, 1.0)
+    def costs(self) -> Costs:
+        return self._load.costs
 
-    def _follow(self, context: list[int]) -> None:
-        if self.history:
-            self.history.answer += context[self._settled :]
-        self._align(context)
+    @property
+    def width(self) -> int:
+        """On a GPU, each sequence has so many rows, and 1 is plain decoding. Elsewhere it is 0."""
+        return steady.width if (steady := self._load.steady) else 0
 
-    def _align(self, context: list[int]) -> None:
-        self._lookup.align(context, self._settled)
-        if self._model:
-            self._model.align(context, self._settled)
-        self._settled = len(context)
+    @property
+    def takes_trees(self) -> bool:
+        return self._trees and self._count == 1
 
-    def _set_prices(self, room: int) -> None:
-        speedup = self._speedup
-        verify = padded(self.costs.verify, self.width) if self.width else self.costs.verify
-        self._prices = [speedup * cost for cost in verify[: room + 1]]
+    @property
+    def tokens_per_step(self) -> float:
+        return self._load.tokens_per_step / self._count
 
-    def _best_batch(self, required: list[Node], drafted: list[Node]) -> list[Node]:
-        """Keeps the likeliest nodes, as many as pay. No child is likelier than its parent."""
-        rest = sorted((n for n in drafted if n not in required), key=lambda n: -n.chance)
-        nodes = required + rest
-        worths = list(map(sub, accumulate(node.chance for node in nodes), self._prices))
-        return nodes[: max(range(len(required) - 1, len(worths)), key=worths.__getitem__) + 1]
+    @property
+    def read_price(self) -> float:
+        return self._speed * self.costs.read
 
-    def _worth(self, chances: list[float]) -> float:
-        return max(map(sub, accumulate(sorted(chances, reverse=True), initial=1), self._prices))
+    def pass_price(self, chance: float) -> float:
+        """Other sequences share a pass of the draft, if they get as far. That has this `chance`."""
+        draft, read = self.costs.draft, self.costs.read
+        return self._speed * (read + (draft - read) / (1 + chance * (self._count - 1)))
 
-    def _gain(self, drafted: list[Node], tip: Node, copied: float, depth: int) -> float:
-        """Estimates what asking the model at `tip` adds to lookup's guess, of chance `copied`."""
-        known = [node.chance for node in drafted]
-        accuracy = self.stats.accuracy
-        without = self._worth(
-            known + [tip.chance * copied * _COPY_GOES_ON**n for n in range(min(depth, 3))]
+    def row_prices(self) -> list[float]:
+        """Gives what one sequence pays, in tokens, by how many of its guesses are verified."""
+        costs = self.costs
+        if self.width or costs.is_plain_due(self._speed / self._count):
+            return [0.0] * (self.width or 1)
+        prices = [(cost - costs.verify[0]) / self._count for cost in costs.verify]
+        if self._count > 1 and not self._even:
+            prices = [
+                min(p, u - costs.verify[0]) for p, u in zip(prices, costs.uneven, strict=True)
+            ]
+        return [self._speed * price for price in prices[: costs.widest]]
+
+    def share_out(self, proposals: Sequence[Proposal]) -> Step:
+        """Gives the rows to the guesses that are worth most, whichever sequence they are of."""
+        least = [proposal.required for proposal in proposals]
+        if self.width:
+            width = max(self.width if p.effort else p.width for p in proposals)
+            counts = [max(width, *least)] * len(proposals)
+            return _step(proposals, counts, counts[0])
+        options = self._even_shares(proposals, max(least))
+        if len(proposals) > 1 and not self._even:
+            options += self._uneven_shares(proposals, least)
+        if not options or not any(proposal.effort for proposal in proposals):
+            return _step(proposals, least, max(least) * self._even)
+        _, counts, width = max(options, key=lambda option: option[0])
+        return _step(proposals, counts, width)
+
+    def verified(self, step: Step, seconds: float) -> None:
+        """Learns how long the target took over a step."""
+        load = self._load
+        efforts = [proposal.effort for proposal in step.proposals if proposal.effort]
+        if efforts and self.width == 1:
+            self.stats.idled(1 / self._count)
+        if not efforts or self.width == 1:
+            return
+        read = sum(effort.tokens for effort in efforts)
+        if passes := max(effort.passes for effort in efforts):
+            load.costs.timed_draft(read, max(effort.seconds for effort in efforts), passes)
+        if load.steady and load.steady.is_cold:
+            return
+        rows = [max(len(nodes), step.width) for nodes in step.nodes]
+        uneven = min(rows) != max(rows)
+        if (drafted := sum(rows) - len(rows) if uneven else rows[0] - 1) >= LARGEST_BATCH:
+            return
+        load.costs.timed_verify(drafted, seconds, uneven=uneven)
+        cost = (load.costs.uneven if uneven else load.costs.verify)[drafted]
+        cost += (
+            passes * load.costs.draft
+            + min(read - passes, LARGEST_BATCH * len(rows)) * load.costs.read
         )
-        right = copied + (1 - copied) * accuracy
-        price = self._speedup * self.costs.draft
-        spread = accuracy * (
-            1 - right
-        )  # A model without accuracy can't judge lookup's token either.
-        gain = 0.0
-        for first in (right + spread, right - spread):  # its confidence will show which
-            chances = list(known)
-            reach = tip.chance
-            best = -math.inf
-            for passes, chance in enumerate([first, *[accuracy] * (min(depth, _LOOKAHEAD) - 1)], 1):
-                second = (1 - chance) * accuracy * _RUNNER_UP * self.branches
-                chances += (reach * chance, reach * second)
-                best = max(best, self._worth(chances) - (1 if self._in_blocks else passes) * price)
-                reach *= chance
-            gain += (best - without) / 2
-        return gain
+        tokens = sum(node.chance for nodes in step.nodes for node in nodes)
+        load.tokens_per_step += _SMOOTHING * (tokens - load.tokens_per_step)
+        load.cost_per_step += _SMOOTHING * (cost - load.cost_per_step)
+        if not passes:
+            self.stats.idled(cost / self._count)  # Each sequence takes part in a trial.
 
-    def _pays_to_read(self, model: NeuralDrafter, context: list[int], left: int) -> bool:
-        """Says whether the rest of the answer should repay the model's catching up."""
-        expected = min(left, max(_TYPICAL_ANSWER, len(context) - self._start))
-        steps = expected / max(self._tokens_per_step, 1 + self.stats.accuracy)
-        price = self._speedup * self.costs.read * (model.backlog(context) - 1)
-        return steps * self._gain([], Node(0), 0, left - 1) > price
+    def stepped(self, step: Step, tokens: Sequence[int], seconds: float) -> None:
+        """Learns what a whole step gave each sequence, and took, with its drafting and sampling."""
+        if (steady := self._load.steady) and all(p.effort for p in step.proposals):
+            steady.stepped(tokens, seconds)
 
-    def _ready_model(self, context: list[int], left: int) -> NeuralDrafter | None:
-        model = self._model
-        if not model:
-            return None
-        if not self.stats.on_trial:
-            if model.backlog(context) <= 2 or self._pays_to_read(model, context, left):
-                return model
-            reading = self.costs.read * min(model.backlog(context), 2 * _RECENT)
-            if not self.stats.start_trial(reading, self.costs.draft):
-                return None
-        model.skip_to_last(context, _RECENT)
-        return model
+    @property
+    def _load(self) -> _Load:
+        return self._loads(self._count)
 
-    def _ask(
-        self,
-        model: NeuralDrafter,
-        context: list[int],
-        sampler: Sampler,
-        acceptance: AcceptanceModel,
-        node: Node,
-        copied: dict[int, float],
-    ) -> dict[int, float]:
-        began = perf_counter()
-        backlog = model.backlog(context)
-        guess = model.guess(context, sampler)
-        if backlog:
-            self.costs.timed_draft(backlog, perf_counter() - began)
-            self._passes += 1
-        first = guess.token if guess else None
-        node.observers.append(lambda token: self.stats.judge(token == first))
-        if not guess:
-            return copied
-        node.asked = True
-        node.draw = guess.draw
-        return acceptance.of_guess(node, guess, copied)
+    @property
+    def _speed(self) -> float:
+        """Gives tokens in the time of a plain step."""
+        return max(self._load.tokens_per_step / self._load.cost_per_step, self._count)
+
+    def _even_shares(self, proposals: Sequence[Proposal], least: int) -> list["_Option"]:
+        """A sequence that has too few guesses is padded."""
+        speed, verify = self._speed, self.costs.verify
+        tokens = [list(accumulate(node.chance for node in p.nodes)) for p in proposals]
+        options = []
+        for width in range(least, min(max(map(len, tokens)), LARGEST_BATCH) + 1):
+            worth = sum(own[min(width, len(own)) - 1] for own in tokens) - speed * verify[width - 1]
+            options.append((worth, [width] * len(proposals), width))
+        return options
+
+    def _uneven_shares(self, proposals: Sequence[Proposal], least: list[int]) -> list["_Option"]:
+        speed, prices = self._speed, self.costs.uneven
+        counts = list(least)
+        tokens = sum(node.chance for p in proposals for node in p.nodes[: p.required])
+        optional = [(n.chance, i) for i, p in enumerate(proposals) for n in p.nodes[p.required :]]
+        options = []
+        for chance, number in [(0, None), *sorted(optional, reverse=True)]:
+            if number is not None:
+                tokens += chance
+                counts[number] += 1
+            if min(counts) != max(counts) and (extra := sum(counts) - len(counts)) < len(prices):
+                options.append((tokens - speed * prices[extra], list(counts), 0))
+        return options
+
+
+_Option = tuple[float, list[int], int]  # its worth, each sequence's nodes, and the padded width
+
+
+def _step(proposals: Sequence[Proposal], counts: list[int], width: int) -> Step:
+    nodes = [proposal.nodes[:count] for proposal, count in zip(proposals, counts, strict=True)]
+    return Step(proposals, nodes, width)

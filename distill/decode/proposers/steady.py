@@ -4,15 +4,12 @@ A change of width loses llama.cpp's graph and CUDA's, and the next two steps are
 left out of what a width is judged by: its tokens for each second of the whole loop.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
 from distill.decode.cost import COLD_STEPS, WIDTHS
-from distill.decode.proposers import Proposer
-from distill.decode.proposers.controller import Controller
-from distill.decode.sampling import Sampler
-from distill.decode.tree import Node
 
 USUAL_WIDTH = 4
 
@@ -39,11 +36,10 @@ class _Mean:
         self.weight = min(self.weight, _STALE)
 
 
-class Steady(Proposer):
-    """`controller` fills each step's rows. A width of 1 is plain decoding, without it."""
+class Steady:
+    """A width of 1 is plain decoding."""
 
-    def __init__(self, controller: Controller) -> None:
-        self._controller = controller
+    def __init__(self) -> None:
         self._seconds = {width: _Mean() for width in WIDTHS}  # of a step
         # All widths share the chance of one more token at each depth, so that one is not preferred
         # for having met easier text.
@@ -57,23 +53,19 @@ class Steady(Proposer):
         self._returning = False  # from a trial, which then owes the cold steps too
         self._use(USUAL_WIDTH)
 
-    def begin(self, prompt: list[int], left: int, sampler: Sampler) -> None:
+    @property
+    def is_cold(self) -> bool:
+        return self._cold > 0
+
+    def cool(self) -> None:
         self._cold = COLD_STEPS
-        self._controller.begin(prompt, left if self.width > 1 else 0, sampler)
 
-    def propose(self, context: list[int], left: int, room: int, sampler: Sampler) -> list[Node]:
-        if self.width > 1:
-            return self._controller.propose(context, left, room, sampler)
-        self._controller.sit_out(context)
-        return [Node(context[-1])]
-
-    def verified(self, nodes: list[Node], seconds: float) -> None:
-        if self.width > 1 and not self._cold:
-            self._controller.verified(nodes, seconds)
-
-    def stepped(self, tokens: int, seconds: float) -> None:
-        for depth, chance in enumerate(self._goes_on[: min(tokens, self.width - 1)], 1):
-            chance.add(tokens > depth)
+    def stepped(self, gains: Sequence[int], seconds: float) -> None:
+        """`gains` has the tokens that each sequence got."""
+        for gain in gains:
+            for depth, chance in enumerate(self._goes_on[: min(gain, self.width - 1)], 1):
+                chance.add(gain > depth)
+        tokens = sum(gains) / len(gains)
         self._debt -= _TRIAL_SHARE * seconds
         if self._rate and (self.width != self._best or (self._cold and self._returning)):
             self._debt += seconds - tokens / self._rate
@@ -117,10 +109,21 @@ class Steady(Proposer):
         for stale in (self._seconds[width], *self._goes_on[self.width - 1 : width - 1]):
             stale.age()
         self._by_age.append(self._by_age.pop(self._by_age.index(width)))
-        self.width = self._controller.width = width
+        self.width = width
         self._cold = COLD_STEPS
         self._returning = True
 
     def _tokens(self, width: int) -> float:
         chances = (chance.value for chance in self._goes_on[: width - 1])
         return sum(accumulate(chances, mul, initial=1.0))
+
+
+class Unchanging(Steady):
+    """Keeps the usual width, whatever is timed."""
+
+    def stepped(self, gains: Sequence[int], seconds: float) -> None:
+        pass
+
+    @property
+    def is_cold(self) -> bool:
+        return False

@@ -12,8 +12,8 @@ from typing import Any
 import llama_cpp
 
 from distill.formats.gguf_file import Tensor
-from distill.llamacpp.devices import device_list, has_accelerator
-from distill.llamacpp.native import build
+from distill.llamacpp.bindings.native import build
+from distill.llamacpp.devices.gpus import device_list, has_accelerator
 from distill.util.errors import DistillError
 from distill.util.machine import free_memory
 from distill.util.progress import note, note_once

@@ -6,7 +6,7 @@ from distill.export.tokenizer import vocabulary_of
 from distill.families.shape import Shape
 from distill.formats.quant import Quant
 from distill.formats.run import Initialised
-from distill.llamacpp.vocab import same_language
+from distill.llamacpp.vocabulary.matching import same_language
 from distill.methods.method import (
     Candidate,
     DraftRequest,

@@ -10,7 +10,7 @@ import numpy as np
 from distill.decode.drafters.translation import Translation
 from distill.formats.cache import ROW, Sample
 from distill.llamacpp import Model
-from distill.llamacpp.token_bytes import TokenBytes
+from distill.llamacpp.vocabulary.token_bytes import TokenBytes
 
 
 class OwnTokens:

@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from distill.decode.drafters.block import BlockDrafter
+from distill.decode.drafters import Drafter
 from distill.families.family import Config, Family
 from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp import Context, Model
-from distill.llamacpp.dflash import DFlashContext, target_mismatches
+from distill.llamacpp import Model, Slot
+from distill.llamacpp.contexts.states import Outline
 from distill.llamacpp.model import load_draft
-from distill.llamacpp.states import Outline
+from distill.methods.dflash.drafter import drafters, target_mismatches
 from distill.methods.head import Draft, HeadKind
 from distill.models.locating import how_to_convert
 from distill.util.errors import Unsupported
@@ -30,9 +30,9 @@ class DFlash(HeadKind):
     def load(self, path: Path, gpu_layers: int) -> Model:
         return load_draft(path, gpu_layers)
 
-    def drafter(self, draft: Draft, target: Context, threads: int) -> BlockDrafter:
+    def drafters(self, draft: Draft, targets: list[Slot], threads: int) -> list[Drafter]:
         assert isinstance(draft, Model)
-        return BlockDrafter(DFlashContext(draft, target, threads))
+        return drafters(draft, targets, threads)
 
     def mismatches(self, head: GGUFFile, target: Outline) -> list[str]:
         return target_mismatches(head, target)

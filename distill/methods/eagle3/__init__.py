@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from distill.decode.drafters.pairs import PairDrafter
+from distill.decode.drafters import Drafter
 from distill.families.family import Config, Family
 from distill.families.shape import HeadShape, Shape
 from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp import Context, Model
-from distill.llamacpp.architectures import LAYER_INPUTS
-from distill.llamacpp.eagle3 import Eagle3Context, target_mismatches
+from distill.llamacpp import Model, Slot
+from distill.llamacpp.bindings.architectures import LAYER_INPUTS
+from distill.llamacpp.contexts.states import Outline
 from distill.llamacpp.model import load_draft
-from distill.llamacpp.states import Outline
+from distill.methods.eagle3.drafter import drafters, target_mismatches
 from distill.methods.eagle3.layout import FAMILY, shape_for
 from distill.methods.eagle3.published import is_ours, published_family
 from distill.methods.head import Draft, HeadMethod
@@ -69,9 +69,9 @@ class Eagle3(HeadMethod):
     def load(self, path: Path, gpu_layers: int) -> Model:
         return load_draft(path, gpu_layers)
 
-    def drafter(self, draft: Draft, target: Context, threads: int) -> PairDrafter:
+    def drafters(self, draft: Draft, targets: list[Slot], threads: int) -> list[Drafter]:
         assert isinstance(draft, Model)
-        return PairDrafter(Eagle3Context(draft, target, threads))
+        return drafters(draft, targets, threads)
 
     def mismatches(self, head: GGUFFile, target: Outline) -> list[str]:
         return target_mismatches(head, target)

@@ -7,7 +7,7 @@ from distill.families import llama
 from distill.families.family import Config, Family
 from distill.families.shape import Shape
 from distill.formats.safetensors_file import has_safetensors, map_shards
-from distill.llamacpp.states import Outline
+from distill.llamacpp.contexts.states import Outline
 from distill.methods.eagle3.layout import FAMILY, HF_MODULES, Eagle3Shape
 from distill.util.errors import DistillError
 

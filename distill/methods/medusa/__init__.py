@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from distill.decode.drafters import Drafter
 from distill.families.shape import HeadShape, Shape
-from distill.llamacpp import Context
+from distill.llamacpp import Slot
 from distill.methods.head import Draft, HeadMethod
 from distill.methods.medusa.drafter import MedusaDrafter
 from distill.methods.medusa.heads import MedusaFile, MedusaHeads
@@ -52,6 +53,7 @@ class Medusa(HeadMethod):
     def load(self, path: Path, gpu_layers: int) -> MedusaFile:
         return MedusaFile(path, gpu_layers)
 
-    def drafter(self, draft: Draft, target: Context, threads: int) -> MedusaDrafter:
+    def drafters(self, draft: Draft, targets: list[Slot], threads: int) -> list[Drafter]:
         assert isinstance(draft, MedusaFile)
-        return MedusaDrafter(MedusaHeads(draft, target.model, threads), target)
+        heads = MedusaHeads(draft, targets[0].model, threads)
+        return [MedusaDrafter(heads, target) for target in targets]

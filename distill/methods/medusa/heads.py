@@ -9,9 +9,10 @@ from gguf import GGMLQuantizationType
 from distill.families.shape import DRAFT_IDS
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.quant import WRITABLE
-from distill.llamacpp.devices import roomiest
+from distill.llamacpp.bindings.product import product
+from distill.llamacpp.devices.gpus import roomiest
 from distill.llamacpp.model import Model
-from distill.llamacpp.product import product
+from distill.llamacpp.residence import in_memory
 from distill.util.errors import DistillError, WrongTarget
 
 _MATRICES = ("linear", "ffn_up", "ffn_down")
@@ -59,7 +60,7 @@ class MedusaHeads:
     """Head k reads the target's last state and the k-th token since, and guesses the next."""
 
     def __init__(self, heads: MedusaFile, target: Model, threads: int) -> None:
-        tensors = heads.file.tensors
+        tensors = {name: in_memory(tensor) for name, tensor in heads.file.tensors.items()}
         self._table = tensors["token_embd.weight"]
         self._ids = tensors[DRAFT_IDS].data.view("<i8")
         if heads.width != (width := target.setting("embedding_length")):

@@ -9,7 +9,7 @@ from distill.families.shape import Shape
 from distill.formats.cache import Sample
 from distill.formats.quant import Quant
 from distill.formats.run import Initialised, Trained
-from distill.llamacpp.vocab import Vocabulary, same_language, source_rows
+from distill.llamacpp.vocabulary.matching import Vocabulary, same_language, source_rows
 from distill.methods.method import (
     Candidate,
     DraftRequest,

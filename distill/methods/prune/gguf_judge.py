@@ -9,8 +9,8 @@ import numpy as np
 from distill.formats.cache import Sample
 from distill.formats.pruning import Score
 from distill.llamacpp import Model
-from distill.llamacpp.bypass import Bypass
-from distill.llamacpp.shallow import period_of
+from distill.llamacpp.layers.bypass import Bypass
+from distill.llamacpp.layers.shallow import period_of
 from distill.methods.prune.dropping import Dropped, show_layers
 from distill.methods.prune.search import Search, excerpts, require_finite
 from distill.methods.prune.texts import counted

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distill.families.shape import Shape
-from distill.llamacpp.skipping import kept_layers
+from distill.llamacpp.layers.skipping import kept_layers
 from distill.methods.prune.dropping import Dropped, spans
 from distill.methods.prune.importance import Importance
 

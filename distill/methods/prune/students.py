@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from distill.families.shape import Shape
-from distill.llamacpp.skipping import kept_layers
+from distill.llamacpp.layers.skipping import kept_layers
 from distill.methods.prune.dropping import Dropped
 from distill.methods.prune.selection import Selection, head_rows
 from distill.models.weights import Weights

@@ -13,8 +13,8 @@ from distill.formats.pruning import FORMAT, Pruned, Score
 from distill.formats.rundir import CHECKPOINT
 from distill.generate.generate import fill_cache
 from distill.generate.scoring import scored
-from distill.llamacpp import Context, Model
-from distill.llamacpp.context import BATCH
+from distill.llamacpp import Model, open_plain
+from distill.llamacpp.contexts.layout import BATCH
 from distill.methods.prune.cut import Request, cut
 from distill.methods.prune.judge import Judge
 from distill.methods.prune.shapes import is_narrower
@@ -133,7 +133,7 @@ class _Stages:
                 Allowance(_TEXT_SHARE * (end - time.monotonic()), saved=self._save_clock)
             )
         samples, held_out = self._split(self._cache.samples())
-        context = Context(self._target, BATCH, self._job.placement.threads)
+        context = open_plain(self._target, BATCH, self._job.placement.threads)
         held_out = [scored(context, sample) for sample in held_out]
         del context, self._target
         release_memory()
@@ -187,7 +187,7 @@ class _Stages:
 
     def _score_corpus(self, allowance: Allowance) -> None:
         cache = self._cache
-        context = Context(self._target, BATCH, self._job.placement.threads)
+        context = open_plain(self._target, BATCH, self._job.placement.threads)
         with progress("read") as advance:
             while pieces := self._texts.rest[cache.scripts : cache.scripts + _SHARD]:
                 samples = self._within([as_sample(piece, self._tokenizer) for piece in pieces])

@@ -6,7 +6,7 @@ from distill.families.metadata import file_summary
 from distill.formats.gguf_file import GGUFFile, gguf_bytes
 from distill.formats.pruning import FORMAT, Pruned
 from distill.llamacpp import Model
-from distill.llamacpp.shallow import fault_of, period_of, write_without
+from distill.llamacpp.layers.shallow import fault_of, period_of, write_without
 from distill.methods.prune.dropping import Dropped, bounds, show_layers, spans
 from distill.methods.prune.gguf_judge import GGUFJudge
 from distill.methods.prune.search import shares

@@ -1,90 +1,112 @@
 """Splits an answer into its thoughts, its text and its calls, while it is still being written.
 
-Each part only ever grows, so a stream sends what was added. Whatever may turn out to be a marker,
-or the space before one, is held back.
+Whatever may turn out to be a marker, or the space before one, is held back.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from typing import Literal, NamedTuple
 
 from distill.server.chat.layout import Layout
+from distill.templates.stream import Reading, Stream
+
+Kind = Literal["thoughts", "marked thoughts", "content", "call", "arguments"]
 
 
-@dataclass
-class Parsed:
-    thoughts: str = ""
-    marked_thoughts: str = ""  # as they were written, with their markers
-    content: str = ""
-    calls: list[tuple[str, str]] = field(default_factory=list)  # the name, and JSON
-    is_cut_short: bool = False  # inside a call
+class Part(NamedTuple):
+    """Marked thoughts are as they were written. A call's text is its tool's name."""
+
+    kind: Kind
+    text: str
 
 
-def parse(text: str, layout: Layout, *, ended: bool) -> Parsed:
-    parsed = Parsed()
-    form = layout.thinking
-    opened = text if layout.is_thinking else None
-    if layout.may_think and not layout.is_thinking:
-        if text.lstrip().startswith(form.opening):
-            opened = text.lstrip().removeprefix(form.opening)
-        elif not ended and form.opening.startswith(text.lstrip()):
-            return parsed
-    rest = text
-    if opened is not None:
-        thoughts, closed, rest = opened.partition(form.closing)
-        parsed.thoughts = (thoughts if closed or ended else _before(thoughts, form.closing)).strip()
-        rest = rest.lstrip()
-        parsed.marked_thoughts = text[: len(text) - len(rest)]
-    if not _may_become(rest, [form.lead]):
-        _read_answer(rest.removeprefix(form.lead), layout, ended, parsed)
-    return parsed
+class Parser:
+    def __init__(self, layout: Layout) -> None:
+        self.is_cut_short = False  # inside a call
+        self._layout = layout
+        self._stream = Stream()
+        self._parts: list[Part] = []
+        self._spaces = ""
+        self._parsing = self._answer()
 
+    def add(self, text: str, *, ended: bool) -> list[Part]:
+        """Gives what this text adds."""
+        self._stream.unread += text
+        self._stream.has_ended = ended
+        with suppress(EOFError):
+            next(self._parsing, None)
+        parts, self._parts = self._parts, []
+        return parts
 
-def _read_answer(text: str, layout: Layout, ended: bool, parsed: Parsed) -> None:
-    form = layout.calls
-    if not layout.tools:
-        parsed.content = text
-        return
-    if form.after_text and layout.schema is None:
-        start = min((text.index(m) for m in form.markers if m in text), default=len(text))
-        if calls := text[start:]:
-            text = text[:start].rstrip()
-        elif not ended:
-            text = min((_before(text, marker) for marker in form.markers), key=len).rstrip()
-        parsed.content = text
-    elif text.startswith(tuple(layout.openings)) or _may_become(text, layout.openings):
-        calls = text
-    else:
-        parsed.content = text
-        return
-    if calls:
-        marker = max(filter(calls.startswith, form.markers), key=len, default="")
-        parsed.is_cut_short = not _read_calls(calls, len(marker + form.start), layout, parsed)
+    def _answer(self) -> Reading[None]:
+        layout, stream = self._layout, self._stream
+        form = layout.thinking
+        thinks = layout.is_thinking
+        if layout.may_think and not thinks:
+            spaces = yield from stream.spaces()
+            if thinks := bool((yield from stream.peek([form.opening]))):
+                self._emit("marked thoughts", spaces + stream.take(len(form.opening)))
+            else:
+                stream.unread = spaces + stream.unread
+        if thinks:
+            yield from self._thoughts(form.closing)
+        if lead := (yield from stream.peek([form.lead])):
+            stream.take(len(lead))
+        elif stream.may_become([form.lead]):
+            return
+        if (yield from self._content()):
+            yield from self._calls()
 
+    def _thoughts(self, closing: str) -> Reading[None]:
+        def emit(text: str) -> None:
+            self._emit("marked thoughts", text)
+            self._emit_trimmed("thoughts", text)
 
-def _read_calls(text: str, at: int, layout: Layout, parsed: Parsed) -> bool:
-    """Says whether the last is whole."""
-    form = layout.calls
-    heads = {head: name for name in layout.tools for head in form.heads_of(name)}
-    while True:
-        rest = text[at:]
-        head = max(filter(rest.startswith, heads), key=len, default=None)
-        if head is None or _may_become(rest, heads):
-            return False
-        name = heads[head]
-        arguments, end = form.encoding.read(text, at + len(head), layout.tools[name].parameters)
-        parsed.calls.append((name, arguments))
-        if end is None:
-            return False
-        if (form.tail + form.end).startswith(text[end:]) or not form.between:
-            return True
-        at = end + len(form.tail + form.between)
+        stream = self._stream
+        self._emit("marked thoughts", (yield from stream.spaces()))
+        if (yield from stream.until([closing], emit)):
+            self._emit("marked thoughts", stream.take(len(closing)))
+            self._emit("marked thoughts", (yield from stream.spaces()))
+        self._spaces = ""
 
+    def _content(self) -> Reading[bool]:
+        """Says whether calls follow."""
+        layout, stream = self._layout, self._stream
+        if layout.tools and layout.calls.after_text and layout.schema is None:
+            markers = layout.calls.markers
+            calls = yield from stream.until(markers, lambda t: self._emit_trimmed("content", t))
+            self._emit("content", "" if calls else self._spaces)
+            return calls
+        if (yield from stream.peek(layout.openings)) or stream.may_become(layout.openings):
+            return bool(stream.unread)
+        return (yield from stream.until([], lambda text: self._emit("content", text)))
 
-def _may_become(text: str, wholes: Iterable[str]) -> bool:
-    return any(len(text) < len(whole) and whole.startswith(text) for whole in wholes)
+    def _calls(self) -> Reading[None]:
+        layout, stream = self._layout, self._stream
+        form = layout.calls
+        heads = {head: name for name in layout.tools for head in form.heads_of(name)}
+        self.is_cut_short = True
+        yield from stream.skip(len((yield from stream.peek(form.markers)) or "") + len(form.start))
+        while (head := (yield from stream.peek(heads))) and not stream.may_become(heads):
+            stream.take(len(head))
+            self._emit("call", name := heads[head])
+            schema = layout.tools[name].parameters
+            yield from form.encoding.read(stream, schema, lambda t: self._emit("arguments", t))
+            self.is_cut_short = False
+            while not form.between or (form.tail + form.end).startswith(stream.unread):
+                yield from stream.more()
+            self.is_cut_short = True
+            yield from stream.skip(len(form.tail + form.between))
 
+    def _emit(self, kind: Kind, text: str) -> None:
+        if not text:
+            return
+        if kind != "call" and self._parts and self._parts[-1].kind == kind:
+            text = self._parts.pop().text + text
+        self._parts.append(Part(kind, text))
 
-def _before(text: str, marker: str) -> str:
-    """Leaves off an ending that may be the start of the marker."""
-    starts = (marker[:length] for length in range(len(marker) - 1, 0, -1))
-    return text.removesuffix(next(filter(text.endswith, starts), ""))
+    def _emit_trimmed(self, kind: Kind, text: str) -> None:
+        """Holds back the white space at its end, until more text follows."""
+        if said := text.rstrip():
+            self._emit(kind, self._spaces + said)
+            self._spaces = ""
+        self._spaces += text[len(said) :]

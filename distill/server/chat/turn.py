@@ -4,19 +4,16 @@ import secrets
 import string
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from distill.decode.grammars import Grammar
-from distill.llamacpp.guidance import guidance_tokenizer
+from distill.llamacpp.vocabulary.guidance import guidance_tokenizer
 from distill.server.chat.grammar import answer_grammar
 from distill.server.chat.layout import Layout
-from distill.server.chat.parsing import Parsed, parse
+from distill.server.chat.parsing import Parser, Part
 from distill.server.requests import Chat
 from distill.templates.formats import USUAL_THINKING, thinking_format
 from distill.templates.prompting import ID_LENGTH, Prompter
 from distill.templates.template import Template
-
-Delta = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -91,50 +88,35 @@ class Turns:
 
 
 class Deltas:
-    """Follows one answer."""
+    """Follows one answer, and gives its thoughts, content, calls and arguments as they come."""
 
     def __init__(self, turn: Turn) -> None:
-        self._turn = turn
-        self._text = turn.begun
-        self._sent = Parsed(content=turn.continued)
+        self._style = turn.reasoning_format
+        self._parser = Parser(turn.layout) if turn.is_parsed else None
+        self._begun = turn.begun
+        self._known = len(turn.continued)  # The client has so much of the content already.
+        self._has_calls = False
 
-    def add(self, piece: str, *, ended: bool) -> Delta:
-        if not self._turn.is_parsed:
-            return {"content": piece} if piece else {}
-        self._text += piece
-        sent = self._sent
-        now = parse(self._text, self._turn.layout, ended=ended)
-        style = self._turn.reasoning_format
-        if style in ("none", "deepseek-legacy"):
-            now.content = now.marked_thoughts + now.content
-        now.content = max(now.content, sent.content, key=len)  # A last space may be held back.
-        self._sent = now
-        delta = {
-            "reasoning_content": now.thoughts[len(sent.thoughts) :] if style != "none" else "",
-            "content": now.content[len(sent.content) :],
-            "tool_calls": _new_calls(sent, now),
-        }
-        return {name: value for name, value in delta.items() if value}
+    def add(self, piece: str, *, ended: bool) -> list[Part]:
+        if not self._parser:
+            return [Part("content", piece)] if piece else []
+        parts = []
+        for kind, text in self._parser.add(self._begun + piece, ended=ended):
+            if kind == "content":
+                text, self._known = text[self._known :], max(self._known - len(text), 0)
+            elif kind == "marked thoughts":
+                kind, text = "content", text * (self._style in ("none", "deepseek-legacy"))
+            if text and (kind != "thoughts" or self._style != "none"):
+                parts.append(Part(kind, text))
+            self._has_calls |= kind == "call"
+        self._begun = ""
+        return parts
 
     def finish_reason(self, reason: str) -> str:
-        if self._sent.is_cut_short:
+        if self._parser and self._parser.is_cut_short:
             return "length"
-        return "tool_calls" if self._sent.calls else reason
+        return "tool_calls" if self._has_calls else reason
 
 
-def _new_calls(sent: Parsed, now: Parsed) -> list[Delta]:
-    """A call's id and name are sent once, since clients join whatever comes."""
-    deltas: list[Delta] = []
-    for index, (name, arguments) in enumerate(now.calls):
-        if index >= len(sent.calls):
-            function = {"name": name, "arguments": arguments}
-            deltas.append(
-                {"index": index, "id": _new_id(), "type": "function", "function": function}
-            )
-        elif more := arguments[len(sent.calls[index][1]) :]:
-            deltas.append({"index": index, "function": {"arguments": more}})
-    return deltas
-
-
-def _new_id() -> str:
+def new_call_id() -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_LENGTH))

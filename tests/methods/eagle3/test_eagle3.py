@@ -10,15 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distill
-from distill.decode.proposers import Proposer
 from distill.decode.sampling import Sampler
+from distill.engine.drafting import Drafting, Speculating
 from distill.eval.race import agreement, answer
 from distill.formats.cache import Cache, Role
-from distill.llamacpp import Context, Model
+from distill.llamacpp import Model, open_slot
+from distill.llamacpp.contexts.passes import alone
 from distill.methods import METHODS
-from distill.methods.drafting import Drafting
 from tests import tiny
-from tests.markov import eager
+from tests.markov import eager, feed_tree
 
 GREEDY = Sampler(0, 0)
 LAYERS = [1, 3, 3]
@@ -45,8 +45,8 @@ def samples(run):
 
 @pytest.fixture(scope="module")
 def loaded(run, gguf_of):
-    target = Context(Model(gguf_of()), 400, 1)
-    return target, Drafting(target, Model(run / "draft.gguf"), 400, 1)
+    target = open_slot(Model(gguf_of()), 400, 1)
+    return target, Speculating.of(Model(run / "draft.gguf"), [target], 1)
 
 
 def hidden_states(folder, tokens):
@@ -64,10 +64,10 @@ def test_the_cache_holds_transformers_hidden_states(samples, folder_of):
 
 
 def test_a_tree_keeps_the_states_of_the_path_that_was_followed(folder_of, gguf_of):
-    context = Context(Model(gguf_of("qwen3")), 64, 1)
-    context.states.watch(LAYERS)
+    context = open_slot(Model(gguf_of("qwen3")), 64, 1)
+    context.context.taps.watch(LAYERS)
     context.feed([5, 6, 7])
-    context.feed_tree([8, 9, 10, 11], [-1, 0, 0, 2])
+    feed_tree(context, [8, 9, 10, 11], [-1, 0, 0, 2])
     context.follow(2)
     context.follow(3)
     context.feed([12])
@@ -86,10 +86,10 @@ def test_training_unrolls_as_llama_cpp_drafts(run, samples, loaded, monkeypatch)
     head, ids, slot = student.tensors["head.weight"], student.weights.draft_ids(), 45
     target.rewind(0)
     target.feed(tokens[: slot + 1])
-    drafting.drafter.align([], 0)
+    drafting.models[0].align([], 0)
     assert len(steps) == 3
     for step, hidden in enumerate(steps):
-        logits = drafting.drafter.guess(tokens[: slot + 2 + step], Logits(0, 0))
+        logits = alone(drafting.models[0].guess(tokens[: slot + 2 + step], Logits(0, 0)))
         assert tiny.error(logits[ids], (head @ hidden[slot // 3**step]).numpy()) < 0.05
 
 
@@ -100,8 +100,8 @@ def test_training_unrolls_as_llama_cpp_drafts(run, samples, loaded, monkeypatch)
 )
 def test_greedy_output_is_the_targets(loaded, prompt, length, most):
     target, drafting = loaded
-    proposer = drafting.proposer(length) if length else eager(drafting.drafter, 512)
-    tokens = answer(target, prompt, most, GREEDY, proposer).tokens
+    drafting = drafting if length else eager(drafting.models[0])
+    tokens = answer(target, prompt, most, GREEDY, drafting, length).tokens
     target.rewind(0)
     logits = target.feed(prompt + tokens[:-1], len(tokens))
     assert (logits.max(1) - logits[np.arange(len(tokens)), tokens]).max() < 0.02
@@ -109,11 +109,11 @@ def test_greedy_output_is_the_targets(loaded, prompt, length, most):
 
 def test_first_guesses_are_accepted_as_agreement_says(loaded):
     (target, drafting), prompt = loaded, tiny.TOKENS[:9]
-    plain = answer(target, prompt, 350, GREEDY, Proposer()).tokens
-    agreed, at, accepted = agreement(target, [drafting.drafter], prompt, plain, 0)[0], 1, 0
+    plain = answer(target, prompt, 350, GREEDY, Drafting()).tokens
+    agreed, at, accepted = agreement(target, [drafting.models[0]], prompt, plain, 0)[0], 1, 0
     while at < len(plain) - 1:
         accepted, at = accepted + agreed[at], at + 1 + int(agreed[at])
-    fast = answer(target, prompt, 350, GREEDY, drafting.proposer(1))
+    fast = answer(target, prompt, 350, GREEDY, drafting, 1)
     assert accepted > 10 and abs(fast.counts.accepted - accepted) <= 2
 
 

@@ -1,0 +1,26 @@
+"""A request says all that the engine needs to know of one answer."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from distill.decode.sampling import Sampler
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: list[int]
+    sampler: Sampler  # It follows any grammar, and serves only this answer.
+    max_tokens: int
+    ends: frozenset[int] = frozenset()  # These tokens end the answer.
+    spell: Callable[[int], bytes] | None = None  # It is given each token once. None makes no text.
+    stops: tuple[str, ...] = ()
+    draft_max: int | None = None  # None follows the measured speed.
+    is_seeded: bool = False
+    logprobs: int | None = None  # Each token is scored, with so many alternatives.
+    echo: bool = False  # The prompt's tokens are events too, so none of it is reused.
+    # Only texts of the same scope are reused, and only in long pieces. None may reuse anything.
+    scope: Hashable = None
+    keeps: bool = True  # Its text stays for later requests of its scope.
+    logits: np.ndarray | None = None  # These followed the prompt, which the one slot holds already.

@@ -1,0 +1,1 @@
+"""Reaches llama.cpp and ggml where llama-cpp-python does not."""

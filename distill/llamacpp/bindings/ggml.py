@@ -1,0 +1,96 @@
+"""Binds the few calls of ggml that llama-cpp-python does not."""
+
+import ctypes
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
+from typing import Any
+
+import llama_cpp
+
+from distill.llamacpp.bindings.library import prepare, symbol
+
+
+class RawTensor(ctypes.Structure):
+    """Mirrors `struct ggml_tensor`, as far as its name."""
+
+    _fields_ = (
+        ("type", c_int),
+        ("buffer", c_void_p),
+        ("ne", c_int64 * 4),
+        ("nb", c_size_t * 4),
+        ("op", c_int),
+        ("op_params", ctypes.c_int32 * 16),
+        ("flags", ctypes.c_int32),
+        ("src", c_void_p * 10),
+        ("view_src", c_void_p),
+        ("view_offs", c_size_t),
+        ("data", c_void_p),
+        ("name", ctypes.c_char * 64),
+    )
+
+
+class ContextParams(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("memory", c_void_p), ("no_alloc", c_bool))
+
+
+class HeaderParams(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
+
+
+_TENSOR = ctypes.POINTER(RawTensor)
+FillTensor = ctypes.CFUNCTYPE(None, _TENSOR, c_void_p)
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
+    "ggml_init": (c_void_p, ContextParams),
+    "ggml_free": (None, c_void_p),
+    "ggml_new_tensor_2d": (_TENSOR, c_void_p, c_int, c_int64, c_int64),
+    "ggml_mul_mat": (_TENSOR, c_void_p, _TENSOR, _TENSOR),
+    "ggml_nbytes": (c_size_t, c_void_p),
+    "ggml_backend_tensor_get": (None, c_void_p, c_void_p, c_size_t, c_size_t),
+    "ggml_backend_tensor_set": (None, c_void_p, c_void_p, c_size_t, c_size_t),
+    "ggml_new_graph": (c_void_p, c_void_p),
+    "ggml_build_forward_expand": (None, c_void_p, _TENSOR),
+    "ggml_backend_init_by_type": (c_void_p, c_int, c_char_p),
+    "ggml_backend_cpu_set_n_threads": (None, c_void_p, c_int),
+    "ggml_backend_graph_compute": (c_int, c_void_p, c_void_p),
+    "ggml_backend_free": (None, c_void_p),
+    "ggml_backend_supports_op": (c_bool, c_void_p, _TENSOR),
+    "ggml_backend_alloc_ctx_tensors": (c_void_p, c_void_p, c_void_p),
+    "ggml_backend_buffer_free": (None, c_void_p),
+    "ggml_backend_cpu_buffer_type": (c_void_p,),
+    "ggml_backend_reg_count": (c_size_t,),
+    "ggml_backend_reg_get": (c_void_p, c_size_t),
+    "ggml_backend_reg_name": (c_char_p, c_void_p),
+    "ggml_backend_dev_count": (c_size_t,),
+    "ggml_backend_dev_get": (c_void_p, c_size_t),
+    "ggml_backend_dev_type": (c_int, c_void_p),
+    "ggml_backend_dev_description": (c_char_p, c_void_p),
+    "ggml_backend_dev_memory": (None, c_void_p, c_void_p, c_void_p),
+    "ggml_backend_dev_init": (c_void_p, c_void_p, c_char_p),
+    "gguf_init_from_file": (c_void_p, c_char_p, HeaderParams),
+    "gguf_free": (None, c_void_p),
+    "llama_model_init_from_user": (
+        c_void_p,
+        *(c_void_p, FillTensor, c_void_p, llama_cpp.llama_model_params),
+    ),
+}
+
+
+@cache
+def function(name: str) -> Any:
+    prepare()
+    return symbol(name, *_SIGNATURES[name])
+
+
+def download(tensor: int) -> bytes:
+    """Copies a tensor's bytes from whatever device holds them."""
+    data = ctypes.create_string_buffer(function("ggml_nbytes")(tensor))
+    function("ggml_backend_tensor_get")(tensor, data, 0, len(data))
+    return data.raw
+
+
+def upload(tensor: int, data: bytes) -> bool:
+    """Overwrites a tensor, unless it is of another size."""
+    if fits := len(data) == function("ggml_nbytes")(tensor):
+        function("ggml_backend_tensor_set")(tensor, data, 0, len(data))
+    return bool(fits)

@@ -1,0 +1,43 @@
+"""A context is a KV cache, whose slots each hold a sequence and share its passes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from distill.llamacpp.contexts.checkpoints import CheckpointedSlot
+from distill.llamacpp.contexts.context import Context
+from distill.llamacpp.contexts.layout import Layout
+from distill.llamacpp.contexts.passes import Passes, together
+from distill.llamacpp.contexts.slot import Slot
+from distill.llamacpp.model import Model
+
+
+def slots_of(context: Context) -> list[Slot]:
+    """Call it once for a context, which then lives as long as any of its slots."""
+    forgets = context.model.is_recurrent or context.window
+    kind = CheckpointedSlot if forgets and not (context.layout.apart or context.other) else Slot
+    return [kind(context, number) for number in range(context.layout.slots)]
+
+
+def open_slot(model: Model, size: int, threads: int) -> Slot:
+    """Opens a context for one sequence, which can go back to any token."""
+    return slots_of(Context(model, size, threads, Layout(speculates=True)))[0]
+
+
+def open_apart(model: Model, size: int, threads: int, count: int) -> list[Slot]:
+    """Opens sequences that are written in lockstep, each with `size` cells of its own."""
+    return slots_of(Context(model, size, threads, Layout(count, apart=True, kept_states=0)))
+
+
+def open_plain(model: Model, size: int, threads: int) -> Slot:
+    """Opens one sequence that only grows or starts again, as when a text is scored."""
+    return open_apart(model, size, threads, 1)[0]
+
+
+def feed_each(feeds: dict[Slot, Sequence[int]], outputs: int = 1) -> np.ndarray:
+    """Appends to these slots, and gives [len(feeds) * outputs, vocabulary] logits."""
+
+    def read(slot: Slot) -> Passes[np.ndarray]:
+        return (yield from slot.read(feeds[slot], outputs)).logits.copy()
+
+    return np.concatenate(together(list(map(read, feeds))))

@@ -1,0 +1,182 @@
+"""A context is a KV cache, and the one call that runs a pass over some of its slots."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import llama_cpp
+import numpy as np
+
+from distill.llamacpp import kernel
+from distill.llamacpp.bindings import amx
+from distill.llamacpp.bindings.library import last_error, prepare
+from distill.llamacpp.contexts.batch import Batch
+from distill.llamacpp.contexts.best import BestTokens
+from distill.llamacpp.contexts.branches import Branches
+from distill.llamacpp.contexts.layout import BATCH, ONE, Layout
+from distill.llamacpp.contexts.passes import Feed, Output
+from distill.llamacpp.contexts.states import Taps, as_rows
+from distill.llamacpp.model import Model
+from distill.util.errors import CacheFull, DistillError
+from distill.util.interrupts import held_back
+
+if TYPE_CHECKING:
+    from distill.llamacpp.contexts.slot import Slot
+
+Params = llama_cpp.llama_context_params
+
+_NO_ROOM = 1
+
+
+class Context:
+    """A slot holds up to `size` tokens. `adjust` has the last word on llama.cpp's parameters.
+
+    `other` lends its model's tables to a head that lacks them. `borrowed` is a context that someone
+    else made and will free, with its parameters.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        size: int,
+        threads: int,
+        layout: Layout = ONE,
+        *,
+        other: "Context | None" = None,
+        borrowed: tuple[llama_cpp.llama_context_p, Params] | None = None,
+        adjust: Callable[["Context"], None] = lambda context: None,
+    ) -> None:
+        if not 1 <= layout.slots <= llama_cpp.llama_max_parallel_sequences() or size < 1:
+            raise ValueError(f"no context holds {layout.slots} sequences of {size} tokens")
+        self.model = model
+        self.layout = layout
+        self.other = other
+        # Beyond its trained context, a table of learned positions is read out of bounds.
+        stretches = layout.stretches and not model.learned_positions
+        self.size = size if stretches else min(size, model.trained_context)
+        self.cells = self.size * layout.slots
+        if not layout.apart:
+            self.cells = min(self.cells, size + layout.spare)
+        # A head's store would keep the tables of whichever target it met first.
+        apart = other and not model.shares_weights
+        store = model.store and (kernel.Store(model.store.kind) if apart else model.store)
+        beside_gpu = other and other.model.gpu_layers  # It then has that GPU as a back end too.
+        self.workspace = kernel.Workspace(store, threads) if store and not beside_gpu else None
+        self._dependants: list[Callable[[], None]] = []  # Each frees a context that relies on this.
+        if borrowed:
+            self.handle, self.params = borrowed
+        else:
+            self.params = self._params(threads)
+            adjust(self)
+            self.handle = self._open()
+        if not (memory := llama_cpp.llama_get_memory(self.handle)):
+            raise DistillError(f"{model.name} generates no text. Give a causal language model.")
+        self.memory = memory
+        self.capacity: int = llama_cpp.llama_n_batch(self.handle)  # rows of a pass
+        self.taps = Taps(self.handle, model)
+        self.best: BestTokens | None = None
+        self.branches = Branches(self.handle, layout.slots)
+        self._batch = Batch(self.handle)
+        slides = llama_cpp.llama_model_n_swa(llama_cpp.llama_get_model(self.handle))
+        self.window: int = 0 if self.params.swa_full else slides  # all that some layers keep
+        self.unsettled: weakref.WeakSet[Slot] = weakref.WeakSet()  # These slots hold a tree.
+
+    def run(self, feeds: Sequence[Feed]) -> list[Output]:
+        """Runs one pass over feeds of one kind, each for another slot."""
+        self.settle()
+        rows = [row for feed in feeds for row in feed.slot.lay_out(feed)]
+        if not 0 < len(rows) <= self.capacity:
+            raise ValueError(f"a pass can't have {len(rows)} rows")
+        kind = feeds[0].kind
+        vectors = [feed.vectors for feed in feeds if feed.vectors is not None]
+        wanted = sum(feed.outputs for feed in feeds)
+        self.model.watch.require_unchanged()
+        if not self.workspace:
+            amx.restore_tiles(llama_cpp.llama_n_threads_batch(self.handle))
+        self.taps.expect(all_logits=wanted == len(rows))
+        try:
+            with held_back():
+                status = self._batch.process(rows, np.vstack(vectors) if vectors else None, kind)
+            if status:
+                fault = CacheFull if status == _NO_ROOM else DistillError
+                raise fault(f"llama.cpp failed to decode (status {status}): {last_error()}")
+        except BaseException:  # Ctrl-C too, which arrives once the cache has the batch
+            for feed in feeds:
+                feed.slot.undo()
+            raise
+        logits, candidates = self._logits(0 if kind.encodes else wanted)
+        outputs = []
+        row = first = 0
+        for feed in feeds:
+            own = slice(first, first := first + feed.outputs)
+            outputs.append(
+                Output(logits[own], slice(row, row := row + len(feed.tokens)), candidates[own])
+            )
+            feed.slot.took(feed, outputs[-1].rows)
+        return outputs
+
+    def settle(self) -> None:
+        while self.unsettled:
+            self.unsettled.pop().settle()
+
+    def last_logits(self) -> np.ndarray:
+        """Gives the row that the owner of a borrowed context has just computed."""
+        pointer = llama_cpp.llama_get_logits_ith(self.handle, -1)
+        return self._allowed(as_rows(pointer, 1, self.model.vocab_size, owner=self))[0]
+
+    def free_dependants(self) -> None:
+        """Call before the owner of a borrowed context frees it."""
+        while self._dependants:
+            self._dependants.pop()()
+
+    def _params(self, threads: int) -> Params:
+        model = self.model
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = max(self.cells, BATCH)
+        params.n_batch = params.n_ubatch = BATCH
+        params.n_threads = params.n_threads_batch = threads
+        params.ctx_other = self.other.handle if self.other else None
+        params.offload_kqv = params.op_offload = model.gpu_layers != 0
+        params.type_k = params.type_v = model.offload.ggml_cache_type
+        if self.workspace:
+            self.workspace.attach(params)
+        # Only flash attention spares a sequence the other slots' cells.
+        flash = model.gpu_layers or self.workspace or model.offload.quantises_cache
+        if not flash and self.layout.slots == 1:
+            params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        self.layout.configure(params, model)
+        return params
+
+    def _open(self) -> llama_cpp.llama_context_p:
+        prepare()
+        with held_back():
+            if not (handle := llama_cpp.llama_init_from_model(self.model.handle, self.params)):
+                raise DistillError(
+                    f"llama.cpp can't make a context for {self.model.name}: {last_error()}. "
+                    "Try a smaller --context, fewer --gpu-layers or another --cache-type."
+                )
+            free = weakref.finalize(self, _free, handle, self.model)
+        free.atexit = False
+        if self.other:
+            self.other._dependants.append(free)
+        return handle
+
+    def _logits(self, count: int) -> tuple[np.ndarray, Sequence[np.ndarray]]:
+        if not count:
+            llama_cpp.llama_synchronize(self.handle)
+            return np.empty((0, self.model.vocab_size), np.float32), ()
+        if self.best:
+            logits, candidates = self.best.of_rows(count)
+            return self._allowed(logits), candidates
+        pointer = llama_cpp.llama_get_logits(self.handle)
+        return self._allowed(as_rows(pointer, count, self.model.vocab_size, owner=self)), ()
+
+    def _allowed(self, logits: np.ndarray) -> np.ndarray:
+        if self.model.suppressed:
+            logits[:, self.model.suppressed] = -np.inf
+        return logits
+
+
+def _free(handle: llama_cpp.llama_context_p, _: Model) -> None:
+    """Holds the model, which must outlive its context."""
+    llama_cpp.llama_free(handle)

@@ -1,0 +1,1 @@
+"""Decides where a model and its cache go."""

@@ -1,0 +1,1 @@
+"""Leaves out some of a model's layers."""

@@ -1,0 +1,1 @@
+"""Tokenises, spells and compares vocabularies."""

@@ -1,0 +1,1 @@
+from tests.drafts import pair  # noqa: F401
