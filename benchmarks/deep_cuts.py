@@ -25,13 +25,13 @@ from distill.export.student import write_student
 from distill.formats.cache import Cache
 from distill.formats.rundir import DRAFT, RunDir, stored_run
 from distill.llamacpp import Model
-from distill.methods.prune.calibration import for_a_draft
-from distill.methods.prune.cut import Request, narrowed, survey
-from distill.methods.prune.needs import calibration_tokens
-from distill.methods.prune.shapes import student_shape
-from distill.methods.prune.texts import own_passages
-from distill.methods.prune.trace import Solve
 from distill.models.weights import open_model
+from distill.pruning.calibration import for_a_draft
+from distill.pruning.cut import Request, narrowed, survey
+from distill.pruning.needs import calibration_tokens
+from distill.pruning.shapes import student_shape
+from distill.pruning.texts import own_passages
+from distill.pruning.trace import Solve
 from distill.util.files import read_json, remove, scratch_folder
 from distill.util.progress import progress
 

@@ -29,11 +29,11 @@ from distill.formats.gguf_file import Dims
 from distill.formats.gguf_writer import LazyTensor
 from distill.formats.safetensors_file import write_safetensors
 from distill.llamacpp import Model, open_plain, place
-from distill.methods.prune.cut import Request, cut
-from distill.methods.prune.needs import pruning_work
-from distill.methods.prune.shapes import student_shape
 from distill.models.locating import locate
 from distill.models.weights import Weights, open_gguf, open_model
+from distill.pruning.cut import Request, cut
+from distill.pruning.needs import pruning_work
+from distill.pruning.shapes import student_shape
 from distill.util.files import read_json, remove, scratch_folder, write_json
 from distill.util.machine import cores, require_disk
 

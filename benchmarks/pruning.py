@@ -24,8 +24,8 @@ from distill.data.prompts import Prompt, read_prompts
 from distill.export.cached import as_gguf
 from distill.llamacpp import Model
 from distill.llamacpp.layers.bypass import Bypass
-from distill.methods.prune.dropping import show_layers
 from distill.models.locating import locate
+from distill.pruning.dropping import show_layers
 from distill.templates.template import Template
 from distill.util.files import read_json, remove, write_json
 from distill.util.machine import cores

@@ -13,7 +13,7 @@ import numpy as np
 from distill.data.prompts import Prompt
 from distill.export.cached import as_gguf
 from distill.llamacpp import Model, feed_each, open_apart, open_plain
-from distill.methods.prune.gguf_judge import log_softmax
+from distill.pruning.choosing.gguf_judge import log_softmax
 from distill.templates.template import Template
 from distill.util.machine import cores
 

@@ -5,8 +5,6 @@ from gguf import TokenType
 
 from distill.export.tokenizer import TOKENS
 from distill.formats.gguf_file import Metadata
-from distill.llamacpp import Model
-from distill.llamacpp.vocabulary.token_bytes import TokenBytes
 
 # A token's use is taken to fall with its id. These are that guess's weight and its offset.
 _PRIOR = 0.1
@@ -26,12 +24,3 @@ def common_tokens(keys: Metadata, count: int, uses: np.ndarray | None = None) ->
         score[np.flatnonzero(np.array(kinds.value) == TokenType.CONTROL)[: count // 16]] = np.inf
     count = min(max(count // _TILE, 1) * _TILE, size)
     return sorted(np.argsort(-score, kind="stable")[:count].tolist())
-
-
-def translated_uses(uses: np.ndarray, target: Model, draft: Model) -> np.ndarray:
-    """Passes each of the target's tokens' uses on to the draft's pieces of its text."""
-    pieces = TokenBytes(draft)
-    own = np.zeros(draft.vocab_size)
-    for token in np.flatnonzero(uses).tolist():
-        own[pieces.encode(target.piece(token, special=False))] += uses[token]
-    return own

@@ -15,7 +15,7 @@ from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import write_gguf
 from distill.llamacpp import Model, open_slot
 from distill.llamacpp.layers.skipping import lazy_tensors
-from distill.methods.prune import cut as cutting
+from distill.pruning import cut as cutting
 
 VOCAB = 512
 TEXT = (files("distill.generate") / "seeds.toml").read_text()

@@ -4,20 +4,21 @@ from pathlib import Path
 from typing import Any
 
 from distill.data.split import Data
-from distill.eval.report.pruning import require_replaceable_plot
+from distill.eval.report.pruning import require_replaceable_plot, write_plot
 from distill.export.hf_tokenizer import require_rebuilt_exactly
 from distill.export.tokenizer import tokenizer_of
 from distill.families.shape import Shape
+from distill.formats.pruning import Analysis
 from distill.llamacpp import place
-from distill.methods.prune.dropping import Dropped, kept_count, parse_layers, require_kinds_kept
-from distill.methods.prune.needs import distilling_work, pruning_work
-from distill.methods.prune.shapes import narrower, student_shape
-from distill.methods.prune.texts import read_corpus
 from distill.models.locating import locate_config
 from distill.models.weights import Weights, open_gguf, open_model
-from distill.pipeline.pruning.analysis import analyse_folder, analyse_gguf
-from distill.pipeline.pruning.job import PruneJob
-from distill.pipeline.pruning.to_gguf import prune_gguf
+from distill.pruning.analysis import analyse_folder, analyse_gguf
+from distill.pruning.dropping import Dropped, kept_count, parse_layers, require_kinds_kept
+from distill.pruning.job import PruneJob
+from distill.pruning.needs import distilling_work, pruning_work
+from distill.pruning.shapes import narrower, student_shape
+from distill.pruning.texts import read_corpus
+from distill.pruning.to_gguf import prune_gguf
 from distill.util.errors import DistillError, require_extra
 from distill.util.machine import require_disk, require_memory
 from distill.util.units import parse_count, parse_duration
@@ -87,7 +88,7 @@ def prune_model(
         job = replace(job, dropped=None if drop is None else parse_layers(drop, file.depth))
         kept = kept_count(file.depth, layers, job.dropped)
         if analyse or not path:
-            return analyse_gguf(file, file.depth - kept, job, path).to_json()
+            return _plotted(analyse_gguf(file, file.depth - kept, job), path)
         return prune_gguf(file, kept, job, path).to_json()
 
     weights = open_model(teacher)
@@ -103,11 +104,18 @@ def prune_model(
     if weights.fetch():
         return prune_model(**options)
     if analyse or not path:
-        return analyse_folder(weights, big.layers - small.layers, job, path).to_json()
+        return _plotted(analyse_folder(weights, big.layers - small.layers, job), path)
 
-    from distill.pipeline.pruning.to_folder import prune_folder
+    from distill.pruning.to_folder import prune_folder
 
     return prune_folder(weights, small, job, path).to_json()
+
+
+def _plotted(report: Analysis, out: Path | None) -> dict[str, Any]:
+    if out:
+        report.out = str(out)
+        write_plot(report, out)
+    return report.to_json()
 
 
 def _require_one_request(given: set[str]) -> None:

@@ -16,7 +16,6 @@ from distill.models.locating import locate
 from distill.models.weights import Weights, open_gguf, open_model
 from distill.util.errors import DistillError
 from distill.util.progress import note, note_once
-from distill.util.units import show_bytes
 
 _HEAD_NAME = re.compile("mtp|eagle|dflash|dspark|assistant", re.IGNORECASE)
 
@@ -82,17 +81,3 @@ def sibling_for(teacher: Weights) -> Weights | None:
         reason = str(error)
     note(f"The off-the-shelf {name} is left out: {reason}")
     return None
-
-
-def donors_for(teacher: Weights) -> tuple[Weights, ...]:
-    """Says what each would download. It fetches no weights."""
-    found = []
-    for name, licence in small.donors_for(teacher).items():
-        try:
-            found.append(donor := open_model(name))
-        except DistillError as error:
-            note(f"The donor {name} is left out: {error}")
-            continue
-        if size := donor.missing_bytes:
-            note(f"Trying {name} ({licence}) as a donor means a download of {show_bytes(size)}.")
-    return tuple(found)

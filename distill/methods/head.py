@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from distill.compute.work import Work
 from distill.decode.drafters import Drafter
 from distill.export.trimming import common_tokens
 from distill.families.family import Config, Family
@@ -16,7 +17,7 @@ from distill.formats.gguf_file import GGUFFile
 from distill.formats.quant import BLOCK, Quant
 from distill.llamacpp import Slot
 from distill.llamacpp.contexts.states import Outline
-from distill.methods.method import Candidate, DraftRequest, Materials, Method, Untrained, Work
+from distill.methods.method import Candidate, DraftRequest, Materials, Method, Untrained
 from distill.models.weights import Read, outline
 
 _DRAFT_VOCAB = 8192

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from distill.compute.work import Work
 from distill.families.family import Family
 from distill.families.shape import HeadShape, Shape
 from distill.formats.cache import Sample
@@ -52,7 +53,7 @@ class Candidate:
     shape: Shape
     source: Weights
     frozen_layers: int = 0
-    agreement: float | None = None  # The source has this as it comes, if that was measured.
+    agreement: float | None = None  # The source has this as it comes, if that is known.
 
     @property
     def family(self) -> Family:
@@ -70,19 +71,6 @@ class Candidate:
     @property
     def features(self) -> int:
         return self.shape.features if isinstance(self.shape, HeadShape) else 0
-
-
-@dataclass(frozen=True)
-class Work:
-    """Initialising a draft takes this much, beside writing it."""
-
-    memory: int
-    disk: int
-    gpu_memory: int = 0
-    tokens: int = 0
-    weights_read: int = 0
-    flops: float = 0
-    exact_flops: float = 0  # These run in float32.
 
 
 @dataclass(frozen=True)
@@ -134,6 +122,10 @@ class Method(ABC):
     def candidates(self, request: DraftRequest) -> list[Candidate]:
         """Gives none if the options ask for another method's kind of draft."""
 
+    def off_the_shelf(self, request: DraftRequest) -> list[Candidate]:
+        """Gives the models that could draft untrained, each with its predicted `agreement`."""
+        return []
+
     @abstractmethod
     def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
         """Predicts agreement. `text` is the log of the teacher's tokens, in hundred thousands."""
@@ -171,8 +163,3 @@ class Method(ABC):
 def sibling_agreement(teacher: Shape, sibling: Shape) -> float:
     """Predicts how well a smaller pretrained model of the teacher's family agrees as it comes."""
     return 0.81 + 0.03 * log(sibling.parameters / teacher.active_parameters)
-
-
-def donor_agreement(teacher: Shape, donor: Shape) -> float:
-    """Predicts the same for a model of another family, which reads its own tokens."""
-    return sibling_agreement(teacher, donor) - 0.07

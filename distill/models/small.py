@@ -1,4 +1,4 @@
-"""Finds the small published models that could draft for a target: a sibling, or donors."""
+"""Finds a target's sibling: a small published model with the same tokenizer."""
 
 import re
 import tomllib
@@ -10,9 +10,6 @@ from distill.models.hub import SHORT_NAMES
 from distill.models.weights import Weights
 
 _ADDED_TOKENS = 0.005  # Fine-tunes and padding change a vocabulary's size by up to this share.
-# A donor may have this share of the weights that the target uses for a token.
-_MOST_SHARE = 1 / 8
-_MOST_SHARE_OF_SMALLEST = 1 / 2
 
 
 @cache
@@ -34,11 +31,3 @@ def sibling_of(target: Weights) -> str | None:
     rows = _listed()["siblings"]
     found = next((row["name"] for test in (is_named, is_akin) for row in filter(test, rows)), None)
     return None if found == SHORT_NAMES.get(target.name.lower(), target.name) else found
-
-
-def donors_for(target: Weights) -> dict[str, str]:
-    """Gives the licence of each donor that is small enough to pay."""
-    smallest, *others = _listed()["donors"]
-    limits = [(smallest, _MOST_SHARE_OF_SMALLEST), *((row, _MOST_SHARE) for row in others)]
-    size = target.shape.active_parameters
-    return {row["name"]: row["licence"] for row, most in limits if row["parameters"] < most * size}

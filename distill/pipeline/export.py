@@ -16,11 +16,12 @@ from distill.engine.drafts import load
 from distill.eval import audition
 from distill.export.convert import convert, tensor_types
 from distill.export.tokenizer import TOKENS, tokenizer_of, vocabulary_keys
-from distill.export.trimming import common_tokens, translated_uses
+from distill.export.trimming import common_tokens
 from distill.formats.cache import Sample, first_tokens, token_uses
 from distill.formats.run import Exported, QuantTrial, RunState
 from distill.formats.rundir import DRAFT, FASTEST, remove_checkpoint
 from distill.llamacpp import Model
+from distill.methods.donor.own_tokens import translated_uses
 from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import short_name
 from distill.pipeline.job import Job

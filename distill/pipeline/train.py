@@ -13,7 +13,7 @@ from distill.formats.cache import Cache, Sample, with_short_openings
 from distill.formats.run import Initialised, Trained
 from distill.formats.rundir import CHECKPOINT, RunDir, remove_checkpoint
 from distill.llamacpp import Placement
-from distill.methods.align.own_tokens import OwnTokens
+from distill.methods.donor.own_tokens import OwnTokens
 from distill.methods.method import Method
 from distill.models.fingerprint import model_fingerprint
 from distill.pipeline.job import Job

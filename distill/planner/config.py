@@ -5,13 +5,14 @@ from functools import cached_property
 from pathlib import Path
 
 from distill.data.prompts import Prompt, built_in_prompts
-from distill.engine.ready import donors_for, published_heads, sibling_for
+from distill.engine.ready import published_heads, sibling_for
 from distill.export.cached import cached_path
 from distill.formats.quant import quant_named
 from distill.formats.run import STAGES
 from distill.llamacpp import Model, Placement
 from distill.llamacpp.devices.fitting import Needs
 from distill.methods import METHODS
+from distill.methods.donor.finding import donors_for
 from distill.methods.method import DraftRequest
 from distill.models.locating import locate, short_name
 from distill.models.weights import open_gguf, open_model, open_teacher

@@ -20,9 +20,8 @@ from distill.formats.plan import (
 )
 from distill.formats.quant import Q4_0, Q8_0
 from distill.formats.record import Json
-from distill.methods import heads
-from distill.methods.align import Align, Donor
-from distill.methods.method import Candidate, donor_agreement, sibling_agreement
+from distill.methods import METHODS, heads
+from distill.methods.method import Candidate
 from distill.planner import latency
 from distill.planner.config import RunConfig
 from distill.planner.duration import Schedule
@@ -53,9 +52,7 @@ def make_plan(
     ]
     quants = [config.quant] if config.quant else [Q8_0, Q4_0]
     ours = [Option(candidate, quant) for candidate in found for quant in quants]
-    models = [Candidate(Donor(), donor.shape, donor) for donor in config.donors]
-    if sibling := config.sibling:
-        models.append(Candidate(Align(), sibling.shape, sibling))
+    models = [one for method in METHODS.values() for one in method.off_the_shelf(config)]
     ready = [Option(one, Q8_0, ready=True) for one in models if one.source.name not in heard]
     if elsewhere:
         timings, rate = latency.estimated(config, ours + ready, elsewhere.processor)
@@ -73,8 +70,7 @@ def make_plan(
         runs.append(RunPrediction(**dict(prediction), **dict(needed)))
     rows: list[Prediction] = [*runs]
     for option, share in zip(ready, timings.drafts[len(ours) :], strict=True):
-        foresee = sibling_agreement if option.candidate.source is sibling else donor_agreement
-        rows.append(_predict(option, foresee(teacher, option.candidate.shape), share, timings))
+        rows.append(_predict(option, option.candidate.agreement or 0, share, timings))
     rows += (_measured(name, result, timings) for name, result in heard.items())
     rows.sort(key=lambda row: -row.speedup)
     winner = max(range(len(runs)), key=lambda n: (not runs[n].reasons, runs[n].speedup))

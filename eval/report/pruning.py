@@ -10,7 +10,7 @@ from distill.eval.report import plots
 from distill.eval.report.plots import Axis
 from distill.eval.report.tables import Rows
 from distill.formats.pruning import Analysis, Pruned
-from distill.methods.prune.dropping import show_layers
+from distill.pruning.dropping import show_layers
 from distill.util.errors import DistillError
 from distill.util.files import write_text
 from distill.util.units import show_count

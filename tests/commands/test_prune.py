@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import distill
 from distill.models.weights import Weights
-from distill.pipeline.pruning import to_folder
+from distill.pruning import to_folder
 from distill.train.trainer import Trainer
 from distill.util.files import read_json
 from tests import tiny

@@ -20,10 +20,10 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 8}
 def test_a_refit_that_removes_nothing_changes_nothing(
     kind, folder_of, gguf_of, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("distill.methods.prune.trace.fastest_linear", lambda _: exact_linear)
+    monkeypatch.setattr("distill.pruning.trace.fastest_linear", lambda _: exact_linear)
     teacher = Weights(folder := folder_of(kind))
     for check in ("is_narrower", "is_deep_cut"):  # Such a cut is always refitted.
-        monkeypatch.setattr(f"distill.methods.prune.cut.{check}", lambda *shapes: True)
+        monkeypatch.setattr(f"distill.pruning.cut.{check}", lambda *shapes: True)
     made = tiny.cut(teacher, teacher.shape, tmp_path, 32, draft=True)
     out = tmp_path / "student"
     write_student(out, teacher.family, made.shape, made.read, Model(gguf_of(kind)), folder)

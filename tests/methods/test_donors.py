@@ -15,7 +15,8 @@ from distill.export.tokenizer import tokenizer_of, vocabulary_of
 from distill.formats.cache import ROW, Role, with_short_openings
 from distill.formats.rundir import run_draft
 from distill.llamacpp import Model
-from distill.methods.align.own_tokens import OwnTokens
+from distill.methods.donor import finding
+from distill.methods.donor.own_tokens import OwnTokens
 from distill.models import small
 from distill.models.weights import Weights
 from distill.templates.template import Template
@@ -34,7 +35,7 @@ def donors(tmp_path, monkeypatch):
         for name, layers in (("poor", 1), ("good", 2))
     ]
     (folders[1] / "README.md").write_text("---\nlicense: mit\n---\n")
-    monkeypatch.setattr(small, "donors_for", lambda _: dict.fromkeys(map(str, folders), "mit"))
+    monkeypatch.setattr(finding, "listed_for", lambda _: dict.fromkeys(map(str, folders), "mit"))
     monkeypatch.setenv("DISTILL_CACHE", str(tmp_path / "cache"))
     return folders
 

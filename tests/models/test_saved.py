@@ -17,9 +17,9 @@ from distill.compute.attention import frequencies
 from distill.export.tokenizer import tokenizer_of, vocabulary_keys
 from distill.formats.gguf_file import GGUFFile, NewerType
 from distill.llamacpp import Model
-from distill.methods.prune.students import Shortened
-from distill.methods.prune.writing import write_cut
 from distill.models.weights import Weights, open_teacher
+from distill.pruning.students import Shortened
+from distill.pruning.writing import write_cut
 from distill.templates.template import Template
 from tests import odd, tiny
 

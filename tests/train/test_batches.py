@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from distill.formats.cache import joined
-from distill.methods.prune.calibration import some_joined
+from distill.pruning.calibration import some_joined
 from distill.train.batches import endless
 from tests import tiny
 

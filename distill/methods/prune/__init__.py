@@ -1,8 +1,9 @@
-"""Pruning cuts a student out of a larger model: it measures importance, selects, and repairs."""
+"""The `prune` method has `distill.pruning` cut a student out of a larger model."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from distill.compute.work import Work
 from distill.export.student import in_vocabulary
 from distill.export.tokenizer import vocabulary_of
 from distill.families.shape import Shape
@@ -16,14 +17,13 @@ from distill.methods.method import (
     Materials,
     Method,
     Untrained,
-    Work,
     sibling_agreement,
 )
-from distill.methods.prune.calibration import for_a_draft, renumbered
-from distill.methods.prune.needs import calibration_tokens, pruning_work
-from distill.methods.prune.shapes import has_room_to_copy, is_deep_cut, student_shape
-from distill.methods.prune.texts import own_passages
 from distill.models.weights import Weights
+from distill.pruning.calibration import for_a_draft, renumbered
+from distill.pruning.needs import calibration_tokens, pruning_work
+from distill.pruning.shapes import has_room_to_copy, is_deep_cut, student_shape
+from distill.pruning.texts import own_passages
 from distill.train.recipe import Recipe
 from distill.util.errors import DistillError
 
@@ -100,7 +100,7 @@ class Prune(Method):
             )
 
     def initialise(self, candidate: Candidate, materials: Materials) -> Untrained:
-        from distill.methods.prune.cut import Request, cut
+        from distill.pruning.cut import Request, cut
 
         source = candidate.source
         target = materials.target

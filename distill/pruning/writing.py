@@ -9,8 +9,8 @@ from distill.export.student import student_config, student_tensors, write_folder
 from distill.families.family import Config
 from distill.formats.gguf_writer import LazyTensor
 from distill.llamacpp import Model
-from distill.methods.prune.students import Shortened
 from distill.models.weights import Weights
+from distill.pruning.students import Shortened
 from distill.util.files import read_json
 
 _DTYPES = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}

@@ -22,10 +22,10 @@ from distill.compute.device import is_cpu
 from distill.compute.linear import Linear, MakeLinear, exact_linear, fastest_linear, weight_bytes
 from distill.formats.cache import Sample
 from distill.formats.pruning import Score
-from distill.methods.prune.search import require_finite
-from distill.methods.prune.students import Shortened
-from distill.methods.prune.trace import Chunk, chunks_of
 from distill.models.weights import Weights
+from distill.pruning.choosing.search import require_finite
+from distill.pruning.students import Shortened
+from distill.pruning.trace import Chunk, chunks_of
 from distill.util.machine import free_memory
 
 _ROWS = 128  # of logits at a time

@@ -10,8 +10,8 @@ from distill.compute.block import Tensors, expert_neurons, load_block, normalise
 from distill.compute.experts import route
 from distill.compute.fitting import Batch
 from distill.compute.linear import exact_linear
-from distill.methods.prune.selection import Selection
-from distill.methods.prune.trace import Chunk, Trace
+from distill.pruning.choosing.selection import Selection
+from distill.pruning.trace import Chunk, Trace
 
 
 def repair_experts(

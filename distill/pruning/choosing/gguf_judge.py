@@ -11,9 +11,9 @@ from distill.formats.pruning import Score
 from distill.llamacpp import Model
 from distill.llamacpp.layers.bypass import Bypass
 from distill.llamacpp.layers.shallow import period_of
-from distill.methods.prune.dropping import Dropped, show_layers
-from distill.methods.prune.search import Search, excerpts, require_finite
-from distill.methods.prune.texts import counted
+from distill.pruning.choosing.search import Search, excerpts, require_finite
+from distill.pruning.dropping import Dropped, show_layers
+from distill.pruning.texts import counted
 from distill.util.files import atomic, digest, read_json, write_json
 from distill.util.progress import Advance
 

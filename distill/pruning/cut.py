@@ -12,25 +12,25 @@ from distill.compute.disk_tensors import DiskTensors
 from distill.families.shape import Shape
 from distill.formats.cache import Sample
 from distill.formats.run import Initialised
-from distill.methods.prune import copying
-from distill.methods.prune.bridge import Strength, bridged
-from distill.methods.prune.calibration import some_joined
-from distill.methods.prune.dropping import Dropped, bounds, spans
-from distill.methods.prune.importance import Importance, measure
-from distill.methods.prune.judge import Judge
-from distill.methods.prune.repair import Repair
-from distill.methods.prune.search import Search, excerpts, shares
-from distill.methods.prune.selection import Selection, select, strongest_layers, whole_layers
-from distill.methods.prune.shapes import (
+from distill.models.weights import Weights
+from distill.pruning.calibration import some_joined
+from distill.pruning.choosing.importance import Importance, measure
+from distill.pruning.choosing.judge import Judge
+from distill.pruning.choosing.search import Search, excerpts, shares
+from distill.pruning.choosing.selection import Selection, select, strongest_layers, whole_layers
+from distill.pruning.dropping import Dropped, bounds, spans
+from distill.pruning.repair import copying
+from distill.pruning.repair.bridge import Strength, bridged
+from distill.pruning.repair.refit import Repair
+from distill.pruning.repair.width import largest_channels, principal_directions
+from distill.pruning.shapes import (
     has_room_to_copy,
     is_deep_cut,
     is_narrower,
     reserved_kv_heads,
 )
-from distill.methods.prune.students import Refitted, Shortened, Sliced, with_kinds
-from distill.methods.prune.trace import Trace
-from distill.methods.prune.width import largest_channels, principal_directions
-from distill.models.weights import Weights
+from distill.pruning.students import Refitted, Shortened, Sliced, with_kinds
+from distill.pruning.trace import Trace
 from distill.util.progress import Advance, progress
 from distill.util.units import show_count
 

@@ -15,16 +15,16 @@ from distill.generate.generate import fill_cache
 from distill.generate.scoring import scored
 from distill.llamacpp import Model, open_plain
 from distill.llamacpp.contexts.layout import BATCH
-from distill.methods.prune.cut import Request, cut
-from distill.methods.prune.judge import Judge
-from distill.methods.prune.shapes import is_narrower
-from distill.methods.prune.students import Refitted, Shortened
-from distill.methods.prune.texts import as_sample, counted
-from distill.methods.prune.writing import write_cut
 from distill.models.fingerprint import model_fingerprint
 from distill.models.licence import read_licence
 from distill.models.weights import Weights
-from distill.pipeline.pruning.job import PruneJob, warnings_for, workspace
+from distill.pruning.choosing.judge import Judge
+from distill.pruning.cut import Request, cut
+from distill.pruning.job import PruneJob, warnings_for, workspace
+from distill.pruning.shapes import is_narrower
+from distill.pruning.students import Refitted, Shortened
+from distill.pruning.texts import as_sample, counted
+from distill.pruning.writing import write_cut
 from distill.train.recipe import Recipe
 from distill.train.trainer import Learner, Trainer
 from distill.util.budget import Allowance
@@ -149,7 +149,7 @@ class _Stages:
 
     def _learner(self, start: Path, report: Pruned) -> tuple[Learner, float]:
         """Gives it with its rate. These import transformers' models, which takes long."""
-        from distill.methods.prune.seams import SeamLearner
+        from distill.pruning.repair.seams import SeamLearner
         from distill.train.model import ModelLearner
 
         if report.repair == "refitted" or is_narrower(self._teacher.shape, self._shape):

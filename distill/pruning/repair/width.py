@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from distill.compute.block import load_head, standardise
-from distill.methods.prune.trace import Trace
+from distill.pruning.trace import Trace
 
 _STATES = 8  # depths that are looked at
 _MOST_HEAD = 1 << 28  # weights; of a larger head, evenly spaced rows stand for all

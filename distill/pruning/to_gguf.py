@@ -7,11 +7,11 @@ from distill.formats.gguf_file import GGUFFile, gguf_bytes
 from distill.formats.pruning import FORMAT, Pruned
 from distill.llamacpp import Model
 from distill.llamacpp.layers.shallow import fault_of, period_of, write_without
-from distill.methods.prune.dropping import Dropped, bounds, show_layers, spans
-from distill.methods.prune.gguf_judge import GGUFJudge
-from distill.methods.prune.search import shares
-from distill.methods.prune.texts import counted
-from distill.pipeline.pruning.job import PruneJob, warnings_for, workspace
+from distill.pruning.choosing.gguf_judge import GGUFJudge
+from distill.pruning.choosing.search import shares
+from distill.pruning.dropping import Dropped, bounds, show_layers, spans
+from distill.pruning.job import PruneJob, warnings_for, workspace
+from distill.pruning.texts import counted
 from distill.util.errors import DistillError
 from distill.util.files import digest, fingerprint, link_or_copy
 from distill.util.machine import require_disk

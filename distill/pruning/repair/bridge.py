@@ -14,9 +14,9 @@ from torch import Tensor
 from distill.compute.block import Activations, Block, Tensors, load_block
 from distill.compute.disk_tensors import DiskTensors
 from distill.compute.fitting import Ridge
-from distill.methods.prune.dropping import Dropped, gaps
-from distill.methods.prune.students import Shortened
-from distill.methods.prune.trace import Trace
+from distill.pruning.dropping import Dropped, gaps
+from distill.pruning.students import Shortened
+from distill.pruning.trace import Trace
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import torch
 import transformers
 
 import distill
-from distill.methods.prune import seams
 from distill.models.weights import Weights
+from distill.pruning.repair import seams
 from distill.train.batches import Batch
 from distill.train.loss import kl_loss
 from tests import tiny

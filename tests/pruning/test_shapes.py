@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from distill import DistillError
 from distill.families import folder_family
-from distill.methods.prune.shapes import student_shape
+from distill.pruning.shapes import student_shape
 from distill.util.units import parse_count, parse_duration, parse_size
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from distill.families.shape import Shape
 from distill.llamacpp.layers.skipping import kept_layers
-from distill.methods.prune.dropping import Dropped
-from distill.methods.prune.selection import Selection, head_rows
 from distill.models.weights import Weights
+from distill.pruning.choosing.selection import Selection, head_rows
+from distill.pruning.dropping import Dropped
 
 
 @dataclass(frozen=True, eq=False)

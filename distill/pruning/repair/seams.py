@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from distill.compute.attention import PackedAttention
-from distill.methods.prune.trace import fastest_block
 from distill.models.weights import Weights
+from distill.pruning.trace import fastest_block
 from distill.train.batches import Batch
 from distill.train.model import ModelLearner
 from distill.train.sharding import blocks_of

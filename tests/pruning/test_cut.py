@@ -10,11 +10,11 @@ from distill.export.convert import convert, tensor_types
 from distill.export.student import write_student
 from distill.formats.quant import QUANTS
 from distill.llamacpp import Model
-from distill.methods.prune import copying
-from distill.methods.prune.importance import Importance
-from distill.methods.prune.selection import select
-from distill.methods.prune.shapes import has_room_to_copy
 from distill.models.weights import Weights
+from distill.pruning.choosing.importance import Importance
+from distill.pruning.choosing.selection import select
+from distill.pruning.repair import copying
+from distill.pruning.shapes import has_room_to_copy
 from tests import tiny
 
 CPU = torch.device("cpu")

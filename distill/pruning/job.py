@@ -9,8 +9,8 @@ from pathlib import Path
 from distill.data.split import Data
 from distill.formats.pruning import Score
 from distill.llamacpp import Model, Placement
-from distill.methods.prune.dropping import Dropped
-from distill.methods.prune.texts import Texts, own_passages, split_corpus
+from distill.pruning.dropping import Dropped
+from distill.pruning.texts import Texts, own_passages, split_corpus
 from distill.util.files import digest, remove
 from distill.util.locking import LOCK, locked, remove_partials
 from distill.util.privacy import private_folder

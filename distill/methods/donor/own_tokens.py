@@ -72,3 +72,12 @@ class OwnTokens:
         if token in self._target.control:
             return self._donor.control_ids.get(piece, -1)
         return next(iter(self._donor.encode(piece)), -1)
+
+
+def translated_uses(uses: np.ndarray, target: Model, donor: Model) -> np.ndarray:
+    """Passes each of the target's tokens' uses on to the donor's pieces of its text."""
+    pieces = TokenBytes(donor)
+    own = np.zeros(donor.vocab_size)
+    for token in np.flatnonzero(uses).tolist():
+        own[pieces.encode(target.piece(token, special=False))] += uses[token]
+    return own

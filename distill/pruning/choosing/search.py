@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import isfinite
 
 from distill.formats.cache import Sample
-from distill.methods.prune.dropping import Dropped
+from distill.pruning.dropping import Dropped
 from distill.util.errors import DistillError
 
 Losses = Callable[[Sequence[Dropped]], list[float]]

@@ -1,54 +1,48 @@
 """Measures what a model loses without each layer. llama.cpp runs a GGUF, without torch."""
 
-from pathlib import Path
-
-from distill.eval.report.pruning import write_plot
 from distill.export.tokenizer import tokenizer_of
 from distill.families.metadata import file_summary
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.pruning import FORMAT, Analysis
 from distill.formats.record import ShapeSummary
-from distill.methods.prune.gguf_judge import GGUFJudge
-from distill.methods.prune.search import Search, shares
 from distill.models.weights import Weights
-from distill.pipeline.pruning.job import PruneJob
+from distill.pruning.choosing.gguf_judge import GGUFJudge
+from distill.pruning.choosing.search import Search, shares
+from distill.pruning.job import PruneJob
 from distill.util.files import cache_home, scratch_folder
 from distill.util.progress import progress
 
 
-def analyse_gguf(file: GGUFFile, block: int, job: PruneJob, out: Path | None) -> Analysis:
+def analyse_gguf(file: GGUFFile, block: int, job: PruneJob) -> Analysis:
     teacher = job.placement.load(file.parts[0])
     teacher.require_causal()
     with scratch_folder(cache_home()) as scratch, progress("analyse") as advance:
         judge = GGUFJudge(teacher, job.placement.threads, scratch)
         search = judge.search(job.texts(teacher).choosing, advance)
-        report = _analysis(search, file_summary(file), block, out)
+        report = _analysis(search, file_summary(file), block)
         advance(1, f"{file.depth} layers")
     return report
 
 
-def analyse_folder(teacher: Weights, block: int, job: PruneJob, out: Path | None) -> Analysis:
+def analyse_folder(teacher: Weights, block: int, job: PruneJob) -> Analysis:
     from distill.compute.device import open_device
-    from distill.methods.prune.cut import layer_search
-    from distill.methods.prune.judge import Judge
+    from distill.pruning.choosing.judge import Judge
+    from distill.pruning.cut import layer_search
 
     with progress("analyse") as advance:
         advance(0, f"{teacher.shape.layers} layers")
         judge = Judge.quick(teacher, open_device(job.placement))
         search = layer_search(teacher, judge, job.texts(tokenizer_of(teacher.path)).choosing)
-        return _analysis(search, teacher.shape.summary(), block, out)
+        return _analysis(search, teacher.shape.summary(), block)
 
 
-def _analysis(search: Search, teacher: ShapeSummary, block: int, out: Path | None) -> Analysis:
-    report = Analysis(
+def _analysis(search: Search, teacher: ShapeSummary, block: int) -> Analysis:
+    return Analysis(
         format=FORMAT,
-        out=str(out) if out else None,
+        out=None,
         teacher=teacher,
         layer_importance=shares(search.importance),
         layer_kl=search.importance,
         block_size=block if block > 1 else None,
         block_kl=search.blocks(block) if block > 1 else [],
     )
-    if out:
-        write_plot(report, out)
-    return report

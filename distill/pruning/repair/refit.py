@@ -26,9 +26,9 @@ from distill.compute.block import (
 from distill.compute.disk_tensors import DiskTensors
 from distill.compute.fitting import Batch
 from distill.families.shape import Shape
-from distill.methods.prune.experts import repair_experts
-from distill.methods.prune.selection import Selection, head_rows
-from distill.methods.prune.trace import Chunk, Trace
+from distill.pruning.choosing.selection import Selection, head_rows
+from distill.pruning.repair.experts import repair_experts
+from distill.pruning.trace import Chunk, Trace
 
 _LAYER_NORM_BIAS = 0.25
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from distill.families.shape import Shape
 from distill.llamacpp.layers.skipping import kept_layers
-from distill.methods.prune.dropping import Dropped, spans
-from distill.methods.prune.importance import Importance
+from distill.pruning.choosing.importance import Importance
+from distill.pruning.dropping import Dropped, spans
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from distill.compute.block import Attend, Block, load_block, load_head, normalise
 from distill.compute.linear import differentiable_linear
-from distill.methods.prune.search import require_finite
-from distill.methods.prune.trace import Chunk, Trace
+from distill.pruning.choosing.search import require_finite
+from distill.pruning.trace import Chunk, Trace
 
 _GRADIENT_SHARE = 0.2  # of the text: a backward pass costs several times a forward one
 

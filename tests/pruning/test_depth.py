@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 from distill import DistillError
 from distill.export.tokenizer import tokenizer_of
-from distill.methods.prune.bridge import Strength, bridged
-from distill.methods.prune.dropping import gaps, parse_layers, show_layers, spans
-from distill.methods.prune.judge import Judge
-from distill.methods.prune.search import Search
-from distill.methods.prune.students import Shortened
-from distill.methods.prune.trace import Trace
-from distill.methods.prune.writing import write_cut
 from distill.models.weights import Weights
+from distill.pruning.choosing.judge import Judge
+from distill.pruning.choosing.search import Search
+from distill.pruning.dropping import gaps, parse_layers, show_layers, spans
+from distill.pruning.repair.bridge import Strength, bridged
+from distill.pruning.students import Shortened
+from distill.pruning.trace import Trace
+from distill.pruning.writing import write_cut
 from tests import tiny
 
 CPU = torch.device("cpu")

@@ -1,8 +1,8 @@
 """The text, time, memory and disk that pruning takes are estimated here, from shapes alone."""
 
+from distill.compute.work import Work
 from distill.families.shape import Shape
-from distill.methods.method import Work
-from distill.methods.prune.shapes import is_narrower
+from distill.pruning.shapes import is_narrower
 
 _MOST_CALIBRATION = 1 << 16  # Each token takes 4 bytes of disk for every channel of every layer.
 

@@ -1,0 +1,1 @@
+"""Cuts a model down and repairs it, for `distill prune` and for the `prune` method."""

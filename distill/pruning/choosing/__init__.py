@@ -1,0 +1,1 @@
+"""Measures which layers, heads and neurons a model can best do without."""

@@ -1,0 +1,1 @@
+"""Restores what a cut has harmed."""
