@@ -1,7 +1,6 @@
 import sys
 from collections.abc import Iterator
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from distill.commands.opening import EngineConfig, open_engine
@@ -10,7 +9,7 @@ from distill.decode.speculation import Speculation
 from distill.engine.engine import Engine
 from distill.engine.events import End, Text
 from distill.engine.request import Request
-from distill.llamacpp import place
+from distill.options import ChatOptions, command
 from distill.server.answering import Answering, ContextFull, Defaults
 from distill.server.replies import ChatReply
 from distill.server.requests import Chat
@@ -22,51 +21,37 @@ _MOST_ROOM = 4096  # tokens that are kept free for an answer of no stated length
 _ACCEPTED = "\x1b[32m{}\x1b[0m"
 
 
-def chat(
-    target: str | Path,
-    draft: str | Path | None = None,
-    prompt: str | None = None,
-    *,
-    system: str | None = None,
-    max_tokens: int | None = None,
-    temperature: float = 0.7,
-    draft_max: int | None = None,
-    colour: bool = False,
-    quiet: bool = False,
-    device: str = "auto",
-    threads: int | None = None,
-    gpu_layers: int | None = None,
-    draft_gpu_layers: int | None = None,
-    n_cpu_moe: int = 0,
-    cache_type: str = "f16",
-    context: int | None = None,
-    seed: int | None = None,
-    thinking: bool | None = None,
-) -> dict[str, Any]:
+@command(ChatOptions)
+def chat(options: ChatOptions) -> dict[str, Any]:
     """Answers `prompt`, or else each line of standard input, printing as it goes unless `quiet`.
 
     With `colour`, drafted tokens that were accepted are green. Returns `messages`, and each
     answer's `timings`.
     """
+    temperature, max_tokens = options.temperature, options.max_tokens
     if not 0 <= temperature <= 100:
         raise DistillError(f"--temperature is {temperature}. Give a number from 0 to 100.")
     if max_tokens is not None and max_tokens < 1:
         raise DistillError(f"--max-tokens is {max_tokens}. Give 1 or more.")
-    placement = place(device, threads, gpu_layers, draft_gpu_layers, n_cpu_moe, cache_type)
-    require_length(draft_max)
-    engine = open_engine(target, draft, placement, thinking, EngineConfig(context))
-    template = Template(engine.context.model, thinking, clock=datetime.now)
-    answering = Answering(template, "", engine.context.size, Defaults(seed, draft_max))
+    placement = options.place()
+    require_length(options.draft_max)
+    engine = open_engine(
+        options.target, options.draft, placement, options.thinking, EngineConfig(options.context)
+    )
+    template = Template(engine.context.model, options.thinking, clock=datetime.now)
+    answering = Answering(
+        template, "", engine.context.size, Defaults(options.seed, options.draft_max)
+    )
     window = _Window(answering, {"max_tokens": max_tokens, "temperature": temperature})
-    messages = [{"role": "system", "content": system}] if system else []
+    messages = [{"role": "system", "content": options.system}] if options.system else []
     timings = []
-    for turn in _typed() if prompt is None else [prompt]:
+    for turn in _typed() if options.prompt is None else [options.prompt]:
         messages.append({"role": "user", "content": turn})
         request, reply = window.next_of(messages)
-        counts = _answer(engine, request, reply, None if quiet else _Screen(colour))
+        counts = _answer(engine, request, reply, None if options.quiet else _Screen(options.colour))
         messages.append(reply.whole()["choices"][0]["message"])
         timings.append(counts.timings())
-        if not quiet:
+        if not options.quiet:
             print(flush=True)
             note(_speed(counts))
     return {"format": 1, "messages": messages, "timings": timings}

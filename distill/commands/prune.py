@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from distill.formats.pruning import Analysis
 from distill.llamacpp import place
 from distill.models.locating import locate_config
 from distill.models.weights import Weights, open_gguf, open_model
+from distill.options import PruneOptions, command, listed
 from distill.pruning.analysis import analyse_folder, analyse_gguf
 from distill.pruning.dropping import Dropped, kept_count, parse_layers, require_kinds_kept
 from distill.pruning.job import PruneJob
@@ -32,49 +32,29 @@ _RIVALS = {
 }
 
 
-def prune_model(
-    teacher: str | Path,
-    out: str | Path | None,
-    *,
-    size: str | int | None = None,
-    layers: int | None = None,
-    drop: str | Sequence[int] | None = None,
-    width: int | None = None,
-    heads: int | None = None,
-    kv_heads: int | None = None,
-    ffn: int | None = None,
-    repair: bool = True,
-    budget: str | float | None = None,
-    analyse: bool = False,
-    text: str | Path | None = None,
-    data: Sequence[str | Path] = (),
-    tokens: str | int = "12k",
-    device: str = "auto",
-    threads: int | None = None,
-    gpu_layers: int | None = None,
-    seed: int = 0,
-) -> dict[str, Any]:
+@command(PruneOptions)
+def prune_model(options: PruneOptions) -> dict[str, Any]:
     """Cuts `teacher` into the transformers folder `out`, or a GGUF's depth into the GGUF `out`.
 
     The repair is fitted on `tokens` of the corpus `text`, or else of text that the teacher writes,
     answering the prompts in `data` first. Returns both shapes, `layer_importance`, and `scores` on
     held-out text. With `analyse` it only measures the layers, and `out` is a plot or None.
     """
-    options = dict(locals())
-    given = {name for name, value in options.items() if value not in (None, (), [])}
+    teacher, analyse, drop, seed = options.teacher, options.analyse, options.drop, options.seed
+    given = {name for name, value in vars(options).items() if value not in (None, (), [])}
     _require_one_request(given if analyse else given - {"analyse"})
-    path = None if out is None else Path(out).expanduser()
+    path = None if options.out is None else Path(options.out).expanduser()
     _require_free(path, analyse)
     to_gguf = bool(path and path.suffix.lower() == ".gguf")
-    corpus = None if text is None else Path(text).expanduser()
+    corpus = None if options.text is None else Path(options.text).expanduser()
     job = PruneJob(
         dropped=None,
-        repair=repair,
-        tokens=parse_count(tokens),
-        budget=None if budget is None else parse_duration(budget),
-        placement=place(device, threads, gpu_layers, 0),
+        repair=options.repair,
+        tokens=parse_count(options.tokens),
+        budget=None if options.budget is None else parse_duration(options.budget),
+        placement=place(options.device, options.threads, options.gpu_layers, 0),
         seed=abs(seed),
-        data=Data(data),
+        data=Data(listed(options.data)),
         text=corpus,
         corpus=read_corpus(corpus, seed) if corpus else [],
     )
@@ -86,23 +66,24 @@ def prune_model(
     if source.is_file() and (to_gguf or analyse):
         file = open_gguf(source)
         job = replace(job, dropped=None if drop is None else parse_layers(drop, file.depth))
-        kept = kept_count(file.depth, layers, job.dropped)
+        kept = kept_count(file.depth, options.layers, job.dropped)
         if analyse or not path:
             return _plotted(analyse_gguf(file, file.depth - kept, job), path)
         return prune_gguf(file, kept, job, path).to_json()
 
-    weights = open_model(teacher)
-    big = weights.shape
-    job = replace(job, dropped=None if drop is None else parse_layers(drop, big.layers))
-    small = _shape(weights, size, layers, job.dropped, [options[name] for name in _WIDTHS])
-    if path and not analyse:
-        _require_room(big, small, job, path)
-    require_extra("train", "pruning")
-    tokenizer = tokenizer_of(teacher, exact=True)
-    if weights.gguf:
-        require_rebuilt_exactly(tokenizer)
-    if weights.fetch():
-        return prune_model(**options)
+    while True:  # The weights may show another shape than their config.
+        weights = open_model(teacher)
+        big = weights.shape
+        job = replace(job, dropped=None if drop is None else parse_layers(drop, big.layers))
+        small = _shape(weights, options, job.dropped)
+        if path and not analyse:
+            _require_room(big, small, job, path)
+        require_extra("train", "pruning")
+        tokenizer = tokenizer_of(teacher, exact=True)
+        if weights.gguf:
+            require_rebuilt_exactly(tokenizer)
+        if not weights.fetch():
+            break
     if analyse or not path:
         return _plotted(analyse_folder(weights, big.layers - small.layers, job), path)
 
@@ -153,21 +134,14 @@ def _require_depth_cut_of_a_gguf(teacher: str | Path, source: Path, given: set[s
         )
 
 
-def _shape(
-    teacher: Weights,
-    size: str | int | None,
-    layers: int | None,
-    dropped: Dropped | None,
-    widths: list[int | None],
-) -> Shape:
+def _shape(teacher: Weights, options: PruneOptions, dropped: Dropped | None) -> Shape:
     big = teacher.shape
-    if size is not None:
-        return student_shape(teacher.family, big, size)
+    if options.size is not None:
+        return student_shape(teacher.family, big, options.size)
     if dropped:
         require_kinds_kept(big, dropped)
-    return replace(
-        narrower(teacher.family, big, *widths), layers=kept_count(big.layers, layers, dropped)
-    )
+    narrow = narrower(teacher.family, big, *(getattr(options, name) for name in _WIDTHS))
+    return replace(narrow, layers=kept_count(big.layers, options.layers, dropped))
 
 
 def _require_room(teacher: Shape, student: Shape, job: PruneJob, out: Path) -> None:

@@ -1,7 +1,7 @@
 import ipaddress
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from datetime import datetime
 from functools import partial
@@ -11,8 +11,8 @@ from typing import get_args
 from distill.commands.opening import EngineConfig, open_engine
 from distill.decode.proposers import require_length
 from distill.formats.recording import Recording
-from distill.llamacpp import place
 from distill.models.locating import short_name
+from distill.options import ServeOptions, command, listed
 from distill.templates.template import Template
 from distill.util.errors import DistillError, require_extra
 from distill.util.locking import locked
@@ -22,34 +22,8 @@ from distill.util.units import parse_bytes, show_bytes
 _KEYS = "DISTILL_API_KEY"
 
 
-def serve(
-    target: str | Path,
-    draft: str | Path | None = None,
-    *,
-    draft_max: int | None = None,
-    host: str = "127.0.0.1",
-    port: int = 8000,
-    api_key: str | Sequence[str] | None = None,
-    public: bool = False,
-    device: str = "auto",
-    threads: int | None = None,
-    gpu_layers: int | None = None,
-    draft_gpu_layers: int | None = None,
-    n_cpu_moe: int = 0,
-    cache_type: str = "f16",
-    context: int | None = None,
-    parallel: int = 4,
-    seed: int | None = None,
-    thinking: bool | None = None,
-    history: int = 0,
-    record: str | Path | None = None,
-    record_limit: str | int | None = None,
-    cache_limit: str | int = "2GiB",
-    reasoning_format: str = "deepseek",
-    chat_template_file: str | Path | None = None,
-    cors_origins: Sequence[str] = (),
-    confirm: Callable[[str], bool] | None = None,
-) -> None:
+@command(ServeOptions)
+def serve(options: ServeOptions) -> None:
     """Answers OpenAI's completion, chat and Responses requests until interrupted.
 
     `draft` is a model, a run's folder, "auto", "mtp", "lookup" or "self". Without `draft_max`,
@@ -71,51 +45,55 @@ def serve(
     from distill.server.requests import ReasoningFormat
     from distill.server.worker import Worker
 
-    placement = place(device, threads, gpu_layers, draft_gpu_layers, n_cpu_moe, cache_type)
-    keys = _keys(api_key)
-    require_length(draft_max)
-    if reasoning_format not in (known := get_args(ReasoningFormat)):
+    placement = options.place()
+    keys = _keys(options.api_key)
+    require_length(options.draft_max)
+    if options.reasoning_format not in (known := get_args(ReasoningFormat)):
         raise DistillError(
-            f"--reasoning-format {reasoning_format} is unknown. Use {', '.join(known)}."
+            f"--reasoning-format {options.reasoning_format} is unknown. Use {', '.join(known)}."
         )
-    source = None if chat_template_file is None else _read_template(Path(chat_template_file))
-    given = [cors_origins] if isinstance(cors_origins, str) else cors_origins
-    origins = [origin.strip().rstrip("/") for group in given for origin in group.split(",")]
-    cached_bytes = 0 if cache_limit in (0, "0") else parse_bytes(cache_limit)
-    config = EngineConfig(context, parallel, history, cached_bytes)
-    limit = None if record_limit is None else parse_bytes(record_limit)
-    folder = None if record is None else Path(record).expanduser()
-    with _listen(host, port) as listener, ExitStack() as stack:
+    source = _read_template(options.chat_template_file)
+    groups = listed(options.cors_origins)
+    origins = [origin.strip().rstrip("/") for group in groups for origin in group.split(",")]
+    cached_bytes = 0 if options.cache_limit in (0, "0") else parse_bytes(options.cache_limit)
+    config = EngineConfig(options.context, options.parallel, options.history, cached_bytes)
+    limit = None if options.record_limit is None else parse_bytes(options.record_limit)
+    folder = None if options.record is None else Path(options.record).expanduser()
+    with _listen(options.host, options.port) as listener, ExitStack() as stack:
         address, port = listener.getsockname()[:2]
-        if not (keys or public or ipaddress.ip_address(address).is_loopback):
+        if not (keys or options.public or ipaddress.ip_address(address).is_loopback):
             raise DistillError(
-                f"anyone who can reach this machine could use the model at {host}. "
+                f"anyone who can reach this machine could use the model at {options.host}. "
                 "Give an --api-key, or --public if that is meant."
             )
         if folder:
             Recording.claim(folder)
             stack.enter_context(locked(folder, f"another server records to {folder}. Stop it."))
-            limit = agreed_limit(folder, limit, confirm)
-        engine = open_engine(target, draft, placement, thinking, config)
+            limit = agreed_limit(folder, limit, options.confirm)
+        engine = open_engine(options.target, options.draft, placement, options.thinking, config)
         model, size = engine.context.model, engine.context.size
-        template = Template(model, thinking, datetime.now, source)
+        template = Template(model, options.thinking, datetime.now, source)
         recorder = None
         if folder and limit:
-            recording = open_recording(folder, model.file.parts[0], short_name(target), limit)
+            recording = open_recording(
+                folder, model.file.parts[0], short_name(options.target), limit
+            )
             recorder = stack.enter_context(closing(Recorder(recording)))
             note(f"Requests and answers are recorded in {folder}, up to {show_bytes(limit)}.")
-        defaults = Defaults(seed, draft_max, reasoning_format, records=bool(recorder))
-        answering = Answering(template, short_name(target), size, defaults)
+        defaults = Defaults(
+            options.seed, options.draft_max, options.reasoning_format, records=bool(recorder)
+        )
+        answering = Answering(template, short_name(options.target), size, defaults)
         worker = Worker(engine, recorder)
-        app = make_app(answering, worker, Access(keys, origins, public))
+        app = make_app(answering, worker, Access(keys, origins, options.public))
         shown = f"[{address}]" if ":" in address else address
-        note(f"Up to {parallel} requests at once share a context of {size} tokens.")
-        ready = f"Serving {target} at http://{shown}:{port}/v1"
+        note(f"Up to {options.parallel} requests at once share a context of {size} tokens.")
+        ready = f"Serving {options.target} at http://{shown}:{port}/v1"
         running.run(app, worker, listener, partial(note, ready), stack.close)
 
 
 def _keys(given: str | Sequence[str] | None) -> list[str]:
-    keys = [given] if isinstance(given, str) else list(given or ())
+    keys = listed(given)
     if not keys and _KEYS in os.environ:
         keys = os.environ[_KEYS].strip().split("\n")
     keys = [key.strip() for key in keys]
@@ -124,9 +102,11 @@ def _keys(given: str | Sequence[str] | None) -> list[str]:
     return keys
 
 
-def _read_template(path: Path) -> str:
+def _read_template(path: str | Path | None) -> str | None:
+    if path is None:
+        return None
     try:
-        source = path.expanduser().read_text("utf-8-sig")
+        source = Path(path).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise DistillError(f"can't read {path}: {error}. Give a Jinja file in UTF-8.") from None
     if "messages" not in source:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from distill.data.prompts import Prompt, built_in_prompts
+from distill.data.prompts import Prompt, built_in_prompts, read_prompts
 from distill.engine.ready import published_heads, sibling_for
 from distill.export.cached import cached_path
 from distill.formats.quant import quant_named
@@ -16,6 +16,7 @@ from distill.methods.donor.finding import donors_for
 from distill.methods.method import DraftRequest
 from distill.models.locating import locate, short_name
 from distill.models.weights import open_gguf, open_model, open_teacher
+from distill.options import RunOptions
 from distill.util.errors import DistillError
 from distill.util.units import parse_count, parse_duration
 
@@ -29,10 +30,14 @@ class RunConfig(DraftRequest):
     placement: Placement
     folder: Path
     until: str
-    measured_prompts: int
+    prompts: list[Prompt] | None  # The user gave these to measure on.
     thinking: bool | None
     published: tuple[str, ...]  # These heads came with the target.
     teacher_model: str | None  # This is the teacher's name on its server.
+
+    @cached_property
+    def measured_prompts(self) -> int:
+        return len(self.prompts or built_in_prompts())
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -63,37 +68,22 @@ class RunConfig(DraftRequest):
         return Needs(open_gguf(self.target), 0, self.placement.wanted.ggml_cache_type)
 
 
-def run_config(
-    teacher: str | Path,
-    *,
-    size: str | int | None,
-    out: str | Path | None,
-    budget: str | float | None,
-    tokens: str | int | None,
-    method: str,
-    student: str | Path | None,
-    target: str | Path | None,
-    teacher_url: str | None,
-    quant: str,
-    until: str,
-    measured: list[Prompt] | None,
-    placement: Placement,
-    thinking: bool | None = None,
-    teacher_model: str | None = None,
-    **others: object,
-) -> RunConfig:
-    """Takes a command's arguments by name, and ignores the `others`. It fetches no weights."""
-    if until not in STAGES:
-        raise DistillError(f"--until {until} is unknown. Use one of: {', '.join(STAGES)}.")
+def run_config(options: RunOptions, placement: Placement) -> RunConfig:
+    """Of a transformers model, it fetches no weights."""
+    teacher, student, target = options.teacher, options.student, options.target
+    method, size, budget, tokens = options.method, options.size, options.budget, options.tokens
+    prompts = read_prompts(options.prompts) if options.prompts else None
+    if options.until not in STAGES:
+        raise DistillError(f"--until {options.until} is unknown. Use one of: {', '.join(STAGES)}.")
     if method not in (AUTO, *METHODS):
         raise DistillError(f"--method {method} is unknown. Use {', '.join((AUTO, *METHODS))}.")
-    fixed_quant = None if quant.lower() == AUTO else quant_named(quant)
+    fixed_quant = None if options.quant.lower() == AUTO else quant_named(options.quant)
     if named := METHODS.get(method):  # noqa: SIM102
         if conflict := named.conflict(student=bool(student), size=bool(size), quant=fixed_quant):
             raise DistillError(conflict)
     if None not in (budget, tokens):
         raise DistillError("--budget and --tokens both size the run. Give only one.")
-    if teacher_model and not teacher_url:
+    if options.teacher_model and not options.teacher_url:
         raise DistillError("--teacher-model names a model on a server. Give --teacher-url too.")
     weights = open_teacher(teacher)
     start = open_model(student) if student else None
@@ -107,7 +97,7 @@ def run_config(
     needs_donor = method == AUTO and not (sibling or student or size)
     return RunConfig(
         teacher=weights,
-        teacher_url=teacher_url,
+        teacher_url=options.teacher_url,
         target=file,
         student=start,
         sibling=sibling,
@@ -118,12 +108,12 @@ def run_config(
         seconds=None if tokens is not None else parse_duration("30m" if budget is None else budget),
         tokens=None if tokens is None else parse_count(tokens),
         placement=placement,
-        folder=Path(out or Path("runs", name)),
-        until=until,
-        measured_prompts=len(measured or built_in_prompts()),
-        thinking=thinking,
+        folder=Path(options.out or Path("runs", name)),
+        until=options.until,
+        prompts=prompts,
+        thinking=options.thinking,
         published=tuple(published_heads(target or teacher, file)) if file else (),
-        teacher_model=teacher_model,
+        teacher_model=options.teacher_model,
     )
 
 
