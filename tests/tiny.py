@@ -14,7 +14,7 @@ from distill.formats.cache import ROW, Role
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import write_gguf
 from distill.llamacpp import Model, open_slot
-from distill.llamacpp.layers.skipping import lazy_tensors
+from distill.llamacpp.layers.cutting import lazy_tensors
 from distill.pruning import cut as cutting
 
 VOCAB = 512

@@ -12,7 +12,8 @@ from distill.decode.timing import ROOM, time_steps
 from distill.llamacpp import Model, Slot, open_plain, open_slot, place
 from distill.llamacpp.contexts.layout import BATCH
 from distill.llamacpp.layers.bypass import Bypass
-from distill.llamacpp.layers.skipping import kept_parts, require_skippable, without_layers
+from distill.llamacpp.layers.cutting import kept_parts
+from distill.llamacpp.layers.skipping import require_skippable, without_layers
 from distill.templates.template import Template
 from distill.util.errors import DistillError
 from distill.util.files import (

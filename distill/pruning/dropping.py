@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from distill.families.shape import Shape
-from distill.llamacpp.layers.skipping import kept_layers
+from distill.llamacpp.layers.cutting import kept_layers
 from distill.util.errors import DistillError
 
 Dropped = frozenset[int]

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from distill.families.shape import Shape
-from distill.llamacpp.layers.skipping import kept_layers
+from distill.llamacpp.layers.cutting import kept_layers
 from distill.models.weights import Weights
 from distill.pruning.choosing.selection import Selection, head_rows
 from distill.pruning.dropping import Dropped

@@ -6,7 +6,8 @@ from distill.families.metadata import file_summary
 from distill.formats.gguf_file import GGUFFile, gguf_bytes
 from distill.formats.pruning import FORMAT, Pruned
 from distill.llamacpp import Model
-from distill.llamacpp.layers.shallow import fault_of, period_of, write_without
+from distill.llamacpp.layers.cutting import period_of, write_without
+from distill.llamacpp.layers.proof import fault_of
 from distill.pruning.choosing.gguf_judge import GGUFJudge
 from distill.pruning.choosing.search import shares
 from distill.pruning.dropping import Dropped, bounds, show_layers, spans
@@ -79,7 +80,7 @@ def _require_whole_periods(file: GGUFFile, layers: int) -> None:
 
 def _write_first_sound(teacher: Model, drops: list[Dropped], path: Path) -> Dropped:
     for dropped in drops:
-        write_without(teacher, dropped, path)
+        write_without(teacher.file, teacher.windowed, dropped, path)
         if not (fault := fault_of(teacher.file.parts[0], dropped, path)):
             return dropped
     period = period_of(teacher.file)

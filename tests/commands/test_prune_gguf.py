@@ -13,8 +13,8 @@ import transformers
 import distill
 from distill.formats.gguf_writer import write_gguf
 from distill.llamacpp import Model
-from distill.llamacpp.layers.shallow import fault_of, write_without
-from distill.llamacpp.layers.skipping import lazy_tensors
+from distill.llamacpp.layers.cutting import lazy_tensors, write_without
+from distill.llamacpp.layers.proof import fault_of
 from tests import tiny
 
 
@@ -95,5 +95,5 @@ def test_a_cut_that_would_run_wrongly_is_refused(gguf_of, tmp_path, options, cau
 
 
 def test_the_proof_tells_one_cut_from_another(gguf_of, tmp_path):
-    write_without(Model(gguf_of()), {1}, cut := tmp_path / "cut.gguf")
+    write_without(Model(gguf_of()).file, (), {1}, cut := tmp_path / "cut.gguf")
     assert "another way" in fault_of(gguf_of(), {2}, cut)

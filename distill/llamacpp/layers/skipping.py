@@ -2,24 +2,23 @@
 
 import ctypes
 import os
-import re
 import tempfile
-from collections.abc import Collection, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
 import numpy as np
-from gguf import GGUFValue
 
 from distill.families import capabilities_of
 from distill.formats.gguf_file import GGUFFile, Metadata, Tensor
-from distill.formats.gguf_writer import LazyTensor, write_gguf, write_header
+from distill.formats.gguf_writer import write_header
 from distill.llamacpp import kernel
 from distill.llamacpp.bindings import ggml
 from distill.llamacpp.bindings.library import last_error
-from distill.llamacpp.model import Model, load_draft
+from distill.llamacpp.layers.cutting import BLOCK, kept_parts, lazy_tensors, write_without
+from distill.llamacpp.model import Model, load_draft, windowed_layers_of
 from distill.llamacpp.residence import Watch
 from distill.util.errors import DistillError
 from distill.util.files import atomic
@@ -28,7 +27,6 @@ from distill.util.machine import require_disk
 # Given a model's tensors one by one, llama.cpp also asks for every optional one.
 _OPTIONAL = ("bias", "scale", "rope_freqs.weight")
 _FOR_POOLING = ("cls.", "dense_")  # a draft never reads these
-_BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
 
 
 def require_skippable(file: GGUFFile, name: str) -> int:
@@ -36,7 +34,7 @@ def require_skippable(file: GGUFFile, name: str) -> int:
     depth = file.get(f"{file.architecture}.block_count", 0)
     blocks: list[set[tuple[str, tuple[int, ...]]]] = [set() for _ in range(depth)]
     for key, tensor in file.tensors.items():
-        if (match := _BLOCK.fullmatch(key)) and int(match[1]) < depth:
+        if (match := BLOCK.fullmatch(key)) and int(match[1]) < depth:
             blocks[int(match[1])].add((match[2], tensor.dims))
     by_layer = any(key.startswith("per_layer") for key in file.tensors)
     if depth < 3 or by_layer or any(block != blocks[0] for block in blocks):
@@ -56,36 +54,8 @@ def without_layers(file: GGUFFile, skipped: Sequence[int], gpu_layers: int, copy
     if not copy.exists():
         require_disk(sum(tensor.data.nbytes for tensor in tensors.values()), copy)
         with atomic(copy) as scratch:
-            write_gguf(scratch, file.architecture, metadata, lazy_tensors(tensors))
+            write_without(file, windowed_layers_of(file), skipped, scratch)
     return load_draft(copy, gpu_layers)
-
-
-def kept_layers(depth: int, dropped: Collection[int]) -> list[int]:
-    return [layer for layer in range(depth) if layer not in dropped]
-
-
-def kept_parts(file: GGUFFile, skipped: Collection[int]) -> tuple[Metadata, dict[str, Tensor]]:
-    count = f"{file.architecture}.block_count"
-    kept = kept_layers(file.get(count), skipped)
-    metadata = file.metadata | {count: GGUFValue(len(kept), file.metadata[count].type)}
-    for key, field in file.metadata.items():
-        is_list = key.startswith(file.architecture) and isinstance(field.value, list)
-        if is_list and len(field.value) in (file.get(count), file.depth) and "sections" not in key:
-            own = [field.value[layer] for layer in kept if layer < len(field.value)]
-            metadata[key] = GGUFValue(own, field.type, field.sub_type)
-    tensors = {}
-    for name, tensor in file.tensors.items():
-        if not (match := _BLOCK.fullmatch(name)):
-            tensors[name] = tensor
-        elif int(match[1]) in kept:
-            tensors[f"blk.{kept.index(int(match[1]))}.{match[2]}"] = tensor
-    return metadata, tensors
-
-
-def lazy_tensors(tensors: dict[str, Tensor]) -> dict[str, LazyTensor]:
-    return {
-        name: LazyTensor(t.dims, t.type, partial(Tensor.copy, t)) for name, t in tensors.items()
-    }
 
 
 class _Shared(Model):

@@ -10,7 +10,7 @@ from distill.formats.cache import Sample
 from distill.formats.pruning import Score
 from distill.llamacpp import Model
 from distill.llamacpp.layers.bypass import Bypass
-from distill.llamacpp.layers.shallow import period_of
+from distill.llamacpp.layers.cutting import period_of
 from distill.pruning.choosing.search import Search, excerpts, require_finite
 from distill.pruning.dropping import Dropped, show_layers
 from distill.pruning.texts import counted

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distill.families.shape import Shape
-from distill.llamacpp.layers.skipping import kept_layers
+from distill.llamacpp.layers.cutting import kept_layers
 from distill.pruning.choosing.importance import Importance
 from distill.pruning.dropping import Dropped, spans
 
