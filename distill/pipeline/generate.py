@@ -8,14 +8,11 @@ from distill.formats.quant import Q8_0
 from distill.formats.record import Json
 from distill.formats.run import EarlierRound, Generated, Refills
 from distill.formats.rundir import RunDir
-from distill.generate import capacity
-from distill.generate.endpoint import Server
-from distill.generate.generate import fill_cache
 from distill.generate.recorded import copy_recorded
-from distill.llamacpp import Model
 from distill.models.locating import short_name
 from distill.models.weights import is_whole
 from distill.pipeline.job import Job
+from distill.pipeline.text import load_target, write_text
 from distill.util.budget import Allowance
 from distill.util.files import link_or_copy
 from distill.util.progress import note
@@ -53,24 +50,6 @@ def generate(job: Job, allowance: Allowance, earlier: Sequence[EarlierRound] = (
     return result
 
 
-def write_text(job: Job, cache: Cache, allowance: Allowance, skipped: int = 0) -> Generated:
-    config = job.config
-    url = config.teacher_url
-    return fill_cache(
-        config.teacher,
-        job.tokenizer() if url else _target(job),
-        job.data.training,
-        cache,
-        allowance,
-        placement=config.placement,
-        seed=job.eval_config.seed,
-        layers=job.candidate.captured_layers,
-        server=Server(url, config.teacher.name, config.teacher_model) if url else None,
-        thinking=job.eval_config.thinking,
-        skipped=skipped,
-    )
-
-
 def mend_cache(job: Job, run: RunDir) -> None:
     """Text that was lost is written again, at no cost to the budget."""
     cache = job.cache()
@@ -82,14 +61,10 @@ def mend_cache(job: Job, run: RunDir) -> None:
         run.save()
 
 
-def _target(job: Job) -> Model:
-    return job.config.placement.load(job.target, capacity.FEWEST_ON_GPU * capacity.CONVERSATION)
-
-
 def _copy_recorded(job: Job, cache: Cache, allowance: Allowance) -> Generated:
     layers = job.candidate.captured_layers
     rescore = job.rescores_recordings
-    target = _target(job) if layers or rescore else job.tokenizer()
+    target = load_target(job) if layers or rescore else job.tokenizer()
     threads = job.config.placement.threads
     tokens = copy_recorded(
         job.data.recorded(), cache, allowance, target, layers, threads, rescore=rescore

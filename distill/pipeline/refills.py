@@ -12,8 +12,8 @@ from distill.compute.device import release_memory
 from distill.formats.cache import REFILL_SHARE, Cache
 from distill.formats.run import Refills
 from distill.formats.rundir import RunDir
-from distill.pipeline.generate import write_text
 from distill.pipeline.job import Job
+from distill.pipeline.text import write_text
 from distill.util.budget import Allowance
 from distill.util.errors import DistillError
 from distill.util.files import remove

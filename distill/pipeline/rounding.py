@@ -15,7 +15,7 @@ from distill.formats.quant import Q4_0, Q8_0, Quant
 from distill.formats.run import Rounding, RunState
 from distill.models.weights import Weights
 from distill.pipeline.job import Job
-from distill.pipeline.train import student_text
+from distill.pipeline.text import student_text
 from distill.train.rounding.student import MOST_TUNED, RoundingConfig, round_student
 from distill.util.budget import Allowance
 from distill.util.timed_choices import remembered

@@ -8,21 +8,20 @@ from pathlib import Path
 
 from distill.compute import distributed
 from distill.compute.device import open_device
-from distill.export.tokenizer import tokenizer_of
-from distill.formats.cache import Cache, Sample, with_short_openings
+from distill.formats.cache import Cache
 from distill.formats.run import Initialised, Trained
 from distill.formats.rundir import CHECKPOINT, RunDir, remove_checkpoint
 from distill.llamacpp import Placement
-from distill.methods.donor.own_tokens import OwnTokens
 from distill.methods.method import Method
 from distill.models.fingerprint import model_fingerprint
 from distill.pipeline.job import Job
 from distill.pipeline.refills import Part, parts, start_again
+from distill.pipeline.text import student_text
 from distill.train import checkpoint
 from distill.train.recipe import Recipe
 from distill.train.trainer import Diverged, Trainer
 from distill.util.budget import MOST_PASSES, Allowance
-from distill.util.errors import Damaged, DistillError
+from distill.util.errors import Damaged
 from distill.util.files import atomic
 from distill.util.progress import note
 
@@ -89,20 +88,6 @@ def round_start(run: RunDir) -> Path:
     return run.folder / f"start-{len(run.state.rounds)}"
 
 
-def student_text(
-    cache: Cache, own_tokens: tuple[Path, Path] | None, context: int, part: Cache | None = None
-) -> tuple[list[Sample], list[Sample]]:
-    """Gives samples to train on and held-out ones, as the student reads them."""
-    samples, held_out = cache.split()
-    samples = part.samples() if part else samples
-    if not cache.has_features:  # Those would be too large to copy.
-        samples = with_short_openings(samples)
-    if own_tokens:
-        translate = OwnTokens(*map(tokenizer_of, own_tokens))
-        samples, held_out = (list(map(translate, own)) for own in (samples, held_out))
-    return _within(samples, context), _within(held_out, context)
-
-
 def _train(config: TrainConfig, allowance: Allowance | None = None) -> Trained | None:
     """Every worker runs this. The first has the `allowance`, and says when it is spent.
 
@@ -147,14 +132,3 @@ def _start(run: RunDir) -> Path:
         with atomic(copy) as scratch:
             shutil.copytree(run.folder / "student", scratch)
     return copy
-
-
-def _within(samples: list[Sample], context: int) -> list[Sample]:
-    """A student's context may be shorter than the teacher's."""
-    kept = [sample[:context] for sample in samples if sample["role"][:context].any()]
-    if not kept:
-        raise DistillError(
-            f"the prompts leave no room for an answer in the student's context of {context} "
-            "tokens. Shorten them, or give another --student."
-        )
-    return kept
