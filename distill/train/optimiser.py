@@ -28,7 +28,8 @@ class Optimiser(Protocol):
 class Muon:
     """Steps along orthogonalised momentum (Jordan et al., 2024), scaled like Adam's step.
 
-    torch's own insists on bfloat16, which most CPUs only emulate.
+    torch's own takes three to five times as long on a CPU, since it iterates on whole matrices.
+    It also insists on bfloat16, which most CPUs only emulate.
     """
 
     def __init__(self, weights: dict[str, Tensor], dtype: torch.dtype) -> None:

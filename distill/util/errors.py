@@ -56,7 +56,7 @@ def as_bad_value() -> Iterator[None]:
 
 
 _EXTRAS = {
-    "train": ("torch", "transformers", "safetensors", "urllib3"),
+    "train": ("torch", "transformers", "safetensors", "httpx"),
     "data": ("datasets",),
     "serve": ("fastapi", "sse_starlette", "uvicorn"),
 }

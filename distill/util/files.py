@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from platformdirs.unix import Unix
+
 from distill.util.errors import Damaged, DistillError
 from distill.util.hashing import hash_file, stamp_of
 from distill.util.privacy import make_private, private_folder
@@ -30,9 +32,8 @@ _EXCHANGE = 2
 
 
 def cache_home() -> Path:
-    if home := os.environ.get("DISTILL_CACHE"):
-        return Path(home)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftsmith"
+    """It follows XDG on macOS too, as the hub's cache does."""
+    return Path(os.environ.get("DISTILL_CACHE") or Unix("draftsmith").user_cache_dir)
 
 
 @contextmanager

@@ -2,16 +2,21 @@
 
 import math
 import re
+from contextlib import suppress
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from distill.util.errors import DistillError
 
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
-_BYTES = {"b": 1.0} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
-}
 _SECONDS: dict[str, float] = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+class _Bytes(ByteSize):
+    """It takes 2g for 2GiB too. pydantic's own pattern would read "1,5GB" as one byte."""
+
+    byte_sizes = ByteSize.byte_sizes | {unit: ByteSize.byte_sizes[f"{unit}ib"] for unit in "kmgt"}
+    byte_string_re = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*$", re.IGNORECASE)
 
 
 def _parse(text: str | float, units: dict[str, float], what: str, examples: str) -> float:
@@ -34,8 +39,13 @@ def parse_count(text: str | int) -> int:
 
 def parse_bytes(text: str | int) -> int:
     """A number is so many bytes. A text needs a unit, since "10" is rarely meant as 10 bytes."""
-    text = f"{text}B" if isinstance(text, int) else text
-    return max(round(_parse(text, _BYTES, "size with a unit", "500MB or 2GiB")), 1)
+    has_unit = isinstance(text, int) or _Bytes.byte_string_re.match(str(text))
+    with suppress(ValidationError):
+        if has_unit and (size := TypeAdapter(_Bytes).validate_python(text)) > 0:
+            return int(size)
+    raise DistillError(
+        f"{text!r} is not a size with a unit. Write one above zero, like 500MB or 2GiB."
+    )
 
 
 def parse_duration(text: str | float) -> float:

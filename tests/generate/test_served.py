@@ -6,6 +6,7 @@ import threading
 from contextlib import contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -32,7 +33,7 @@ LLAMA_SERVER = os.environ.get("LLAMA_SERVER")
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(client, "_RETRY", client._RETRY.new(backoff_factor=0, backoff_jitter=0))
+    monkeypatch.setattr(client, "_FIRST_WAIT", 0)
 
 
 @cache
@@ -66,7 +67,7 @@ def completion(folder, body, dialect, shift=0):
 
 
 @contextmanager
-def mock(complete, key=None, models=({"id": "m"},), location=None):
+def mock(complete, key=None, models=({"id": "m"},), location=None, retry_after="0"):
     """`complete` turns a request into a reply, or into a status."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -81,6 +82,8 @@ def mock(complete, key=None, models=({"id": "m"},), location=None):
             answer = answer if self.headers["Authorization"] == (key and f"Bearer {key}") else 401
             if answer:  # else it hangs up
                 self.send_response(answer if isinstance(answer, int) else 200)
+                if answer == 429:
+                    self.send_header("Retry-After", retry_after)
                 if location:
                     self.send_header("Location", location)
                 self.end_headers()
@@ -229,6 +232,36 @@ def test_the_named_model_is_asked_without_penalties(folder_of):
                 chosen(*names)
     kinds = "repetition", "repeat", "frequency", "presence"
     assert {tuple(body[f"{kind}_penalty"] for kind in kinds) for body in bodies} == {(1, 1, 0, 0)}
+
+
+@pytest.mark.parametrize(
+    ("fault", "waits", "words"),
+    [
+        (429, [7] * 8, "answered 429"),
+        (503, [1, 2, 4, 8, 16, 32, 60, 60], "answered 503"),
+        (None, [1, 2], "did not answer"),
+        (400, [], "answered 400"),
+    ],
+)
+def test_a_fault_is_retried_as_its_kind_deserves(monkeypatch, fault, waits, words):
+    asked, waited = [], []
+    monkeypatch.setattr(client, "_FIRST_WAIT", 1)
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=waited.append))
+    with mock(lambda body: asked.append(body) or fault, retry_after="7") as url:
+        (teacher := client.Client(url)).ask("/v1/models")
+        with pytest.raises(DistillError, match=words):
+            teacher.ask("/v1/completions", {"prompt": "Hello"})
+    assert list(map(int, waited)) == waits and len(asked) == len(waits) + 1
+
+
+def test_a_bad_proxy_is_refused_and_its_password_not_shown(monkeypatch):
+    """Making a client sends nothing."""
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("https_proxy", "ftp://me:hush@127.0.0.1:1")
+    with pytest.raises(DistillError, match="HTTPS_PROXY") as refusal:
+        client.Client("https://teacher.invalid")
+    assert "hush" not in str(refusal.value)
 
 
 def test_a_proxy_is_used_for_any_other_machine(monkeypatch):

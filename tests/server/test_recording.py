@@ -162,11 +162,12 @@ def test_a_limit_is_kept_and_lowering_it_needs_consent(gguf_of, tmp_path, comman
     assert len(Recording(tmp_path).files()) == 5 and count(*lower, "--yes") == 3
 
 
-@pytest.mark.parametrize("text", ["10", "1.5", "10 apples", "0GiB"])
+@pytest.mark.parametrize("text", ["10", "1.5", "10 apples", "0GiB", "1,5GB", "1GB 2", "-1GB"])
 def test_a_size_needs_a_unit(text):
     with pytest.raises(distill.DistillError, match="unit"):
         parse_bytes(text)
     assert (parse_bytes("10 B"), parse_bytes("2GiB"), parse_bytes(7)) == (10, 2 << 30, 7)
+    assert (parse_bytes("1.5g"), parse_bytes("500MB")) == (3 << 29, 500_000_000)
 
 
 def test_one_huge_answer_does_not_push_out_the_rest(tmp_path):
