@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -86,8 +87,22 @@ def test_traffic_is_recorded_by_one_of_three_servers(gguf_of, tmp_path, monkeypa
     monkeypatch.setattr(traffic, "MAX_TOKENS", 8)
     prompts = traffic.requests()
     assert len(set(map(str, prompts))) == len(prompts) > 130
+    slowness = {}
+
+    @contextmanager
+    def known(command):
+        with serving(command) as url:
+            slowness[url] = 2 if "--record" in command else 0.25 if "--history" in command else 1
+            yield url
+
+    def on_a_steady_clock(url, *request):
+        reply = ask(url, *request)
+        return replace(reply, seconds=slowness[url] * reply.tokens)
+
+    monkeypatch.setattr(traffic, "serving", known)
+    monkeypatch.setattr(traffic, "ask", on_a_steady_clock)
     found = traffic.served(gguf_of(), gguf_of(), tmp_path / "recording", prompts[:3])
-    assert found["recording"]["ratio"] > 0 and found["history"]["ratio"] > 0
+    assert [found[name]["ratio"] for name in ("recording", "history")] == pytest.approx([0.5, 4])
     recorded = [exchange.messages for exchange in Recording(tmp_path / "recording").newest_first()]
     assert list(dict.fromkeys(map(str, recorded))) == list(map(str, prompts[2::-1]))
 

@@ -134,3 +134,30 @@ def test_a_repeat_keeps_the_method_and_the_size(gguf_of, tmp_path, first):
         distill.run(gguf_of(), size="70%", **options)
     with pytest.raises(distill.DistillError, match="started with thinking False, not True"):
         distill.run(gguf_of(), **options | {"thinking": True})
+
+
+def test_a_run_keeps_its_text_when_a_release_reads_its_data_otherwise(gguf_of, tmp_path, capsys):
+    (data := tmp_path / "rows.txt").write_text("".join(f"What is {n} less 1?\n" for n in range(20)))
+    out = tmp_path / "run"
+    options = {"size": "50%", "tokens": "1k", "out": out, "data": [data]}
+
+    def text():
+        return {file.name: file.read_bytes() for file in (out / "cache").iterdir()}
+
+    began = distill.run(gguf_of(), until="generate", **options)["run"]
+    written = text()
+    state = json.loads((out / "run.json").read_text())
+    assert written and state["held_out_rows"] == 4
+    state["fingerprints"]["data"] = "as another release read the same file"
+    (out / "run.json").write_text(json.dumps(state))
+    capsys.readouterr()
+
+    again = distill.run(gguf_of(), until="prune", **options)["run"]
+    assert again["stages"]["generate"] == began["stages"]["generate"] and again["stages"]["prune"]
+    assert text() == written
+    said = capsys.readouterr().err  # It may have trained on the rows that would be held out now.
+    assert "reads --data otherwise" in said and "held out" not in said
+
+    data.write_text(data.read_text().replace("less", "plus"))
+    with pytest.raises(distill.DistillError, match="another data"):
+        distill.run(gguf_of(), until="prune", **options)
