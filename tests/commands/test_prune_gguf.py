@@ -15,6 +15,7 @@ from distill.formats.gguf_writer import write_gguf
 from distill.llamacpp import Model
 from distill.llamacpp.layers.cutting import lazy_tensors, write_without
 from distill.llamacpp.layers.proof import fault_of
+from distill.llamacpp.layers.skipping import without_layers
 from tests import tiny
 
 
@@ -57,6 +58,8 @@ def test_a_pattern_that_llamacpp_assumes_is_restated(tmp_path):
     write_gguf(whole := tmp_path / "whole.gguf", "gemma3", keys, lazy_tensors(file.tensors))
     distill.prune_model(whole, out := tmp_path / "cut.gguf", drop="1-2")
     assert tiny.error(tiny.llamacpp_logits(out), logits_without(folder, [1, 2])) < 0.01
+    self_draft = without_layers(Model(whole).file, [1, 2], 0, tmp_path / "self.gguf")
+    assert self_draft.windowed == {0, 1, 2, 4}
 
 
 def test_a_cut_needs_no_torch_and_copies_every_byte(gguf_of, tmp_path):
