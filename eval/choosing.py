@@ -7,7 +7,7 @@ from distill.engine.ready import multi_token_head, published_heads, sibling_for
 from distill.eval.audition import audition, audition_prompts
 from distill.formats.plan import MARGIN
 from distill.llamacpp import Placement
-from distill.methods.donor.finding import donors_for
+from distill.methods.align.donor.finding import donors_for
 from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import locate
 from distill.models.weights import open_teacher

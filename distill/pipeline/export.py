@@ -21,7 +21,7 @@ from distill.formats.cache import Sample, first_tokens, token_uses
 from distill.formats.run import Exported, QuantTrial, RunState
 from distill.formats.rundir import DRAFT, FASTEST, remove_checkpoint
 from distill.llamacpp import Model
-from distill.methods.donor.own_tokens import translated_uses
+from distill.methods.align.donor.own_tokens import translated_uses
 from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import short_name
 from distill.pipeline.job import Job

@@ -9,7 +9,7 @@ from distill.generate import capacity
 from distill.generate.endpoint import Server
 from distill.generate.generate import fill_cache
 from distill.llamacpp import Model
-from distill.methods.donor.own_tokens import OwnTokens
+from distill.methods.align.donor.own_tokens import OwnTokens
 from distill.pipeline.job import Job
 from distill.util.budget import Allowance
 from distill.util.errors import DistillError

@@ -12,7 +12,7 @@ from distill.formats.run import STAGES
 from distill.llamacpp import Model, Placement
 from distill.llamacpp.devices.fitting import Needs
 from distill.methods import METHODS
-from distill.methods.donor.finding import donors_for
+from distill.methods.align.donor.finding import donors_for
 from distill.methods.method import DraftRequest
 from distill.models.locating import locate, short_name
 from distill.models.weights import open_gguf, open_model, open_teacher

@@ -15,8 +15,8 @@ from distill.export.tokenizer import tokenizer_of, vocabulary_of
 from distill.formats.cache import ROW, Role, with_short_openings
 from distill.formats.rundir import run_draft
 from distill.llamacpp import Model
-from distill.methods.donor import finding
-from distill.methods.donor.own_tokens import OwnTokens
+from distill.methods.align.donor import finding
+from distill.methods.align.donor.own_tokens import OwnTokens
 from distill.models import small
 from distill.models.weights import Weights
 from distill.templates.template import Template

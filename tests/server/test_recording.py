@@ -84,7 +84,7 @@ def test_answers_are_kept_privately_with_the_targets_distributions(served, folde
 @pytest.mark.parametrize("method", ["prune", "eagle3", "medusa"])
 def test_a_run_trains_on_them_without_writing(served, gguf_of, tmp_path, monkeypatch, method):
     folder, _ = served
-    monkeypatch.delattr("distill.pipeline.generate.fill_cache")
+    monkeypatch.delattr("distill.pipeline.text.fill_cache")
     options = {"method": method, "tokens": 1000, "until": "train", "quant": "Q8_0"}
     run = distill.run(gguf_of(), data=[folder], out=tmp_path, **options)["run"]
     assert run["stages"]["generate"]["recorded_tokens"] >= 1000 and run["prompts"] == "data"

@@ -3,7 +3,7 @@
 from distill.export.student import in_vocabulary
 from distill.families.shape import Shape
 from distill.formats.quant import Quant
-from distill.methods.donor import Donor, is_donor
+from distill.methods.align.donor import Donor, is_donor
 from distill.methods.method import (
     Candidate,
     DraftRequest,
