@@ -15,6 +15,7 @@ from distill.llamacpp import Slot
 from distill.llamacpp.contexts.layout import BATCH
 from distill.llamacpp.contexts.passes import together
 from distill.util.errors import BadValue
+from distill.util.interrupts import held_back
 
 Events = Iterator[tuple[Sequence, Event]]
 
@@ -99,12 +100,13 @@ class Engine:
         rows = min(1 + self._spare // len(sequences), self.context.capacity // len(sequences))
         began = self._clock()
         try:
-            proposals = together([sequence.propose(rows) for sequence in sequences])
-            step = controller.share_out(proposals)
-            proposed = self._clock()
-            width = min(step.width, rows)
-            feeds = [s.tree(nodes, width) for s, nodes in zip(sequences, step.nodes, strict=True)]
-            outputs = self.context.run(feeds)
+            with held_back():
+                proposals = together([sequence.propose(rows) for sequence in sequences])
+                step = controller.share_out(proposals)
+                proposed = self._clock()
+                width = min(step.width, rows)
+                trees = zip(sequences, step.nodes, strict=True)
+                outputs = self.context.run([s.tree(nodes, width) for s, nodes in trees])
         except Exception as error:
             yield from ((sequence, sequence.fail(error)) for sequence in sequences)
             return

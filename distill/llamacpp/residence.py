@@ -15,6 +15,7 @@ import llama_cpp
 from distill.formats.gguf_file import GGUFFile, Tensor
 from distill.llamacpp import kernel
 from distill.llamacpp.bindings import ggml
+from distill.llamacpp.bindings.library import symbol
 from distill.llamacpp.devices.offload import overrides
 from distill.util.errors import FileChanged
 from distill.util.machine import free_memory
@@ -71,4 +72,7 @@ class Watch:
 def _unmapped() -> "ctypes.Array[ctypes.c_void_p]":
     """Gives a twin of the CPU's buffer type, since llama.cpp maps files only into the original."""
     original = _BufferType.from_address(ggml.function("ggml_backend_cpu_buffer_type")())
-    return _BufferType.from_buffer_copy(original)
+    twin = _BufferType.from_buffer_copy(original)
+    # Types of one name share a buffer. Any function that returns another text can give the name.
+    twin[0] = ctypes.cast(symbol("ggml_version", ctypes.c_char_p), ctypes.c_void_p).value
+    return twin

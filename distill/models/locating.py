@@ -1,5 +1,6 @@
 """Turns what a user calls a model into a GGUF or a transformers folder on this machine."""
 
+import os
 import shlex
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from distill.util.errors import DistillError
 
 
 def short_name(model: str | Path) -> str:
-    return Path(model).absolute().name
+    return os.fsencode(Path(model).absolute().name).decode(errors="replace")
 
 
 def locate(model: str | Path, *, weights: bool = True) -> Path:

@@ -30,9 +30,7 @@ GRACE = 10  # seconds for open connections to close
 _LEAST_BODY = 1 << 20  # bytes
 _BODY_PER_TOKEN = 64  # bytes
 _MOST_WAITING = 256
-_PATIENCE = (
-    10  # A stream holds its status back for so many seconds, in case it starts with a fault.
-)
+_PATIENCE = 10  # seconds that a stream holds its status back, in case it starts with a fault
 
 
 def make_app(answering: Answering, worker: Worker, access: Access) -> fastapi.FastAPI:
@@ -67,16 +65,15 @@ def _routes(answering: Answering, worker: Worker) -> fastapi.FastAPI:
         if worker.waiting >= _MOST_WAITING:
             return refusal(429, f"{_MOST_WAITING} requests are waiting. Try again later.")
 
-        async def parts() -> AsyncGenerator[Json, None]:
+        async def parts() -> AsyncGenerator[list[Json], None]:
             job = await asyncio.wrap_future(preparer.submit(prepare, asked, http.state.client))
             http.state.usage = job.reply.usage
-            async with aclosing(worker.events(job, streams=asked.stream)) as events:
-                async for index, event in events:
-                    for chunk in list(job.reply.chunks(index, event)):
-                        if asked.stream:
-                            yield chunk
-            for last in job.reply.last_chunks() if asked.stream else [job.reply.whole()]:
-                yield last
+            async with aclosing(worker.events(job, streams=asked.stream)) as steps:
+                async for events in steps:
+                    chunks = [chunk for event in events for chunk in job.reply.chunks(*event)]
+                    if asked.stream and chunks:
+                        yield chunks
+            yield list(job.reply.last_chunks()) if asked.stream else [job.reply.whole()]
 
         return await _response(parts(), asked, http)
 
@@ -134,7 +131,9 @@ def _routes(answering: Answering, worker: Worker) -> fastapi.FastAPI:
 
 
 async def _response(
-    parts: AsyncGenerator[Json, None], asked: Completion | Chat | Responses, http: fastapi.Request
+    parts: AsyncGenerator[list[Json], None],
+    asked: Completion | Chat | Responses,
+    http: fastapi.Request,
 ) -> Response:
     """A client that hangs up stops the work, whether or not its reply has begun."""
 
@@ -142,13 +141,13 @@ async def _response(
         while (await http.receive())["type"] != "http.disconnect":
             pass
 
-    async def stream() -> AsyncGenerator[ServerSentEvent, None]:
+    async def stream() -> AsyncGenerator[bytes | ServerSentEvent, None]:
         try:
-            yield _event(await first)
+            yield _encoded(await first)
             async for part in parts:
-                yield _event(part)
+                yield _encoded(part)
         except Exception as error:
-            yield _event(_explained(error, http))
+            yield _encoded([_explained(error, http)])
         if not isinstance(asked, Responses):  # That protocol ends in an event of its own.
             yield ServerSentEvent("[DONE]", sep="\n")
 
@@ -168,7 +167,7 @@ async def _response(
         body = _explained(error, http)
         return JSONResponse(body, body["error"]["code"])
     if not asked.stream:
-        return JSONResponse(first.result(), background=BackgroundTask(close))
+        return JSONResponse(first.result()[0], background=BackgroundTask(close))
     return EventSourceResponse(
         stream(), sep="\n", background=BackgroundTask(close), shutdown_grace_period=GRACE / 2
     )
@@ -185,8 +184,9 @@ def _explained(error: BaseException, http: fastapi.Request) -> Json:
     return error_body(500, str(error) if isinstance(error, DistillError) else repr(error))
 
 
-def _event(part: Json) -> ServerSentEvent:
-    return ServerSentEvent(json.dumps(part), event=part.get("type"), sep="\n")
+def _encoded(chunks: list[Json]) -> bytes:
+    events = (ServerSentEvent(json.dumps(c), event=c.get("type"), sep="\n") for c in chunks)
+    return b"".join(event.encode() for event in events)
 
 
 def _shown(piece: bytes) -> str | list[int]:

@@ -1,7 +1,6 @@
 """One thread runs the engine. The server's own thread hands it jobs, and gets their events."""
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from queue import SimpleQueue
@@ -12,6 +11,8 @@ from distill.engine.sequence import Sequence
 from distill.server.answering import Job
 from distill.server.recorder import Recorder
 from distill.util.errors import DistillError
+
+Numbered = tuple[int, Event]  # with the index of its choice
 
 
 class Stopping(DistillError):
@@ -26,16 +27,20 @@ class _Running:
         self.job = job
         self.requests = enumerate(job.requests)
         self.sequences: dict[Sequence, int] = {}  # Each has the index of its choice.
-        self.events: deque[tuple[int, Event] | Exception | None] = deque()  # None is the end.
-        self.ready = asyncio.Event()
-        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self.ready.set)
-        self._streams = streams
+        self.unsent: list[Numbered] = []
+        self.queue: asyncio.Queue[list[Numbered] | Exception | None] = asyncio.Queue()
+        self.streams = streams
+        self._soon = asyncio.get_running_loop().call_soon_threadsafe
 
-    def send(self, item: tuple[int, Event] | Exception | None) -> None:
-        """Waking the other thread takes time from the model, so it is done only when needed."""
-        self.events.append(item)
-        if not isinstance(item, tuple) or (self._streams and len(self.events) == 1):
-            self._wake()
+    def send(self) -> None:
+        """The other thread takes time from the model, so it gets a whole step's events at once."""
+        if self.unsent:
+            self._soon(self.queue.put_nowait, self.unsent)
+            self.unsent = []
+
+    def end(self, error: Exception | None = None) -> None:
+        self.send()
+        self._soon(self.queue.put_nowait, error)
 
 
 class Worker:
@@ -47,21 +52,16 @@ class Worker:
         self._jobs: dict[Sequence, _Running] = {}
         self._is_stopping = False
 
-    async def events(self, job: Job, *, streams: bool) -> AsyncGenerator[tuple[int, Event], None]:
-        """Gives each choice's index and events. Closing it stops the work."""
+    async def events(self, job: Job, *, streams: bool) -> AsyncGenerator[list[Numbered], None]:
+        """Closing it stops the work."""
         running = _Running(job, streams)
         self.waiting += 1
         self._inbox.put(partial(self._start, running))
         try:
-            while True:
-                await running.ready.wait()
-                running.ready.clear()
-                while running.events:
-                    if (item := running.events.popleft()) is None:
-                        return
-                    if isinstance(item, Exception):
-                        raise item
-                    yield item
+            while events := await running.queue.get():
+                if isinstance(events, Exception):
+                    raise events
+                yield events
         finally:
             self.waiting -= 1
             self._inbox.put(partial(self._end, running))
@@ -74,6 +74,9 @@ class Worker:
                 continue
             for sequence, event in self._engine.step():
                 self._pass_on(sequence, event)
+            for running in self._jobs.values():
+                if running.streams:
+                    running.send()
 
     def wake(self) -> None:
         """Any thread may call this, and so may a signal's handler."""
@@ -98,7 +101,7 @@ class Worker:
         except Exception as error:
             self._end(running, error)
         if not running.sequences:
-            running.send(None)
+            running.end()
 
     def _pass_on(self, sequence: Sequence, event: Event) -> None:
         if isinstance(event, Token) or not (running := self._jobs.get(sequence)):
@@ -106,7 +109,9 @@ class Worker:
         if isinstance(event, End) and event.error:
             return self._end(running, event.error)
         kept = event._replace(logits=None) if isinstance(event, Echo) else event
-        running.send((running.sequences[sequence], kept))
+        running.unsent.append((running.sequences[sequence], kept))
+        if running.streams and not sequence.counts.tokens:  # Others' passes may come in this step.
+            running.send()
         if isinstance(event, End):
             self._drop(running, sequence)
             self._start(running)
@@ -116,7 +121,7 @@ class Worker:
             self._engine.cancel(sequence)
             self._drop(running, sequence)
         if error:
-            running.send(error)
+            running.end(error)
 
     def _drop(self, running: _Running, sequence: Sequence) -> None:
         del running.sequences[sequence], self._jobs[sequence]

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import distill
+from distill.models.locating import short_name
 
 
 def test_a_full_disk(folder_of, tmp_path, command, monkeypatch):
@@ -39,9 +40,9 @@ def test_a_name_that_is_not_utf8(folder_of, gguf_of, tmp_path, command):
     (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
     model = shutil.copytree(folder_of(), folder / "model")
     assert command("export", model, "--out", tmp_path / "m.gguf")[0] == 0
-    for arguments in (
-        ["chat", "--target", shutil.copy(gguf_of(), folder), "--max-tokens", 2, "Hello"],
-        ["run", "--teacher", gguf_of(), "--size", "50%", "--tokens", "1k", "--out", folder / "run"],
-    ):
-        code, _, said = command(*arguments)
-        assert code == 2 and "not valid UTF-8" in said, said
+    target = shutil.copy(gguf_of(), folder / f"{folder.name}.gguf")
+    assert command("chat", "--target", target, "--max-tokens", 2, "Hello")[0] == 0
+    assert short_name(target) == "caf\ufffd.gguf"  # The server sends this name.
+    flags = "--size", "50%", "--tokens", "1k", "--out", folder / "run"
+    code, _, said = command("run", "--teacher", gguf_of(), *flags)
+    assert code == 2 and "not valid UTF-8" in said, said

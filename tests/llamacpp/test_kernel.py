@@ -162,7 +162,8 @@ def test_the_weights_are_in_memory_once_and_leave_with_the_model(real, tmp_path,
     llama.eval([5, 6])
     loaded = resident()
     llama.close()
-    assert loaded[0] < 0.25 * size and (loaded - resident())[1] > 0.8 * size
+    copies = 1 + ("use_mmap" in options)  # Only a file's pages can be given back.
+    assert loaded[0] < 0.25 * size and 0.8 < (loaded - resident())[1] / size < copies + 0.6
 
 
 def test_a_self_draft_shares_the_targets_packed_weights(gguf_of, tmp_path):
