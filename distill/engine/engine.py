@@ -129,6 +129,8 @@ class Engine:
             request = admitted.request
             slot = self.prefixes.take(admitted.tokens, request, admitted.reusable, scheduler.spare)
             admitted.start(slot, self.drafting.proposer(slot, request, self._history(admitted)))
+            if len(scheduler.running) == 1 and not scheduler.waiting:
+                self.prefixes.clear_idle()
         self.prefixes.make_room(scheduler.spare - LARGEST_BATCH * len(scheduler.running))
 
     @property

@@ -1,6 +1,7 @@
 """Gives each sequence a slot that holds as much of its prompt as may be reused."""
 
 from collections.abc import Callable
+from typing import TypeGuard
 
 from distill.engine.request import Request
 from distill.engine.reuse import Origin, reusable
@@ -52,7 +53,7 @@ class Prefixes:
         if self._is_worth_keeping(slot, gains[slot]):
             slot = min(self._idle, key=lambda idle: bool(idle.tokens))
         best = max(gains, key=gains.__getitem__)
-        source = best if gains[best] >= gains[slot] + _FEWEST else slot
+        source = best if gains[best] >= gains[slot] + (1 if _shares(best) else _FEWEST) else slot
         if isinstance(source, Saved):  # Making room must not push it out.
             origin = self._origins.pop(source)
         if self._is_worth_keeping(slot, gains[slot]):
@@ -76,18 +77,27 @@ class Prefixes:
         """Empties idle slots until they hold no more than so many cells."""
         for slot in self._idle:
             if slot.tokens and self.idle_cells > cells:
-                if self._is_worth_keeping(slot, 0):
-                    self._save(slot)
-                slot.rewind(0)
-                self._forget(slot, [])
+                self._empty(slot)
+
+    def clear_idle(self) -> None:
+        """Attention would read their cells too. A text that is too large to save stays."""
+        for slot in self._idle:
+            if slot.tokens and not 0 < self._most_bytes < saved_bytes(slot):
+                self._empty(slot)
+
+    def _empty(self, slot: Slot) -> None:
+        if self._is_worth_keeping(slot, 0):
+            self._save(slot)
+        slot.rewind(0)
+        self._forget(slot, [])
 
     @property
     def _saved(self) -> list[Saved]:
         return [text for text in self._origins if isinstance(text, Saved)]
 
     def _copy(self, source: Slot | Saved, slot: Slot, length: int, cells: int) -> None:
-        """With full attention, slots share cells. Any other text is copied whole, if it fits."""
-        if isinstance(source, Slot) and not isinstance(source, CheckpointedSlot):
+        """A text whose cells can't be shared is copied whole, if it fits."""
+        if _shares(source):
             slot.copy(source, length)
         elif len(source.tokens) <= cells:
             saved = Saved(source) if isinstance(source, Slot) else source
@@ -114,6 +124,11 @@ class Prefixes:
     def _trim(self, size: int) -> None:
         while self.bytes + size > self._most_bytes:
             del self._origins[self._saved[0]]
+
+
+def _shares(text: Slot | Saved) -> TypeGuard[Slot]:
+    """With full attention, slots share cells at no cost."""
+    return isinstance(text, Slot) and not isinstance(text, CheckpointedSlot)
 
 
 def _loses_much(text: Slot | Saved, reused: int) -> bool:
