@@ -85,6 +85,7 @@ def main() -> None:
     parser.add_argument("least", type=float, help="the ratio to the peer that must be reached")
     parser.add_argument("--draft", default=SIBLING)
     parser.add_argument("--rounds", type=int, default=3, help="each has its share of the prompts")
+    parser.add_argument("--flags", type=str.split, help="the peer's, if earlier heats found them")
     parser.add_argument("--max-tokens", type=int, default=128)
     given = parser.parse_args()
     prompts = [prompt.messages for prompt in read_prompts(given.prompts)]
@@ -93,7 +94,8 @@ def main() -> None:
     ours = [sys.executable, "-m", "distill", "serve", "--target", given.target]
     ours += ["--parallel", clients, "--context", context, "--cache-limit", 0]
     peer = [given.program, "-m", given.target, *peer_flags(context, clients)]
-    flags = best_flags(peer, draft, sorted(prompts, key=lambda p: len(str(p)))[::2][:clients])
+    short = sorted(prompts, key=lambda prompt: len(str(prompt)))[::2][:clients]
+    flags = given.flags or best_flags(peer, draft, short)
     commands = {OURS: [*ours, "--draft", draft], PLAIN: ours, PEER: [*peer, *flags]}
     tokenizer = Model(given.target, vocab_only=True)
     text = tokenizer.tokenize(" ".join(prompt[-1]["content"] for prompt in prompts))

@@ -29,6 +29,7 @@ _NOISE = 0.15  # of one timing
 _SHARED_DRIFT = 0.05  # The whole machine's speed drifts this much between timings.
 _OWN_DRIFT = 0.004  # One cost alone drifts this much.
 _STEPS = 0.25  # of one batch size from a smooth curve
+_UNEVEN = 0.15  # of all uneven batches from even ones, since llama.cpp builds each a new graph
 _OUTLIER = 2.0  # a timing can be too slow by accident, but not too fast
 _OPTIMISM = 0.4
 
@@ -65,10 +66,12 @@ class Costs:
         self._mean = np.append(curve, np.log(passes))
         slope = np.append(0.6 * curve, [0, 0])
         draft = np.append(0 * curve, [0.5, 0.5])
+        uneven = np.repeat([0, _UNEVEN, 0], [LARGEST_BATCH, LARGEST_BATCH, 2])
         own = np.eye(len(self._mean))
-        self._spread = (
-            100 + np.outer(slope, slope) + np.outer(draft, draft) + (_STEPS / sequences) ** 2 * own
-        )
+        shared = sum(np.outer(doubt, doubt) for doubt in (slope, draft, uneven))
+        # A draft's pass costs more with each sequence, which its reading of a prompt does not show.
+        alone = _STEPS * np.repeat([1 / sequences, sequences**0.5], [len(curve), 2])
+        self._spread = 100 + shared + np.diag(alone**2)
         self._drift = _SHARED_DRIFT**2 + _OWN_DRIFT**2 * own
         self._draft_passes = 0
         self._untried = set(range(2 * LARGEST_BATCH))

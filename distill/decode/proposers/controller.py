@@ -95,7 +95,10 @@ class Controller:
     def pass_price(self, chance: float) -> float:
         """Other sequences share a pass of the draft, if they get as far. That has this `chance`."""
         draft, read = self.costs.draft, self.costs.read
-        return self._speed * (read + (draft - read) / (1 + chance * (self._count - 1)))
+        shared = (draft - read) / (1 + chance * (self._count - 1))
+        # A right guess is read in the next step. That counts once the pass itself costs little.
+        later = self.stats.accuracy * (1 - 1 / self._count)
+        return self._speed * (shared + read * (1 + later))
 
     def row_prices(self) -> list[float]:
         """Gives what one sequence pays, in tokens, by how many of its guesses are verified."""
