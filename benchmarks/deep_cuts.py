@@ -22,8 +22,7 @@ from distill.compute.fitting import ridge
 from distill.data.prompts import read_prompts
 from distill.export.cached import as_gguf
 from distill.export.student import write_student
-from distill.formats.cache import Cache
-from distill.formats.rundir import DRAFT, RunDir, stored_run
+from distill.formats.rundir import DRAFT, RunDir, run_text, stored_run
 from distill.llamacpp import Model
 from distill.models.weights import open_model
 from distill.pruning.calibration import for_a_draft
@@ -32,7 +31,7 @@ from distill.pruning.needs import calibration_tokens
 from distill.pruning.shapes import student_shape
 from distill.pruning.texts import own_passages
 from distill.pruning.trace import Solve
-from distill.util.files import read_json, remove, scratch_folder
+from distill.util.files import remove, scratch_folder
 from distill.util.progress import progress
 
 ANSWERED = 26  # prompts
@@ -51,7 +50,7 @@ def start_others(folder: Path, name: str, size: str) -> None:
     target = Model(as_gguf(name), vocab_only=True)
     shape = student_shape(teacher.family, teacher.shape, size)
     text = folder / "text"
-    cache = Cache(text / "cache", read_json(text / "cache/index.json")["fingerprint"])
+    cache = run_text(text)
     tokens = calibration_tokens(cache.written, shape)
     samples = for_a_draft(cache.split()[0], own_passages(target).choosing, tokens)
     torch.manual_seed(0)

@@ -24,10 +24,10 @@ from distill.export.student import write_student
 from distill.export.tokenizer import tokenizer_of
 from distill.families.falcon import FALCON
 from distill.families.shape import Shape
-from distill.formats.cache import ROW, Role
 from distill.formats.gguf_file import Dims
 from distill.formats.gguf_writer import LazyTensor
 from distill.formats.safetensors_file import write_safetensors
+from distill.formats.samples import ROW, Role
 from distill.llamacpp import Model, open_plain, place
 from distill.models.locating import locate
 from distill.models.weights import Weights, open_gguf, open_model

@@ -3,12 +3,22 @@
 This module imports little, so that `--help` is quick.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import wraps
 from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple, ParamSpec, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    NamedTuple,
+    ParamSpec,
+    TypeVar,
+    get_args,
+    get_origin,
+)
 
 if TYPE_CHECKING:
     from distill.llamacpp import Placement
@@ -16,6 +26,9 @@ if TYPE_CHECKING:
 Keywords = ParamSpec("Keywords")
 Options = TypeVar("Options")
 Result = TypeVar("Result")
+
+# Only the command line has these flags, as parameters of these names.
+SWITCHES = {"yes": "yes", "json": "as_json"}
 
 
 def command(
@@ -29,16 +42,38 @@ def command(
         @wraps(function)
         def call(*args: Keywords.args, **keywords: Keywords.kwargs) -> Result:
             try:
-                fields.bind(*args, **keywords)
+                given = fields.bind_partial(*args, **keywords).arguments
+                if (file := given.pop("config", None)) is not None:
+                    given = merged(record, file_options(record, file), given)
+                fields.bind(**given)
             except TypeError as error:
                 known = ", ".join(fields.parameters)
                 raise TypeError(f"{function.__name__}(): {error}. It takes: {known}.") from None
-            return function(record(*args, **keywords))
+            return function(record(**given))  # type: ignore[call-arg]
 
         call.__signature__ = fields  # type: ignore[attr-defined]
         return call
 
     return decorate
+
+
+def file_options(record: Callable[..., object], file: str | Path) -> dict[str, Any]:
+    from distill.formats.config import read_config
+
+    fields = signature(record).parameters
+    marked = {name: field.annotation for name, field in fields.items() if name != "config"}
+    types = {name: get_args(own)[0] for name, own in marked.items() if get_origin(own) is Annotated}
+    return read_config(file, types | dict.fromkeys(SWITCHES, bool))
+
+
+def merged(record: Any, file: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """What is given wins over the file's value, and over one that would do the same job."""
+    given = {name: value for name, value in given.items() if value is not None}
+    replaced = {*SWITCHES}.union(*(rivals for rivals in record.rivals if rivals & given.keys()))
+    options = {name: value for name, value in file.items() if name not in replaced} | given
+    if "train" in file and isinstance(given.get("train"), Mapping):
+        options["train"] = file["train"] | dict(given["train"])
+    return options
 
 
 def listed(given: str | Path | Sequence[str | Path] | None) -> list[str]:
@@ -94,13 +129,26 @@ class PlacementOptions(DeviceOptions):
 PLACEMENT = tuple(signature(PlacementOptions).parameters)
 
 
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions:
+    config: Annotated[File, Flag("Any of these flags, and a train table.", "FILE.toml")] = None
+    train: Mapping[str, Any] | None = None  # as that table
+    log_with: Annotated[
+        Sequence[str], Flag("Send the metrics there too: tensorboard, wandb.", "TRACKER")
+    ] = ()
+
+    rivals: ClassVar[tuple[set[str], ...]] = ()  # The command takes only one option of each.
+
+
 @dataclass(frozen=True)
-class RunOptions(PlacementOptions):
+class RunOptions(TrainingOptions, PlacementOptions):
     teacher: Model
     _: KW_ONLY
     size: Size = None
     out: Annotated[File, Flag("The run folder; by default runs/TEACHER.")] = None
-    data: Data = ()
+    data: Annotated[Sequence[str | Path], Flag("Prompts, a recording or a run.", "FILE")] = ()
+    text: Annotated[File, Flag("A corpus for the teacher to score.", "CORPUS")] = None
+    text_weight: Annotated[float | None, Flag("Its share of the text; 0.75 by default.")] = None
     budget: Annotated[str | float | None, Flag("Wall-clock time: 90s, 30m (default), 2h.")] = None
     tokens: Annotated[str | int | None, Flag("Instead of a budget, text to write: 200k.")] = None
     method: Annotated[str, Flag("prune, align, eagle3, medusa, or auto: the fastest.")] = "auto"
@@ -118,6 +166,8 @@ class RunOptions(PlacementOptions):
     thinking: Thinking = None
     confirm: Confirm = None
 
+    rivals = ({"budget", "tokens"},)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(RunOptions):
@@ -125,7 +175,7 @@ class PlanOptions(RunOptions):
 
 
 @dataclass(frozen=True)
-class PruneOptions(DeviceOptions):
+class PruneOptions(TrainingOptions, DeviceOptions):
     teacher: Model
     out: Annotated[File, Flag("A new folder or GGUF.", "PATH")] = None
     _: KW_ONLY
@@ -145,6 +195,8 @@ class PruneOptions(DeviceOptions):
     data: Data = ()
     tokens: Annotated[str | int, Flag("How much text to fit the repair on.")] = "12k"
     seed: Seed = 0
+
+    rivals = ({"size", "layers", "drop"}, {"text", "data"})
 
 
 @dataclass(frozen=True)

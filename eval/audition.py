@@ -17,8 +17,9 @@ from distill.decode.sampling import Sampler
 from distill.decode.timing import ROOM, Timings, time_steps
 from distill.engine.drafting import drafters_for
 from distill.engine.drafts import MTP, DraftSource
-from distill.formats.cache import ROW, Cache, Role, Sample
+from distill.formats.cache import Cache
 from distill.formats.gguf_file import GGUFFile
+from distill.formats.samples import ROW, Role, Sample
 from distill.llamacpp import Model, Placement, Slot, feed_each, open_apart, open_slot
 from distill.models.fingerprint import model_fingerprint
 from distill.templates.template import Template
@@ -29,6 +30,8 @@ from distill.util.tokens import shared_prefix
 
 _ANSWER = 64  # tokens
 _SHORTEST_ANSWER = 16
+_LONGEST_ANSWER = 192
+_AT_ONCE = 16  # prompts
 _FEWEST_PROMPTS = 4
 _SECONDS = 60  # A slow target answers fewer prompts, and more briefly.
 _ROWS = 64  # So many vocabulary-sized distributions are held at once.
@@ -72,22 +75,35 @@ def audition(
     return results, timings.speedup(0, 0)
 
 
-def audition_prompts() -> list[str]:
-    return tomllib.loads((files(__package__) / "audition.toml").read_text("utf-8"))["prompts"]
+def audition_prompts(key: str = "prompts") -> list[str]:
+    return tomllib.loads((files(__package__) / "audition.toml").read_text("utf-8"))[key]
 
 
 def answers(target: Model, threads: int, thinking: bool | None) -> list[Sample]:
     """Gives the target's greedy answers, which are written once and kept in the cache."""
-    template = Template(target, thinking)
-    room = max(target.trained_context - _ANSWER - ROOM, 1)
-    chats = ([{"role": "user", "content": prompt}] for prompt in audition_prompts())
-    encoded = [template.encode(chat)[-room:] for chat in chats]
+    encoded = _encoded(target, audition_prompts(), thinking, _ANSWER)
     key = digest(model_fingerprint(target.file.parts[0]), encoded, _ANSWER)
     cache = Cache(cache_home() / "auditions" / key, key)
     cache.roll_back()
     if not cache.shards:
-        cache.append(_write(target, encoded, threads))
-    return cache.samples()
+        cache.append(_write(target, encoded, threads, _ANSWER, _SECONDS))
+    return list(cache.samples())
+
+
+def more_answers(
+    target: Model, threads: int, thinking: bool | None, tokens: int, seconds: float
+) -> list[Sample]:
+    """Writes up to about so many `tokens`, to choose among checkpoints, which differ little."""
+    prompts = audition_prompts() + audition_prompts("more_prompts")
+    count = min(max(tokens // _ANSWER, _FEWEST_PROMPTS), len(prompts))
+    length = min(max(tokens // count, _ANSWER), _LONGEST_ANSWER, target.trained_context // 2)
+    encoded = _encoded(target, prompts[:count], thinking, length)
+    end = monotonic() + seconds
+    samples: list[Sample] = []
+    for start in range(0, count, _AT_ONCE):
+        if (left := end - monotonic()) > 0 or not samples:
+            samples += _write(target, encoded[start : start + _AT_ONCE], threads, length, left)
+    return samples
 
 
 def context_for(target: Model, samples: list[Sample], threads: int) -> Slot:
@@ -120,10 +136,20 @@ def score(
     return (agreed / count).tolist(), time_steps(target, drafters)
 
 
-def _write(target: Model, prompts: list[list[int]], threads: int) -> list[Sample]:
+def _encoded(
+    target: Model, prompts: list[str], thinking: bool | None, answer: int
+) -> list[list[int]]:
+    template = Template(target, thinking)
+    room = max(target.trained_context - answer - ROOM, 1)
+    return [template.encode([{"role": "user", "content": prompt}])[-room:] for prompt in prompts]
+
+
+def _write(
+    target: Model, prompts: list[list[int]], threads: int, longest: int, seconds: float
+) -> list[Sample]:
     """Answers all of them in lockstep. One that has ended goes on, to keep the batch whole."""
     began = monotonic()
-    slots = open_apart(target, max(map(len, prompts)) + _ANSWER, threads, len(prompts))
+    slots = open_apart(target, max(map(len, prompts)) + longest, threads, len(prompts))
     shared = shared_prefix([prompt[:-1] for prompt in prompts])
     written: list[list[int]] = []
     with progress("audition") as advance:
@@ -131,14 +157,14 @@ def _write(target: Model, prompts: list[list[int]], threads: int) -> list[Sample
         for slot in slots[1:]:
             slot.copy(slots[0], shared)
         for sequence, prompt in enumerate(prompts):
-            if sequence >= _FEWEST_PROMPTS and monotonic() - began > _SECONDS / 2:
+            if sequence >= _FEWEST_PROMPTS and monotonic() - began > seconds / 2:
                 break
             advance(sequence / len(prompts) / 2, "the target reads a few prompts")
             written.append([int(slots[sequence].feed(prompt[shared:]).argmax())])
-        for length in range(1, _ANSWER):
-            if length >= _SHORTEST_ANSWER and monotonic() - began > _SECONDS:
+        for length in range(1, longest):
+            if length >= _SHORTEST_ANSWER and monotonic() - began > seconds:
                 break
-            advance((1 + length / _ANSWER) / 2, "the target answers them")
+            advance((1 + length / longest) / 2, "the target answers them")
             logits = feed_each({slots[number]: own[-1:] for number, own in enumerate(written)})
             for own, token in zip(written, logits.argmax(1).tolist(), strict=True):
                 own.append(token)
@@ -152,4 +178,5 @@ def _sample(prompt: list[int], answer: list[int], ends: frozenset[int]) -> Sampl
     sample["token"] = prompt + answer[: length - 1]
     sample["role"][-length:] = Role.ANSWER
     sample["top"][-length:, 0] = answer[:length]
+    sample["logprob"][-length:, 1:] = -np.inf
     return sample

@@ -1,12 +1,24 @@
 """Looking into a run, and breaking one off."""
 
-from distill.formats.cache import Cache
+import json
+
+import pytest
+
+from distill.formats.rundir import run_text
+from distill.formats.states import StateFile
 from distill.train.trainer import Trainer
-from distill.util.files import read_json
 
 
-def cache_of(run, features=0):
-    return Cache(run / "cache", read_json(run / "cache/index.json")["fingerprint"], features)
+def kept_states(run, features):
+    """Gives its samples with the states that it kept, and fails at one that has none."""
+    cache = run_text(run)
+    (file,) = cache.folder.glob("states-*.bin")
+    cache.states = StateFile(cache.folder, file.stem.removeprefix("states-"), features, 0)
+    return cache.samples(lambda sample: pytest.fail("its states were not kept"))
+
+
+def metrics_of(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def interrupt_training(monkeypatch, at):

@@ -2,7 +2,7 @@
 
 import json
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,15 +10,15 @@ import transformers
 from gguf import GGUFValue, GGUFValueType
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from distill.formats.cache import ROW, Role
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import write_gguf
+from distill.formats.samples import ROW, Role
 from distill.llamacpp import Model, open_slot
 from distill.llamacpp.layers.cutting import lazy_tensors
 from distill.pruning import cut as cutting
 
 VOCAB = 512
-TEXT = (files("distill.generate") / "seeds.toml").read_text()
+TEXT = Path(__file__).with_suffix(".txt").read_text()  # Stored runs have its tokenizer.
 FOREIGN_TEXT = TEXT[:2500] + TEXT[::-1][:1500] + " 1984 日本語 naïve" * 9
 TOKENS = np.random.default_rng(0).integers(5, VOCAB, 48).tolist()
 CHATML = (

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from distill.engine.compatibility import refusal
-from distill.eval.report import plan_tables, pruning, tables, verdict
+from distill.eval.report import plan_tables, pruning, tables, training, verdict
 from distill.formats.plan import Plan
 from distill.formats.pruning import Analysis, Pruned
 from distill.formats.report import Report
@@ -30,6 +30,8 @@ def show_report(result: dict[str, Any]) -> None:
     if len(report.drafts[0].by_category) > 1:
         _say("Speed-up (agreement) by category:")
         _table(tables.categories_table(report))
+    if settings := training.settings_table(report):
+        _table(settings)
     _say(tables.conditions(report), *verdict.cautions(report), "")
     _say(f"Verdict: {verdict.verdict(report)}", style="bold")
     if ways := verdict.improvements(report):

@@ -9,8 +9,11 @@ from distill.eval.measure import EvalConfig, measure
 from distill.eval.report.page import require_replaceable, write_page
 from distill.export.cached import as_gguf
 from distill.export.tokenizer import vocabulary_of
+from distill.formats.report import Training
+from distill.formats.rundir import is_run, stored_run
 from distill.options import EvalOptions, command, listed
 from distill.util.errors import DistillError
+from distill.util.privacy import is_private
 
 
 @command(EvalOptions)
@@ -44,6 +47,20 @@ def evaluate(options: EvalOptions) -> dict[str, Any]:
     names = [str(chosen_draft(name, target, path, placement, options.thinking)) for name in names]
     files = {name: DraftSource.of(name, path, placement.draft_gpu_layers) for name in names}
     results = measure((str(target), path), files, chosen, config, placement)
+    runs = {name: Path(name).expanduser() for name in names if is_run(name)}
+    for draft in results.drafts:
+        if draft.name in runs and (training := _training_of(runs[draft.name])):
+            draft.training = training
     if options.report:
-        write_page(results, Path(options.report), private=bool(options.prompts))
+        private = bool(options.prompts) or any(map(is_private, runs.values()))
+        write_page(results, Path(options.report), private=private)
     return results.to_json()
+
+
+def _training_of(run: Path) -> Training | None:
+    """A run that is being taken further has a draft, but no result for it."""
+    state = stored_run(run)
+    if not (state and state.stages.generate and state.stages.train):
+        return None
+    tokens = state.stages.generate.tokens
+    return Training(settings=state.settings, teacher_tokens=tokens, result=state.stages.train)

@@ -7,6 +7,7 @@ from distill.eval.report.pruning import require_replaceable_plot, write_plot
 from distill.export.hf_tokenizer import require_rebuilt_exactly
 from distill.export.tokenizer import tokenizer_of
 from distill.families.shape import Shape
+from distill.formats.config import train_settings
 from distill.formats.pruning import Analysis
 from distill.llamacpp import place
 from distill.models.locating import locate_config
@@ -19,6 +20,7 @@ from distill.pruning.needs import distilling_work, pruning_work
 from distill.pruning.shapes import narrower, student_shape
 from distill.pruning.texts import read_corpus
 from distill.pruning.to_gguf import prune_gguf
+from distill.train.trackers import known_trackers
 from distill.util.errors import DistillError, require_extra
 from distill.util.machine import require_disk, require_memory
 from distill.util.units import parse_count, parse_duration
@@ -39,9 +41,10 @@ def prune_model(options: PruneOptions) -> dict[str, Any]:
     The repair is fitted on `tokens` of the corpus `text`, or else of text that the teacher writes,
     answering the prompts in `data` first. Returns both shapes, `layer_importance`, and `scores` on
     held-out text. With `analyse` it only measures the layers, and `out` is a plot or None.
+    `config`, `train` and `log_with` are as in `run`.
     """
     teacher, analyse, drop, seed = options.teacher, options.analyse, options.drop, options.seed
-    given = {name for name, value in vars(options).items() if value not in (None, (), [])}
+    given = {name for name, value in vars(options).items() if value not in (None, (), [], {})}
     _require_one_request(given if analyse else given - {"analyse"})
     path = None if options.out is None else Path(options.out).expanduser()
     _require_free(path, analyse)
@@ -54,6 +57,8 @@ def prune_model(options: PruneOptions) -> dict[str, Any]:
         budget=None if options.budget is None else parse_duration(options.budget),
         placement=place(options.device, options.threads, options.gpu_layers, 0),
         seed=abs(seed),
+        train=train_settings(options.train or {}),
+        trackers=known_trackers(listed(options.log_with)),
         data=Data(listed(options.data)),
         text=corpus,
         corpus=read_corpus(corpus, seed) if corpus else [],
@@ -87,7 +92,7 @@ def prune_model(options: PruneOptions) -> dict[str, Any]:
     if analyse or not path:
         return _plotted(analyse_folder(weights, big.layers - small.layers, job), path)
 
-    from distill.pruning.to_folder import prune_folder
+    from distill.pipeline.prune_folder import prune_folder
 
     return prune_folder(weights, small, job, path).to_json()
 
@@ -105,6 +110,8 @@ def _require_one_request(given: set[str]) -> None:
             "say what to cut: give one of --size and --layers, such as --size 25%, "
             "or --drop, --width, --heads or --ffn."
         )
+    if given & {"train", "log_with"} and "budget" not in given:
+        raise DistillError("[train] and --log-with are for distilling. Give --budget too.")
     for name, rivals in _RIVALS.items():
         if name in given and (both := [rival for rival in rivals if rival in given]):
             raise DistillError(f"give one of --{name} and --{both[0].replace('_', '-')}, not both.")

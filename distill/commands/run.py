@@ -3,12 +3,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from distill.data.corpus import passages
 from distill.data.prompts import built_in_prompts
 from distill.data.split import Data
 from distill.eval.measure import EvalConfig
 from distill.export.cached import as_gguf
 from distill.export.tokenizer import tokenizer_of
 from distill.formats.rundir import RunDir, stored_run
+from distill.generate.given import corpus_samples
 from distill.llamacpp import Placement
 from distill.options import RunOptions, command, listed
 from distill.pipeline.job import Job, decide
@@ -16,6 +18,7 @@ from distill.pipeline.privacy import kept_private
 from distill.pipeline.sources import Sources
 from distill.pipeline.upgrading import upgrade
 from distill.planner.config import run_config
+from distill.train.trackers import known_trackers
 from distill.util.errors import DistillError, require_extra
 from distill.util.machine import under_torchrun
 from distill.util.progress import note
@@ -33,6 +36,9 @@ def run(options: RunOptions) -> dict[str, Any]:
     finished one further. Stopped early by `until`, the report holds only `run`. With `teacher_url`,
     an OpenAI-compatible server of the teacher writes the text; `teacher_model` picks among its
     models. If the plan expects no gain, `confirm` is asked whether to go on.
+
+    `config` is a TOML file with any of these options, and keywords win over it. `train` is a
+    dictionary of what its `[train]` table takes.
 
     Under torchrun the workers share generating and training. All but the first return `{}`.
     """
@@ -82,11 +88,12 @@ def _prepare(options: RunOptions, placement: Placement) -> tuple[Job, float] | N
     if accumulate is not None and not 1 <= accumulate <= _MOST_ACCUMULATED:
         raise DistillError(f"--accumulate is {accumulate}. Give 1 to {_MOST_ACCUMULATED} batches.")
     config = run_config(options, placement)
+    trackers = known_trackers(listed(options.log_with))
     given = config.prompts
     stored = stored_run(config.folder)
     eval_config = EvalConfig(context=context, seed=options.seed, thinking=options.thinking)
     spare = stored.held_out_rows if stored else 0 if given else None
-    sources = Sources(tuple(listed(options.data)), options.prompts)
+    sources = Sources(tuple(listed(options.data)), options.prompts, options.text)
     rows = Data(sources.data, given or built_in_prompts(), spare)
     if stored and spare and stored.fingerprints.data != rows.fingerprint:
         # If the run may go on, other rows would be held out now, which it may have trained on.
@@ -118,12 +125,21 @@ def _prepare(options: RunOptions, placement: Placement) -> tuple[Job, float] | N
         rivals=listed(options.against),
         eval_config=replace(eval_config, max_tokens=longest),
         accumulate=accumulate,
+        trackers=trackers,
     )
     require_extra("train", "making a draft")
-    if options.teacher_url and not stored:
-        from distill.generate.endpoint import Endpoint, Server
-
-        server = Server(options.teacher_url, config.teacher.name, options.teacher_model)
-        Endpoint(server, tokenizer_of(config.target or options.teacher))  # before any download
+    if not stored:
+        _try_sources(job)
     job = job.with_vocabularies_checked()
     return None if job.fetch_weights() else (job, planning)
+
+
+def _try_sources(job: Job) -> None:
+    """A server or a corpus that is of no use is refused before any download."""
+    config = job.config
+    first = [next(passages(job.sources.text))] if job.sources.text else []
+    if server := config.server:
+        from distill.generate.endpoint import Endpoint
+
+        endpoint = Endpoint(server, tokenizer := tokenizer_of(config.target or config.teacher.name))
+        list(corpus_samples(first, tokenizer, partial(map, endpoint.scored)))

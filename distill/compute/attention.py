@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distill.compute.device import to_device
 from distill.families.rope import YARN_RAMP, llama3_divisors, yarn_gain
 from distill.families.shape import Shape
 
@@ -19,9 +22,16 @@ class Rotation:
         self.active = bool(shape.rope_at(layer))
         if self.active:
             turns, gain = frequencies(shape, layer)
-            angles = (positions[:, None] * turns.to(positions.device))[:, None]
+            angles = (positions[:, None] * to_device(turns.numpy(), positions.device))[:, None]
             self.cos = gain * torch.cat([angles.cos(), angles.cos()], -1)
             self.sin = gain * torch.cat([-angles.sin(), angles.sin()], -1)
+
+    def at(self, rows: Tensor) -> "Rotation":
+        """Gives the rotation at some of its positions."""
+        some = copy(self)
+        if self.active:
+            some.cos, some.sin = self.cos[rows], self.sin[rows]
+        return some
 
     def __call__(self, x: Tensor) -> Tensor:
         return x * self.cos + x.roll(x.shape[-1] // 2, -1) * self.sin if self.active else x
@@ -44,7 +54,7 @@ def visibility(start: int, end: int, window: int, device: torch.device | None = 
 class PackedAttention:
     def __init__(self, shape: Shape, lengths: list[int], device: torch.device) -> None:
         self.lengths = lengths
-        self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
+        self.positions = to_device(np.concatenate([*map(np.arange, lengths)]), device)
         self._shape = shape
         self._rotation = rotations(shape, self.positions)
 

@@ -4,8 +4,10 @@ import gc
 import os
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
+import numpy as np
 import torch
 
 from distill.llamacpp import Placement
@@ -52,8 +54,17 @@ def is_cpu(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A plain copy to a GPU would first wait for all the work that is queued there."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(
+        device,
+        non_blocking=device.type != "mps",  # MPS might read it after it is freed.
+    )
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, dtype) if dtype == torch.bfloat16 else nullcontext()
 
 
 def own_memory(device: torch.device) -> tuple[int, int] | None:

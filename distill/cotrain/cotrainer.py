@@ -15,15 +15,15 @@ import torch
 from distill.cotrain.samples import samples_of
 from distill.export.student import TOKENIZER_FILES, in_vocabulary, write_student
 from distill.export.tokenizer import load_vocabulary, tokenizer_keys
-from distill.formats.cache import Sample
+from distill.formats.samples import Sample
 from distill.methods.align import Align
 from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import locate
 from distill.models.weights import open_model
 from distill.train import checkpoint
-from distill.train.batches import grouped
-from distill.train.loss import kl_loss
 from distill.train.model import ModelLearner
+from distill.train.recipe import rate_at
+from distill.train.stream import grouped
 from distill.util.errors import DistillError
 from distill.util.files import atomic, cache_home, digest, scratch_folder, write_json
 from distill.util.progress import note
@@ -86,11 +86,11 @@ class CoTrainer:
         with self._timed(), torch.enable_grad():
             rng = np.random.default_rng(state.step)
             batches = grouped(samples, student.batch_tokens)
-            loss = float(np.mean([student.learn(b, kl_loss, rng)[0] for b in batches]))
+            loss = float(torch.stack([student.learn(batch, rng) for batch in batches]).mean())
             gradients = (w.grad for w in student.trained.values() if w.grad is not None)
             if math.isfinite(loss) and torch.nn.utils.get_total_norm(gradients).isfinite():
                 done = (state.step - 1) / self._steps if self._steps else 0
-                self._optimiser.step(Align.recipe.rate_at(state.step - 1, min(done, 1)))
+                self._optimiser.step(rate_at(Align.recipe.rate, state.step - 1, min(done, 1)))
                 state.tokens += sum(map(len, samples))
             for weight in student.trained.values():
                 weight.grad = None

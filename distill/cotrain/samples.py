@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.formats.cache import ROW, TOP_K, Role, Sample
+from distill.formats.samples import ROW, TOP_K, Role, Sample
 from distill.util.errors import DistillError
 
 _IGNORED = -100  # transformers' label for no loss

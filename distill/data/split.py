@@ -10,8 +10,9 @@ from itertools import filterfalse
 from pathlib import Path
 
 from distill.data.prompts import Prompt, stream_prompts
-from distill.formats.cache import Sample
 from distill.formats.recording import Recording, is_recording
+from distill.formats.rundir import is_run, stored_run
+from distill.formats.samples import Sample
 from distill.util.errors import DistillError
 from distill.util.files import cache_home, digest
 from distill.util.progress import note
@@ -58,12 +59,19 @@ class Data:
     ) -> None:
         sources = [sources] if isinstance(sources, str | Path) else sources
         self.recordings = [Recording(Path(s).expanduser()) for s in filter(is_recording, sources)]
+        self.runs = [Path(source).expanduser() for source in filter(is_run, sources)]
+        earlier = list(filter(None, map(stored_run, self.runs)))
+        # Such a run may have trained on any row of ours.
+        if any(
+            not run.held_out_rows and run.fingerprints.data != _fingerprint([]) for run in earlier
+        ):
+            held_out_rows = 0
         exact = {repr(prompt.identity) for prompt in measured}
         copies = 0
 
         def others() -> Iterator[Prompt]:
             nonlocal copies
-            for source in filterfalse(is_recording, sources):
+            for source in filterfalse(is_run, filterfalse(is_recording, sources)):
                 for prompt in stream_prompts(source):
                     copies += (is_copy := repr(prompt.identity) in exact)
                     if not is_copy:
@@ -76,6 +84,8 @@ class Data:
         if self.recordings:
             self.fingerprint = digest(self.fingerprint, [r.index.id for r in self.recordings])
             self.held_out = self.held_out or self._recorded_held_out()
+        if earlier:
+            self.fingerprint = digest(self.fingerprint, [run.cache_key for run in earlier])
         self._kept_apart = kept_apart = {_normalised(p) for p in (*measured, *self.held_out)}
 
         def trainable() -> Iterator[Prompt]:

@@ -24,3 +24,5 @@ class Request:
     scope: Hashable = None
     keeps: bool = True  # Its text stays for later requests of its scope.
     logits: np.ndarray | None = None  # These followed the prompt, which the one slot holds already.
+    # It is told a position, and which rows of the target's last pass stand from there on.
+    watch: Callable[[int, slice], None] | None = None

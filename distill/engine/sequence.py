@@ -76,6 +76,7 @@ class Sequence:
 
     def start(self, slot: Slot, proposer: Proposer) -> None:
         self.slot = slot
+        slot.watch = self.request.watch
         self._proposer = proposer
         if not self._written:
             self._since = self._clock()
@@ -130,6 +131,10 @@ class Sequence:
                 yield self.fail(error)
                 return
             yield from self._took(node, row)
+
+    def extend(self, tokens: list[int]) -> None:
+        """Call it between steps. The answer goes on after these, as if it had written them."""
+        self.tokens += tokens
 
     def refuse(self) -> None:
         """Makes the token that was just given end the answer, as an end token does."""

@@ -1,219 +1,227 @@
-"""The cache holds the teacher's text and its distribution, in memory-mapped shards."""
+"""The cache holds the teacher's text and its distribution, in shards that are never changed."""
 
+import json
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from enum import IntEnum
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from distill.formats.migrations import migrate_cache
+from distill.formats.samples import (
+    ROW,
+    Role,
+    Sample,
+    Samples,
+    has_features,
+    row_type,
+    with_features,
+    written,
+)
+from distill.formats.states import StateFile
 from distill.util.errors import Damaged, DistillError
-from distill.util.files import atomic, check_format, checksum, read_json, write_json
-from distill.util.tokens import shared_prefix
+from distill.util.files import atomic, check_format, checksum, link_or_copy, read_json, write_text
 
-FORMAT = 3
-TOP_K = 32
-
-# One row a token. `top` and `logprob` describe the token that comes next; what they leave of the
-# probability is the tail's mass. A sample is the rows of one conversation.
-ROW = np.dtype([("token", "<i4"), ("role", "u1"), ("top", "<i4", TOP_K), ("logprob", "<f2", TOP_K)])
-Sample = np.ndarray
-
-MOST_BYTES = 8 << 30
-REFILL_SHARE = 0.5  # Text that outgrows the cache comes in parts of this share of its limit.
-USUAL_OPENING = 96  # A template puts up to so many tokens before the first prompt.
-_WHOLE_EVERY = 8
-_LONGEST_JOINED = 2048
-
-
-def row_type(features: int) -> np.dtype:
-    """For a head, a row also has the teacher's hidden states at its token."""
-    return np.dtype([*ROW.descr, ("features", "<f2", (features,))]) if features else ROW
-
-
-def cache_bytes(tokens: int, features: int, free: int) -> tuple[int, int]:
-    """Gives the size that the text should reach on disk, and the cache's limit.
-
-    Given tokens take rows too.
-    """
-    expected = round(1.5 * tokens * row_type(features).itemsize)
-    if features:
-        bound = min(MOST_BYTES, max(free // 3, 1 << 28))
-    else:
-        bound = min(max(MOST_BYTES, 2 * expected), max(free // 3, MOST_BYTES))
-    return min(expected, round((1 + REFILL_SHARE) * bound)), bound
-
-
-class Role(IntEnum):
-    """Says who wrote the next token."""
-
-    GIVEN = 0  # the template or a prompt: no distribution is kept, and no loss is taken
-    ASKED = 1  # the teacher, as the user
-    ANSWER = 2  # the teacher, as itself
-
-
-def opening_of(samples: list[Sample]) -> int:
-    """Counts the tokens of the template that every one of these starts with."""
-    tokens: list[Any] = [sample["token"][:-1] for sample in samples]
-    return shared_prefix(tokens)
-
-
-def with_short_openings(samples: list[Sample]) -> list[Sample]:
-    """Cuts the middle out of a long system prompt in most samples, since it takes no loss."""
-    if (opening := opening_of(samples)) <= USUAL_OPENING or samples[0]["role"][:opening].any():
-        return samples
-    cut = slice(USUAL_OPENING // 4, opening - USUAL_OPENING // 4)
-    return [np.delete(s, cut) if n % _WHOLE_EVERY else s for n, s in enumerate(samples)]
-
-
-def joined(samples: list[Sample], opening: int, context: int) -> list[Sample]:
-    """Joins samples into longer conversations, which fit the context and have one opening each.
-
-    A deep cut that has met only short text falls apart in any longer context. `opening` is that of
-    all the text, since a few samples may share a whole prompt.
-    """
-    sequences = samples[:1]
-    for sample in samples[1:]:
-        if len(sequences[-1]) + len(sample) - opening > min(context, _LONGEST_JOINED):
-            sequences.append(sample)
-        else:
-            sequences[-1] = np.concatenate([sequences[-1], sample[opening:]])
-    return sequences
-
-
-def first_tokens(samples: list[Sample], tokens: int) -> list[Sample]:
-    taken: list[Sample] = []
-    for sample in samples:
-        if (tokens := tokens - len(sample)) < 0 and taken:
-            break
-        taken.append(sample)
-    return taken
-
-
-def token_uses(samples: list[Sample], vocab_size: int) -> np.ndarray:
-    """Counts how often the teacher would write each token."""
-    uses = np.zeros(vocab_size)
-    for sample in samples:
-        written = np.flatnonzero(sample["role"])
-        np.add.at(uses, sample["top"][written], np.exp(sample["logprob"][written], dtype=float))
-    return uses
-
+FORMAT = 4
 
 _HELD_OUT_EVERY = 24
 _MOST_HELD_OUT = 256
 
+ReadStates = Callable[[Sample], np.ndarray]
 
-def _answered(samples: list[Sample]) -> list[int]:
-    return [i for i, sample in enumerate(samples) if (sample["role"] == Role.ANSWER).any()]
+
+@dataclass
+class Shard:
+    lengths: list[int]  # of its samples
+    source: str = "teacher"  # or "recording", "corpus", or "run" and which of --data's
+    scripts: int = 0  # The teacher had been given so many by its end. One may leave no sample.
+    passages: int = 0  # So many of the corpus had been read.
+    crc32: int | None = None
+    modified: int = 0  # Its file had this time when it last matched the checksum.
+    written: int = 0  # tokens that have a distribution
+    unanswered: list[int] | None = None  # samples; None until they have been counted
+
+    def count(self, samples: Sequence[Sample]) -> None:
+        self.written = written(samples)
+        self.unanswered = [n for n, own in enumerate(samples) if Role.ANSWER not in own["role"]]
 
 
 class Cache:
     """`fingerprint` names the teacher, template and data; another one's shards are refused."""
 
     def __init__(
-        self, folder: Path, fingerprint: str, features: int = 0, most_bytes: int | None = None
+        self,
+        folder: Path,
+        fingerprint: str,
+        states: StateFile | None = None,
+        vocabulary: str | None = None,
     ) -> None:
         self.folder = folder
+        self.states = states
+        self.shards: list[Shard] = []
+        self.vocabulary = vocabulary  # a fingerprint, for a run that takes over this text
         self._index = folder / "index.json"
-        self.row = row_type(features)
-        self.has_features = bool(features)
-        self._most_bytes = most_bytes or MOST_BYTES
-        self._state = {"format": FORMAT, "fingerprint": fingerprint}
-        self.shards: list[list[int]] = []  # the lengths of each shard's samples
-        self.written = 0  # tokens that have a distribution
+        self._fingerprint = fingerprint
         self._stride = _HELD_OUT_EVERY
-        self._checks: list[dict[str, int] | None] = []  # of each shard; none before format 3
-        if index := self._stored_index():
-            if index["fingerprint"] != fingerprint:
-                raise DistillError(f"{folder} holds another teacher's text. Use another --out.")
-            self.shards = index["shards"]
-            self.written = index["written"]
-            self._checks = index["seals"]
-            # Format 1 derived it from the amount of text, which could not grow.
-            with suppress(Damaged):
-                self._stride = index["stride"] or max(
-                    _HELD_OUT_EVERY, len(_answered(self.samples())) // _MOST_HELD_OUT
-                )
+        with suppress(FileNotFoundError, Damaged):  # Without a sound index, the cache is empty.
+            self._load()
 
     @property
-    def room(self) -> int:
-        """Says how many more rows fit."""
-        return max(self._most_bytes // self.row.itemsize - sum(map(sum, self.shards)), 0)
+    def written(self) -> int:
+        return sum(shard.written for shard in self.shards)
+
+    def written_by(self, source: str) -> int:
+        return sum(shard.written for shard in self.shards if shard.source.startswith(source))
 
     @property
     def scripts(self) -> int:
-        """Counts the scripts that the teacher has been given. One may leave no sample."""
-        last = self._checks[-1] if self._checks else None
-        return last["scripts"] if last else sum(map(len, self.shards))
+        return self.shards[-1].scripts if self.shards else 0
 
-    def append(self, samples: list[Sample], scripts: int | None = None) -> None:
-        with atomic(path := self._shard(len(self.shards))) as scratch, scratch.open("wb") as file:
-            np.save(file, np.concatenate(samples))
-        given = self.scripts + len(samples) if scripts is None else scripts
-        self._checks.append({"crc32": checksum(path), "scripts": given})
-        self.shards.append([len(sample) for sample in samples])
-        self.written += sum(int(np.count_nonzero(sample["role"])) for sample in samples)
+    @property
+    def passages(self) -> int:
+        return self.shards[-1].passages if self.shards else 0
+
+    @property
+    def row(self) -> np.dtype:
+        """New samples should come with the teacher's states, for as long as those can be kept."""
+        keeps = self.states and self.states.has_room(*self._size)
+        return row_type(self.states.features) if self.states and keeps else ROW
+
+    def append(
+        self,
+        samples: list[Sample],
+        scripts: int | None = None,
+        *,
+        passages: int | None = None,
+        source: str = "teacher",
+    ) -> None:
+        with atomic(path := self._path(len(self.shards))) as scratch, scratch.open("wb") as file:
+            np.save(file, np.concatenate([with_features(sample, None) for sample in samples]))
+        number, row = self._size
+        for sample in samples:
+            if self.states and has_features(sample):
+                self.states.put(number, row, sample, sample["features"])
+            number, row = number + 1, row + len(sample)
+        shard = Shard(
+            [*map(len, samples)], source, scripts or self.scripts, passages or self.passages
+        )
+        shard.count(samples)
+        shard.crc32, shard.modified = checksum(path), path.stat().st_mtime_ns
+        self.shards.append(shard)
         self._save()
+
+    def adopt(self, other: "Cache", numbers: Sequence[int], source: str) -> None:
+        """Takes some shards of another cache, with no second copy where the disk has links."""
+        if not self.shards:  # The same samples are then held out.
+            self._stride = other._stride
+        for number in numbers:
+            link_or_copy(other._path(number), self._path(len(self.shards)))
+            shard = replace(other.shards[number], scripts=self.scripts, passages=self.passages)
+            self.shards.append(replace(shard, source=source))
+        self._save()
+
+    def damaged(self) -> int | None:
+        """Gives the number of the first shard that is lost, or has changed."""
+        return next((n for n in range(len(self.shards)) if not self._is_sound(n)), None)
 
     def roll_back(self) -> Path | None:
         """Drops the first damaged shard and all after it, and names that shard."""
-        damaged = next((n for n in range(len(self.shards)) if not self._is_sound(n)), None)
-        if damaged is None:
-            return None
-        del self.shards[damaged:], self._checks[damaged:]
-        self.written = sum(int(np.count_nonzero(sample["role"])) for sample in self.samples())
-        self._save()
-        return self._shard(damaged)
+        before = [shard.modified for shard in self.shards]
+        if (damaged := self.damaged()) is not None:
+            del self.shards[damaged:]
+        if before != [shard.modified for shard in self.shards]:
+            self._save()
+        return None if damaged is None else self._path(damaged)
 
-    def samples(self) -> list[Sample]:
-        return [
-            sample
-            for number, lengths in enumerate(self.shards)
-            for sample in np.split(self._rows(number), np.cumsum(lengths)[:-1])
-        ]
+    def samples(self, read_states: ReadStates | None = None) -> Samples:
+        """With `read_states` they have the teacher's states. It gives those that are not kept."""
+        lengths = np.fromiter(chain.from_iterable(shard.lengths for shard in self.shards), int)
+        starts = np.append(0, lengths.cumsum())
+        firsts = self._firsts
 
-    def split(self) -> tuple[list[Sample], list[Sample]]:
+        def read(number: int) -> Sample:
+            shard = int(firsts.searchsorted(number, "right")) - 1
+            row = int(starts[number])
+            sample = self._rows(shard)[row - starts[firsts[shard]] :][: lengths[number]]
+            if not (read_states and self.states):
+                return with_features(sample, None)
+            if has_features(sample) and self.shards[shard].source == "teacher":
+                return sample.copy()  # Before format 4, a head's states lay in its shards.
+            if (features := self.states.get(number, row, sample)) is None:
+                self.states.put(number, row, sample, features := read_states(sample))
+            return with_features(sample, features)
+
+        return Samples(read, np.arange(len(lengths)), lengths)
+
+    def split(self, read_states: ReadStates | None = None) -> tuple[Samples, Samples]:
         """Gives samples to train on, and samples with answers that are held out."""
-        samples = self.samples()
-        answered = _answered(samples)
-        if len(answered) < 2:
+        samples = self.samples(read_states)
+        if len(answered := self._answered) < 2:
             raise DistillError("the teacher wrote too little. Raise --budget or --tokens.")
         # The stride only doubles, so that more text never holds out what was trained on.
         doublings = (len(answered) // (self._stride * 2 * _MOST_HELD_OUT)).bit_length()
-        held = set(answered[:: self._stride << doublings])
-        return [s for i, s in enumerate(samples) if i not in held], [
-            samples[i] for i in sorted(held)
-        ]
+        held = answered[:: self._stride << doublings]
+        return samples[np.delete(np.arange(len(samples)), held)], samples[held]
 
-    def _shard(self, number: int) -> Path:
+    @property
+    def _size(self) -> tuple[int, int]:
+        """Counts its samples and their rows."""
+        return int(self._firsts[-1]), sum(sum(shard.lengths) for shard in self.shards)
+
+    @property
+    def _firsts(self) -> np.ndarray:
+        """Gives the number of each shard's first sample, and then the count of all."""
+        return np.cumsum([0, *(len(shard.lengths) for shard in self.shards)])
+
+    @property
+    def _answered(self) -> np.ndarray:
+        *firsts, count = self._firsts
+        shards = zip(firsts, self.shards, strict=True)
+        return np.delete(
+            np.arange(count), [at + n for at, shard in shards for n in shard.unanswered or ()]
+        )
+
+    def _path(self, number: int) -> Path:
         return self.folder / f"{number:05}.npy"
 
     def _rows(self, number: int) -> np.ndarray:
-        with suppress(OSError, ValueError, EOFError):
-            rows = np.asarray(np.load(self._shard(number), mmap_mode="r"))
-            if rows.shape == (sum(self.shards[number]),):
+        """Its file stays open for as long as any part of the result is held."""
+        with suppress(FileNotFoundError, ValueError, EOFError):
+            rows = np.asarray(np.load(self._path(number), mmap_mode="r"))
+            if rows.shape == (sum(self.shards[number].lengths),):
                 return rows
-        raise Damaged(
-            f"{self._shard(number)} is missing or damaged. Repeat the command to mend it."
-        )
+        raise Damaged(f"{self._path(number)} is missing or damaged. Repeat the command to mend it.")
 
     def _is_sound(self, number: int) -> bool:
-        with suppress(Damaged, OSError):
-            check = self._checks[number]
-            return (
-                checksum(self._shard(number)) == check["crc32"]
-                if check
-                else bool(self._rows(number).size)
-            )
+        """A file that still has its time is not read."""
+        shard, path = self.shards[number], self._path(number)
+        with suppress(Damaged, FileNotFoundError):
+            if (modified := path.stat().st_mtime_ns) != shard.modified:
+                self._rows(number)
+                if shard.crc32 not in (None, value := checksum(path)):
+                    return False
+                shard.crc32, shard.modified = value, modified
+            return True
         return False
 
-    def _stored_index(self) -> dict[str, Any] | None:
-        """Without a sound one, the cache is empty."""
-        with suppress(FileNotFoundError, Damaged):
-            return migrate_cache(check_format(read_json(self._index), FORMAT, self._index))
-        return None
+    def _load(self) -> None:
+        index = migrate_cache(check_format(read_json(self._index), FORMAT, self._index))
+        if index["fingerprint"] != self._fingerprint:
+            raise DistillError(f"{self.folder} holds another teacher's text. Use another --out.")
+        self.vocabulary = self.vocabulary or index["vocabulary"]
+        self.shards = [Shard(**shard) for shard in index["shards"]]
+        for number, shard in enumerate(self.shards):
+            if shard.unanswered is None:
+                with suppress(Damaged):
+                    shard.count(np.split(self._rows(number), np.cumsum(shard.lengths)[:-1]))
+        # Format 1 derived it from the amount of text, which could not grow.
+        self._stride = index["stride"] or max(
+            _HELD_OUT_EVERY, len(self._answered) // _MOST_HELD_OUT
+        )
 
     def _save(self) -> None:
-        contents = {"written": self.written, "stride": self._stride, "shards": self.shards}
-        write_json(self._index, self._state | contents | {"seals": self._checks})
+        names = {"format": FORMAT, "fingerprint": self._fingerprint, "vocabulary": self.vocabulary}
+        shards = [vars(shard) for shard in self.shards]
+        write_text(self._index, json.dumps(names | {"stride": self._stride, "shards": shards}))

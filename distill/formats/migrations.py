@@ -1,7 +1,9 @@
 """Each function here brings what an earlier release stored up to today's format.
 
-So far a release has only added keys. One that the earlier release did not measure becomes null.
+A figure that the earlier release did not measure becomes null.
 """
+
+from itertools import accumulate
 
 from distill.formats.record import Json
 from distill.util.files import digest
@@ -11,6 +13,8 @@ def migrate_run(run: Json) -> Json:
     run = {"plan": None, "held_out_rows": 0, "rounds": []} | run
     run["settings"] = {"accumulate": None, "thinking": None} | run.get("settings", {})
     run.setdefault("cache_key", digest(run["fingerprints"], run["settings"]["seed"]))
+    if text := run.get("stages", {}).get("generate"):
+        _without_refills(text, is_trained=bool(run["stages"].get("train")))
     if plan := run["plan"]:
         needs: Json = {"generate_until": None, "gpu_bytes": 0, "stages": []}
         run["plan"] = needs | {"ways_out": []} | plan
@@ -19,6 +23,15 @@ def migrate_run(run: Json) -> Json:
             needs | row if "reasons" in row else row for row in plan["candidates"]
         ]
     return run
+
+
+def _without_refills(text: Json, *, is_trained: bool) -> None:
+    """Text beyond the cache was once written in parts, between training, and then deleted.
+
+    A run that is not trained yet finds its cache short of these tokens, and writes them.
+    """
+    refills, later = text.pop("refills", None), text.pop("later_tokens", 0)
+    text["tokens"] = refills["wanted"] if refills and not is_trained else text["tokens"] + later
 
 
 def migrate_report(report: Json) -> Json:
@@ -43,8 +56,16 @@ def _widest_leads(report: Json) -> Json:
 
 
 def migrate_cache(index: Json) -> Json:
-    """Without a `stride`, the cache works it out from its text, as format 1 did."""
-    return {"stride": None, "seals": [None] * len(index["shards"])} | index
+    """The cache counts what is missing from its text: the written tokens, and format 1's stride."""
+    if index["format"] >= 4:
+        return index
+    counts = accumulate(map(len, index["shards"]))
+    seals = index.get("seals") or [None] * len(index["shards"])
+    shards = [
+        {"lengths": lengths} | (seal or {"scripts": count})
+        for lengths, seal, count in zip(index["shards"], seals, counts, strict=True)
+    ]
+    return {"stride": None, "vocabulary": None} | index | {"shards": shards}
 
 
 def migrate_checkpoint(header: Json) -> Json:

@@ -3,6 +3,7 @@
 import math
 
 from distill.formats.record import Record, ShapeSummary
+from distill.formats.run import Trained
 
 FORMAT = 1
 
@@ -47,3 +48,4 @@ class Pruned(Record):
     perplexity: dict[str, float]
     trained_tokens: int
     warnings: list[str]
+    training: Trained | None = None

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from distill.formats.cache import ROW, Sample
 from distill.formats.record import Record
+from distill.formats.samples import ROW, Sample
 from distill.util.errors import DistillError
 from distill.util.files import atomic, check_format, read_json, write_json
 from distill.util.locking import LOCK

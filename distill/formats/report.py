@@ -2,7 +2,7 @@
 
 from distill.formats.plan import Plan
 from distill.formats.record import Record, ShapeSummary
-from distill.formats.run import EarlierRound, Stages
+from distill.formats.run import EarlierRound, Settings, Stages, Trained
 
 FORMAT = 1
 
@@ -39,6 +39,12 @@ class BreakEven(Record):
     agreement: float
 
 
+class Training(Record):
+    settings: Settings
+    teacher_tokens: int
+    result: Trained
+
+
 class DraftReport(RaceFigures):
     name: str
     kind: str | None
@@ -48,6 +54,7 @@ class DraftReport(RaceFigures):
     weight_bytes: int | None
     break_even: BreakEven | None
     commands: dict[str, str]
+    training: Training | None = None  # if it was given to `eval` as a run's folder
 
 
 class PlainFigures(Record):

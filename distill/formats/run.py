@@ -1,11 +1,36 @@
 """These records are what `run.json` holds: a run's settings, and what each stage did."""
 
+from typing import Literal
+
+from pydantic import Field
+
 from distill.formats.plan import Plan
 from distill.formats.record import Record
 
 FORMAT = 3
+WHOLE_HASHES = 3  # the first format that has them, of models and of the data's files
 # The second stage initialises the draft by any method, and keeps its released name.
 STAGES = ("generate", "prune", "train", "export", "eval")
+
+
+class TrainSettings(Record):
+    """This is the `[train]` table. What it leaves out is up to the method."""
+
+    learning_rate: float | None = Field(
+        default=None, gt=0, allow_inf_nan=False, description="a number above zero, like 0.002"
+    )
+    passes: float | None = Field(
+        default=None, gt=0, le=1000, description="a number above zero, up to 1000"
+    )
+    batch_tokens: int | None = Field(
+        default=None, ge=16, le=1 << 20, description="a whole number from 16 to 1048576"
+    )
+    length: int | None = Field(default=None, ge=16, description="a whole number, 16 or more")
+    loss: Literal["kl", "ce", "gce"] | None = Field(default=None, description="kl, ce or gce")
+
+    def over(self, others: "TrainSettings") -> "TrainSettings":
+        """Takes what it leaves out from the `others`."""
+        return others.model_copy(update=self.model_dump(exclude_none=True))
 
 
 class Settings(Record):
@@ -19,6 +44,8 @@ class Settings(Record):
     seed: int
     accumulate: int | None
     thinking: bool | None
+    text_weight: float | None = None
+    train: TrainSettings = Field(default_factory=TrainSettings)
 
 
 class Fingerprints(Record):
@@ -26,22 +53,11 @@ class Fingerprints(Record):
     target: str | None
     student: str | None
     data: str
+    text: str | None = None  # the corpus
 
 
 class StageResult(Record):
     seconds: float = 0
-
-
-class Refills(Record):
-    """The text did not fit the cache, so the rest is written in parts, between training."""
-
-    wanted: int  # tokens for this budget, with the cache's
-    earlier: int  # tokens that earlier budgets wrote beyond the cache
-    scripts: int  # The teacher was given so many before the current part.
-    # These count what has been trained on.
-    parts: int = 0
-    tokens: int = 0
-    rows: int = 0
 
 
 class Generated(StageResult):
@@ -49,14 +65,8 @@ class Generated(StageResult):
     tokens: int
     tokens_per_second: float
     recorded_tokens: int = 0  # among the `tokens`
-    filled: bool = False  # The cache had no room for more.
-    refills: Refills | None = None
-    later_tokens: int = 0  # beyond the `tokens`
-    scripts: int = 0  # with refills, how many the teacher has been given in all
-
-    @property
-    def all_tokens(self) -> int:
-        return self.tokens + self.later_tokens
+    reused_tokens: int = 0  # among them too, from earlier runs
+    corpus_tokens: int = 0  # and from a corpus
 
 
 class Initialised(StageResult):
@@ -67,9 +77,15 @@ class Initialised(StageResult):
 
 
 class CurvePoint(Record):
+    """Its figures are on the held-out text, except those on the audition's answers."""
+
     tokens: int
     agreement: float
     kl: float
+    tokens_per_step: float | None = None  # from format 3, as is the rest
+    audition_tokens: int | None = None
+    audition_agreement: float | None = None
+    audition_tokens_per_step: float | None = None
 
 
 class Trained(StageResult):
@@ -79,6 +95,11 @@ class Trained(StageResult):
     curve: list[CurvePoint]
     copying_gain: float | None = None
     kept: int | None = None  # the point of the curve whose weights were kept; from format 3
+    # These are from format 3.
+    steps: int = 0
+    settings: TrainSettings | None = None  # as it trained, with the method's own filled in
+    losses: list[list[float]] = []  # noqa: RUF012  # tokens, and the mean loss of some steps
+    divergences: int = 0  # It went back to a checkpoint so many times.
 
     @property
     def kept_start(self) -> bool:
@@ -144,8 +165,8 @@ class EarlierRound(Record):
     teacher_tokens: int
     trained_tokens: int
     agreement: float
-    scripts: int = 0
     kept_start: bool = False
+    steps: int = 0
 
 
 class RunState(Record):
@@ -161,7 +182,7 @@ class RunState(Record):
     rounds: list[EarlierRound]
     # These are fingerprints of the run's own files, by name, as a later stage read them.
     own_inputs: dict[str, str] = {}  # noqa: RUF012
-    divergences: int = 0  # Each halves the learning rate.
+    divergences: int = 0  # Training failed so many times, and each halves the learning rate.
 
     @property
     def earlier_seconds(self) -> float:

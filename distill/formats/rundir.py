@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from distill.formats.cache import Cache
 from distill.formats.migrations import migrate_run
-from distill.formats.run import FORMAT, EarlierRound, RunState, StageResult, Stages
+from distill.formats.run import FORMAT, EarlierRound, RunState, StageResult, Stages, TrainSettings
 from distill.util.errors import DistillError
 from distill.util.files import check_format, read_json, remove, write_json
 from distill.util.locking import LOCK, locked
 
 CHECKPOINT = "checkpoint.safetensors"
+METRICS = "metrics.jsonl"
+LOGS = "logs"  # The trackers of --log-with write here.
 DRAFT = "draft.gguf"  # It has the target's vocabulary.
 FASTEST = "fastest.gguf"  # A run has this only where it beats that in our decoder.
 
@@ -32,12 +35,22 @@ def stored_run(folder: Path) -> RunState | None:
     return RunState.from_json(check_format(stored, FORMAT, index), migrate_run, index)
 
 
+def is_run(path: str | Path) -> bool:
+    folder = Path(path).expanduser()
+    return (folder / "run.json").is_file() and not (folder / "config.json").exists()
+
+
+def run_text(folder: Path) -> Cache:
+    state = stored_run(folder)
+    assert state
+    return Cache(folder / "cache", state.cache_key)
+
+
 def run_draft(draft: str | Path, *, fastest: bool = False) -> str | Path:
     """Gives the file that a run's folder stands for. Any other draft passes through."""
-    folder = Path(draft).expanduser()
-    if (folder / "config.json").exists() or not (folder / "run.json").is_file():
+    if not is_run(draft):
         return draft
-    state = stored_run(folder)
+    state = stored_run(folder := Path(draft).expanduser())
     exported = state and state.stages.export
     file = folder / (FASTEST if fastest and exported and exported.fastest else DRAFT)
     if not file.is_file():
@@ -54,8 +67,16 @@ def _is_scratch(path: Path) -> bool:
     return path.name == LOCK or path.match(".run.json.*.partial")
 
 
+def require_same_training(folder: Path, was: TrainSettings, new: TrainSettings) -> None:
+    for name, value in new:
+        if value != (before := getattr(was, name)):
+            started = f"{name} {before}" if before else f"the method's own {name}"
+            raise DistillError(f"{folder} was started with {started}, not {value}. {_RESUME}")
+
+
 def _resumed(folder: Path, stored: RunState, new: RunState) -> RunState:
     """Gives `new` the stored run's progress, unless that was made from other inputs."""
+    require_same_training(folder, stored.settings.train, new.settings.train)
     for name, value in new.settings:
         was = getattr(stored.settings, name)
         grown = name in _MAY_GROW and was and value and value > was
@@ -77,11 +98,11 @@ def _start_next_round(state: RunState) -> None:
     assert stages.generate and stages.prune and stages.train
     finished = EarlierRound(
         seconds=state.seconds - state.earlier_seconds - stages.prune.seconds,
-        teacher_tokens=stages.generate.all_tokens,
-        scripts=stages.generate.scripts,
+        teacher_tokens=stages.generate.tokens,
         trained_tokens=stages.train.tokens,
         agreement=stages.train.agreement,
         kept_start=stages.train.kept_start,
+        steps=stages.train.steps,
     )
     state.rounds.append(finished)
     state.stages = Stages(prune=stages.prune)

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from distill.formats.cache import TOP_K
+from distill.formats.samples import TOP_K, Sample
 from distill.generate import sglang
 from distill.generate.client import MOST_REQUESTS, Client, Refused
+from distill.generate.server import Server
 from distill.llamacpp import Model
 from distill.templates.template import Template
 from distill.util.errors import DistillError
@@ -28,13 +29,6 @@ _LISTED = 20  # models, in an error
 # Unset ones would come from the model's own defaults.
 _NO_PENALTIES = {"repetition_penalty": 1, "repeat_penalty": 1}
 _NO_PENALTIES |= {"frequency_penalty": 0, "presence_penalty": 0}
-
-
-@dataclass(frozen=True)
-class Server:
-    url: str
-    teacher: str  # as the user named it
-    model: str | None = None  # the server's own name for it
 
 
 @dataclass(frozen=True)
@@ -78,6 +72,23 @@ class Endpoint:
             return self._steps(self._reply(prompt, most, seed=seed, **sampling))
         except (KeyError, IndexError, TypeError, AttributeError, ValueError):
             raise self._no_logprobs() from None
+
+    def scored(self, sample: Sample) -> Sample:
+        """Gives text that it did not write its distributions, through vLLM's `prompt_logprobs`."""
+        sample = sample.copy()
+        reply = self._reply(sample["token"].tolist(), 1, prompt_logprobs=self._top_k)
+        try:
+            _, *given = reply["choices"][0]["prompt_logprobs"]
+            for row, ranks in zip(sample[:-1], given, strict=True):
+                known = (token for token in ranks if int(token) < self._teacher.vocab_size)
+                step = self._step(0, {int(token): ranks[token]["logprob"] for token in known})
+                row["top"], row["logprob"] = step.top, step.logprob
+        except (KeyError, IndexError, TypeError, AttributeError, ValueError):
+            raise DistillError(
+                f"{self.url} gives no prompt_logprobs, so it can't score --text. "
+                "Serve the teacher with vLLM, or leave out --teacher-url."
+            ) from None
+        return sample[:-1]
 
     def _reply(self, prompt: str | list[int], most: int, **fields: float) -> dict[str, Any]:
         body = {"model": self._model, "prompt": prompt, "max_tokens": most, "logprobs": self._top_k}

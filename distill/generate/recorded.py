@@ -1,23 +1,19 @@
 """Puts answers that a server recorded into the cache, so that the teacher need not write them."""
 
-from collections.abc import Iterable, Sequence
-from functools import cache as once
+from collections.abc import Callable, Iterable, Iterator
 from hashlib import sha256
 from math import inf
 
 import numpy as np
 import torch
 
-from distill.formats.cache import ROW, Cache, Sample
+from distill.formats.cache import Cache
 from distill.formats.recording import Exchange
-from distill.generate.batch import as_features
-from distill.generate.scoring import scored
-from distill.llamacpp import Model, Slot, open_slot
+from distill.formats.samples import Sample
+from distill.generate.given import store
+from distill.llamacpp import Model, open_slot
 from distill.util.budget import Allowance
-from distill.util.progress import progress
-from distill.util.units import show_count
 
-_SHARD_BYTES = 64 << 20
 _LONGEST = 4096  # tokens
 _JUDGED = 512
 _JUDGED_EACH = 64
@@ -27,52 +23,20 @@ def copy_recorded(
     samples: Iterable[Sample],
     cache: Cache,
     allowance: Allowance,
-    target: Model,
-    layers: Sequence[int],
-    threads: int,
-    *,
-    rescore: bool = False,
-) -> int:
-    """Counts the recorded tokens that are then in the cache, which may have had some before.
+    context: int,
+    rescore: Callable[[Sample], Sample] | None,
+) -> None:
+    """Leaves out those that the cache has already. `rescore` gives the target's distributions."""
+    seen = set(map(key_of, cache.samples()))
 
-    For a head, the target reads each sample again for its states. To `rescore` is to replace the
-    recorded distributions with the target's.
-    """
-    cached = {key_of(sample) for sample in cache.samples()}
-    seen = set()
-    length = min(target.trained_context, _LONGEST)
-    reader = once(lambda: open_slot(target, length, threads))
-    shard: list[Sample] = []
-    rows = written = total = 0
-    with progress("recorded") as advance:
+    def new() -> Iterator[list[Sample]]:
         for whole in samples:
-            sample = whole[:length]
-            if not sample["role"].any() or (key := key_of(sample)) in seen:
-                continue
-            seen.add(key)
-            tokens = int(np.count_nonzero(sample["role"]))
-            if key in cached:
-                total += tokens
-                continue
-            used = allowance.used(cache.written + written)
-            if (used >= 1 and len(seen) > 2) or rows + len(sample) > cache.room:
-                break
-            if rescore:
-                sample = scored(reader(), sample, int((sample["role"] > 0).argmax()))
-            shard.append(_with_states(sample, reader(), layers, cache.row) if layers else sample)
-            rows += len(sample)
-            written += tokens
-            total += tokens
-            advance(used, f"{show_count(cache.written + written)} tokens")
-            if rows * cache.row.itemsize > _SHARD_BYTES:
-                cache.append(shard, cache.scripts)
-                allowance.saved()
-                shard = []
-                rows = written = 0
-        if shard:
-            cache.append(shard, cache.scripts)
-        advance(1, f"{show_count(total)} tokens")
-    return total
+            sample = whole[: min(context, _LONGEST)]
+            if sample["role"].any() and (key := key_of(sample)) not in seen:
+                seen.add(key)
+                yield [rescore(sample) if rescore else sample]
+
+    store(new(), cache, allowance, "recording")
 
 
 def divergence(exchanges: Iterable[Exchange], target: Model, threads: int) -> float:
@@ -103,13 +67,3 @@ def _kl(recorded: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
 
 def key_of(sample: Sample) -> bytes:
     return sha256(sample["token"].tobytes()).digest()
-
-
-def _with_states(sample: Sample, reader: Slot, layers: Sequence[int], row: np.dtype) -> Sample:
-    reader.context.taps.watch(layers)
-    reader.rewind(0)
-    reader.feed_for_states(sample["token"].tolist())
-    rows = np.zeros(len(sample), row)
-    rows[list(ROW.names or ())] = sample
-    rows["features"] = as_features(torch.from_numpy(reader.states.at(layers, 0, len(sample))))
-    return rows

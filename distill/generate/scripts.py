@@ -1,76 +1,77 @@
-"""A script asks the teacher to answer the user's prompts, or prompts of its own."""
+"""Numbers the scripts. Each follows from the seed and its number, so a run can start at any."""
 
-import re
-import tomllib
-from collections.abc import Callable
-from importlib.resources import files
 from random import Random
 
-from distill.formats.cache import Role
-from distill.generate.capacity import CONVERSATION
-from distill.generate.conversation import Script, Write
+import numpy as np
+
+from distill.data.prompts import Encoder, Prompt
+from distill.data.split import DiskPrompts
+from distill.generate.capacity import SHORTEST
+from distill.generate.conversation import Parts, Script
+from distill.generate.prompter import SelfPrompter
 from distill.templates.template import Template
+from distill.util.errors import DistillError
 
-ANSWER = Write(Role.ANSWER, temperature=0.7, most=160)
-GREEDY_ANSWER = Write(Role.ANSWER, temperature=0, most=160)
+Prompts = DiskPrompts | list[Prompt]
 
-_KINDS = {"chat": 7, "code": 2, "maths": 3, "translation": 1, "summary": 3, "passage": 4}
-_DOCUMENT = Write(Role.ASKED, 1.0, CONVERSATION, CONVERSATION)
-_FOLLOW_UPS = 4
-_GAP = re.compile(r"<(sentence|question|passage|code)>")
+_MOST_ANSWERS = 8  # to each of the user's prompts
+_LEAST_ANSWER = 40  # tokens
+_GROWTH = 48  # tokens of prompt for each script. A long one could take all of a short budget.
 
 
-class SelfPrompter:
-    """Opens the user's turn and lets the teacher finish it, so the prompts are trained on too."""
+class Scripts:
+    """The user's prompts come first, and so many plain `documents` follow each conversation.
 
-    def __init__(self, template: Template) -> None:
-        self._template = template
-        self._before, self._after = template.around_user_turn()
-        self._between = template.between_turns()
-        self._seeds = tomllib.loads((files(__package__) / "seeds.toml").read_text("utf-8"))
-        texts = [template.model.text([token]) for token in range(template.model.vocab_size)]
-        self._words = [t[1:] for t in texts[:30_000] if re.fullmatch(" [a-z]{5,}", t)] or ["garden"]
-        self._proper = [t[1:] for t in texts if re.fullmatch(" [A-Z][a-z]{4,}", t)] or ["Marlow"]
+    None is longer than the `context`, nor than `usual` unless a prompt needs that.
+    """
 
-        def ending(pattern: str) -> frozenset[int]:
-            return frozenset(i for i, text in enumerate(texts) if re.search(pattern, text))
+    def __init__(
+        self,
+        template: Template,
+        prompts: Prompts,
+        seed: int,
+        context: int,
+        usual: int,
+        documents: int = 0,
+    ) -> None:
+        self._prompter = SelfPrompter(template)
+        self._prompts = prompts
+        self._seed = seed
+        self._context = context
+        self._documents = documents
+        # A long system prompt, such as a thinking model's, must not crowd out the text.
+        self._usual = min(self._prompter.opening + usual, context)
+        self._order = np.random.default_rng(seed).permutation(len(prompts))
+        room = context - _LEAST_ANSWER
+        self.first_pass = Encoder(template, room)
+        self._encode = encode = Encoder(template, room)
+        if len(prompts) and not any(map(encode, prompts)):
+            raise encode.refusal or DistillError(
+                f"no prompt of --data fits in the teacher's {max(room, 0)} tokens. Shorten them."
+            )
 
-        sentence_end = ending(r"[.?!][\"')]?\s*$|\n")
-        self._gaps = {
-            "sentence": Write(Role.ASKED, 1.0, 48, 5, sentence_end),
-            "question": Write(Role.ASKED, 1.0, 40, 2, ending(r"\?|\n")),
-            "passage": Write(Role.ASKED, 0.9, 160, 90, sentence_end),
-            "code": Write(Role.ASKED, 0.8, 90, 40, ending(r"\n")),
-        }
+    def __getitem__(self, number: int) -> Script:
+        """A prompt that can't be used leaves its script without parts."""
+        rng = Random(f"{self._seed} {number}")
+        conversation, document = divmod(number, 1 + self._documents)
+        length = self._usual
+        parts: Parts = []
+        if document:
+            parts = self._prompter.document(rng)
+        elif (tokens := self._asked(conversation)) is None:
+            ramp = self._prompter.opening + SHORTEST + _GROWTH * conversation
+            parts = self._prompter.conversation(rng, min(length, ramp) - _LEAST_ANSWER)
+        elif tokens:
+            parts = [tokens, self._prompter.answer()]
+            length = min(len(tokens) + length, self._context)
+        return Script(parts, length, number, self._seed)
 
-    def script(self, rng: Random) -> Script:
-        """Tasks follow each other until the context ends, which keeps the batch full."""
-        script = self._exchange(self._before, self._template.encode_start, rng)
-        if self._between is not None:
-            for _ in range(_FOLLOW_UPS):
-                script += self._exchange(self._between, self._template.encode_continuation, rng)
-        return script
-
-    def document(self, rng: Random) -> Script:
-        """The teacher continues an opening as plain text, outside its chat template."""
-        opening = self._fill(rng.choice(self._seeds["lists"]["document"]), rng)
-        return [self._template.encode_start(opening), _DOCUMENT]
-
-    def _exchange(self, lead: str, encode_lead: Callable[[str], list[int]], rng: Random) -> Script:
-        (kind,) = rng.choices(list(_KINDS), list(_KINDS.values()))
-        task = self._fill(rng.choice(self._seeds["tasks"][kind]), rng)
-        first, *rest = _GAP.split(lead + task + (self._after or "\n"))
-        script: Script = [encode_lead(first)]
-        for gap, text in zip(rest[::2], rest[1::2], strict=True):
-            script += [self._gaps[gap], self._template.encode_continuation(text)]
-        # Drafts are used on both kinds of text, and greedy text repeats itself far more.
-        return [*script, rng.choice((ANSWER, GREEDY_ANSWER))]
-
-    def _fill(self, text: str, rng: Random) -> str:
-        def entry(match: re.Match[str]) -> str:
-            if match[1] == "number":
-                return str(rng.randint(2, rng.choice((12, 40, 99))))
-            lists = self._seeds["lists"] | {"word": self._words, "proper": self._proper}
-            return self._fill(rng.choice(lists[match[1]]), rng)
-
-        return re.sub(r"\{(\w+)\}", entry, text).rstrip(" ")
+    def _asked(self, number: int) -> list[int] | None:
+        """Gives the user's prompt for this conversation, or None if the teacher asks its own."""
+        if number < (count := len(self._prompts)):
+            return self.first_pass(self._prompts[self._order[number]])
+        # A few prompts, answered over and over with nothing between, would be learnt by heart.
+        again, is_users = divmod(number - count, 2)
+        if not is_users or again >= (_MOST_ANSWERS - 1) * count:
+            return None
+        return self._encode(self._prompts[self._order[again % count]])

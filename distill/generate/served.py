@@ -1,75 +1,74 @@
-"""Writes a batch on a server, where each conversation makes one request for each turn."""
+"""Writes on a server, where each conversation has one request open at a time."""
 
-from collections.abc import Callable
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from threading import Thread
 
-import numpy as np
-
-from distill.formats.cache import ROW, Sample
 from distill.generate.client import Refused
-from distill.generate.conversation import Conversation, Script
+from distill.generate.conversation import Conversation
 from distill.generate.endpoint import Endpoint, Step
+from distill.generate.server import Server
+from distill.generate.writer import ConversationWriter
+from distill.llamacpp import Model
 from distill.util.progress import note
 
+_MOST_ASKED = 256  # tokens. A server knows nothing of loops, or of the time that is left.
+_PATIENCE = 1  # second
 
-def write_served_batch(
-    endpoint: Endpoint,
-    scripts: list[Script],
-    length: int,
-    ends: frozenset[int],
-    rng: np.random.Generator,
-    go_on: Callable[[int], bool],
-) -> list[Sample]:
-    """`go_on` is told how many tokens the teacher has written, and can end the batch early."""
-    conversations = [Conversation(script, length, ROW) for script in scripts]
-    seeds = dict(zip(conversations, rng.integers(1 << 30, size=len(scripts)).tolist(), strict=True))
-    replies: SimpleQueue[tuple[Conversation, list[Step] | Exception]] = SimpleQueue()
 
-    def ask(live: Conversation) -> None:
-        prompt = live.rows["token"][: live.fed].tolist()
-        most = min(live.turn.most, length - live.fed)
+class ServedWriter(ConversationWriter):
+    name = "a server"
+
+    def __init__(self, server: Server, teacher: Model, context: int) -> None:
+        super().__init__(teacher)
+        self._endpoint = Endpoint(server, teacher)
+        self.at_once = self._endpoint.requests_at_once
+        self.context = context
+        self._ready: list[Conversation] = []
+        self._asked: dict[Conversation, int] = {}  # for so many tokens
+        self._replies: SimpleQueue[tuple[Conversation, list[Step] | Exception]] = SimpleQueue()
+        self._refused = 0
+
+    def close(self) -> None:
+        if self._refused:
+            note(f"{self._refused} conversations were cut short, because {self.fault}")
+
+    def _start(self, conversation: Conversation) -> None:
+        self._ready.append(conversation)
+
+    def _advance(self) -> None:
+        while self._ready:
+            conversation = self._ready.pop()
+            self._asked[conversation] = min(conversation.left, _MOST_ASKED)
+            Thread(target=self._ask, args=(conversation,), daemon=True).start()  # for Ctrl-C
+        with suppress(Empty):
+            self._take(*self._replies.get(timeout=_PATIENCE))
+
+    def _clear(self) -> None:
+        while self._asked:
+            self._take(*self._replies.get())
+        self._ready = []
+
+    def _ask(self, conversation: Conversation) -> None:
+        request = conversation.tokens, self._asked[conversation], conversation.turn.temperature
         try:
-            steps = endpoint.complete(prompt, most, live.turn.temperature, seeds[live] + live.fed)
-            replies.put((live, steps))
+            seed = int(conversation.rng.integers(1 << 30))
+            self._replies.put((conversation, self._endpoint.complete(*request, seed)))
         except Exception as error:
-            replies.put((live, error))
+            self._replies.put((conversation, error))
 
-    waiting = conversations[::-1]
-    refusals = []
-    asked = 0
-    written = 0
-    while True:
-        while waiting and asked < endpoint.requests_at_once and go_on(written):
-            live = waiting.pop()
-            live.feed(min(len(live.unfed), length - live.fed))
-            if not live.finished:
-                Thread(target=ask, args=(live,), daemon=True).start()  # Ctrl-C waits for none
-                asked += 1
-        if not asked:
-            break
-        (live, reply) = replies.get()
-        asked = asked - 1
+    def _take(self, conversation: Conversation, reply: list[Step] | Exception) -> None:
+        asked = self._asked.pop(conversation)
         if isinstance(reply, Refused):  # most likely too long for the server's context
-            refusals.append(reply)
+            self.fault = reply
+            self._refused += 1
+            conversation.end()
         elif isinstance(reply, Exception):
             raise reply
         else:
-            written += _take_turn(live, reply, ends)
-            waiting.append(live)
-    if refusals and not written:
-        raise refusals[0]
-    if refusals:
-        note(f"{len(refusals)} conversations were cut short, because {refusals[0]}")
-    return [sample for c in conversations if len(sample := c.sample())]
-
-
-def _take_turn(live: Conversation, steps: list[Step], ends: frozenset[int]) -> int:
-    """A server knows nothing of the turn's stops, so what follows one is dropped."""
-    for count, step in enumerate(steps, 1):
-        live.write(step.token, step.top, step.logprob, ends)
-        if not live.written or live.fed >= live.length:
-            return count
-        live.feed(1)
-    live.end_turn()
-    return len(steps)
+            tokens, top = [step.token for step in reply], [step.top for step in reply]
+            ended = reply and conversation.take(tokens, top, [step.logprob for step in reply])
+            if not ended and len(reply) < asked:  # The reply left a token in doubt.
+                conversation.end_turn(whole=False)
+        if not conversation.finished:
+            self._ready.append(conversation)

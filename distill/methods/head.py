@@ -12,15 +12,16 @@ from distill.decode.drafters import Drafter
 from distill.export.trimming import common_tokens
 from distill.families.family import Config, Family
 from distill.families.shape import HeadShape, Shape
-from distill.formats.cache import token_uses
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.quant import BLOCK, Quant
+from distill.formats.samples import Samples, token_uses
 from distill.llamacpp import Slot
 from distill.llamacpp.contexts.states import Outline
 from distill.methods.method import Candidate, DraftRequest, Materials, Method, Untrained
 from distill.models.weights import Read, outline
 
 _DRAFT_VOCAB = 8192
+_FITTED_ROWS = 48_000
 
 
 class Draft(Protocol):
@@ -76,7 +77,7 @@ class HeadMethod(HeadKind, Method):
 
     @abstractmethod
     def first_weights(self, shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
-        """`draft_ids` are the tokens that the head's output rows stand for."""
+        """Its output rows stand for the `draft_ids`. The samples are a few, with states."""
 
     def family_of(self, folder: Path, target: Outline | None) -> Family:
         return self.family
@@ -89,8 +90,8 @@ class HeadMethod(HeadKind, Method):
         return None
 
     def obstacle(self, request: DraftRequest) -> str | None:
-        if request.teacher_url:
-            return "A server does not give its hidden states"
+        if not (request.loads_target or request.method == self.name):
+            return "A server gives no hidden states, and the target is not loaded to read them"
         if request.target and outline(request.target) != outline(request.teacher.path):
             return "The target has another shape than the teacher"
         if not request.teacher.has_readable_tables:
@@ -113,7 +114,9 @@ class HeadMethod(HeadKind, Method):
         uses = token_uses(materials.samples, teacher.vocab)[: shape.vocab]
         keys = materials.target.file.tokenizer_keys()
         draft_ids = np.array(common_tokens(keys, shape.draft_vocab, uses))
-        return Untrained(shape, self.first_weights(shape, draft_ids, materials), draft_ids)
+        fitted = Samples.of(list(materials.with_states.spread(_FITTED_ROWS)))
+        first = self.first_weights(shape, draft_ids, replace(materials, samples=fitted))
+        return Untrained(shape, first, draft_ids)
 
 
 def draft_vocab(teacher: Shape) -> int:

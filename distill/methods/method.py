@@ -16,9 +16,9 @@ import numpy as np
 from distill.compute.work import Work
 from distill.families.family import Family
 from distill.families.shape import HeadShape, Shape
-from distill.formats.cache import Sample
 from distill.formats.quant import Quant
 from distill.formats.run import Initialised, Trained
+from distill.formats.samples import Sample, Samples
 from distill.llamacpp import Model
 from distill.llamacpp.vocabulary.matching import Vocabulary
 from distill.models.weights import Read, Weights
@@ -27,7 +27,7 @@ from distill.train.recipe import Recipe
 if TYPE_CHECKING:
     import torch
 
-    from distill.train.trainer import Learner
+    from distill.train.learner import Learner
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class DraftRequest:
 
     teacher: Weights
     teacher_url: str | None  # This server writes the teacher's text.
+    loads_target: bool
     target: Path | None  # This is set if the user gave one, or if the teacher is a GGUF.
     student: Weights | None
     sibling: Weights | None  # This is the off-the-shelf draft.
@@ -79,7 +80,8 @@ class Materials:
 
     teacher: Weights
     target: Model  # Only its tokenizer is loaded.
-    samples: list[Sample]
+    samples: Samples
+    with_states: Samples  # These are the same, but for a head the teacher may have to read each.
     written_tokens: int
     device: torch.device
     scratch: Path

@@ -17,15 +17,14 @@ from distill.eval import audition
 from distill.export.convert import convert, tensor_types
 from distill.export.tokenizer import TOKENS, tokenizer_of, vocabulary_keys
 from distill.export.trimming import common_tokens
-from distill.formats.cache import Sample, first_tokens, token_uses
 from distill.formats.run import Exported, QuantTrial, RunState
 from distill.formats.rundir import DRAFT, FASTEST, remove_checkpoint
+from distill.formats.samples import Sample, first_tokens, token_uses
 from distill.llamacpp import Model
 from distill.methods.align.donor.own_tokens import translated_uses
 from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import short_name
 from distill.pipeline.job import Job
-from distill.pipeline.refills import remove_refills
 from distill.pipeline.rounding import Rounded, round_into
 from distill.planner.quant_options import QuantOption, quant_options
 from distill.util.files import atomic, remove, scratch_folder
@@ -55,7 +54,6 @@ def export(job: Job, state: RunState, rounding_seconds: float) -> Exported:
             writer.write(option, config.folder / DRAFT)
             found = _trial(option).to_json() | {"tried": []}
     remove_checkpoint(config.folder)
-    remove_refills(config.folder)
     for number in range(len(state.rounds)):
         remove(config.folder / f"start-{number + 1}")
     found |= {"rounding": rounded.result} if rounded else {}

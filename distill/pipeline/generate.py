@@ -1,20 +1,30 @@
-"""The first stage has the teacher write text into the cache."""
+"""The first stage fills the cache with text."""
 
-from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache as once
+from functools import partial
+from itertools import islice
 
+from distill.data.corpus import passages
 from distill.export.convert import convert
 from distill.formats.cache import Cache
 from distill.formats.quant import Q8_0
-from distill.formats.record import Json
-from distill.formats.run import EarlierRound, Generated, Refills
+from distill.formats.run import Generated
 from distill.formats.rundir import RunDir
+from distill.generate import capacity
+from distill.generate.endpoint import Endpoint
+from distill.generate.generate import fill_cache
+from distill.generate.given import corpus_samples, store
+from distill.generate.reading import Teacher
 from distill.generate.recorded import copy_recorded
 from distill.models.locating import short_name
 from distill.models.weights import is_whole
 from distill.pipeline.job import Job
-from distill.pipeline.text import load_target, write_text
+from distill.pipeline.reusing import reuse_runs
+from distill.pipeline.text import text_of
 from distill.util.budget import Allowance
-from distill.util.files import link_or_copy
+from distill.util.files import link_or_copy, remove
 from distill.util.progress import note
 
 _ENOUGH = 0.1  # of the tokens that the teacher would have written
@@ -31,23 +41,30 @@ def convert_target(job: Job) -> None:
         convert(teacher.path, job.target, Q8_0, name=short_name(teacher.name))
 
 
-def generate(job: Job, allowance: Allowance, earlier: Sequence[EarlierRound] = ()) -> Generated:
-    cache = job.cache()
-    before = max(earlier[-1].teacher_tokens - cache.written, 0) if earlier else 0
-    recorded: Json = {}
+def generate(job: Job, allowance: Allowance) -> Generated:
+    """Earlier text comes first, and then the corpus's share. The teacher writes the rest."""
+    text = text_of(job)
+    cache = text.cache
+    reuse_runs(job, cache, text.teacher, allowance)
     if job.data.recordings:
-        copied = _copy_recorded(job, cache, allowance)
-        recorded = {"recorded_tokens": copied.recorded_tokens}
-        if _is_enough(job, copied.recorded_tokens):
-            return copied
-    result = write_text(job, cache, allowance).model_copy(update=recorded)
-    if result.filled:
-        unspent = max(allowance.seconds - allowance.elapsed, 0) * result.tokens_per_second
-        wanted = allowance.tokens - before if allowance.tokens else cache.written + round(unspent)
-        scripts = max([cache.scripts, *(done.scripts for done in earlier)])
-        result.refills = Refills(wanted=wanted, earlier=before, scripts=scripts)
-        note("The cache is full, so the rest is written in parts, in turn with training.")
-    return result
+        reader = once(text.teacher.reader)
+        rescore = (lambda sample: reader().scored(sample)) if job.rescores_recordings else None
+        context = job.tokenizer().trained_context
+        copy_recorded(job.data.recorded(), cache, allowance, context, rescore)
+        reader.cache_clear()
+    if job.data.runs and not allowance.tokens:  # The time that is saved goes to training.
+        allowance.most_tokens = job.plan.teacher_tokens
+    before = cache.written
+    engine = "a recording" if job.data.recordings else "an earlier run"
+    if job.sources.text:
+        engine = _score_corpus(job, cache, text.teacher, allowance)
+    rate = (cache.written - before or cache.written) / max(allowance.elapsed, 1e-3)
+    result = Generated(engine=engine, tokens=cache.written, tokens_per_second=rate)
+    if not _is_enough(job, cache, allowance):
+        result = _write(job, cache, allowance)
+    given = {"recorded_tokens": "recording", "reused_tokens": "run", "corpus_tokens": "corpus"}
+    counts = {name: cache.written_by(source) for name, source in given.items()}
+    return result.model_copy(update={name: count for name, count in counts.items() if count})
 
 
 def mend_cache(job: Job, run: RunDir) -> None:
@@ -55,30 +72,62 @@ def mend_cache(job: Job, run: RunDir) -> None:
     cache = job.cache()
     if damaged := cache.roll_back():
         note(f"{damaged} is damaged, so the teacher writes again from there.")
-    if (done := run.state.stages.generate) and cache.written < done.tokens:
+    for part in sorted(run.folder.glob(".refill-[0-9]*")):  # An older release kept it apart.
+        text = Cache(part, job.cache_key)
+        text.roll_back()
+        cache.adopt(text, range(len(text.shards)), "teacher")
+        remove(part)
+    is_needed = damaged or not (cache.shards and run.state.stages.train)
+    if (done := run.state.stages.generate) and cache.written < done.tokens and is_needed:
         with run.off_the_clock():
             done.tokens = generate(job, Allowance(tokens=job.config.tokens or done.tokens)).tokens
         run.save()
 
 
-def _copy_recorded(job: Job, cache: Cache, allowance: Allowance) -> Generated:
-    layers = job.candidate.captured_layers
-    rescore = job.rescores_recordings
-    target = load_target(job) if layers or rescore else job.tokenizer()
-    threads = job.config.placement.threads
-    tokens = copy_recorded(
-        job.data.recorded(), cache, allowance, target, layers, threads, rescore=rescore
-    )
-    return Generated(
-        engine="a recording",
-        tokens=cache.written,
-        tokens_per_second=tokens / max(allowance.elapsed, 1e-3),
-        recorded_tokens=tokens,
+def _write(job: Job, cache: Cache, allowance: Allowance) -> Generated:
+    config = job.config
+    room = capacity.FEWEST_ON_GPU * capacity.CONVERSATION
+    return fill_cache(
+        config.teacher,
+        job.tokenizer() if config.teacher_url else config.placement.load(job.target, room),
+        job.data.training,
+        cache,
+        allowance,
+        placement=config.placement,
+        seed=job.eval_config.seed + cache.written_by("run"),  # That run's seed may be the same.
+        layers=() if config.teacher_url else job.candidate.captured_layers,
+        server=config.server,
+        thinking=job.eval_config.thinking,
     )
 
 
-def _is_enough(job: Job, recorded: int) -> bool:
+def _score_corpus(job: Job, cache: Cache, teacher: Teacher, allowance: Allowance) -> str:
+    """Spends the corpus's weight of the allowance, and says what scored it."""
+    assert job.sources.text
+    weight = job.config.text_weight
+    share = replace(allowance, seconds=weight * allowance.seconds, most_tokens=None)
+    if allowance.tokens:
+        lacking = round(weight * allowance.tokens) - cache.written_by("corpus")
+        share.tokens = min(cache.written + lacking, allowance.tokens)
+    elif cache.written_by("teacher") and cache.written_by("corpus") >= weight * cache.written:
+        share.seconds = 0
+    unread = islice(passages(job.sources.text), cache.passages, None)
+    tokenizer = job.tokenizer()
+    if server := job.config.server:
+        endpoint = Endpoint(server, tokenizer)
+        with ThreadPoolExecutor(at_once := endpoint.requests_at_once) as pool:
+            score = partial(pool.map, endpoint.scored)
+            store(corpus_samples(unread, tokenizer, score, at_once), cache, share, "corpus")
+        return "a server"
+    reader = teacher.reader()
+    store(corpus_samples(unread, tokenizer, partial(map, reader.scored)), cache, share, "corpus")
+    return reader.name
+
+
+def _is_enough(job: Job, cache: Cache, allowance: Allowance) -> bool:
     """Text on the teacher's own prompts would only dilute a recording of some size."""
-    if job.config.tokens:
-        return recorded >= job.config.tokens
-    return not len(job.data.training) and recorded >= _ENOUGH * job.plan.teacher_tokens
+    if cache.written > cache.written_by("teacher") and allowance.used(cache.written) >= 1:
+        return True
+    if job.config.tokens or len(job.data.training) or not job.data.recordings:
+        return False
+    return cache.written_by("recording") >= _ENOUGH * job.plan.teacher_tokens

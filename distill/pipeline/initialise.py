@@ -6,14 +6,17 @@ from distill.export.tokenizer import tokenizer_of
 from distill.formats.run import Initialised
 from distill.methods.method import Materials
 from distill.pipeline.job import Job
+from distill.pipeline.text import text_of
 
 
 def initialise(job: Job) -> Initialised:
-    cache = job.cache()
+    text = text_of(job)
+    cache = text.cache
     materials = Materials(
         teacher=job.config.teacher,
         target=job.tokenizer(),
         samples=cache.split()[0],
+        with_states=text.split()[0],
         written_tokens=cache.written,
         device=open_device(job.config.placement),
         scratch=job.config.folder,

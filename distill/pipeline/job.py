@@ -15,9 +15,10 @@ from distill.formats.cache import Cache
 from distill.formats.plan import Plan
 from distill.formats.quant import quant_named
 from distill.formats.run import FORMAT, Fingerprints, RunState, Settings, Stages
+from distill.formats.states import StateFile
 from distill.llamacpp import Model
 from distill.llamacpp.vocabulary.matching import Vocabulary, is_foreign, mismatches
-from distill.methods import METHODS, heads
+from distill.methods import METHODS
 from distill.methods.method import Candidate
 from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import locate
@@ -43,6 +44,7 @@ class Job:
     rivals: list[str]
     eval_config: EvalConfig
     accumulate: int | None
+    trackers: tuple[str, ...] = ()
     rescores_recordings: bool = False  # Another file than the target wrote some.
     cache_key: str = ""  # It is known once the run's folder is open.
 
@@ -70,7 +72,7 @@ class Job:
 
     @property
     def is_report_private(self) -> bool:
-        return bool(self.sources.data or self.sources.prompts)
+        return self.sources.are_private or bool(self.sources.prompts)
 
     @property
     def models(self) -> dict[str, Path | None]:
@@ -85,7 +87,12 @@ class Job:
     def fingerprints(self) -> Fingerprints:
         """The weights must have been fetched."""
         models = {name: path and model_fingerprint(path) for name, path in self.models.items()}
-        return Fingerprints.model_validate(models | {"data": self.data.fingerprint})
+        texts = {"data": self.data.fingerprint, "text": self.sources.corpus_fingerprint()}
+        return Fingerprints.model_validate(models | texts)
+
+    @cached_property
+    def vocabulary(self) -> str:
+        return digest(self.tokenizer().vocabulary.tokens)
 
     def tokenizer(self) -> Model:
         if self.target.exists():
@@ -99,9 +106,14 @@ class Job:
             return target, self.candidate.source.path
         return None
 
-    def cache(self, name: str = "cache", share: float = 1) -> Cache:
-        limit = round(share * self.plan.cache_limit_bytes)
-        return Cache(self.config.folder / name, self.cache_key, self.candidate.features, limit)
+    def cache(self) -> Cache:
+        folder = self.config.folder / "cache"
+        states = None
+        if features := self.candidate.features:
+            models = self.fingerprints.teacher, self.fingerprints.target
+            key = digest(*models, self.candidate.captured_layers)
+            states = StateFile(folder, key, features, self.plan.cache_limit_bytes)
+        return Cache(folder, self.cache_key, states, self.vocabulary)
 
     def new_state(self) -> RunState:
         settings = Settings(
@@ -113,6 +125,8 @@ class Job:
             seed=self.eval_config.seed,
             accumulate=self.accumulate,
             thinking=self.eval_config.thinking,
+            text_weight=self.config.text_weight or None,
+            train=self.config.train,
         )
         return RunState(
             format=FORMAT,
@@ -186,16 +200,13 @@ def decide(config: RunConfig, stored: RunState | None) -> tuple[RunConfig, Candi
     """Chooses what to make. A `stored` run has already settled whatever the options leave open."""
     if stored and not config.quant and stored.settings.quant != AUTO:
         config = replace(config, quant=quant_named(stored.settings.quant))
-    config = _as_stored(config, stored.settings) if stored else config
+    if stored:
+        config = replace(config, train=config.train.over(stored.settings.train))
+        config = _as_stored(config, stored.settings)
     found, notes = candidates(config)
     earlier = None  # plan, for a run of the same length
     if stored:
         was = stored.settings
-        if config.teacher_url and was.method in heads():
-            raise DistillError(
-                f"{config.folder} makes a head, and a server gives no hidden states. "
-                "Drop --teacher-url, or choose another --out."
-            )
         found = (_matching(found, was) or found)[:1]
         if (was.budget, was.tokens) == (config.seconds, config.tokens):
             earlier = stored.plan

@@ -12,6 +12,7 @@ from distill.pipeline.generate import convert_target, generate, mend_cache
 from distill.pipeline.initialise import initialise
 from distill.pipeline.job import Job
 from distill.pipeline.recordings import with_recordings_checked
+from distill.pipeline.reusing import require_reusable
 from distill.pipeline.train import round_start, train
 from distill.util.budget import Allowance, measuring_seconds
 from distill.util.errors import DistillError
@@ -26,6 +27,8 @@ class Pipeline:
         self._run = run
 
     def run(self) -> Report | Unfinished:
+        if not self._run.state.stages.generate:
+            require_reusable(self._job)
         self._convert_target()
         if "eval" in self._config.stages:
             rival_sources(self._job)  # One that can't be converted should fail early.
@@ -52,7 +55,7 @@ class Pipeline:
                 share = job.plan.generate_until or job.candidate.method.generate_until
                 seconds = self._seconds_until(share)
                 allowance = Allowance(seconds, self._config.tokens, self._run.save)
-                return generate(job, allowance, self._run.state.rounds)
+                return generate(job, allowance)
             case "prune":
                 return initialise(job)
             case "train":

@@ -8,8 +8,9 @@ from distill.util.privacy import make_private, private_folder
 
 _FROM_MEASURING = ("report.json", "report.html", "README.md", "README.new.md")
 _FROM_TRAINING = (
-    *("run.json", "cache", ".refill-*", "untrained", "student", "start-*"),
+    *("run.json", "cache", "untrained", "student", "start-*"),
     *("checkpoint*.safetensors", "draft.gguf", "fastest.gguf"),
+    *("metrics.jsonl", "logs", "audition"),
 )
 
 
@@ -18,7 +19,7 @@ def kept_private(job: Job) -> Iterator[None]:
     """The closed folder guards the files as they are written. Their own modes go with a copy."""
     folder = job.config.folder
     patterns: tuple[str, ...] = _FROM_MEASURING if job.is_report_private else ()
-    if job.sources.data:
+    if job.sources.are_private:
         private_folder(folder)
         patterns += _FROM_TRAINING
 

@@ -11,7 +11,6 @@ from distill.formats.recording import Recording
 from distill.generate.recorded import divergence, key_of
 from distill.models.fingerprint import model_fingerprint
 from distill.pipeline.job import Job
-from distill.util.files import digest
 from distill.util.progress import note
 
 # This is in nats of KL. SmolLM2-135M's Q4_0 is 0.26 from its Q8_0, and the 360M is 0.43 from it.
@@ -36,7 +35,7 @@ def with_recordings_checked(job: Job) -> Job:
 def _is_near(job: Job, recording: Recording) -> bool:
     """Says whether its model predicts as much like the teacher as a quantisation would."""
     holds = f"{recording.folder} holds the answers of {recording.index.target}"
-    if recording.index.vocabulary != digest(job.tokenizer().vocabulary.tokens):
+    if recording.index.vocabulary != job.vocabulary:
         cause = "which has another vocabulary than the teacher"
     elif not job.config.loads_target:
         cause = "which can't be compared with a teacher that is not loaded"

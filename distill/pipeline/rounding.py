@@ -15,12 +15,13 @@ from distill.formats.quant import Q4_0, Q8_0, Quant
 from distill.formats.run import Rounding, RunState
 from distill.models.weights import Weights
 from distill.pipeline.job import Job
-from distill.pipeline.text import student_text
+from distill.pipeline.text import text_of
 from distill.train.rounding.student import MOST_TUNED, RoundingConfig, round_student
 from distill.util.budget import Allowance
 from distill.util.timed_choices import remembered
 
 _FITTED = 2000, 24_000  # tokens
+_LONGEST = 2048  # tokens in a sample, since tuning keeps all of its activations
 _FITTING_SHARE = 0.75  # of the time
 _FITTING_FLOPS = 6  # for each weight and token
 _AGREEMENT_PER_KL = 0.2  # SmolLM2-135M loses this much with the 1.7B.
@@ -40,7 +41,9 @@ def round_into(folder: Path, job: Job, state: RunState, seconds: float) -> Round
     allowance = Allowance(seconds)
     student = Weights(job.config.folder / "student")
     shape = student.shape
-    samples, held_out = student_text(job.cache(), job.own_tokens(state), shape.context)
+    text = text_of(job, state).for_student(min(shape.context, _LONGEST))
+    samples = [own for own in text.samples.spread(MOST_TUNED) if own["role"].any()]
+    held_out = text.held_out
     flops = _FITTING_SHARE * seconds * state.stages.train.flops_per_second
     fitted = flops / (_FITTING_FLOPS * shape.layers * shape.block_parameters)
     if job.config.tokens:

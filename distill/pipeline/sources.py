@@ -4,18 +4,36 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distill.formats.recording import Recording, is_recording
+from distill.formats.rundir import is_run
 from distill.util.files import digest, fingerprint
+from distill.util.privacy import is_private
 
 
 @dataclass(frozen=True)
 class Sources:
-    """These are `--data` and `--prompts`, as they were given."""
+    """These are `--data`, `--prompts` and `--text`, as they were given."""
 
     data: tuple[str | Path, ...]
     prompts: str | Path | None
+    text: str | Path | None = None
+
+    @property
+    def are_private(self) -> bool:
+        """Says whether the run learns from the user's own text. A corpus on the hub is not that."""
+        runs = [Path(name).expanduser() for name in self.data if is_run(name)]
+        is_local = bool(self.text) and Path(self.text or "").expanduser().exists()
+        return is_local or len(runs) < len(self.data) or any(map(is_private, runs))
+
+    def corpus_fingerprint(self) -> str | None:
+        if not self.text:
+            return None
+        path = Path(self.text).expanduser()
+        return fingerprint(_files(path)) if path.exists() else str(self.text)
 
     def fingerprint(self) -> str | None:
-        """Gives None if one is a data set on the hub, whose files we never see."""
+        """Gives None if one is a run, or a data set on the hub, whose files we never see."""
+        if any(map(is_run, self.data)):  # Its files change as it goes on.
+            return None
         parts: list[object] = [len(self.data)]
         for path in self._paths:
             if not path.exists():

@@ -2,27 +2,28 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distill.compute import distributed
-from distill.compute.device import open_device
-from distill.formats.cache import Cache
+from distill.compute.device import is_cpu, open_device
 from distill.formats.run import Initialised, Trained
 from distill.formats.rundir import CHECKPOINT, RunDir, remove_checkpoint
 from distill.llamacpp import Placement
 from distill.methods.method import Method
 from distill.models.fingerprint import model_fingerprint
+from distill.pipeline.auditioning import AUDITION, audition_for
 from distill.pipeline.job import Job
-from distill.pipeline.refills import Part, parts, start_again
-from distill.pipeline.text import student_text
+from distill.pipeline.text import Text, text_of
 from distill.train import checkpoint
+from distill.train.divergence import Diverged
+from distill.train.metrics import Metrics
 from distill.train.recipe import Recipe
-from distill.train.trainer import Diverged, Trainer
+from distill.train.stream import Stream
+from distill.train.trainer import Judges, Trainer
 from distill.util.budget import MOST_PASSES, Allowance
 from distill.util.errors import Damaged
-from distill.util.files import atomic
+from distill.util.files import atomic, remove
 from distill.util.progress import note
 
 
@@ -36,9 +37,7 @@ class TrainConfig:
     start: Path
     initialised: Initialised
     frozen_layers: int
-    cache: Cache
-    part: Part
-    own_tokens: tuple[Path, Path] | None
+    text: Text
     accumulate: int | None
     placement: Placement
     seed: int
@@ -48,39 +47,44 @@ def train(job: Job, run: RunDir, seconds_left: Callable[[], float]) -> Trained:
     """`seconds_left` is asked once any time that a damaged checkpoint lost has been given back."""
     start = _start(run)
     _drop_unfit_checkpoint(run, start)
-    assert run.state.stages.prune
+    state = run.state
+    assert state.stages.prune
+    method, settings = job.candidate.method, job.config.train
     trains_all = checkpoint.format_of(run.folder / CHECKPOINT) == 1  # That release froze no layer.
-    if not (run.folder / CHECKPOINT).exists():
-        start_again(run)
-    config = partial(
-        TrainConfig,
-        method=job.candidate.method,
-        recipe=job.candidate.method.recipe.slowed(2**run.state.divergences),
+    config = TrainConfig(
+        method=method,
+        recipe=replace(method.recipe, settings=settings, halvings=state.divergences),
         folder=run.folder,
         start=start,
-        initialised=run.state.stages.prune,
+        initialised=state.stages.prune,
         frozen_layers=0 if trains_all else job.candidate.frozen_layers,
-        cache=job.cache(),
-        own_tokens=job.own_tokens(run.state),
+        text=replace(text_of(job, state), audition=audition_for(job, state, seconds_left())),
         accumulate=job.accumulate,
         placement=job.config.placement,
         seed=job.eval_config.seed,
     )
-    texts = parts(job, run)
-    result = None
-    while not result:
-        part = next(texts)
-        tokens = round(job.candidate.method.passes * part.rows) if job.config.tokens else None
-        allowance = Allowance(seconds_left() - part.writing_seconds, tokens, run.save)
-        allowance.most_tokens = round(MOST_PASSES * part.rows)
-        try:
-            result = distributed.run_on_all(_train, config(part=part), allowance=allowance)
-        except Diverged as error:
-            if not error.step:
-                raise Diverged(0, "Check the models' weights, or try another --device.") from None
-            run.count_divergence()
-            way_out = "Repeat the command to go on from the last sound weights at half the rate."
-            raise Diverged(error.step, way_out) from None
+    allowance = Allowance(seconds_left(), saved=run.save)
+    metrics = Metrics(
+        run.folder,
+        run.folder.resolve().name,
+        job.trackers,
+        sum(earlier.steps for earlier in state.rounds),
+        sum(earlier.trained_tokens for earlier in state.rounds),
+    )
+    try:
+        result = distributed.run_on_all(
+            _train, config, bool(job.config.tokens), allowance=allowance, metrics=metrics
+        )
+    except Diverged as error:
+        if not error.step:
+            raise
+        run.count_divergence()
+        raise error.with_way_out(
+            "Lower rates did not help. Repeat the command to go on from the last sound weights at "
+            f"half the rate again, or train on this text with another --out: --data {run.folder}, "
+            "and a lower learning_rate in --config."
+        ) from None
+    remove(run.folder / AUDITION)
     return result
 
 
@@ -88,22 +92,28 @@ def round_start(run: RunDir) -> Path:
     return run.folder / f"start-{len(run.state.rounds)}"
 
 
-def _train(config: TrainConfig, allowance: Allowance | None = None) -> Trained | None:
-    """Every worker runs this. The first has the `allowance`, and says when it is spent.
-
-    It gives no result while there are more parts to train on.
-    """
-    method = config.method
+def _train(
+    config: TrainConfig,
+    by_tokens: bool,
+    allowance: Allowance | None = None,
+    metrics: Metrics | None = None,
+) -> Trained:
+    """Every worker runs this. The first has the `allowance`, and keeps the `metrics`."""
+    method, settings = config.method, config.recipe.settings
     device = open_device(distributed.share_of(config.placement))
     learner = method.learner(config.start, device, config.frozen_layers)
-    text = config.cache, config.own_tokens, learner.context, config.part.text
-    samples, held_out = student_text(*text)
-    trainer = Trainer(learner, samples, held_out, config.seed, config.accumulate)
-    saved = config.folder / CHECKPOINT
-    result = trainer.train(allowance or Allowance(), config.recipe, saved, config.part.until)
-    if config.part.until <= trainer.done < 1:
-        return None
-    method.finish(learner, config.initialised, held_out, result)
+    length = min(settings.length or learner.context, learner.context)
+    text = config.text.for_student(learner.context, length)
+    ahead = not is_cpu(device) or bool(config.placement.gpu_layers)
+    stream = Stream(text.samples, text.opening, length, config.seed, ahead=ahead)
+    allowance = allowance or Allowance()
+    if by_tokens:
+        allowance.tokens = round((settings.passes or method.passes) * stream.rows)
+    allowance.most_tokens = round((settings.passes or MOST_PASSES) * stream.rows)
+    judges = Judges(text.held_out, text.audition)
+    trainer = Trainer(learner, stream, judges, config.recipe, config.seed, config.accumulate)
+    result = trainer.train(allowance, config.folder / CHECKPOINT, metrics)
+    method.finish(learner, config.initialised, text.held_out, result)
     learner.save(config.folder / "student")
     return result
 

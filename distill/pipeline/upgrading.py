@@ -8,9 +8,9 @@ from distill.data.prompts import Encoder
 from distill.data.split import Data
 from distill.engine.drafts import LOOKUP, SELF
 from distill.eval.report.card import adopt_card
-from distill.formats.cache import Cache
 from distill.formats.report import Report
-from distill.formats.run import RunState
+from distill.formats.run import WHOLE_HASHES, RunState
+from distill.formats.rundir import run_text
 from distill.llamacpp.devices.offload import Offload
 from distill.models.fingerprint import sampled_fingerprint
 from distill.models.hub import hub_id
@@ -22,7 +22,6 @@ from distill.util.files import cache_home, read_json
 from distill.util.privacy import make_private
 from distill.util.progress import note
 
-_WHOLE_HASHES = 3  # the first format that has them, of models and of the data's files
 _FIRST_SAMPLES = 64
 _PIECE = 24  # characters
 _SHORTEST_LINE = 6
@@ -30,7 +29,7 @@ _SHORTEST_LINE = 6
 
 def upgrade(job: Job, stored: RunState, new: RunState) -> None:
     """Gives `stored` the `new` fingerprint of each input that it recognises."""
-    is_old = stored.format < _WHOLE_HASHES
+    is_old = stored.format < WHOLE_HASHES
     was = stored.fingerprints
     for name, path in job.models.items() if is_old else ():
         if path and getattr(was, name) == sampled_fingerprint(path):
@@ -59,7 +58,7 @@ def _seems_the_same_data(job: Job, stored: RunState) -> bool:
         return False
     first = []
     with suppress(Damaged):
-        first = Cache(job.config.folder / "cache", stored.cache_key).samples()[:_FIRST_SAMPLES]
+        first = list(run_text(job.config.folder).samples()[:_FIRST_SAMPLES])
     if first:
         tokenizer = job.tokenizer()
         given = (sample["token"][: (sample["role"] > 0).argmax() + 1] for sample in first)

@@ -7,20 +7,25 @@ from pathlib import Path
 from distill.data.prompts import Prompt, built_in_prompts, read_prompts
 from distill.engine.ready import published_heads, sibling_for
 from distill.export.cached import cached_path
+from distill.formats.config import train_settings
 from distill.formats.quant import quant_named
-from distill.formats.run import STAGES
+from distill.formats.run import STAGES, TrainSettings
+from distill.formats.rundir import is_run, run_text
+from distill.generate.server import Server
 from distill.llamacpp import Model, Placement
 from distill.llamacpp.devices.fitting import Needs
 from distill.methods import METHODS
 from distill.methods.align.donor.finding import donors_for
+from distill.methods.head import HeadMethod
 from distill.methods.method import DraftRequest
 from distill.models.locating import locate, short_name
 from distill.models.weights import open_gguf, open_model, open_teacher
-from distill.options import RunOptions
+from distill.options import RunOptions, listed
 from distill.util.errors import DistillError
 from distill.util.units import parse_count, parse_duration
 
 AUTO = "auto"
+_TEXT_WEIGHT = 0.75
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,14 @@ class RunConfig(DraftRequest):
     thinking: bool | None
     published: tuple[str, ...]  # These heads came with the target.
     teacher_model: str | None  # This is the teacher's name on its server.
+    reused_tokens: int  # Earlier runs have so many.
+    text_weight: float  # A corpus gives this share of the text.
+    train: TrainSettings
+
+    @property
+    def server(self) -> Server | None:
+        url = self.teacher_url
+        return Server(url, self.teacher.name, self.teacher_model) if url else None
 
     @cached_property
     def measured_prompts(self) -> int:
@@ -42,11 +55,6 @@ class RunConfig(DraftRequest):
     @property
     def stages(self) -> tuple[str, ...]:
         return STAGES[: STAGES.index(self.until) + 1]
-
-    @property
-    def loads_target(self) -> bool:
-        """With a server to write the text, only measuring needs the target."""
-        return not self.teacher_url or self.until == "eval"
 
     @property
     def converts(self) -> bool:
@@ -85,6 +93,11 @@ def run_config(options: RunOptions, placement: Placement) -> RunConfig:
         raise DistillError("--budget and --tokens both size the run. Give only one.")
     if options.teacher_model and not options.teacher_url:
         raise DistillError("--teacher-model names a model on a server. Give --teacher-url too.")
+    if options.text_weight is not None and not (options.text and 0 < options.text_weight <= 1):
+        raise DistillError("--text-weight is the share of --text. Give both, and above 0 up to 1.")
+    runs = [Path(source).expanduser() for source in listed(options.data) if is_run(source)]
+    # With a server to write the text, only measuring needs the target, and a head its states.
+    is_head = isinstance(named, HeadMethod) and options.until != STAGES[0]
     weights = open_teacher(teacher)
     start = open_model(student) if student else None
     if weights.opaque:
@@ -98,6 +111,7 @@ def run_config(options: RunOptions, placement: Placement) -> RunConfig:
     return RunConfig(
         teacher=weights,
         teacher_url=options.teacher_url,
+        loads_target=not options.teacher_url or options.until == "eval" or is_head,
         target=file,
         student=start,
         sibling=sibling,
@@ -114,6 +128,9 @@ def run_config(options: RunOptions, placement: Placement) -> RunConfig:
         thinking=options.thinking,
         published=tuple(published_heads(target or teacher, file)) if file else (),
         teacher_model=options.teacher_model,
+        reused_tokens=sum(run_text(folder).written for folder in runs),
+        text_weight=(options.text_weight or _TEXT_WEIGHT) if options.text else 0,
+        train=train_settings(options.train or {}),
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from distill.decode.timing import Timings
 from distill.families.shape import Shape
 from distill.formats.quant import Q8_0, Quant
+from distill.formats.samples import ROW
 from distill.generate import capacity
 from distill.methods.method import Candidate
 from distill.planner.config import RunConfig
@@ -28,6 +29,9 @@ _RANKING = 5e-8  # seconds for each logit of a written token, on one core
 _OF_PEAK = 0.5  # Real work gets this share of a CPU's matmul rate.
 _OF_A_GPUS_PEAK = 0.3
 _GIVEN = 1.35  # tokens of text for each that the teacher writes
+_ROWS = 1.5  # on disk, which errs on the safe side
+_DISK_RATE = 1e9  # bytes a second
+_MOST_STATES = 1 << 40  # bytes
 _ROUNDING_PASSES = 3  # Rounding takes as long as training on the text so many times.
 _LEAST_ROUNDED = 4000  # The shortest rounding takes as long as training on so many tokens.
 _MOST_ROUNDING = 0.25  # of a budget
@@ -61,7 +65,8 @@ class Schedule:
         if self.config.teacher_url:  # whose speed is not known
             return usual
         writing = self._writing(10**9)
-        return max(usual, _SHARED * writing / (writing + MOST_PASSES * _GIVEN * self._training))
+        passes = self.config.train.passes or MOST_PASSES
+        return max(usual, _SHARED * writing / (writing + passes * _GIVEN * self._training))
 
     @property
     def rounded(self) -> bool:
@@ -86,21 +91,29 @@ class Schedule:
         budget = config.seconds or 0
         allowed = max(self.generate_until * budget - convert.seconds, 0)
         tokens = config.tokens or max(round(allowed / self._writing(10**9)), _LEAST_WRITTEN)
-        writing = tokens * self._writing(tokens) + (_LOADING if config.tokens else 0)
+        tokens = config.tokens or max(tokens, config.reused_tokens)
+        new = max(tokens - config.reused_tokens, 0)
+        scored = config.text_weight * new
+        writing = scored / self.reading_rate + (new - scored) * self._writing(new)
+        writing += _LOADING if config.tokens else 0
+        passes = self._passes
+        training = self._training + self.readings(tokens) / passes / self.reading_rate
         generate = Duration(writing, tokens, ESTIMATED if config.teacher_url else timed)
         prune = self._initialise(tokens)
         export = self._export()
         steps = config.measured_prompts * (3 + bool(config.sibling or config.donors)) * self._round
         if config.tokens:
             rounding = self.rounded * _ROUNDING_PASSES * _GIVEN * tokens * self._training
-            trained = round(self.candidate.method.passes * _GIVEN * tokens)
-            train = Duration(_LOADING + trained * self._training, trained)
+            trained = round(passes * _GIVEN * tokens)
+            train = Duration(_LOADING + trained * training, trained)
             measure = Duration(_LOADING + steps * self.timings.step, basis=timed)
         else:
             kept = measuring_seconds(budget, self.timings.step, donors=bool(config.donors))
             rounding = self.rounding_share * budget
             left = max(budget - kept - rounding - convert.seconds - writing - prune.seconds, 0)
-            train = Duration(left, round(left / self._training), BUDGET)
+            if config.train.passes:
+                left = min(left, passes * _GIVEN * tokens * training)
+            train = Duration(left, round(left / training), BUDGET)
             least = _LEAST_STEPS * self.timings.step
             most = _LOADING + steps * self.timings.step
             measure = Duration(min(max(kept - export.seconds, least), most), basis=BUDGET)
@@ -113,13 +126,43 @@ class Schedule:
             "eval": measure,
         }
 
+    def text_bytes(self, tokens: int) -> int:
+        """Given tokens take rows too. An earlier run's are linked, not copied."""
+        return round(_ROWS * max(tokens - self.config.reused_tokens, 0) * ROW.itemsize)
+
+    def states_bytes(self, tokens: int) -> int:
+        return round(_ROWS * tokens * 2 * self.candidate.features)
+
+    @property
+    def states_limit(self) -> int:
+        """A head's states are kept in a third of the disk, unless the teacher gives them sooner."""
+        if 2 * self.candidate.features * self.reading_rate > _DISK_RATE:
+            return 0
+        return (
+            _MOST_STATES
+            if self.hardware.disk is None
+            else min(self.hardware.disk // 3, _MOST_STATES)
+        )
+
+    def readings(self, tokens: int) -> float:
+        """Says how many times the teacher reads the text for its states, as a head trains."""
+        if not self.candidate.features:
+            return 0
+        kept = min(self.states_limit / self.states_bytes(tokens), 1)
+        given = 1 if self.config.teacher_url else min(self.config.reused_tokens / tokens, 1)
+        return kept * given + (1 - kept) * self._passes
+
+    @property
+    def _passes(self) -> float:
+        return self.config.train.passes or self.candidate.method.passes
+
     def _writing(self, tokens: int) -> float:
         """Gives the seconds for a token. Each step reads the weights once, for all of the batch."""
         teacher = self.config.teacher.shape
         hardware = self.hardware
         room = hardware.processor.memory or hardware.memory or 0
         at_once = sequences_at_once(self.config, hardware)
-        at_once = min(at_once, max(tokens // capacity.TYPICALLY_WRITTEN, 6))
+        at_once = min(at_once, capacity.needed(tokens))
         ranking = _RANKING * teacher.vocab / hardware.threads
         copies = hardware.workers if hardware.gpus and capacity.suits_torch(teacher, room) else 1
         return (1 / self.reading_rate + self.timings.step / at_once + ranking) / copies

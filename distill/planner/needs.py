@@ -1,6 +1,5 @@
 """Works out what a run needs stage by stage, what the machine lacks, and the ways out."""
 
-from distill.formats.cache import cache_bytes
 from distill.formats.plan import Needs, StageNeeds
 from distill.formats.rundir import stored_run
 from distill.planner.duration import Duration, Schedule
@@ -9,7 +8,6 @@ from distill.util.machine import lacking
 from distill.util.units import show_bytes
 
 _Q4_K_M_BYTES = 0.6  # Each weight takes this, since the mix keeps some tensors larger.
-_ENDLESS_DISK = 1 << 50
 
 
 def needs(schedule: Schedule) -> Needs:
@@ -17,9 +15,10 @@ def needs(schedule: Schedule) -> Needs:
     hardware = schedule.hardware
     durations = {"download": Duration(0), **schedule.stages()}
     tokens = durations["generate"].tokens
-    free = _ENDLESS_DISK if hardware.disk is None else hardware.disk
-    cache, bound = cache_bytes(tokens, schedule.candidate.features, free)
-    footprint = Footprint(config, hardware, schedule.candidate, tokens, cache)
+    text, states = schedule.text_bytes(tokens), schedule.states_bytes(tokens)
+    cache = text + min(states, bound := schedule.states_limit)
+    reads = schedule.readings(tokens) > 0
+    footprint = Footprint(config, hardware, schedule.candidate, tokens, cache, reads)
     before = {"download": footprint.download().disk, "convert": config.converts}
     stages = [
         _stage_needs(name, getattr(footprint, name)(), durations[name])

@@ -35,6 +35,7 @@ class Footprint:
     candidate: Candidate
     tokens: int  # that the teacher writes
     cache: int
+    reads_states: bool  # The target is loaded beside a head that trains.
 
     def download(self) -> Space:
         return Space(0, self._downloads)
@@ -52,19 +53,18 @@ class Footprint:
             return Space(_PROCESS, disk)
         room = hardware.processor.memory or hardware.memory or 0
         at_once = sequences_at_once(self.config, hardware)
-        at_once = min(at_once, max(self.tokens // capacity.TYPICALLY_WRITTEN, 1))
-        working = at_once * (
-            capacity.sequence_bytes(teacher, capacity.CONVERSATION) + 12 * teacher.vocab
-        )
+        at_once = min(at_once, capacity.needed(self.tokens))
+        batch = capacity.Batch(at_once, at_once * capacity.CONVERSATION)
+        working = capacity.cache_bytes(teacher, batch) + 12 * at_once * teacher.vocab
         host, gpu = self._target
         on_gpu = bool(gpu) and not hardware.unified
-        if capacity.suits_torch(teacher, room) and not self.config.teacher.opaque:
+        if hardware.gpus and capacity.suits_torch(teacher, room) and not self.config.teacher.opaque:
             each = hardware.processor.weight_bytes
             working += each * teacher.parameters + 4 * teacher.outer_parameters
-            on_gpu = bool(hardware.gpus)
+            on_gpu = True
         elif on_gpu:
             working //= self._all_gpus
-        # The engine and the batch are chosen to fit whatever the target leaves.
+        # The writer and the batch are chosen to fit whatever the target leaves.
         if on_gpu:
             most = max(gpu, hardware.gpu_memory or 0)
             return Space(_PROCESS + host, disk, min(gpu + working, most))
@@ -87,10 +87,12 @@ class Footprint:
         kept = 2 + student.layers // 10 if self._recomputes else student.layers
         activations = (4096 if hardware.gpus else _LONGEST_BATCH) * per_token * kept
         processes = copies * (_PROCESS + _TRANSFORMERS)
+        host, beside = self._target if self.reads_states else (0, 0)
+        processes += copies * host
         if not hardware.gpus:
-            return Space(processes + copies * (weights + activations) + 26 * trained, disk)
+            return Space(processes + copies * (weights + activations) + 26 * trained, disk, beside)
         sharded = 20 * trained / hardware.workers + 8 * student.block_parameters
-        gpu = weights - 4 * trained + sharded + activations
+        gpu = weights - 4 * trained + sharded + activations + beside
         return Space(processes + copies * weights + 16 * trained, disk, gpu)
 
     def export(self) -> Space:
@@ -170,7 +172,10 @@ def sequences_at_once(config: RunConfig, hardware: Hardware) -> int:
     else:
         room = hardware.processor.memory or hardware.memory or 0
     on_gpu = bool(offloaded or hardware.gpus)
-    return capacity.sequences_at_once(config.teacher.shape, capacity.CONVERSATION, room, on_gpu)
+    shape = config.teacher.shape
+    at_once = capacity.sequences_at_once(shape, room, on_gpu)
+    on_torch = hardware.gpus and capacity.suits_torch(shape, hardware.processor.memory or 0)
+    return at_once if on_torch else min(at_once, capacity.MOST_ON_LLAMA_CPP)
 
 
 def _offload_room(hardware: Hardware) -> int:

@@ -10,8 +10,8 @@ import torch
 from distill.compute.block import Source
 from distill.compute.disk_tensors import DiskTensors
 from distill.families.shape import Shape
-from distill.formats.cache import Sample
 from distill.formats.run import Initialised
+from distill.formats.samples import Sample
 from distill.models.weights import Weights
 from distill.pruning.calibration import some_joined
 from distill.pruning.choosing.importance import Importance, measure

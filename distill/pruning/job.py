@@ -8,6 +8,7 @@ from pathlib import Path
 
 from distill.data.split import Data
 from distill.formats.pruning import Score
+from distill.formats.run import TrainSettings
 from distill.llamacpp import Model, Placement
 from distill.pruning.dropping import Dropped
 from distill.pruning.texts import Texts, own_passages, split_corpus
@@ -30,6 +31,8 @@ class PruneJob:
     budget: float | None
     placement: Placement
     seed: int
+    train: TrainSettings
+    trackers: tuple[str, ...]
     began: float = field(default_factory=time.monotonic)
 
     def texts(self, tokenizer: Model) -> Texts:

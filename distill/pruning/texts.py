@@ -10,7 +10,7 @@ from random import Random
 import numpy as np
 
 from distill.data.reading.text import opened
-from distill.formats.cache import ROW, Role, Sample, first_tokens
+from distill.formats.samples import ROW, Role, Sample, first_tokens
 from distill.llamacpp import Model
 from distill.util.errors import DistillError
 

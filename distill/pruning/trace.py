@@ -15,7 +15,7 @@ from distill.compute.disk_tensors import DiskTensors
 from distill.compute.fitting import Batch, ridge
 from distill.compute.linear import fastest_linear
 from distill.families.shape import Shape
-from distill.formats.cache import Sample
+from distill.formats.samples import Sample
 from distill.models.weights import Weights
 from distill.util.tokens import shared_prefix
 

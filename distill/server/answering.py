@@ -8,8 +8,8 @@ from itertools import chain
 from distill.decode.chain_sampler import ChainSampler
 from distill.decode.grammars import Grammar, json_grammar
 from distill.engine.request import Request
-from distill.formats.cache import TOP_K
 from distill.formats.recording import Turns as Said
+from distill.formats.samples import TOP_K
 from distill.server.chat.turn import Turns
 from distill.server.replies import ChatReply, CompletionReply, Reply
 from distill.server.requests import Chat, Completion, Settings

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from distill.engine.scoring import Scored
-from distill.formats.cache import ROW, Role
 from distill.formats.recording import Exchange, Recording, Turns
+from distill.formats.samples import ROW, Role
 from distill.util.progress import note
 
 

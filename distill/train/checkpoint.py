@@ -36,6 +36,8 @@ class TrainState:
     done: float = 0  # the share of the schedule
     curve: list[dict[str, float]] = field(default_factory=list)
     start: str | None = None  # a fingerprint of the draft that co-training began from
+    recent_losses: list[float] = field(default_factory=list)
+    divergences: int = 0  # It has gone back to a checkpoint so many times.
 
 
 def save(

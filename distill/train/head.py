@@ -2,35 +2,38 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distill.compute import distributed
 from distill.compute.block import Tensors
-from distill.compute.device import compute_dtype
 from distill.models.weights import Weights
 from distill.train.checkpoint import save_student
+from distill.train.learner import Learner
+from distill.train.loss import Columns, all_columns
 from distill.train.optimiser import Muon
 
 
-class HeadLearner:
-    """A subclass chooses the `trained` tensors, and adds the rest of what a `Learner` has."""
+class HeadLearner(Learner):
+    """A subclass chooses the `trained` tensors, and gives its `guesses`. No head is sharded."""
 
-    trained: dict[str, Tensor]
     batch_tokens = 2100
 
     def __init__(self, weights: Weights, device: torch.device) -> None:
+        super().__init__(device)
         self.weights = weights
         self.shape = shape = weights.shape
-        self.device = device
-        self.dtype = compute_dtype(device)
         self.context = shape.context
-        self.sharded: set[str] = set()  # A head is small enough for every worker to hold.
         self.tensors = {n: torch.from_numpy(weights.read(n)).to(device) for n in shape.tensors()}
         ids = weights.draft_ids()
         # This gives each token's output row, or -1 if the head does not score it.
-        self.columns = torch.full((shape.vocab,), -1, device=device)
-        self.columns[ids] = torch.arange(len(ids), device=device)
+        self._columns = np.full(shape.vocab, -1)
+        self._columns[ids] = np.arange(len(ids))
+        self._head: Tensor = self.tensors["head.weight"].to(self.dtype)
+
+    def columns(self, top: np.ndarray, rng: np.random.Generator | None) -> Columns:
+        return all_columns(self._head, self._columns[top], self.tensors.get("head.bias"))
 
     def optimiser(self) -> Muon:
         return Muon(self.trained, self.dtype)

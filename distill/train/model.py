@@ -2,29 +2,32 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import logging
 
 from distill.compute import distributed
-from distill.compute.device import autocast, compute_dtype, is_cpu
-from distill.formats.cache import Role, Sample
+from distill.compute.device import autocast, is_cpu, to_device
+from distill.compute.hooked import attend_with, load_hooked
+from distill.formats.samples import Sample
 from distill.train import sharding
+from distill.train.attention import attend_within, attention_flops
 from distill.train.batches import Batch
 from distill.train.checkpoint import save_student
-from distill.train.loss import Loss, clip_by_token, loss_and_gradient, sampled_columns
+from distill.train.learner import Guesses, Learner
+from distill.train.loss import Columns, all_columns, clip_by_token, sampled_columns
 from distill.train.optimiser import RelativeAdam, rising_shares, step_scale
 
 _TILE = 32  # tokens; matrix kernels are faster on whole tiles, and are compiled for each size
 _LARGE = 10**9  # parameters, beyond which activations are recomputed and not kept
+_MOST_KEPT = 2048  # tokens in a batch, beyond which they are too
 
 
-class ModelLearner:
+class ModelLearner(Learner):
     """The embedding and the head stay frozen: a short run never sees most of their rows."""
 
     def __init__(
@@ -35,11 +38,8 @@ class ModelLearner:
         shares: Sequence[float] = (),
     ) -> None:
         """`shares` gives each layer its part of the rate, and freezes those that get none."""
-        logging.disable_progress_bar()
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        self.model = model
-        self.device = device
-        self.dtype = compute_dtype(device)
+        super().__init__(device)
+        self.model = model = load_hooked(folder, dtype=torch.float32)
         self._source = folder
         self.batch_tokens = 700 if is_cpu(device) else 4096
         for module in model.modules():
@@ -51,10 +51,12 @@ class ModelLearner:
         shares = shares or rising_shares(model.config.num_hidden_layers)
         for layer, block in enumerate(sharding.blocks_of(model)):
             block.requires_grad_(layer >= frozen_layers and shares[layer] > 0)
-        self.context: int = model.config.max_position_embeddings
+        self.context = model.config.max_position_embeddings
         scales = {name: step_scale(name, p.detach(), shares) for name, p in _trained(model).items()}
-        if distributed.world_size() > 1 or model.num_parameters() > _LARGE:
-            sharding.recompute_activations(model)
+        self._work = _work(model)
+        self._is_large = distributed.world_size() > 1 or model.num_parameters() > _LARGE
+        model.activation_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # or the frozen layers would be run backward too
         if distributed.world_size() > 1:
             sharding.shard(model.base_model, device)
         self._weights = _trained(model.to(device))
@@ -68,25 +70,8 @@ class ModelLearner:
             for name, scale in scales.items()
         }
 
-    def hidden(self, batch: Batch) -> Tensor:
-        """Gives what the head reads at the positions that take a loss, as [positions, width]."""
-        with autocast(self.device, self.dtype):
-            output = self.model.base_model(batch.tokens, use_cache=False)
-        hidden: Tensor = output.last_hidden_state[batch.has_loss].float()
-        return hidden
-
-    def optimiser(self) -> RelativeAdam:
-        return RelativeAdam(self.trained, self._scales)
-
-    def learn(
-        self, samples: list[Sample], loss: Loss, rng: np.random.Generator
-    ) -> tuple[float, float]:
-        length = min(-(-max(map(len, samples)) // _TILE) * _TILE, self.context)
-        batch = Batch.of(samples, self.device, positions=np.arange(length))
-        hidden = self.hidden(batch)
-        columns = sampled_columns(self.head, batch.top, rng)
-        value, gradient = loss_and_gradient(loss, hidden, columns, batch.logprob, self.dtype)
-        hidden.backward(gradient)
+    def learn(self, samples: list[Sample], rng: np.random.Generator, share: float = 1) -> Tensor:
+        loss = super().learn(samples, rng, share)
         for name in self.sharded:  # FSDP leaves the workers' mean on its view of the weight.
             weight = self._weights[name]
             part = self.trained[name]
@@ -94,14 +79,37 @@ class ModelLearner:
             new = sharding.own_part(weight.grad)
             weight.grad = None
             part.grad = new if part.grad is None else part.grad.add_(new)
-        weights = sum(weight.numel() for weight in self._weights.values())
-        return value, 6 * weights * sum(map(len, samples)) + 4 * columns.head.numel() * len(hidden)
+        return loss
 
-    def predictions(self, samples: list[Sample]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        batch = Batch.of(samples, self.device, Role.ANSWER)
-        parts = (x.split(128) for x in (self.hidden(batch), batch.top, batch.logprob))
-        for hidden, top, logprob in zip(*parts, strict=True):
-            yield hidden @ self.head.T, top, logprob
+    def guesses(self, batch: Batch, rng: np.random.Generator | None) -> Iterator[Guesses]:
+        """It reads its own guesses as it reads the text, so every place is like the first."""
+        filler = -len(batch.positions) % _TILE
+        tokens, positions = (
+            to_device(np.pad(own.astype(np.int64), (0, filler))[None], self.device)
+            for own in (batch.field("token"), batch.positions)
+        )
+        is_long = tokens.numel() > max(_MOST_KEPT, 1.5 * self.batch_tokens)
+        sharding.recompute_activations(self.model, self._is_large or is_long)
+        lengths = batch.lengths + [filler] * bool(filler)
+        attend_with(self.model, lambda _, q, k, v, window: attend_within(q, k, v, lengths, window))
+        with autocast(self.device, self.dtype):
+            output = self.model.base_model(tokens, position_ids=positions, use_cache=False)
+        if rng:
+            weights, attention = self._work
+            self.flops += weights * len(batch.positions) + attention_flops(
+                batch.positions, attention
+            )
+        rows = np.flatnonzero(batch.has_loss)
+        hidden = output.last_hidden_state.squeeze(0).index_select(0, to_device(rows, self.device))
+        yield Guesses(hidden / getattr(self.model.config, "logits_scaling", 1), rows)
+
+    def columns(self, top: np.ndarray, rng: np.random.Generator | None) -> Columns:
+        return (
+            sampled_columns(self.head, top, rng, self.dtype) if rng else all_columns(self.head, top)
+        )
+
+    def optimiser(self) -> RelativeAdam:
+        return RelativeAdam(self.trained, self._scales)
 
     def save(self, folder: Path) -> None:
         gathered = ((name, sharding.whole(p.detach())) for name, p in self._weights.items())
@@ -109,6 +117,22 @@ class ModelLearner:
         if not distributed.rank():
             # transformers may stack experts that a checkpoint keeps apart.
             save_student(self._source, folder, revert_weight_conversion(self.model, kept))
+
+
+def _work(model: Any) -> tuple[float, int]:
+    """Gives the FLOPs for a token in its matrices, and the width of all its passes of attention."""
+    config = model.config
+    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", 1)
+    used = getattr(config, "num_experts_per_tok", 1) / experts
+    width = config.num_attention_heads * (getattr(config, "head_dim", None) or 0)
+    flops, passes, backward = 0.0, 0, False
+    for block in sharding.blocks_of(model):
+        trains = any(weight.requires_grad for weight in block.parameters())
+        backward = backward or trains
+        weights = sum(w.numel() * (used if w.dim() > 2 else 1) for w in block.parameters())
+        flops += 2 * weights * (1 + backward + trains)
+        passes += 1 + 2 * backward
+    return flops, passes * (width or config.hidden_size)
 
 
 def _trained(model: nn.Module) -> dict[str, Tensor]:

@@ -1,11 +1,16 @@
-"""A recipe says how hard to train."""
+"""A recipe says how hard to train, and which weights to keep."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+
+from distill.formats.run import TrainSettings
+
+Point = Mapping[str, float]
 
 _FAR = 2.0  # This is in nats of held-out KL.
 _WARM_UP_STEPS = 8
-_NOISE = 0.5  # This is two deviations of a change in agreement, at one position.
+# This is a deviation of a change in each figure, at one position.
+_NOISE = {"audition_tokens_per_step": 1.0, "tokens_per_step": 1.0, "agreement": 0.25}
 
 
 @dataclass(frozen=True)
@@ -13,30 +18,50 @@ class Recipe:
     """The loss is KL, and the learning rate peaks at `rate`.
 
     With a `far_rate`, a student that starts far from its teacher gets that rate instead, and
-    generalised cross-entropy.
+    generalised cross-entropy. The user's `settings` come before all of this.
     """
 
     rate: float
     far_rate: float = 0
-    keeps_least_kl: bool = False  # A draft keeps the weights that agree most.
+    keeps_least_kl: bool = False  # A draft keeps the weights that give the most tokens a step.
     needs_clear_gain: bool = False  # Training that gains only noise here loses on other text.
+    settings: TrainSettings = field(default_factory=TrainSettings, hash=False)
+    halvings: int = 0  # of the rate, after earlier failures
 
-    def kept(self, curve: Sequence[Mapping[str, float]], positions: int) -> int:
-        """Says which point's weights to keep. Each was scored on so many held-out `positions`."""
-        if self.keeps_least_kl:
-            merits = [(-point["kl"], point["agreement"]) for point in curve]
-        else:
-            merits = [(point["agreement"], -point["kl"]) for point in curve]
-        best = merits.index(max(merits))
-        gain = curve[best]["agreement"] - curve[0]["agreement"]
-        return 0 if self.needs_clear_gain and gain < _NOISE / positions**0.5 else best
+    def loss_and_rate(self, first_kl: float) -> TrainSettings:
+        loss = self.settings.loss or ("gce" if self.far_rate and first_kl > _FAR else "kl")
+        rate = self.settings.learning_rate or (loss == "gce" and self.far_rate) or self.rate
+        return TrainSettings(loss=loss, learning_rate=rate / 2**self.halvings)
 
-    def slowed(self, times: float) -> "Recipe":
-        return replace(self, rate=self.rate / times, far_rate=self.far_rate / times)
+    def kept(self, curve: Sequence[Point], positions: int) -> int:
+        """Says which point's weights to keep. The held-out text has so many `positions`.
 
-    def is_far(self, first_kl: float) -> bool:
-        return bool(self.far_rate) and first_kl > _FAR
+        Only the best weights so far are at hand, so each point meets the best before it.
+        """
+        best = 0
+        for number, point in enumerate(curve):
+            if self.keeps_least_kl:
+                best = number if point["kl"] < curve[best]["kl"] else best
+            elif self._is_better(point, curve[best], curve[: number + 1], positions):
+                best = number
+        return best
 
-    def rate_at(self, step: int, done: float, *, far: bool = False) -> float:
-        peak = self.far_rate if far else self.rate
-        return peak * min((step + 1) / _WARM_UP_STEPS, 1) * (1 - done)
+    def _is_better(self, point: Point, best: Point, curve: Sequence[Point], positions: int) -> bool:
+        """The audition judges. It is short, so the held-out text settles what it can't tell."""
+        figures = [name for name in _NOISE if all(name in own for own in curve)]
+        judge = figures[0]
+        is_audition = judge.startswith("audition")
+        noise = _NOISE[judge] / (point["audition_tokens"] if is_audition else positions) ** 0.5
+        if self.needs_clear_gain and point[judge] - curve[0][judge] < 2 * noise:
+            return False
+        if is_audition and point[judge] > best[judge] + noise:
+            return True
+        if is_audition and point[judge] < max(own[judge] for own in curve) - noise:
+            return False
+        held_out = figures[is_audition]
+        return (point[held_out], -point["kl"]) > (best[held_out], -best["kl"])
+
+
+def rate_at(peak: float, step: int, done: float) -> float:
+    """It warms up, and then falls to zero as the share that is `done` rises to 1."""
+    return peak * min((step + 1) / _WARM_UP_STEPS, 1) * (1 - done)

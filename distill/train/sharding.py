@@ -1,7 +1,5 @@
 """Shards a transformers model over the workers with FSDP2. The model knows nothing of it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.distributed import init_device_mesh
@@ -15,10 +13,10 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
     return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
 
 
-def recompute_activations(model: Any) -> None:
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+def recompute_activations(model: nn.Module, wanted: bool) -> None:
+    """The model must have activation checkpointing enabled."""
     for block in blocks_of(model):
-        block.training = True  # for the block alone: `train()` would also turn dropout on
+        block.training = wanted  # for the block alone: `train()` would also turn dropout on
 
 
 def shard(body: nn.Module, device: torch.device) -> None:

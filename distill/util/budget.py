@@ -31,9 +31,10 @@ class Allowance:
     def elapsed(self) -> float:
         return time.monotonic() - self.began
 
-    def used(self, tokens: int, already: float = 0) -> float:
+    def used(self, tokens: int, already: float = 0, elapsed: float | None = None) -> float:
         """Gives the share used. A resumed stage spreads its seconds over what `already` leaves."""
         if self.tokens is not None:
             return tokens / max(self.tokens, 1)
-        by_time = already + (1 - already) * self.elapsed / max(self.seconds, 1e-3)
+        elapsed = self.elapsed if elapsed is None else elapsed
+        by_time = already + (1 - already) * elapsed / max(self.seconds, 1e-3)
         return max(by_time, tokens / self.most_tokens) if self.most_tokens else by_time

@@ -16,6 +16,10 @@ def private_folder(folder: Path) -> Path:
     return folder
 
 
+def is_private(path: Path) -> bool:
+    return not path.stat().st_mode & _OTHERS
+
+
 def make_private(path: Path) -> None:
     """Closes a file to other users, or a folder and all that is in it."""
     _close(path)

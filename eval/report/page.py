@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from distill.eval.report import plan_tables, plots, tables, verdict
+from distill.eval.report import plan_tables, plots, tables, training, verdict
 from distill.eval.report.plots import Axis, Plot
 from distill.formats.report import Report
 from distill.formats.run import Stages
@@ -30,12 +30,11 @@ def write_page(report: Report, path: Path, *, private: bool = False) -> None:
     drafts = report.drafts
     stages = report.run.stages if report.run else Stages()
     by_position = {d.name: list(enumerate(d.acceptance_by_position, 1)) for d in drafts}
-    curve = [(p.tokens, p.agreement) for p in stages.train.curve] if stages.train else []
     layers = list(enumerate(stages.prune.layer_importance)) if stages.prune else []
     by_text = []
     if report.run and report.run.rounds and stages.generate and stages.train:
         by_text = [(done.teacher_tokens, done.agreement) for done in report.run.rounds]
-        by_text.append((stages.generate.all_tokens, stages.train.agreement))
+        by_text.append((stages.generate.tokens, stages.train.agreement))
     fastest = max(min(d.speedup_ci95[1], 1.5 * d.speedup) for d in drafts)
     page = template.render(
         report=report,
@@ -45,7 +44,8 @@ def write_page(report: Report, path: Path, *, private: bool = False) -> None:
         frame=plots,
         speed=Axis.covering(0, max(fastest, 1.05), 12, plots.RIGHT),
         acceptance=Plot.of(by_position, 10) if any(by_position.values()) else None,
-        curve=Plot.of({"": curve}) if curve else None,
+        curves=training.charts(report),
+        settings=training.settings_table(report),
         by_text=Plot.of({"": by_text}) if by_text else None,
         plan=report.run and report.run.plan,
         layers=Plot.of({"": layers}, 10) if layers else None,

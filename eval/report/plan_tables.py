@@ -69,7 +69,7 @@ def stages_conditions(plan: Plan) -> str:
     )
     return (
         "Memory and disk are estimates of each stage's peak, and disk counts what earlier stages "
-        f"left. The teacher's text is {show_bytes(plan.cache_bytes)} of it. Beyond "
-        f"{show_bytes(plan.cache_limit_bytes)}, it is written in parts and deleted once trained on."
+        f"left. The teacher's text is {show_bytes(plan.cache_bytes)} of it. A head's states are "
+        f"kept up to {show_bytes(plan.cache_limit_bytes)}, and the rest are read as it trains."
         + ("" if machine.measured else unknown)
     )

@@ -10,6 +10,7 @@ LEFT = 48
 RIGHT = 505
 TOP = 12
 BOTTOM = 208
+MOST_DOTS = 30  # A line of more points has none marked.
 
 Points = Sequence[tuple[float, float]]
 
@@ -43,8 +44,10 @@ class Plot:
     y: Axis
 
     @classmethod
-    def of(cls, series: Mapping[str, Points], margin: float = 0) -> "Plot":
+    def of(
+        cls, series: Mapping[str, Points], margin: float = 0, *, from_zero: bool = True
+    ) -> "Plot":
         """`margin` leaves room for bars."""
         xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
         x = Axis.covering(min(xs), max(xs), LEFT + margin, RIGHT - margin, least_step=1)
-        return cls(series, x, Axis.covering(0, max(ys), BOTTOM, TOP))
+        return cls(series, x, Axis.covering(0 if from_zero else min(ys), max(ys), BOTTOM, TOP))

@@ -1,5 +1,6 @@
 """Gives the report's tables as rows of text, for the terminal and the page alike."""
 
+from distill.eval.report.training import shown_settings
 from distill.eval.report.verdict import own_drafts
 from distill.formats.record import ShapeSummary
 from distill.formats.report import BreakEven, Report
@@ -77,12 +78,14 @@ def shape_line(shape: ShapeSummary) -> str:
 
 
 def _text_line(text: Generated) -> str:
-    recorded = f"{show_count(text.recorded_tokens)} recorded tokens"
-    written = text.all_tokens - text.recorded_tokens
-    rate = f"{show_count(written)} tokens, {text.tokens_per_second:.0f} a second on {text.engine}"
-    return "; ".join(
-        part for part, count in ((recorded, text.recorded_tokens), (rate, written)) if count
-    )
+    given = {
+        "recorded tokens": text.recorded_tokens,
+        "tokens of an earlier run": text.reused_tokens,
+        "tokens of a corpus": text.corpus_tokens,
+    }
+    rate = f"tokens, {text.tokens_per_second:.0f} a second on {text.engine}"
+    counts = given | {rate: text.tokens - sum(given.values())}
+    return "; ".join(f"{show_count(count)} {what}" for what, count in counts.items() if count)
 
 
 def run_card(report: Report) -> Rows:
@@ -114,6 +117,10 @@ def run_card(report: Report) -> Rows:
         "predicted": f"{run.plan.speedup:.2f}x at agreement {run.plan.agreement:.2f}; "
         f"measured {own.speedup:.2f}x at {own.agreement:.2f}",
     }
+    if train.settings:
+        rows["settings"] = ", ".join(
+            f"{name} {value}" for name, value in shown_settings(train).items()
+        )
     if rounding:
         rows["rounding"] = (
             f"KL from the unrounded student {rounding.kl_before_tuning:.3f}, and {rounding.kl:.3f} "

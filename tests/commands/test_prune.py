@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import distill
 from distill.models.weights import Weights
-from distill.pruning import to_folder
+from distill.pipeline import prune_folder
 from distill.train.trainer import Trainer
 from distill.util.files import read_json
 from tests import tiny
@@ -103,14 +103,14 @@ def test_a_budget_distils_and_resumes(folder_of, corpus, tmp_path, monkeypatch, 
     teacher = folder_of(dtype=torch.bfloat16)
     options = {"drop": "2", "tokens": "1k", "text": corpus if with_corpus else None}
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(to_folder._Stages, "distil", interrupt)
+        patched.setattr(prune_folder._Stages, "distil", interrupt)
         distill.prune_model(teacher, tmp_path / "cut", budget="1h", **options)
     assert not (tmp_path / "cut").exists()
     assert (tmp_path / ".cut.pruning").stat().st_mode & 0o777 == 0o700
-    monkeypatch.setattr(to_folder, "cut", None)
-    monkeypatch.setattr(to_folder, "_TEXT_SHARE", 1 / 3600)
+    monkeypatch.setattr(prune_folder, "cut", None)
+    monkeypatch.setattr(prune_folder, "_TEXT_SHARE", 1 / 3600)
     train = Trainer.train
-    few = to_folder.Allowance(tokens=12_000)
+    few = prune_folder.Allowance(tokens=12_000)
     monkeypatch.setattr(Trainer, "train", lambda self, _, *rest: train(self, few, *rest))
     report = distill.prune_model(teacher, tmp_path / "cut", budget="1h", **options)
     teachers, *_, repaired, distilled = (score["kl"] for score in report["scores"].values())

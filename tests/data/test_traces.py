@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 import distill
 from distill.data.prompts import read_prompts
 from distill.data.split import Data
-from distill.formats.cache import ROW
 from distill.formats.recording import Exchange, Recording
+from distill.formats.rundir import run_text
+from distill.formats.samples import ROW
 from distill.llamacpp import Model
 from distill.server.chat.turn import Turns
 from distill.server.requests import Chat
@@ -23,7 +24,6 @@ from distill.templates.template import Template
 from distill.util.files import digest
 from tests import upstream
 from tests.data.test_prompts import as_lines, as_table
-from tests.runs import cache_of
 
 needs_source = pytest.mark.skipif(not upstream.SOURCE, reason="`make test` fetches the templates")
 MODELS = Path(upstream.SOURCE or "", "models")
@@ -296,7 +296,7 @@ def test_the_teacher_answers_the_servers_tokens(gguf_of, tmp_path, few_prompts):
     options = {"tokens": 300, "prompts": few_prompts, "until": "generate", "size": "60%"}
     distill.run(teacher, data=[data], out=tmp_path / "run", **options)
     wanted = served(Template(Model(teacher, vocab_only=True)), Chat(**openai(STEPS)))
-    samples = cache_of(tmp_path / "run").samples()
+    samples = run_text(tmp_path / "run").samples()
     assert wanted in [sample["token"][: len(wanted)].tolist() for sample in samples]
 
 

@@ -9,7 +9,8 @@ import torch
 import distill
 from distill.compute.linear import exact_linear
 from distill.export.student import write_student
-from distill.generate.engines import TorchEngine
+from distill.generate.networks import OwnNetwork
+from distill.generate.pages import Pages
 from distill.llamacpp import Model
 from distill.models.weights import Weights
 from tests import tiny
@@ -42,7 +43,8 @@ def test_llamacpp_matches_transformers(model):
     assert tiny.error(tiny.llamacpp_logits(gguf), expected) < 0.01
 
 
-def test_gguf_read_back_as_a_teacher_matches_transformers(model, tmp_path):
+def test_gguf_read_back_as_a_teacher_matches_transformers(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("distill.generate.pages.compute_dtype", lambda device: torch.float32)
     folder, gguf, expected = model
     weights = Weights(gguf)
     same_epsilon = replace(weights.shape, norm_eps=Weights(folder).shape.norm_eps)
@@ -50,9 +52,16 @@ def test_gguf_read_back_as_a_teacher_matches_transformers(model, tmp_path):
     write_student(tmp_path / "back", weights.family, weights.shape, weights.read, Model(gguf), gguf)
     assert tiny.error(tiny.transformers_logits(tmp_path / "back"), expected) < 1e-4
 
-    engine = TorchEngine(weights, CPU, exact_linear)
-    engine.start(tiny.TOKENS[:20], 1, 64)
-    logits = np.concatenate([engine.step([[token]]).numpy() for token in tiny.TOKENS[20:]])
+    network, pages, owned = (
+        OwnNetwork(weights, CPU, exact_linear),
+        Pages(weights.shape, 2, CPU),
+        [1],
+    )
+    tokens = torch.tensor(tiny.TOKENS)
+    network(tokens[:20], *pages.reading([owned], [20]), (), False)
+    attention = pages.stepping([owned])
+    steps = torch.arange(20, len(tokens))[:, None]
+    logits = np.concatenate([network(tokens[at], at, attention(at), (), True)[0] for at in steps])
     assert tiny.error(logits, expected[20:]) < 0.01
 
 

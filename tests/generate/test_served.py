@@ -4,7 +4,7 @@ import json
 import os
 import threading
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -15,14 +15,18 @@ import torch
 import transformers
 from scipy.special import log_softmax
 
+import distill
 from benchmarks.servers import serving
 from distill import DistillError
 from distill.data.prompts import Prompt
 from distill.export.tokenizer import tokenizer_of
-from distill.formats.cache import Cache, Role
+from distill.formats.cache import Cache
+from distill.formats.rundir import run_text
+from distill.formats.samples import Role
 from distill.generate import client
 from distill.generate.endpoint import Endpoint, Server
 from distill.generate.generate import fill_cache
+from distill.generate.reading import LlamaCppReader
 from distill.llamacpp import Model, open_slot, place
 from distill.models.weights import Weights
 from distill.util.budget import Allowance
@@ -60,8 +64,15 @@ def completion(folder, body, dialect, shift=0):
         made.append(whole[np.argmax(logits[whole] + heat * rng.gumbel(size=len(whole)))])
         ranks.append({name(token): float(logprob[token]) for token in top})
     logprobs = {"tokens": list(map(name, made)), "top_logprobs": ranks}
+    scored = {}
+    if dialect == "vLLM" and (count := body.get("prompt_logprobs")):
+        rows = model(torch.tensor([prompt])).logits[0].log_softmax(1)
+        scored["prompt_logprobs"] = [None] + [
+            {str(t): {"logprob": row[t].item()} for t in [token, *row.topk(count).indices.tolist()]}
+            for token, row in zip(prompt[1:], rows, strict=False)
+        ]
     return {
-        "choices": [{"text": tokenizer.decode(made), "logprobs": logprobs}],
+        "choices": [{"text": tokenizer.decode(made), "logprobs": logprobs} | scored],
         "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(made)},
     }
 
@@ -325,3 +336,24 @@ def test_stock_llama_server_as_the_teacher(steady_target, pretrained, tmp_path):
     for sample in samples:
         context.rewind(0)
         assert_the_teachers(sample, context.feed(sample["token"].tolist(), len(sample)), 0.25)
+
+
+def test_a_server_scores_a_corpus_and_writes_for_a_head(folder_of, gguf_of, tmp_path):
+    (corpus := tmp_path / "corpus.txt").write_text(tiny.TEXT[:1500])
+    options = {"method": "eagle3", "tokens": 2000, "text": corpus, "until": "train"}
+    options |= {"text_weight": 0.5, "quant": "Q8_0"}
+    with mock(partial(completion, folder_of(), dialect="vLLM")) as url:
+        stages = distill.run(gguf_of(), teacher_url=url, out=tmp_path / "a", **options)["run"][
+            "stages"
+        ]
+    assert 0 < stages["generate"]["corpus_tokens"] < stages["generate"]["tokens"]
+    assert stages["train"]["curve"][-1]["kl"] < stages["train"]["curve"][0]["kl"]
+    sample = run_text(tmp_path / "a").samples()[0]
+    local = LlamaCppReader(Model(gguf_of()), 1).scored(sample)
+    assert np.abs(local["logprob"] - sample["logprob"]).max() < 0.05
+    with (
+        mock(partial(completion, folder_of(), dialect="SGLang")) as url,
+        pytest.raises(distill.DistillError, match="no prompt_logprobs"),
+    ):
+        distill.run(gguf_of(), teacher_url=url, out=tmp_path / "b", **options)
+    assert not (tmp_path / "b").exists()

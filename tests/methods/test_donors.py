@@ -12,13 +12,14 @@ from distill.decode.timing import Timings
 from distill.engine.drafts import DraftSource
 from distill.eval import audition
 from distill.export.tokenizer import tokenizer_of, vocabulary_of
-from distill.formats.cache import ROW, Role, with_short_openings
 from distill.formats.rundir import run_draft
+from distill.formats.samples import ROW, Role, Samples, opening_of
 from distill.llamacpp import Model
 from distill.methods.align.donor import finding
 from distill.methods.align.donor.own_tokens import OwnTokens
 from distill.models import small
 from distill.models.weights import Weights
+from distill.pipeline.text import with_short_openings
 from distill.templates.template import Template
 from tests import tiny
 
@@ -156,10 +157,10 @@ def test_the_commands_serve_in_the_mode_that_was_measured(asked, thinks, gguf_of
 
 @pytest.mark.parametrize("opening", [20, 200])
 def test_a_long_system_prompt_is_cut_short_for_training(opening):
-    samples = tiny.samples(16, 260)
+    samples = tiny.samples(48, 260)
     for sample in samples:
         sample["token"][:opening], sample["role"][:opening] = np.arange(opening), Role.GIVEN
-    shorter = with_short_openings(samples)
+    shorter = with_short_openings(Samples.of(samples), opening_of(samples))
     assert {len(sample) for sample in shorter} == ({260} if opening == 20 else {260, 108})
     for before, after in zip(samples, shorter, strict=True):
         assert np.array_equal(before[before["role"] > 0], after[after["role"] > 0])

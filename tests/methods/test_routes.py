@@ -18,20 +18,18 @@ from distill.engine.drafting import Drafting, Speculating
 from distill.engine.drafts import DraftSource
 from distill.eval.race import agreement, answer
 from distill.export.cached import as_gguf
-from distill.formats.cache import Role
 from distill.formats.gguf_file import GGUFFile
-from distill.generate.engines import LlamaCppEngine, TorchEngine
 from distill.llamacpp import Model, open_slot
 from distill.llamacpp.layers.skipping import without_layers
 from distill.methods import METHODS
-from distill.models.weights import Weights
+from distill.train.batches import Batch
 from tests import tiny
 from tests.markov import (
     eager,
     fixed,
     pooled_p_value,
 )
-from tests.runs import cache_of
+from tests.runs import kept_states
 
 GREEDY = Sampler(0, 0)
 ROUTES = ("self", "translated", "medusa")
@@ -173,35 +171,23 @@ def test_the_search_finds_idle_layers_and_is_made_once(folder_of, tmp_path, monk
 
 
 def test_medusa_trains_as_it_drafts(medusa, loaded, monkeypatch):
-    (target, drafting), sample = loaded, cache_of(medusa).samples()[0]
+    (target, drafting), sample = loaded, kept_states(medusa, 128)[0]
     start = next(i for i in range(len(sample)) if sample["role"][i : i + 4].all())
-    monkeypatch.setattr("distill.train.head.compute_dtype", lambda device: torch.float32)
+    monkeypatch.setattr("distill.train.learner.compute_dtype", lambda device: torch.float32)
     student, tokens = (
         METHODS["medusa"].learner(medusa / "student", torch.device("cpu"), 0),
         sample["token"].tolist(),
     )
-    every = type("Every", (), {"random": lambda self, count: np.zeros(count)})()
     head, bias = student.tensors["head.weight"], student.tensors["head.bias"]
     target.rewind(0)
     target.feed_for_states(tokens[: start + 1])
+    chain = list(student.guesses(Batch([sample[start:]]), None))
     for number in range(3):
-        hidden = student._guess([sample[start:]], number, Role.ASKED, every)[0][0].detach()
+        hidden = chain[number].hidden[0].detach()
         logits = drafting["medusa"].models[0]._logits(tokens, start + number + 2)
         assert (
             tiny.error(logits[student.weights.draft_ids()], (head @ hidden + bias).numpy()) < 0.05
         )
-
-
-def test_both_engines_give_transformers_last_state(folder_of, gguf_of):
-    model = transformers.AutoModel.from_pretrained(folder_of(KIND))
-    expected = model(torch.tensor([[5, 6, 7, 8], [5, 6, 9, 10]])).last_hidden_state[:, -1].detach()
-    for engine in (
-        LlamaCppEngine(Model(gguf_of(KIND)), 1, [4]),
-        TorchEngine(Weights(folder_of(KIND)), torch.device("cpu"), layers=[4]),
-    ):
-        engine.start([5, 6], 2, 8)
-        engine.step([[7, 8], [9, 10]])
-        assert tiny.error(engine.states[:, -1].numpy(), expected.numpy()) < 0.1
 
 
 def test_refusals(medusa, gguf_of, tmp_path, command):

@@ -13,6 +13,7 @@ from distill.llamacpp.contexts.passes import ready
 from distill.methods.head import HeadMethod, draft_vocab
 from distill.models.weights import Weights
 from distill.train.head import HeadLearner
+from distill.train.learner import Guesses
 from distill.train.recipe import Recipe
 
 
@@ -54,21 +55,12 @@ class ToyLearner(HeadLearner):
         super().__init__(weights, device)
         self.trained = {"0.up.weight": self.tensors["0.up.weight"].requires_grad_()}
 
-    def learn(self, samples, loss, rng):
-        value = loss(*next(self.predictions(samples))).mean()
-        value.backward()
-        return value.item(), 1
-
-    def predictions(self, samples):
-        before = np.concatenate([sample[:-1] for sample in samples])
-        rows = np.concatenate([sample[1:] for sample in samples])
-        states, tokens, top, logprob = (
-            torch.tensor(column[rows["role"] > 0])
-            for column in (before["features"], rows["token"], rows["top"], rows["logprob"])
-        )
-        hidden = states.float() @ self.tensors["0.up.weight"].T
-        hidden = hidden + self.tensors["embed.weight"][tokens]
-        yield hidden @ self.tensors["head.weight"].T, self.columns[top], logprob.float()
+    def guesses(self, batch, rng):
+        slots = np.arange(len(batch.positions))
+        slots = slots[batch.followed(slots, 1)]
+        states = torch.tensor(batch.field("features")[slots]).float()
+        embedded = self.tensors["embed.weight"][batch.field("token")[slots + 1]]
+        yield Guesses(states @ self.tensors["0.up.weight"].T + embedded, slots + 1)
 
 
 class ToyDraft(Drafter):

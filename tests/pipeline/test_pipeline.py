@@ -11,14 +11,13 @@ from transformers import AutoModelForCausalLM
 import distill
 from distill.data.prompts import read_prompts
 from distill.data.split import hold_out
-from distill.formats.rundir import RunDir
+from distill.formats.rundir import RunDir, run_text
 from distill.llamacpp import Model
 from distill.models.weights import Weights
 from distill.train import checkpoint
-from distill.train.batches import Batch
-from distill.train.loss import kl_loss
+from distill.train.loss import kl_loss, loss_of_logits
 from tests import tiny
-from tests.runs import cache_of, interrupt_training
+from tests.runs import interrupt_training
 
 
 def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, command):
@@ -51,7 +50,7 @@ def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, co
     # Two prompts fix agreement only to within 0.13, so the floor is on the held-out text.
     assert train["agreement"] > 0.2
     assert own["name"] == "draft.gguf" and own["agreement"] > report["drafts"][-1]["agreement"]
-    assert (out / "report.html").read_text().count("<svg") == 4
+    assert (out / "report.html").read_text().count("<svg") == 7
     distill.export_gguf(out / "student", exact := tmp_path / "exact.gguf", quant="F32")
     tokens = list(range(300, 340))
     expected = tiny.transformers_logits(out / "student", tokens)
@@ -69,9 +68,10 @@ def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, co
 def kl_from_the_cache(model, samples):
     total = 0
     for sample in samples:
-        batch = Batch.of([sample], torch.device("cpu"))
-        logits = model(batch.tokens).logits[batch.has_loss]
-        total += float(kl_loss(logits, batch.top, batch.logprob).sum())
+        logits = model(torch.tensor([sample["token"].tolist()])).logits[0, sample["role"] > 0]
+        rows = sample[sample["role"] > 0]
+        top, logprob = (torch.tensor(rows[name].tolist()) for name in ("top", "logprob"))
+        total += float(loss_of_logits(kl_loss, logits, top, logprob).sum())
     return total
 
 
@@ -83,7 +83,7 @@ def test_a_quantised_gguf_alone_is_enough(gguf_of, tmp_path, few_prompts, kind):
     # These few steps teach little about held-out text, but must fit the text that they saw.
     model, samples = (
         AutoModelForCausalLM.from_pretrained(out / "untrained"),
-        cache_of(out).split()[0],
+        run_text(out).split()[0],
     )
     before = kl_from_the_cache(model, samples)
     trained = checkpoint.load(out / "checkpoint.safetensors", set())[1]["weights"]
@@ -168,7 +168,7 @@ def test_a_finished_run_goes_on_with_more(folder_of, tmp_path, few_prompts, meth
     first = distill.run(folder_of(), tokens="2k", **options)["run"]
     text, draft = (out / "cache/00000.npy").read_bytes(), (out / "draft.gguf").stat()
     shutil.rmtree(out / "untrained")  # it must go on from the trained student
-    held_out = cache_of(out).split()[1]
+    held_out = run_text(out).split()[1]
 
     second = distill.run(folder_of(), tokens="5k", **options)["run"]
     assert second["method"] == method and second["stages"]["generate"]["tokens"] > 4500
@@ -179,7 +179,7 @@ def test_a_finished_run_goes_on_with_more(folder_of, tmp_path, few_prompts, meth
     assert (out / "cache/00000.npy").read_bytes() == text
     assert (out / "draft.gguf").stat().st_mtime_ns > draft.st_mtime_ns
     assert "What more budget bought" in (out / "report.html").read_text()
-    assert np.array_equal(cache_of(out).split()[1][0], held_out[0])
+    assert np.array_equal(run_text(out).split()[1][0], held_out[0])
     with pytest.raises(distill.DistillError, match="started with tokens 5000, not 2000"):
         distill.run(folder_of(), tokens="2k", **options)
 
@@ -192,7 +192,7 @@ def test_the_users_data_is_measured_on_rows_that_were_never_trained_on(gguf_of, 
     assert code == 0 and "held-out rows of --data" in shown and "3 prompts" in shown
     assert re.search(r"predicted +[\d.]+x at agreement [\d.]+; measured [\d.]+x", shown)
     model = Model(gguf_of(), vocab_only=True)
-    text = "".join(model.text(s["token"].tolist()) for s in cache_of(tmp_path / "run").samples())
+    text = "".join(model.text(s["token"].tolist()) for s in run_text(tmp_path / "run").samples())
     held_out = {prompt.messages[0]["content"] for prompt in hold_out(read_prompts(data), None)}
     assert {row for row in rows if row not in text} == held_out and len(held_out) == 3
 

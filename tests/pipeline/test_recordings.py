@@ -6,10 +6,10 @@ import torch
 
 import distill
 from distill.data.split import Data
-from distill.formats.cache import Role
+from distill.formats.rundir import run_text
+from distill.formats.samples import Role
 from distill.llamacpp import Model
 from tests import tiny
-from tests.runs import cache_of
 from tests.server.serving import serving
 
 QUESTIONS = [f"Where is parcel {number}?" for number in range(30)]
@@ -35,7 +35,7 @@ def test_another_files_recording(
     run = distill.run(gguf_of(**teacher), data=[recording], out=tmp_path, **options)["run"]
     assert f"holds the answers of {gguf_of(quant='Q4_0').name}" in capsys.readouterr().err
     assert bool(run["stages"]["generate"].get("recorded_tokens")) == keeps_answers
-    model, samples = Model(gguf_of(**teacher), vocab_only=True), cache_of(tmp_path).samples()
+    model, samples = Model(gguf_of(**teacher), vocab_only=True), run_text(tmp_path).samples()
     held_out = {p.messages[0]["content"] for p in Data([recording], held_out_rows=None).held_out}
     assert len(held_out) > 1
     for sample in samples:

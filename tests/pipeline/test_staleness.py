@@ -113,27 +113,28 @@ def test_a_card_is_replaced_only_while_it_is_as_we_wrote_it(small_run):
         assert ('license: "mit"' in ours.read_text()) == replaced
 
 
-def test_a_loss_that_is_not_finite_fails_the_run_and_a_repeat_goes_slower(
+def test_a_loss_that_stays_not_finite_fails_the_run_and_a_repeat_goes_slower(
     small_run, command, monkeypatch
 ):
-    step, rates = Trainer._step, []
+    step, rates, broken = Trainer._step, [], [True]
 
-    def watched(trainer, batches, loss, rate):
-        rates.append((trainer._state.step, rate))
-        step(trainer, batches, loss, rate)
+    def watched(trainer, batches, rate):
+        if trainer._state.step == 3:
+            rates.append(rate)
+        return step(trainer, batches, rate)
 
     learn = MedusaLearner.learn
     monkeypatch.setattr(Trainer, "_step", watched)
     monkeypatch.setattr(
-        MedusaLearner, "learn", lambda *a: (math.nan, 1) if len(rates) == 4 else learn(*a)
+        MedusaLearner, "learn", lambda *a: learn(*a) * (math.nan if broken and rates else 1)
     )
     flags = [f"--{name}={value}" for name, value in small_run.items()]
     code, _, said = command("run", *flags)
-    assert code == 2 and "not finite at step 3" in said
+    assert code == 2 and "training failed: the loss is not finite at step" in said
     assert not any(Path("run", name).exists() for name in ("student", "draft.gguf", "README.md"))
+    broken.clear()
     assert command("run", *flags, "--until", "train")[0] == 0
-    resumed, rate = rates[4]
-    assert resumed > 0 and rate == pytest.approx(rates[resumed][1] / 2)
+    assert rates[-1] == pytest.approx(rates[0] / 2) and min(rates) < rates[0] / 10
 
 
 @pytest.mark.parametrize("kept", [0, 1])

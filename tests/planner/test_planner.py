@@ -6,19 +6,17 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import distill
-from distill.compute import linear
 from distill.decode import cost
 from distill.decode.timing import Timings
 from distill.formats.quant import QUANTS
 from distill.llamacpp import Model, open_slot
 from distill.models import small
 from distill.models.weights import Weights
-from distill.planner import hardware, latency
+from distill.planner import latency
 from distill.planner.dummy_model import dummy_model, reduced
 from distill.util import machine
 from tests import tiny
@@ -82,19 +80,6 @@ def test_a_size_alone_means_a_standalone_student(timed, with_sibling):
 def test_a_family_without_hidden_states_gets_another_method(folder_of, command, kind, method):
     code, shown, _ = command("plan", "--teacher", folder_of(kind), "--method", method)
     assert code == 0 and re.search(r"EAGLE-3 head is ruled out\. (prune|medusa) at", shown)
-
-
-def test_a_teacher_in_8_bit_products_is_planned_at_a_byte_a_weight(timed, folder_of, monkeypatch):
-    def generating(products):
-        monkeypatch.setattr(linear, "fastest_linear", lambda _: products)
-        plan = timed(folder_of(), {}, size="50%", tokens=1000, quant="Q8_0", device="cpu")
-        (stage,) = (stage for stage in plan["stages"] if stage["stage"] == "generate")
-        return stage["memory_bytes"]
-
-    monkeypatch.setattr(linear, "compute_dtype", lambda _: torch.float32)
-    monkeypatch.setattr(hardware, "_timed", hardware._timed.__wrapped__)  # it is cached
-    saved = generating(linear.exact_linear) - generating(linear.int8_linear)
-    assert saved == 3 * Weights(folder_of()).shape.parameters
 
 
 def test_a_plan_that_does_not_fit_says_why(folder_of, monkeypatch):

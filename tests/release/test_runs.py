@@ -12,6 +12,7 @@ from safetensors import safe_open
 import distill
 from distill.data.prompts import built_in_prompts
 from distill.formats.run import FORMAT
+from distill.formats.rundir import run_text
 from tests.release.stored import unpack
 from tests.release.writing import COMMON, OPTIONS
 
@@ -98,6 +99,25 @@ def test_a_finished_run_is_shown_as_it_was_and_then_goes_further(release, method
     assert first["trained_tokens"] == state["stages"]["train"]["tokens"]
     assert stages["generate"]["tokens"] > 1600 and stages["prune"] == state["stages"]["prune"]
     assert (out / "cache/00000.npy").read_bytes() == kept[out / "cache/00000.npy"]
+    assert_it_drafts_exactly(report)
+
+
+def test_text_that_came_in_parts_is_joined_and_completed():
+    """This is how release 4 left a head's run, when it was stopped in the second part."""
+    out = unpacked(3, "medusa", "checkpoint")
+    shutil.copytree(out / "cache", out / ".refill-1")
+    state, first = read(out / "run.json"), list(run_text(out).samples())
+    text = state["stages"]["generate"]
+    refills = {"wanted": 3 * text["tokens"], "earlier": 0, "scripts": 6, "parts": 1}
+    text |= {"filled": True, "later_tokens": text["tokens"], "refills": refills}
+    state["settings"]["tokens"] = refills["wanted"]
+    (out / "run.json").write_text(json.dumps(state))
+    options = OPTIONS["medusa"] | COMMON | {"tokens": refills["wanted"]}
+    report = distill.run(**options, out=out)
+    samples = [sample.tobytes() for sample in run_text(out).samples()]
+    assert samples[: 2 * len(first)] == 2 * [sample.tobytes() for sample in first]
+    assert report["run"]["stages"]["generate"]["tokens"] == run_text(out).written
+    assert run_text(out).written >= refills["wanted"] and not list(out.glob(".refill*"))
     assert_it_drafts_exactly(report)
 
 

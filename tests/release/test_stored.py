@@ -41,7 +41,7 @@ def test_every_earlier_format_is_stored():
 def test_a_cache_is_read_and_added_to(stored):
     opened = cache.Cache(stored / "cache", "stored")
     assert opened.roll_back() is None
-    opened.append(opened.samples()[:1])
+    opened.append([opened.samples()[0]])
     samples = cache.Cache(stored / "cache", "stored").samples()
     assert [sample["token"].tolist() for sample in samples] == [[0, 1], [2, 3], [4, 5], [0, 1]]
     assert all((s["top"] == range(32)).all() and (s["logprob"] == -0.5).all() for s in samples)

@@ -16,12 +16,12 @@ import distill
 from distill.data.split import Data
 from distill.engine.scoring import scored
 from distill.formats.recording import Recording, is_recording
+from distill.formats.rundir import run_text
 from distill.llamacpp import Model
 from distill.server.recorder import Recorder
 from distill.server.recording import agreed_limit
 from distill.util.units import parse_bytes
 from tests import tiny
-from tests.runs import cache_of
 from tests.server.serving import serving
 
 SCORES = [scored(n, np.arange(64, dtype=np.float32), 32) for n in range(20)]
@@ -88,7 +88,7 @@ def test_a_run_trains_on_them_without_writing(served, gguf_of, tmp_path, monkeyp
     options = {"method": method, "tokens": 1000, "until": "train", "quant": "Q8_0"}
     run = distill.run(gguf_of(), data=[folder], out=tmp_path, **options)["run"]
     assert run["stages"]["generate"]["recorded_tokens"] >= 1000 and run["prompts"] == "data"
-    model, samples = Model(gguf_of(), vocab_only=True), cache_of(tmp_path).samples()
+    model, samples = Model(gguf_of(), vocab_only=True), run_text(tmp_path).samples()
     text = "".join(model.text(sample["token"].tolist()) for sample in samples)
     held_out = [p.messages[0]["content"] for p in Data([folder], held_out_rows=None).held_out]
     assert len(held_out) > 1 and not any(question in text for question in held_out)

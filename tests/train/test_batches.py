@@ -1,11 +1,15 @@
+from contextlib import closing
 from itertools import islice
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from distill.formats.cache import joined
+from distill.compute import distributed
+from distill.formats.samples import Samples, joined, opening_of
 from distill.pruning.calibration import some_joined
-from distill.train.batches import endless
+from distill.train.stream import Stream
 from tests import tiny
 
 OPENING = [1, 2, 3]
@@ -19,9 +23,49 @@ def conversations(seed, count=12):
     return samples
 
 
+def stream_of(samples, **options):
+    return Stream(samples, opening_of(samples), 8192, seed=0, **options)
+
+
+def numbered(steps, count):
+    """Gives each batch's tokens, by its number."""
+    batches = (batch for step in islice(steps, count) for batch in step.batches)
+    return {n: [s["token"].tolist() for s in own] for n, own in batches if n is not None}
+
+
+@given(st.integers(1, 4), st.integers(1, 3), st.integers(0, 40), st.booleans())
+def test_any_workers_go_on_from_any_step_with_the_same_batches(accumulate, workers, first, ahead):
+    stream = stream_of(conversations(0), ahead=ahead)
+    whole = numbered(stream.steps(150, accumulate), first + 3)
+    found = {}
+    for rank in range(workers):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(distributed, "world_size", lambda: workers)
+            patch.setattr(distributed, "rank", lambda rank=rank: rank)
+            with closing(stream.steps(150, accumulate, first)) as steps:
+                assert len(next(stream_of(conversations(0)).steps(150, accumulate)).batches) == -(
+                    -accumulate // workers
+                )
+                found |= numbered(steps, 3)
+    assert found == {n: batch for n, batch in whole.items() if n >= first * accumulate}
+
+
+def test_a_pass_reads_each_sample_once_and_a_late_start_reads_no_earlier_one():
+    samples, read = conversations(0, 60), []
+    lengths = Samples.of(samples).lengths
+    lazy = Samples(lambda n: read.append(n) or samples[n], np.arange(60), lengths)
+    stream = Stream(lazy, OPENING, 8192, seed=0)
+    steps, tokens = stream.steps(300), 0
+    while tokens < stream.rows:
+        tokens += next(steps).tokens
+    assert sorted(read) == [*range(60)] != read
+    read.clear()
+    assert next(stream.steps(300, first=10**12)).tokens == lengths[read].sum()
+
+
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("context", [96, 200, 8192])
-@pytest.mark.parametrize("join", [lambda s, context: joined(s, 3, context), some_joined])
+@pytest.mark.parametrize("join", [lambda s, context: joined(s, OPENING, context), some_joined])
 def test_joining_fits_the_context_and_drops_only_openings(join, context, seed):
     samples = conversations(seed)
     sequences = join(samples, context)
@@ -32,7 +76,7 @@ def test_joining_fits_the_context_and_drops_only_openings(join, context, seed):
 
 
 def test_training_meets_contexts_longer_than_any_conversation():
-    batches = islice(endless(conversations(0), 300, 8192, seed=0), 4)
+    batches = islice(stream_of(conversations(0)).batches(300), 4)
     longest = [max(map(len, batch)) for batch in batches]
     assert min(longest) < 96 < max(longest)
 
@@ -41,7 +85,7 @@ def test_answers_to_one_prompt_each_keep_the_prompt():
     samples = sorted(conversations(0), key=len)
     for sample in samples[1:]:
         sample["token"][3:8] = 4
-    batches = list(islice(endless(samples, 150, 8192, seed=0), 20))
+    batches = list(islice(stream_of(samples).batches(150), 20))
     for sequence in [*some_joined(samples, 8192), *(s for batch in batches for s in batch)]:
         answers = sum(s[8:].tobytes() in sequence.tobytes() for s in samples[1:])
         assert np.count_nonzero(sequence["token"] == 4) == 5 * answers

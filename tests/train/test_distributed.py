@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import distill
-from distill.formats.rundir import CHECKPOINT
+from distill.formats.rundir import CHECKPOINT, run_text
 from distill.train import checkpoint
-from tests.runs import cache_of, interrupt_training
+from tests.runs import interrupt_training, metrics_of
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
 ON_LOOPBACK = [
@@ -44,8 +44,7 @@ cli.main()
 @pytest.fixture(autouse=True)
 def in_float32(monkeypatch):
     """bfloat16 would turn the order of a sum into a visible difference."""
-    for module in ("model", "head"):
-        monkeypatch.setattr(f"distill.train.{module}.compute_dtype", lambda device: torch.float32)
+    monkeypatch.setattr("distill.train.learner.compute_dtype", lambda device: torch.float32)
 
 
 def torchrun(out, options, killed_at=-1):
@@ -64,6 +63,9 @@ def assert_trained_alike(*runs):
     ]
     one, other = ([(point["tokens"], point["kl"]) for point in curve] for curve in curves)
     assert np.allclose(one, other, rtol=2e-3) and not np.allclose(one[-1][1], one[0][1], rtol=0.01)
+    names = "step", "tokens", "learning_rate", "loss", "gradient_norm"
+    one, other = ([[line[n] for n in names] for line in metrics_of(run)[1:]] for run in runs)
+    assert np.allclose(one, other, rtol=1e-2)
 
 
 def test_workers_come_and_go_and_train_as_one_process_does(folder_of, tmp_path, monkeypatch):
@@ -100,11 +102,14 @@ def test_workers_come_and_go_and_train_as_one_process_does(folder_of, tmp_path, 
 def test_two_workers_make_a_head_from_start_to_finish(folder_of, tmp_path, few_prompts):
     options = {"teacher": folder_of(), "method": "eagle3", "tokens": "4k", "quant": "Q8_0"}
     options |= {"accumulate": 2, "prompts": few_prompts, "device": "cpu"}
-    code, steps, said = torchrun(shared := tmp_path / "shared", options)
+    code, steps, said = torchrun(
+        shared := tmp_path / "shared", options | {"log-with": "tensorboard"}
+    )
+    assert len(list(shared.glob("logs/shared/events.*"))) == 1 and "warning: tensor" not in said
     assert code == 0 and steps and said.count("Verdict:") == said.count("Plan:") == 1, said
     state = json.loads((shared / "run.json").read_text())
     assert state["stages"]["generate"]["engine"].endswith("in 2 workers")
-    texts = [sample["token"].tobytes() for sample in cache_of(shared, 3 * 128).samples()]
+    texts = [sample["token"].tobytes() for sample in run_text(shared).samples()]
     assert len(set(texts)) == len(texts) > 6
 
     shutil.copytree(shared, alone := tmp_path / "alone")

@@ -14,8 +14,8 @@ from distill.data.prompts import built_in_prompts
 from distill.export.convert import convert, tensor_types
 from distill.export.student import write_student
 from distill.export.tokenizer import tokenizer_of
-from distill.formats.cache import ROW, Role
 from distill.formats.quant import Q4_0, QUANTS
+from distill.formats.samples import ROW, Role
 from distill.models.weights import Weights
 from distill.train.rounding.blocks import round_blocks
 from distill.train.rounding.grid import rounded

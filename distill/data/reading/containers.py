@@ -22,11 +22,12 @@ _KNOWN_KEY = re.compile(f'"({"|".join(CHAT_KEYS + TEXT_KEYS)})" *:', re.IGNORECA
 _PASSAGE = 2000  # characters of a document
 
 
-def rows_of(source: str | Path, skipped: Skipped) -> Iterator[Row]:
+def rows_of(source: str | Path, skipped: Skipped, *, documents: bool = False) -> Iterator[Row]:
+    """A plain file has a row on each line, unless it is among `documents`, as in a folder."""
     if (path := Path(source).expanduser()).is_dir():
         return _folder_rows(path, skipped)
     if path.exists():
-        return _file_rows(path, skipped)
+        return _file_rows(path, skipped, documents)
     named = _HUB.fullmatch(str(source))
     if not named or _suffix(path) in (*_STRUCTURED, ".txt") or Path(path.parts[0]).exists():
         raise DistillError(

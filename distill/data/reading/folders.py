@@ -24,7 +24,7 @@ def files_in(folder: Path) -> list[Path]:
         (
             _marks_a_run,
             "a run's folder",
-            "To train that run further, repeat it with more --budget.",
+            "To train on its text, give that run as a --data of its own.",
         ),
         (_marks_a_model, "a model's folder", "A model is given as --teacher or --target."),
         (

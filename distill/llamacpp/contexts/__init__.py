@@ -15,7 +15,8 @@ from distill.llamacpp.model import Model
 def slots_of(context: Context) -> list[Slot]:
     """Call it once for a context, which then lives as long as any of its slots."""
     forgets = context.model.is_recurrent or context.window
-    kind = CheckpointedSlot if forgets and not (context.layout.apart or context.other) else Slot
+    goes_back = not (context.layout.apart or context.layout.only_grows or context.other)
+    kind = CheckpointedSlot if forgets and goes_back else Slot
     return [kind(context, number) for number in range(context.layout.slots)]
 
 

@@ -20,6 +20,7 @@ class Layout:
     slots: int = 1
     spare: int = 0  # The slots share a context's size in cells, and so many more.
     apart: bool = False  # Each has that size to itself instead, and keeps no checkpoints.
+    only_grows: bool = False  # A slot only grows or starts again, so it keeps no checkpoints.
     speculates: bool = False  # It makes room for side branches, or for a state's snapshots.
     stretches: bool = False  # A slot may outgrow the context that the model was trained on.
     windowed: bool = False  # A layer with a sliding window keeps only that window.

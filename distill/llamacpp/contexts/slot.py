@@ -1,6 +1,6 @@
 """A slot holds one sequence of a context."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import llama_cpp
 import numpy as np
@@ -29,6 +29,8 @@ class Slot:
         self.tokens: list[int] = []
         kept = context.layout.kept_states
         self.states = States(context.taps, self.size if kept is None else min(kept, self.size))
+        # It is told a position, and which rows of the last pass stand from there on.
+        self.watch: Callable[[int, slice], None] | None = None
         self._tree: list[Row] = []  # the last one fed, until it is settled
         self._first_row = 0  # of that tree, in its pass
         self._followed = 0
@@ -79,7 +81,7 @@ class Slot:
 
     def follow(self, row: int) -> None:
         """Keeps a child of the row that was last kept."""
-        self.states.keep(slice(self._first_row + row, self._first_row + row + 1), len(self.tokens))
+        self._keep(slice(self._first_row + row, self._first_row + row + 1))
         self.tokens.append(self._tree[row][0])
         self._followed = row
 
@@ -170,7 +172,7 @@ class Slot:
             self._first_row = rows.start
             self.follow(0)
         elif feed.position is None:
-            self.states.keep(rows, len(self.tokens))
+            self._keep(rows)
             self.tokens += feed.tokens
 
     def undo(self) -> None:
@@ -178,6 +180,11 @@ class Slot:
         self._tree = []
         self.context.branches.cut(self.number, 0)
         llama_cpp.llama_memory_seq_rm(self.context.memory, self.number, len(self.tokens), -1)
+
+    def _keep(self, rows: slice) -> None:
+        self.states.keep(rows, len(self.tokens))
+        if self.watch:
+            self.watch(len(self.tokens), rows)
 
     def _remove(self, start: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self.context.memory, self.number, start, -1):

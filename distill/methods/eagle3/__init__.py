@@ -24,7 +24,7 @@ from distill.train.recipe import Recipe
 if TYPE_CHECKING:
     import torch
 
-    from distill.train.trainer import Learner
+    from distill.train.learner import Learner
 
 
 class Eagle3(HeadMethod):

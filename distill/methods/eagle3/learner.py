@@ -4,16 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from distill.compute.block import Tensors, normalise
-from distill.compute.device import autocast, is_cpu
-from distill.formats.cache import Role, Sample
+from distill.compute.device import autocast, is_cpu, to_device
 from distill.methods.eagle3.unroll import Unroll
 from distill.models.weights import Weights
+from distill.train.attention import attention_flops
 from distill.train.batches import Batch
 from distill.train.head import HeadLearner
-from distill.train.loss import Loss, all_columns, loss_and_gradient
+from distill.train.learner import Guesses
 
 _STEP_WEIGHTS = (1, 0.7, 0.5)  # of a chain's guesses
 _THINNING = 3  # each guess is trained at one in so many of the slots of the one before
@@ -28,7 +27,6 @@ class Eagle3Learner(HeadLearner):
         if not is_cpu(device):
             self.batch_tokens = 4096
         self.tensors = tensors = {n.removeprefix("0."): x for n, x in self.tensors.items()}
-        self._head = tensors["head.weight"].to(self.dtype)
         # The features were normalised when they were cached.
         self._fc = (tensors["fc.weight"] * tensors["fc_norm.weight"]).to(self.dtype)
         self._gains = torch.cat([tensors[f"{x}_norm.weight"] for x in ("attn", "state")])
@@ -39,35 +37,31 @@ class Eagle3Learner(HeadLearner):
         for weight in self.trained.values():
             weight.requires_grad_()
 
-    def learn(
-        self, samples: list[Sample], loss: Loss, rng: np.random.Generator
-    ) -> tuple[float, float]:
-        total = 0.0
-        flops = 0.0
-        outputs = []
-        gradients = []
-        block = sum(weight.numel() for weight in self.trained.values())
-        for weight, (hidden, batch) in zip(
-            _STEP_WEIGHTS, self._guesses(samples, Role.ASKED, rng), strict=False
-        ):
-            if len(hidden):
-                columns = all_columns(self._head, self.columns[batch.top])
-                value, gradient = loss_and_gradient(
-                    loss, hidden, columns, batch.logprob, self.dtype
+    def guesses(self, batch: Batch, rng: np.random.Generator | None) -> Iterator[Guesses]:
+        shape, device = self.shape, self.device
+        tensors = self.tensors | {n: weight.to(self.dtype) for n, weight in self.trained.items()}
+        tokens = batch.field("token").astype(np.int64)
+        states = to_device(batch.field("features"), device).to(self.dtype) @ self._fc.T
+        unroll = Unroll(shape, tensors, batch)
+        slots = np.arange(len(tokens))
+        for ahead, weight in enumerate(_STEP_WEIGHTS, 1):
+            # At a sample's end this is another's token, but no wanted slot sees it.
+            given = to_device(tokens.take(slots + ahead, mode="clip"), device)
+            wanted = np.flatnonzero(batch.followed(slots, ahead))
+            with autocast(device, self.dtype):
+                states = unroll.step(
+                    tensors["embed.weight"].index_select(0, given), states, slots, wanted
                 )
-                total = total + value
-                flops = flops + 4 * self._head.numel() * len(hidden)
-                outputs.append(hidden)
-                gradients.append(weight * gradient)
-            flops += 6 * block * batch.tokens.numel()
-        torch.autograd.backward(outputs, gradients)
-        return total, flops
-
-    def predictions(self, samples: list[Sample]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        hidden, batch = next(self._guesses(samples, Role.ANSWER, np.random.default_rng(0)))
-        parts = (x.split(512) for x in (hidden, self.columns[batch.top], batch.logprob))
-        for part, top, logprob in zip(*parts, strict=True):
-            yield (part.to(self.dtype) @ self._head.T).float(), top, logprob
+                hidden = normalise(states, shape, tensors, "norm") @ tensors["mixing"].T
+            read, slots = len(slots), slots[wanted]
+            yield Guesses(hidden, slots + ahead, weight)
+            kept = np.flatnonzero(batch.followed(slots, ahead + 1))
+            if rng:
+                self.flops += self._flops(ahead, read, batch.positions[slots])
+                kept = kept[rng.integers(_THINNING) :: _THINNING]
+            if not len(kept):
+                return
+            states, slots = states.index_select(0, to_device(kept, device)), slots[kept]
 
     def final_tensors(self) -> Tensors:
         head = self.tensors["head.weight"] @ self.trained["mixing"]
@@ -75,27 +69,12 @@ class Eagle3Learner(HeadLearner):
         tensors |= {f"{name}.weight": tensors[f"{name}.weight"] / self._gains for name in "qkv"}
         return {name: tensors[name.removeprefix("0.")] for name in self.shape.tensors()}
 
-    def _guesses(
-        self, samples: list[Sample], least: Role, rng: np.random.Generator
-    ) -> Iterator[tuple[Tensor, Batch]]:
-        """Yields each step's hidden states that take a loss, and what they should predict."""
-        shape = self.shape
-        tensors = self.tensors
-        device = self.device
-        length = max(map(len, samples))
-        features = np.zeros((len(samples), length, self._fc.shape[1]), np.float16)
-        for rows, sample in zip(features, samples, strict=True):
-            rows[: len(sample)] = sample["features"]
-        states = torch.from_numpy(features).to(device, self.dtype) @ self._fc.T
-        unroll = Unroll(shape, tensors)
-        slots = torch.arange(length, device=device)
-        for ahead in range(1, len(_STEP_WEIGHTS) + 1):
-            batch = Batch.of(samples, device, least, (slots + ahead).cpu().numpy())
-            with autocast(device, self.dtype):
-                states = unroll.step(tensors["embed.weight"][batch.tokens], states, slots)
-                final = normalise(states[batch.has_loss], shape, tensors, "norm")
-                hidden = final @ self.trained["mixing"].T
-            yield hidden.float(), batch
-            kept = slice(int(rng.integers(min(_THINNING, len(slots)))), None, _THINNING)
-            states = states[:, kept]
-            slots = slots[kept]
+    def _flops(self, ahead: int, read: int, guessed: np.ndarray) -> float:
+        """So many slots were `read` for keys and values. Those at these positions `guessed`."""
+        sizes = {name: weight.numel() for name, weight in self.trained.items()}
+        q, k, v = (sizes.pop(f"{name}.weight") for name in "qkv")
+        # The first step's input takes no gradient, and neither does any embedding.
+        inputs = (4 if ahead == 1 else 5) * (q * len(guessed) + (k + v) * read)
+        fc = 2 * self._fc.numel() * read * (ahead == 1)
+        attention = 3 * attention_flops(guessed, self.shape.hidden)
+        return fc + inputs + attention + 6 * sum(sizes.values()) * len(guessed)

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from distill.compute.block import Tensors, head_of, load_outer, standardise
 from distill.compute.fitting import fit, whitening
 from distill.families.shape import HeadShape
-from distill.formats.cache import Sample
+from distill.formats.samples import Samples
 from distill.methods.method import Materials
 from distill.models.weights import Read
 
@@ -125,7 +125,7 @@ def _raising(values: Tensor, rows: Tensor) -> Tensor:
     return matrix * _COPY_LOGITS / ((values @ matrix.T) * rows).sum(1).mean()
 
 
-def _some_features(samples: list[Sample]) -> tuple[Tensor, Tensor, Tensor]:
+def _some_features(samples: Samples) -> tuple[Tensor, Tensor, Tensor]:
     """Samples the features at a position and at the next, and the tokens around it.
 
     The tokens are [rows, 3]: the one before, its own, and the next.

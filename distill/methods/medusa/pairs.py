@@ -1,14 +1,16 @@
 """A Medusa head learns from pairs: a state of the teacher, and its row a few tokens later."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from distill.formats.cache import Role, Sample
+from distill.formats.samples import Role, Sample
 
 
 def pairs(
-    samples: list[Sample],
+    samples: Sequence[Sample],
     ahead: int,
     least: Role,
     share: float,

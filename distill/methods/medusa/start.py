@@ -7,7 +7,7 @@ from torch import Tensor
 from distill.compute.block import head_of, load_outer, standardise
 from distill.compute.fitting import fit, whitening
 from distill.families.shape import HeadShape
-from distill.formats.cache import Role
+from distill.formats.samples import Role
 from distill.methods.medusa.pairs import column, pairs
 from distill.methods.method import Materials
 from distill.models.weights import Read

@@ -7,9 +7,9 @@ from distill.compute.work import Work
 from distill.export.student import in_vocabulary
 from distill.export.tokenizer import vocabulary_of
 from distill.families.shape import Shape
-from distill.formats.cache import Sample
 from distill.formats.quant import Quant
 from distill.formats.run import Initialised, Trained
+from distill.formats.samples import Sample
 from distill.llamacpp.vocabulary.matching import Vocabulary, same_language, source_rows
 from distill.methods.method import (
     Candidate,
@@ -28,7 +28,7 @@ from distill.train.recipe import Recipe
 from distill.util.errors import DistillError
 
 if TYPE_CHECKING:
-    from distill.train.trainer import Learner
+    from distill.train.learner import Learner
 
 _USUAL_SIZE = "25%"
 

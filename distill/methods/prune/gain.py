@@ -6,10 +6,11 @@ pays the same for any wrong guess, so it does better to copy whenever that is li
 
 import torch
 
-from distill.formats.cache import Role, Sample
+from distill.compute.device import to_device
+from distill.formats.samples import Role, Sample
 from distill.train.batches import Batch
+from distill.train.learner import Learner
 from distill.train.model import ModelLearner
-from distill.train.trainer import Learner
 
 _GAINS = (1, 1.5, 2, 3, 4)
 
@@ -21,8 +22,9 @@ def tune_gain(student: Learner, channels: slice, held_out: list[Sample]) -> tupl
     agreed = torch.zeros(len(_GAINS))
     count = 0
     for sample in held_out:
-        batch = Batch.of([sample], student.device, Role.ANSWER)
-        for hidden, top in zip(student.hidden(batch).split(128), batch.top.split(128), strict=True):
+        (guesses,) = student.guesses(Batch([sample], Role.ANSWER), None)
+        tops = to_device(sample["top"][guesses.rows], student.device)
+        for hidden, top in zip(guesses.hidden.split(128), tops.split(128), strict=True):
             logits = hidden @ student.head.T
             part = hidden[:, channels] @ student.head[:, channels].T
             for index, gain in enumerate(_GAINS):

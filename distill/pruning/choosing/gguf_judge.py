@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from distill.formats.cache import Sample
 from distill.formats.pruning import Score
+from distill.formats.samples import Sample
 from distill.llamacpp import Model
 from distill.llamacpp.layers.bypass import Bypass
 from distill.llamacpp.layers.cutting import period_of

@@ -20,8 +20,8 @@ from distill.compute.block import (
 )
 from distill.compute.device import is_cpu
 from distill.compute.linear import Linear, MakeLinear, exact_linear, fastest_linear, weight_bytes
-from distill.formats.cache import Sample
 from distill.formats.pruning import Score
+from distill.formats.samples import Sample
 from distill.models.weights import Weights
 from distill.pruning.choosing.search import require_finite
 from distill.pruning.students import Shortened

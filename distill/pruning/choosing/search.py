@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from math import isfinite
 
-from distill.formats.cache import Sample
+from distill.formats.samples import Sample
 from distill.pruning.dropping import Dropped
 from distill.util.errors import DistillError
 

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from distill.compute.attention import frequencies
 from distill.families.shape import Shape
-from distill.formats.cache import Sample
+from distill.formats.samples import Sample
 from distill.pruning.shapes import CHANNELS, CODE_BITS, reserved_kv_heads
 
 _BITS = (14, 10, 6)  # of the signature that are compared: for the latest token, then further back

@@ -4,16 +4,20 @@ A few layers past the last seam, the student's stream is also turned toward the 
 says far more about each token than its likeliest successors do, and a short run lacks text most.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from distill.compute.attention import PackedAttention
+from distill.compute.device import to_device
 from distill.models.weights import Weights
 from distill.pruning.trace import fastest_block
 from distill.train.batches import Batch
+from distill.train.learner import Guesses
 from distill.train.model import ModelLearner
 from distill.train.sharding import blocks_of
 
@@ -44,25 +48,25 @@ class SeamLearner(ModelLearner):
         blocks[first].register_forward_pre_hook(self._keep_entering)
         blocks[last].register_forward_hook(self._keep_leaving)
 
-    def hidden(self, batch: Batch) -> Tensor:
-        hidden = super().hidden(batch)
-        if hidden.requires_grad:
-            own = self._leaving[batch.has_loss].float()
-            wanted = self._teachers_stream()[batch.has_loss]
+    def guesses(self, batch: Batch, rng: np.random.Generator | None) -> Iterator[Guesses]:
+        (guesses,) = super().guesses(batch, rng)
+        if rng and len(guesses.rows):
+            rows = to_device(guesses.rows, self.device)
+            own = self._leaving.squeeze(0).index_select(0, rows).float()
+            wanted = self._teachers_stream(batch.lengths).index_select(0, rows)
             distance = 1 - functional.cosine_similarity(own, wanted).mean()
             loss = _STREAM_WEIGHT * distance.clamp_min(1e-6).log()
             (pull,) = torch.autograd.grad(loss, self._leaving)
             self._leaving.register_hook(pull.add)
-        return hidden
+        yield guesses
 
     @torch.no_grad()
-    def _teachers_stream(self) -> Tensor:
-        samples, length, _ = self._entering.shape
-        attend = PackedAttention(self._shape, [length] * samples, self.device)
-        x = self._entering.flatten(0, 1).float()
+    def _teachers_stream(self, lengths: list[int]) -> Tensor:
+        attend = PackedAttention(self._shape, lengths, self.device)
+        x = self._entering[0, : sum(lengths)].float()
         for layer, block in self._teachers.items():
             x = block(x, attend.at(layer)).output
-        return x.view(self._entering.shape)
+        return x
 
     def _keep_entering(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self._entering = inputs[0]

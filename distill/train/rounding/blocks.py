@@ -7,10 +7,10 @@ from torch import Tensor
 
 from distill.compute.block import Activations, Tensors, ffn_input, normalise
 from distill.families.shape import Shape
-from distill.formats.cache import Sample
-from distill.train.batches import grouped
+from distill.formats.samples import Sample
 from distill.train.rounding.grid import Grid, rounded
 from distill.train.rounding.network import Network
+from distill.train.stream import grouped
 
 _CHUNK = 1024  # tokens
 _LOUDEST = 4  # A token counts for at most so many median ones, or the first would drown the rest.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distill.compute.block import Block
 from distill.compute.linear import Linear, differentiable_linear
-from distill.formats.cache import Sample
+from distill.formats.samples import Sample
 from distill.train.rounding.grid import Grid
 from distill.train.rounding.network import Network
 

@@ -11,7 +11,7 @@ from distill.compute.attention import PackedAttention
 from distill.compute.block import Block, Tensors, embed, head_of, normalise
 from distill.compute.linear import MakeLinear, exact_linear
 from distill.families.shape import Shape
-from distill.formats.cache import Sample
+from distill.formats.samples import Sample
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from math import inf
 import torch
 
 from distill.compute.block import LazyTensors
-from distill.formats.cache import Sample, first_tokens
 from distill.formats.quant import Q4_0, Q8_0, QUANTS, Quant
 from distill.formats.run import Rounding
+from distill.formats.samples import Sample, first_tokens
 from distill.models.weights import Weights
 from distill.train.rounding.blocks import Grids, round_blocks
 from distill.train.rounding.harm import harms

@@ -12,15 +12,21 @@ from torch import Tensor
 
 from distill.compute.device import compute_dtype
 from distill.compute.linear import Linear, differentiable_linear
-from distill.formats.cache import TOP_K, Sample
-from distill.train.batches import endless
-from distill.train.loss import clip_by_token, kl_loss, loss_and_gradient, sampled_columns
+from distill.formats.samples import TOP_K, Sample, opening_of
+from distill.train.loss import (
+    clip_by_token,
+    kl_loss,
+    loss_and_gradient,
+    loss_of_logits,
+    sampled_columns,
+)
 from distill.train.optimiser import RelativeAdam
-from distill.train.recipe import Recipe
+from distill.train.recipe import rate_at
 from distill.train.rounding.grid import Grid
 from distill.train.rounding.network import Network
+from distill.train.stream import Stream
 
-_RECIPE = Recipe(2e-3)
+_RATE = 2e-3
 _STEP_SHARE = 0.35  # of the rate
 _TEACHER_WEIGHT = 0.25  # beside the unrounded student's 1
 _BATCH = 700  # tokens
@@ -53,12 +59,13 @@ def tuned(
     grids = {name: replace(grid, steps=steps[name]) for name, grid in grids.items()}
     rng = np.random.default_rng(seed)
     tokens = 0
-    for step, batch in enumerate(endless(samples, _BATCH, whole.shape.context, seed)):
+    stream = Stream(samples, opening_of(samples), whole.shape.context, seed)
+    for step, batch in enumerate(stream.batches(_BATCH)):
         if (done := used(tokens)) >= 1:
             break
         weights = {name: grid.weights() for name, grid in grids.items()}
         _learn(replace(whole, tensors=whole.tensors | norms | weights), whole, batch, rng)
-        optimiser.step(_RECIPE.rate_at(step, done))
+        optimiser.step(rate_at(_RATE, step, done))
         tokens += sum(map(len, batch))
     with torch.no_grad():
         kept = {name: norm.detach() for name, norm in norms.items()}
@@ -74,7 +81,8 @@ def divergences(whole: Network, others: list[Network], samples: list[Sample]) ->
     for other in others:
         parts = (x.split(_ROWS) for x in (other.hidden(samples)[written], top, logprob))
         losses = [
-            kl_loss(rows @ other.head.T, *wanted) for rows, *wanted in zip(*parts, strict=True)
+            loss_of_logits(kl_loss, rows @ other.head.T, *wanted)
+            for rows, *wanted in zip(*parts, strict=True)
         ]
         found.append(float(torch.cat(losses).mean()))
     return found
@@ -88,8 +96,8 @@ def _learn(network: Network, whole: Network, batch: list[Sample], rng: np.random
     hidden = network.hidden(batch, lambda layer: network.block(layer, _clipped_linear))
 
     def gradient(rows: Tensor, top: Tensor, logprob: Tensor) -> Tensor:
-        columns = sampled_columns(whole.head, top, rng)
-        return loss_and_gradient(kl_loss, rows, columns, logprob, compute_dtype(rows.device))[1]
+        columns = sampled_columns(whole.head, top.cpu().numpy(), rng, compute_dtype(rows.device))
+        return loss_and_gradient(kl_loss, rows, columns, logprob)[1]
 
     total = gradient(hidden, *own)
     written = whole.field(batch, "role") > 0

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -13,12 +12,14 @@ import distill
 from distill.decode.sampling import Sampler
 from distill.engine.drafting import Drafting, Speculating
 from distill.eval.race import agreement, answer
-from distill.formats.cache import Cache, Role
+from distill.formats.samples import Role
 from distill.llamacpp import Model, open_slot
 from distill.llamacpp.contexts.passes import alone
 from distill.methods import METHODS
+from distill.train.batches import Batch
 from tests import tiny
 from tests.markov import eager, feed_tree
+from tests.runs import kept_states
 
 GREEDY = Sampler(0, 0)
 LAYERS = [1, 3, 3]
@@ -38,9 +39,7 @@ def run(gguf_of, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def samples(run):
-    return Cache(
-        run / "cache", json.loads((run / "cache/index.json").read_text())["fingerprint"]
-    ).samples()
+    return list(kept_states(run, 3 * 128))
 
 
 @pytest.fixture(scope="module")
@@ -79,18 +78,22 @@ def test_training_unrolls_as_llama_cpp_drafts(run, samples, loaded, monkeypatch)
     """Every step of a chain, through the export and the drafter."""
     (target, drafting), sample = loaded, samples[0][:90].copy()
     sample["role"], tokens = Role.ANSWER, sample["token"].tolist()
-    monkeypatch.setattr("distill.train.head.compute_dtype", lambda device: torch.float32)
+    monkeypatch.setattr("distill.train.learner.compute_dtype", lambda device: torch.float32)
     student = METHODS["eagle3"].learner(run / "student", torch.device("cpu"), 0)
-    even = type("Even", (), {"integers": lambda self, n: 0})()
-    steps = [hidden.detach() for hidden, _ in student._guesses([sample], Role.ANSWER, even)]
-    head, ids, slot = student.tensors["head.weight"], student.weights.draft_ids(), 45
-    target.rewind(0)
-    target.feed(tokens[: slot + 1])
-    drafting.models[0].align([], 0)
-    assert len(steps) == 3
-    for step, hidden in enumerate(steps):
-        logits = alone(drafting.models[0].guess(tokens[: slot + 2 + step], Logits(0, 0)))
-        assert tiny.error(logits[ids], (head @ hidden[slot // 3**step]).numpy()) < 0.05
+    monkeypatch.setattr("distill.methods.eagle3.unroll._QUERIES", 16)
+    batch = Batch([samples[1][:50], sample], Role.ANSWER)
+    head, ids = student.tensors["head.weight"], student.weights.draft_ids()
+    for rng in (None, np.random.default_rng(0)):  # With it, only some chains go on.
+        chain = list(student.guesses(batch, rng))
+        assert len(chain) == 3
+        slot = chain[2].rows[-3] - 3 - 50
+        target.rewind(0)
+        target.feed(tokens[: slot + 1])
+        drafting.models[0].align([], 0)
+        for step, (hidden, rows, _) in enumerate(chain):
+            logits = alone(drafting.models[0].guess(tokens[: slot + 2 + step], Logits(0, 0)))
+            own = hidden[rows.tolist().index(50 + slot + 1 + step)].detach()
+            assert tiny.error(logits[ids], (head @ own).numpy()) < 0.05
 
 
 @given(

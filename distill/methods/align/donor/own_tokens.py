@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from distill.decode.drafters.translation import Translation
-from distill.formats.cache import ROW, Sample
+from distill.formats.samples import ROW, Sample
 from distill.llamacpp import Model
 from distill.llamacpp.vocabulary.token_bytes import TokenBytes
 

@@ -8,13 +8,15 @@ from distill.compute.device import open_device, release_memory
 from distill.export.cached import as_gguf
 from distill.export.tokenizer import tokenizer_of
 from distill.families.shape import Shape
-from distill.formats.cache import Cache, Role, Sample, first_tokens
+from distill.formats.cache import Cache
 from distill.formats.pruning import FORMAT, Pruned, Score
-from distill.formats.rundir import CHECKPOINT
+from distill.formats.run import TrainSettings
+from distill.formats.rundir import CHECKPOINT, LOGS, remove_checkpoint, require_same_training
+from distill.formats.samples import Role, Sample, first_tokens, opening_of
 from distill.generate.generate import fill_cache
-from distill.generate.scoring import scored
-from distill.llamacpp import Model, open_plain
-from distill.llamacpp.contexts.layout import BATCH
+from distill.generate.given import store
+from distill.generate.reading import LlamaCppReader, Reader
+from distill.llamacpp import Model
 from distill.models.fingerprint import model_fingerprint
 from distill.models.licence import read_licence
 from distill.models.weights import Weights
@@ -25,16 +27,20 @@ from distill.pruning.shapes import is_narrower
 from distill.pruning.students import Refitted, Shortened
 from distill.pruning.texts import as_sample, counted
 from distill.pruning.writing import write_cut
+from distill.train.divergence import Diverged
+from distill.train.learner import Learner
+from distill.train.metrics import Metrics
 from distill.train.recipe import Recipe
-from distill.train.trainer import Learner, Trainer
+from distill.train.stream import Stream
+from distill.train.trainer import Judges, Trainer
 from distill.util.budget import Allowance
+from distill.util.errors import DistillError
 from distill.util.files import atomic, digest, link_or_copy, read_json, write_json
 from distill.util.progress import note, progress
 
 _RATE = 2e-3
 _SEAM_RATE = 3.5e-3
 _TEXT_SHARE = 0.25  # of the time that is left after the cut
-_SHARD = 32  # pieces of a corpus
 _REPORT = "prune.json"
 
 
@@ -43,7 +49,7 @@ def prune_folder(teacher: Weights, shape: Shape, job: PruneJob, out: Path) -> Pr
         stages = _Stages(teacher, shape, job, work)
         student, report = stages.cut()
         if job.budget:
-            student = stages.distil(student, report, job.budget)
+            student = stages.distil(student, report, job.budget, out)
         before, *_, after = report.scores.values()
         more = "Give a larger --budget" if job.budget else "Distil it with --budget 20m or more"
         report.out = str(out)
@@ -121,10 +127,12 @@ class _Stages:
         self._save_clock()
         return folder, report
 
-    def distil(self, start: Path, report: Pruned, budget: float) -> Path:
+    def distil(self, start: Path, report: Pruned, budget: float, out: Path) -> Path:
         # Saving and scoring the result take about as long as this.
         end = self._zero + 0.975 * budget
+        job = self._job
         checkpoint = self._folder / CHECKPOINT
+        settings = self._train_settings(out)
         if not checkpoint.exists():
             if time.monotonic() > end:
                 note("The cut took all of --budget, so it is not distilled. Give a larger one.")
@@ -132,20 +140,43 @@ class _Stages:
             self._more_text(
                 Allowance(_TEXT_SHARE * (end - time.monotonic()), saved=self._save_clock)
             )
-        samples, held_out = self._split(self._cache.samples())
-        context = open_plain(self._target, BATCH, self._job.placement.threads)
-        held_out = [scored(context, sample) for sample in held_out]
-        del context, self._target
+        samples, held_out = self._split(list(self._cache.samples()))
+        held_out = list(map(self._reader().scored, held_out))
+        del self._target
         release_memory()
         learner, rate = self._learner(start, report)
-        trainer = Trainer(learner, samples, held_out, self._job.seed)
+        length = min(settings.length or learner.context, learner.context)
+        samples = [own[:length] for own in samples if own["role"][:length].any()]
+        if not samples:
+            raise DistillError(f"a length of {length} leaves no text to train on. Raise it.")
+        stream = Stream(samples, opening_of(samples), length, job.seed)
+        recipe = Recipe(rate, keeps_least_kl=True, settings=settings)
+        trainer = Trainer(learner, stream, Judges(held_out, []), recipe, job.seed)
         allowance = Allowance(end - time.monotonic(), saved=self._save_clock)
-        recipe = Recipe(rate, keeps_least_kl=True)
-        report.trained_tokens = trainer.train(allowance, recipe, checkpoint).tokens
+        allowance.most_tokens = round(settings.passes * stream.rows) if settings.passes else None
+        metrics = Metrics(self._folder, out.resolve().name, job.trackers)
+        note(f"Until it is done, its metrics are in {metrics.path}")
+        try:
+            report.training = trainer.train(allowance, checkpoint, metrics)
+        except Diverged as error:
+            remove_checkpoint(self._folder)
+            raise error.with_way_out("Give a lower learning_rate in --config.") from None
+        report.trained_tokens = report.training.tokens
         learner.save(folder := self._folder / "distilled")
         del trainer, learner
+        for log in filter(Path.is_file, [metrics.path, *(self._folder / LOGS).rglob("*")]):
+            link_or_copy(log, folder / log.relative_to(self._folder))
         report.scores["distilled"] = self._score(folder)
         return folder
+
+    def _train_settings(self, out: Path) -> TrainSettings:
+        """Training that has a checkpoint is held to the settings that it began with."""
+        settings, path = self._job.train, self._folder / "train.json"
+        if (self._folder / CHECKPOINT).exists():
+            was = TrainSettings.model_validate(read_json(path) if path.exists() else {})
+            require_same_training(out, was, settings := settings.over(was))
+        write_json(path, settings.to_json())
+        return settings
 
     def _learner(self, start: Path, report: Pruned) -> tuple[Learner, float]:
         """Gives it with its rate. These import transformers' models, which takes long."""
@@ -167,7 +198,7 @@ class _Stages:
             return first_tokens([as_sample(piece, self._tokenizer) for piece in pieces], tokens)
         if self._cache.written < 0.8 * tokens:
             self._more_text(Allowance(tokens=tokens, saved=self._save_clock))
-        return self._cache.samples()
+        return list(self._cache.samples())
 
     def _more_text(self, allowance: Allowance) -> None:
         job = self._job
@@ -185,17 +216,14 @@ class _Stages:
             documents=1 if len(prompts) else 2,
         )
 
+    def _reader(self) -> Reader:
+        return LlamaCppReader(self._target, self._job.placement.threads)
+
     def _score_corpus(self, allowance: Allowance) -> None:
-        cache = self._cache
-        context = open_plain(self._target, BATCH, self._job.placement.threads)
-        with progress("read") as advance:
-            while pieces := self._texts.rest[cache.scripts : cache.scripts + _SHARD]:
-                samples = self._within([as_sample(piece, self._tokenizer) for piece in pieces])
-                cache.append([scored(context, sample) for sample in samples])
-                allowance.saved()
-                advance(used := allowance.used(0), f"{cache.written} tokens")
-                if used >= 1:
-                    break
+        reader = self._reader()
+        pieces = self._texts.rest[self._cache.passages :]
+        samples = (self._within([as_sample(piece, self._tokenizer)]) for piece in pieces)
+        store(([*map(reader.scored, own)] for own in samples), self._cache, allowance, "corpus")
 
     def _split(self, samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
         """One of the teacher's conversations is held out too, so that chat has a say."""
