@@ -136,7 +136,7 @@ class Schedule:
     @property
     def states_limit(self) -> int:
         """A head's states are kept in a third of the disk, unless the teacher gives them sooner."""
-        if 2 * self.candidate.features * self.reading_rate > _DISK_RATE:
+        if not 0 < 2 * self.candidate.features * self.reading_rate <= _DISK_RATE:
             return 0
         return (
             _MOST_STATES

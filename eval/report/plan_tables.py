@@ -67,9 +67,11 @@ def stages_conditions(plan: Plan) -> str:
     unknown = (
         f" This is for {machine.workers} workers. Compare memory and disk with your machine's."
     )
+    limit = show_bytes(plan.cache_limit_bytes)
+    states = f" The head's states are kept up to {limit}, and any others are read as it trains."
     return (
         "Memory and disk are estimates of each stage's peak, and disk counts what earlier stages "
-        f"left. The teacher's text is {show_bytes(plan.cache_bytes)} of it. A head's states are "
-        f"kept up to {show_bytes(plan.cache_limit_bytes)}, and the rest are read as it trains."
+        f"left. The teacher's text is {show_bytes(plan.cache_bytes)} of it."
+        + (states if plan.cache_limit_bytes else "")
         + ("" if machine.measured else unknown)
     )

@@ -84,6 +84,13 @@ def test_more_gpus_train_sooner_in_less_memory_each():
         assert many["seconds"] < few["seconds"] and many["gpu_bytes"] < few["gpu_bytes"]
 
 
+def test_a_head_trains_beside_a_7b_on_a_card_of_16_gb():
+    """Its states do not fit the disk, so the target reads them again. This one is even Q8_0."""
+    plan = distill.plan_run("mistral-7b", method="eagle3", tokens="100M", gpus="1xRTX4090")
+    (train,) = (stage for stage in plan["stages"] if stage["stage"] == "train")
+    assert PARAMETERS["mistral-7b"] < train["gpu_bytes"] < 16e9
+
+
 def test_a_slow_teacher_gets_more_of_the_budget_than_a_quick_student():
     stages = {stage["stage"]: stage for stage in falcon(gpus="8xH100", budget="2d")["stages"]}
     assert stages["generate"]["seconds"] > 3 * stages["train"]["seconds"] > 0
