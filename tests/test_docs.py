@@ -50,7 +50,10 @@ def parse(words, whole):
         command.make_context(name, rest)
 
 
-def test_every_command_parses():
+def test_every_command_parses(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (config,) = (text for kind, text in _BLOCK.findall(PAGES["commands.md"]) if kind == "toml")
+    Path("slow.toml").write_text(config)
     examples = "\n".join(command.epilog or "" for command in (CLI, *CLI.commands.values()))
     found = [own for page in (*PAGES.values(), f"```\n{examples}\n```") for own in commands(page)]
     assert sum(whole for _, whole in found) > 40

@@ -13,6 +13,7 @@ import distill
 from distill.data.prompts import Prompt
 from distill.decode.cost import best_length
 from distill.decode.speculation import Speculation
+from distill.engine.drafts import DraftSource
 from distill.eval.figures import best_draft, draft_figures, interval, leads, loops
 from distill.eval.measure import EvalConfig, measure
 from distill.eval.race import Answer, Lap, Round
@@ -165,5 +166,6 @@ def test_short_of_time_answers_shrink_and_some_prompts_stay(gguf_of, seconds, pr
         [Prompt([{"role": "user", "content": f"Count to {n}"}]) for n in range(6)],
         EvalConfig(max_tokens=40),
     )
-    report = measure(("t", gguf_of()), {"lookup": "lookup"}, questions, trial, place(), seconds)
+    drafts = {"lookup": DraftSource.of("lookup", gguf_of(), 0)}
+    report = measure(("t", gguf_of()), drafts, questions, trial, place(), seconds)
     assert (report.prompts, report.max_tokens) == (prompts, tokens)

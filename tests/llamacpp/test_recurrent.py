@@ -117,6 +117,10 @@ def test_llama_answers_as_the_stock_class_and_reuses_prefixes(path, draft):
 )
 def test_it_teaches_a_head(converted, kind, method, few_prompts, tmp_path):
     target = converted / f"{kind}.gguf"
+    with few_prompts.open("a") as file:  # A random model's agreement varies much by prompt.
+        file.writelines(
+            f"Tell me of {thing}.\n" for thing in ("rain", "a fox", "ships", "tea", "May", "glass")
+        )
     options = {"tokens": "4k", "quant": "F16", "prompts": few_prompts}
     report = distill.run(target, method=method, out=tmp_path / "run", **options)
     own = report["drafts"][0]

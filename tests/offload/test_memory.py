@@ -124,9 +124,9 @@ def test_the_search_for_a_self_draft_writes_no_copies(gguf_of, monkeypatch):
     path = gguf_of(num_hidden_layers=6)
     on_cpu = DraftSource(SELF).load_for(Model(path), 1)
     written = []
-    write = distill.llamacpp.layers.skipping.write_gguf
+    write = distill.llamacpp.layers.cutting.write_gguf
     monkeypatch.setattr(
-        "distill.llamacpp.layers.skipping.write_gguf", lambda *a: written.append(a[0]) or write(*a)
+        "distill.llamacpp.layers.cutting.write_gguf", lambda *a: written.append(a[0]) or write(*a)
     )
     draft = DraftSource(SELF, -1).load_for(Model(path, offload=Offload(-1)), 1)
     assert draft.gpu_layers == -1 and len(written) == 1 and on_cpu.shares_weights

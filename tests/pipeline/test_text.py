@@ -72,7 +72,8 @@ def test_any_method_trains_on_an_earlier_runs_text(
     assert texts(tmp_path) == texts(first) and run["stages"]["train"]["tokens"] > 3000
     assert run["stages"]["generate"]["reused_tokens"] == run["stages"]["generate"]["tokens"]
     assert (tmp_path / "cache/00000.npy").samefile(first / "cache/00000.npy")
-    assert len(readings) == len(set(readings)) and bool(readings) == (made == {"method": "medusa"})
+    again = [sample for sample in readings if sample in texts(first)]
+    assert len(again) == len(set(again)) and bool(again) == (made == {"method": "medusa"})
     assert made or weights(tmp_path) == weights(first)
 
 

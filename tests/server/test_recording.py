@@ -22,6 +22,7 @@ from distill.server.recorder import Recorder
 from distill.server.recording import agreed_limit
 from distill.util.units import parse_bytes
 from tests import tiny
+from tests.runs import kept_states
 from tests.server.serving import serving
 
 SCORES = [scored(n, np.arange(64, dtype=np.float32), 32) for n in range(20)]
@@ -84,7 +85,7 @@ def test_answers_are_kept_privately_with_the_targets_distributions(served, folde
 @pytest.mark.parametrize("method", ["prune", "eagle3", "medusa"])
 def test_a_run_trains_on_them_without_writing(served, gguf_of, tmp_path, monkeypatch, method):
     folder, _ = served
-    monkeypatch.delattr("distill.pipeline.text.fill_cache")
+    monkeypatch.delattr("distill.pipeline.generate.fill_cache")
     options = {"method": method, "tokens": 1000, "until": "train", "quant": "Q8_0"}
     run = distill.run(gguf_of(), data=[folder], out=tmp_path, **options)["run"]
     assert run["stages"]["generate"]["recorded_tokens"] >= 1000 and run["prompts"] == "data"
@@ -94,7 +95,8 @@ def test_a_run_trains_on_them_without_writing(served, gguf_of, tmp_path, monkeyp
     assert len(held_out) > 1 and not any(question in text for question in held_out)
     assert all(question in text for question in QUESTIONS[-20:] if question not in held_out)
     if method != "prune":
-        sizes = np.square(np.concatenate(samples)["features"], dtype=float).mean(1)
+        kept = kept_states(tmp_path, 128 if method == "medusa" else 3 * 128)
+        sizes = np.square(np.concatenate(list(kept))["features"], dtype=float).mean(1)
         assert sizes == pytest.approx(1, abs=0.01)
 
 
