@@ -43,7 +43,7 @@ def round_into(folder: Path, job: Job, state: RunState, seconds: float) -> Round
     shape = student.shape
     text = text_of(job, state).for_student(min(shape.context, _LONGEST))
     samples = [own for own in text.samples.spread(MOST_TUNED) if own["role"].any()]
-    held_out = text.held_out
+    held_out = list(text.held_out)
     flops = _FITTING_SHARE * seconds * state.stages.train.flops_per_second
     fitted = flops / (_FITTING_FLOPS * shape.layers * shape.block_parameters)
     if job.config.tokens:

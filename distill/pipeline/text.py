@@ -1,6 +1,5 @@
 """Reads the teacher's text as a student needs it, for the stages that do."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache as once
 from functools import partial
@@ -24,9 +23,9 @@ _KEPT = USUAL_OPENING // 4  # tokens at each end of a long opening
 @dataclass(frozen=True)
 class StudentText:
     samples: Samples
-    held_out: list[Sample]
+    held_out: Samples
     opening: np.ndarray  # The samples start with these tokens.
-    audition: list[Sample]
+    audition: Samples
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Text:
     def for_student(self, context: int, length: int | None = None) -> StudentText:
         """The samples to train on have at most `length` tokens, if that is given."""
         samples, held_out = self.cache.split(states := self._state_reader())
-        audition = self.audition.samples(states) if self.audition else ()
+        audition = self.audition.samples(states) if self.audition else Samples.of(())
         plain = self.cache.split()[0]  # Reading these loads no teacher.
         opening = opening_of(plain)
         translate = OwnTokens(*map(tokenizer_of, self.own_tokens)) if self.own_tokens else None
@@ -57,8 +56,12 @@ class Text:
             short, longest = with_short_openings(given, opening), length or context
             return short.mapped(partial(read, longest=longest), short.lengths.clip(max=longest))
 
-        def checked(given: Iterable[Sample]) -> list[Sample]:
-            return [own for sample in given if (own := read(sample, context))["role"].any()]
+        def checked(given: Samples) -> Samples:
+            """Each is read once, at its first check. A resumed run need not wait for that."""
+            if translate:
+                given = given[np.array([read(own, context)["role"].any() for own in given], bool)]
+            kept = once(lambda number: read(given[number], context))
+            return Samples(kept, np.arange(len(given)), given.lengths.clip(max=context))
 
         return StudentText(
             prepared(samples),

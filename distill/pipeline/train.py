@@ -113,7 +113,7 @@ def _train(
     judges = Judges(text.held_out, text.audition)
     trainer = Trainer(learner, stream, judges, config.recipe, config.seed, config.accumulate)
     result = trainer.train(allowance, config.folder / CHECKPOINT, metrics)
-    method.finish(learner, config.initialised, text.held_out, result)
+    method.finish(learner, config.initialised, list(text.held_out), result)
     learner.save(config.folder / "student")
     return result
 

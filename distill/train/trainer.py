@@ -1,6 +1,7 @@
 """This is the training loop."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,8 +35,8 @@ _SLOWDOWNS = (1, 2, 8, 64)  # The rate is divided by these, after so many diverg
 class Judges:
     """The `audition` has answers to prompts of another source than the training text's."""
 
-    held_out: list[Sample]
-    audition: list[Sample]
+    held_out: Sequence[Sample]
+    audition: Sequence[Sample]
 
 
 class Trainer:
@@ -270,7 +271,7 @@ class Trainer:
         return f"{show_count(state.tokens)} tokens{loss}, held-out agreement {agreement:.3f}"
 
 
-def _answers(samples: list[Sample]) -> int:
+def _answers(samples: Sequence[Sample]) -> int:
     return max(sum(int(np.count_nonzero(own["role"] == Role.ANSWER)) for own in samples), 1)
 
 
