@@ -28,6 +28,9 @@ class TrainSettings(Record):
     length: int | None = Field(default=None, ge=16, description="a whole number, 16 or more")
     loss: Literal["kl", "ce", "gce"] | None = Field(default=None, description="kl, ce or gce")
 
+    def length_within(self, context: int) -> int:
+        return min(self.length or context, context)
+
     def over(self, others: "TrainSettings") -> "TrainSettings":
         """Takes what it leaves out from the `others`."""
         return others.model_copy(update=self.model_dump(exclude_none=True))

@@ -1,17 +1,17 @@
 """Has the teacher write into the cache, until the allowance is spent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from time import monotonic
 
 from distill.formats.cache import Cache
 from distill.formats.run import Generated
-from distill.formats.samples import ROW, Sample
+from distill.formats.samples import ROW
 from distill.generate import capacity
 from distill.generate.choosing import writer_for
 from distill.generate.conversation import Script
 from distill.generate.scripts import Prompts, Scripts
 from distill.generate.server import Server
+from distill.generate.shards import sharded
 from distill.generate.stream import Stream
 from distill.llamacpp import Model, Placement
 from distill.models.weights import Weights
@@ -19,9 +19,6 @@ from distill.templates.template import Template
 from distill.util.budget import Allowance
 from distill.util.progress import note, progress
 from distill.util.units import show_count
-
-_SHARD_BYTES = 64 << 20
-_SHARD_SECONDS = 60
 
 
 def fill_cache(
@@ -52,8 +49,8 @@ def fill_cache(
 
     with progress("generate") as advance:
         stream = Stream(writer, script, allowance, cache.scripts, cache.written, advance)
-        for samples, taken in _shards(stream):
-            cache.append(samples, taken)
+        for shard in sharded(stream):
+            cache.append(shard, stream.taken)
             allowance.saved()
             keeps = cache.row != ROW
         rate = stream.rate
@@ -62,17 +59,3 @@ def fill_cache(
     if unusable := str(scripts.first_pass.skipped):
         note(f"In --data:{unusable}")
     return Generated(engine=writer.name, tokens=cache.written, tokens_per_second=rate)
-
-
-def _shards(stream: Stream) -> Iterator[tuple[list[Sample], int]]:
-    """Gives each shard's samples, and how many scripts had been taken by its end."""
-    shard: list[Sample] = []
-    size, began = 0, monotonic()
-    for samples in stream:
-        shard += samples
-        size += sum(sample.nbytes for sample in samples)
-        if shard and (size > _SHARD_BYTES or monotonic() - began > _SHARD_SECONDS):
-            yield shard, stream.taken
-            shard, size, began = [], 0, monotonic()
-    if shard:
-        yield shard, stream.taken

@@ -2,47 +2,43 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from time import monotonic
 
 import numpy as np
 
 from distill.formats.cache import Cache
 from distill.formats.samples import ROW, Role, Sample, written
+from distill.generate.shards import sharded
 from distill.llamacpp import Model
 from distill.util.budget import Allowance
-from distill.util.progress import progress
+from distill.util.progress import Advance, progress
 from distill.util.units import show_count
 
 Score = Callable[[list[Sample]], Iterable[Sample]]
 
 _PIECE = 1024  # tokens
-_SHARD_BYTES = 64 << 20
-_SHARD_SECONDS = 60
 
 
 def store(groups: Iterable[list[Sample]], cache: Cache, allowance: Allowance, source: str) -> None:
     """Takes groups of samples until the allowance is spent. A corpus has one for each passage."""
-    shard: list[Sample] = []
-    passages, total, size, began = cache.passages, cache.written, 0, monotonic()
+    passages, total = cache.passages, cache.written
 
-    def append() -> None:
-        cache.append(shard, passages=passages, source=source)
-        allowance.saved()
-
-    with progress(source) as advance:
+    def allowed(advance: Advance) -> Iterator[list[Sample]]:
+        nonlocal passages, total
+        count = 0
         for group in groups if allowance.used(total) < 1 or not cache.shards else ():
-            shard += group
+            count += len(group)
             passages += source == "corpus"
             total += written(group)
-            size += sum(sample.nbytes for sample in group)
             advance(used := allowance.used(total), f"{show_count(total)} tokens")
-            if used >= 1 and (cache.shards or len(shard) > 2):  # One is held out.
-                break
-            if shard and (size > _SHARD_BYTES or monotonic() - began > _SHARD_SECONDS):
-                append()
-                shard, size, began = [], 0, monotonic()
-        if shard:
-            append()
+            is_last = used >= 1 and (bool(cache.shards) or count > 2)  # One is held out.
+            yield group
+            if is_last:
+                return
+
+    with progress(source) as advance:
+        for shard in sharded(allowed(advance)):
+            cache.append(shard, passages=passages, source=source)
+            allowance.saved()
         advance(1, f"{show_count(total)} tokens")
 
 

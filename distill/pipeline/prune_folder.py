@@ -145,7 +145,7 @@ class _Stages:
         del self._target
         release_memory()
         learner, rate = self._learner(start, report)
-        length = min(settings.length or learner.context, learner.context)
+        length = settings.length_within(learner.context)
         samples = [own[:length] for own in samples if own["role"][:length].any()]
         if not samples:
             raise DistillError(f"a length of {length} leaves no text to train on. Raise it.")

@@ -102,7 +102,7 @@ def _train(
     method, settings = config.method, config.recipe.settings
     device = open_device(distributed.share_of(config.placement))
     learner = method.learner(config.start, device, config.frozen_layers)
-    length = min(settings.length or learner.context, learner.context)
+    length = settings.length_within(learner.context)
     text = config.text.for_student(learner.context, length)
     ahead = not is_cpu(device) or bool(config.placement.gpu_layers)
     stream = Stream(text.samples, text.opening, length, config.seed, ahead=ahead)

@@ -225,7 +225,7 @@ class Trainer:
     @property
     def _settings(self) -> TrainSettings:
         chosen = self._recipe.loss_and_rate(self._state.curve[0]["kl"])
-        length = min(self._recipe.settings.length or self._learner.context, self._learner.context)
+        length = self._recipe.settings.length_within(self._learner.context)
         passes = round(self._state.tokens / max(self._stream.rows, 1), 2) or None
         sizes = {"batch_tokens": self._batch_tokens, "length": length, "passes": passes}
         return chosen.model_copy(update={name: size for name, size in sizes.items() if size})

@@ -8,7 +8,7 @@ import pytest
 from distill.export.tokenizer import tokenizer_of
 from distill.formats.cache import Cache
 from distill.formats.samples import TOP_K, Role
-from distill.generate import generate
+from distill.generate import generate, shards
 from distill.generate.conversation import Conversation, Script, Write
 from distill.generate.prompter import SelfPrompter
 from distill.generate.scripts import Scripts
@@ -96,7 +96,7 @@ def test_an_answer_that_loops_is_cut_near_its_start(gguf_of, period, part):
 
 @pytest.mark.parametrize("stop", [1, 3])
 def test_resumed_text_is_the_same(gguf_of, tmp_path, monkeypatch, stop):
-    monkeypatch.setattr(generate, "_SHARD_SECONDS", 0)
+    monkeypatch.setattr(shards, "_SHARD_SECONDS", 0)
     monkeypatch.setattr("distill.generate.capacity._MOST_ON_CPU", 2)
 
     def write(name, saved=lambda: None):

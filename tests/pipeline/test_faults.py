@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import distill
-from distill.generate import generate
+from distill.generate import shards
 from distill.util.timed_choices import remembered
 from tests.runs import interrupt_training
 
@@ -18,8 +18,8 @@ from tests.runs import interrupt_training
 KILLED = """
 import os, pathlib, signal, sys
 from distill import cli
-from distill.generate import generate
-generate._SHARD_BYTES = 200_000
+from distill.generate import shards
+shards._SHARD_BYTES = 200_000
 name, left, replace = sys.argv.pop(1), [int(sys.argv.pop(1))], pathlib.Path.replace
 def dying(path, target):
     left[0] -= pathlib.Path(target).name == name
@@ -34,7 +34,7 @@ def arguments(gguf_of, tmp_path_factory):
     (prompts := tmp_path_factory.mktemp("prompts") / "p.txt").write_text("One.\nTwo.\n")
     options = ["--size", "50%", "--tokens", "4k", "--quant", "Q8_0", "--prompts", prompts]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(generate, "_SHARD_BYTES", 200_000)  # for several shards
+        patch.setattr(shards, "_SHARD_BYTES", 200_000)  # for several shards
         yield ["run", "--teacher", gguf_of(), *options, "--out"]
 
 
