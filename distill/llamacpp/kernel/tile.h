@@ -7,7 +7,7 @@
 
 #include "types.h"
 
-enum { GROUP = 256 / LANES, STRIPE = 8, BYTES_AHEAD = 2048 };  // A stripe has eight parts.
+enum { GROUP = 256 / LANES, STRIPE = 8, BYTES_AHEAD = 12288 };  // A stripe has eight parts.
 
 // What goes with the bytes of one part of a token.
 typedef struct {
