@@ -151,7 +151,9 @@ class RunOptions(TrainingOptions, PlacementOptions):
     text_weight: Annotated[float | None, Flag("Its share of the text; 0.75 by default.")] = None
     budget: Annotated[str | float | None, Flag("Wall-clock time: 90s, 30m (default), 2h.")] = None
     tokens: Annotated[str | int | None, Flag("Instead of a budget, text to write: 200k.")] = None
-    method: Annotated[str, Flag("prune, align, eagle3, medusa, or auto: the fastest.")] = "auto"
+    method: Annotated[str, Flag("prune, align, eagle3, dspark, medusa, or auto: the fastest.")] = (
+        "auto"
+    )
     student: Annotated[File, Flag("A small model to start from.", "MODEL")] = None
     target: Annotated[File, Flag("The GGUF you will run.", "GGUF")] = None
     teacher_url: Annotated[str | None, Flag("A server to write its text.", "URL")] = None

@@ -107,7 +107,7 @@ def more_answers(
 
 
 def context_for(target: Model, samples: list[Sample], threads: int) -> Slot:
-    return open_slot(target, max(map(len, samples)) + ROOM, threads)
+    return open_slot(target, max(map(len, samples)) + ROOM, threads, shows_layers=True)
 
 
 def score(

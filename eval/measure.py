@@ -81,7 +81,8 @@ def measure(
     size = min(max(max(map(len, encoded)) + config.max_tokens, 256), limit)
     threads = placement.threads
     stock_verify = batch_seconds(model, threads, LONGEST + 1)
-    context = open_slot(model, size, threads)
+    has_head = any(source.is_head for source in drafts.values())
+    context = open_slot(model, size, threads, shows_layers=has_head)
     models = {name: source.load_for(model, threads) for name, source in drafts.items()}
     kinds = {n: SELF if drafts[n].origin == SELF else kind_of(m, model) for n, m in models.items()}
     loaded = [Speculating.of(draft, [context], threads) for draft in models.values()]
@@ -90,10 +91,11 @@ def measure(
     _warm_up(context, template, contenders, config)
     context.rewind(max(min(len(context.tokens), context.size - ROOM), 1))
     timings = time_steps(context, [contender.drafter for contender in contenders])
+    specs = {name: spec_type(kind, model.file.architecture) for name, kind in kinds.items()}
     stock_steps = {
         name: draft_seconds(draft, threads, share * stock_verify[0])
         for (name, draft), share in zip(models.items(), timings.drafts, strict=True)
-        if draft and spec_type(kinds[name])
+        if draft and specs[name]
     }
     if seconds is not None:
         steps = (seconds - (time.monotonic() - began)) / timings.step
@@ -129,7 +131,7 @@ def measure(
             commands=commands(
                 target[1],
                 source.origin,
-                kinds[name],
+                specs[name],
                 config.draft_max,
                 length,
                 modes,

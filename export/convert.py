@@ -17,7 +17,7 @@ from distill.families import FAMILIES, capabilities_of
 from distill.families.family import Family
 from distill.families.metadata import ROPE_DIVISORS, write_metadata
 from distill.families.rope import llama3_divisors
-from distill.families.shape import DRAFT_IDS, HeadShape
+from distill.families.shape import DRAFT_IDS, MASK_TOKEN, HeadShape
 from distill.formats.gguf_file import GGUFFile, Metadata
 from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.formats.quant import BLOCK, Q8_0, WRITABLE, Quant
@@ -152,9 +152,8 @@ def _from_folder(weights: Weights, matrices: Type, name: str, match: Metadata | 
         raise WrongTarget("this target", name, [problem])
     only_drafts = bool(match) or isinstance(shape, HeadShape)
     keys = keys or tokenizer_keys(weights.path, shape.vocab, exact=not only_drafts)
-    metadata = (
-        general | read_licence(weights.path).metadata() | write_metadata(family, shape) | keys
-    )
+    metadata = general | read_licence(weights.path).metadata() | keys
+    metadata |= write_metadata(family, shape)
     return _Contents(family.name, metadata, tensors)
 
 
@@ -187,6 +186,8 @@ def _matched(contents: _Contents, keys: Metadata, advise: bool) -> _Contents:
             )
     size = GGUFValue(len(keys[TOKENS].value), GGUFValueType.UINT32)
     metadata = {key: value for key, value in metadata.items() if key not in own} | keys
+    if f"{contents.architecture}.block_size" in metadata and MASK_TOKEN in own:
+        metadata[MASK_TOKEN] = own[MASK_TOKEN]
     metadata[f"{contents.architecture}.vocab_size"] = size
     return replace(contents, metadata=metadata, tensors=tensors)
 

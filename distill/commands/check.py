@@ -21,10 +21,10 @@ def check_draft(target: str | Path, draft: str | Path) -> dict[str, Any]:
         file = path = draft_gguf(file, model)
     head = head_of(path)
     problems = vocabulary_problems(vocabulary_of(target), vocabulary_of(file), bool(head))
-    if head and not head.spec_type:
-        problems.append(f"stock llama.cpp can't load {head.title}, which only our decoder runs")
-    elif head and path.is_file():
+    if head and path.is_file():
         problems += head.mismatches(open_gguf(path), outline(model))
+    if head and (obstacle := head.stock_obstacle(outline(model).architecture)):
+        problems.append(f"{obstacle}, so only our decoder runs it")
     return {
         "format": 1,
         "target": str(target),

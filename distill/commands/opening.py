@@ -60,6 +60,7 @@ def open_engine(
         speculates=bool(source),
         stretches=True,
         windowed=True,
+        shows_layers=bool(source and source.is_head),
         kept_states=KEPT_STATES,
     )
     size = config.context or placement.largest_context(path, layout, lambda n: weights + n * cache)

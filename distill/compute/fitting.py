@@ -1,4 +1,4 @@
-"""These fits are in closed form: ridge regression, and whitening."""
+"""These fits need no training: ridge and logistic regression, and whitening."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,8 @@ from torch import Tensor
 
 _FLOOR = 0.01  # This share of the median variance is added to each, so that none is blown up.
 _SHRINKAGES = (0.01, 0.05, 0.25, 1.25, 6, 30)
+_DOUBT = 0.25  # a logistic weight's penalty, for each input
+_NEWTON_STEPS = 8
 
 Batch = tuple[Tensor, Tensor, Tensor]  # inputs, outputs, and how much each row counts
 
@@ -84,3 +86,19 @@ def whitening(rows: Tensor, count: int, power: float = 1) -> tuple[Tensor, Tenso
     into = directions / spreads
     back = (directions * spreads).T
     return into.float().to(rows.device), back.float().to(rows.device)
+
+
+def logistic(inputs: Tensor, chances: Tensor) -> tuple[Tensor, Tensor]:
+    """Fits a logistic regression by Newton steps. Gives its [1, in] weight and its bias."""
+    mean, spread = inputs.mean(0), inputs.std(0, correction=0).clamp_min(1e-6)
+    x = torch.cat([(inputs - mean) / spread, inputs.new_ones(len(inputs), 1)], 1)
+    penalty = torch.full_like(x[0], _DOUBT * x.shape[1])
+    penalty[-1] = 1
+    weights = torch.zeros_like(penalty)
+    curvature = (x.T @ x / 4 + penalty.diag()).cpu()  # This bounds that of every step.
+    factor = torch.linalg.cholesky(curvature.double())
+    for _ in range(_NEWTON_STEPS):
+        slope = x.T @ (chances - (x @ weights).sigmoid()) - penalty * weights
+        weights += torch.cholesky_solve(slope.cpu().double()[:, None], factor)[:, 0].to(weights)
+    weight = weights[:-1] / spread
+    return weight[None], weights[-1:] - weight @ mean

@@ -23,6 +23,7 @@ class Guess:
 
     confidence: dict[int, float]  # by token, its own choice first
     draw: Draw | None = None
+    log_odds: float | None = None  # that its choice is accepted, from a confidence head
 
     @property
     def token(self) -> int:

@@ -32,8 +32,13 @@ def tuned(options: dict[str, Any], drafted: bool) -> dict[str, Any]:
 
 
 def layout_for(options: dict[str, Any], drafted: bool) -> Layout:
-    windowed = not options.get("swa_full")
-    return Layout(speculates=drafted, stretches=True, windowed=windowed, kept_states=KEPT_STATES)
+    return Layout(
+        speculates=drafted,
+        stretches=True,
+        windowed=not options.get("swa_full"),
+        shows_layers=drafted,
+        kept_states=KEPT_STATES,
+    )
 
 
 def open_target(path: Path, options: dict[str, Any], *, drafted: bool) -> Model | None:

@@ -47,6 +47,10 @@ class DraftSource:
         """The target must then be loaded with its multi-token head."""
         return self.origin == MTP
 
+    @property
+    def is_head(self) -> bool:
+        return isinstance(self.origin, Path) and bool(head_of(self.origin))
+
     def bytes_beside(self, target: Path) -> float:
         """Says how much it adds to the target's weights."""
         if isinstance(self.origin, Path):
@@ -105,8 +109,8 @@ def kind_of(draft: Draft | None, target: Model) -> str:
     return TRANSLATED if is_foreign(target.vocabulary, draft.vocabulary) else MODEL
 
 
-def spec_type(kind: str) -> str | None:
-    """Gives llama-server's `--spec-type` for a kind of draft, if it can run that kind."""
+def spec_type(kind: str, architecture: str) -> str | None:
+    """Gives llama-server's `--spec-type` for a kind of draft, if it can run it for a target."""
     if head := heads().get(kind):
-        return head.spec_type
+        return None if head.stock_obstacle(architecture) else head.spec_type
     return {LOOKUP: "ngram-simple", MODEL: "draft-simple"}.get(kind)

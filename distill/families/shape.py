@@ -9,6 +9,7 @@ from distill.formats.record import ShapeSummary
 
 # A head has this tensor. It gives each output row's token: in a folder, less the row's number.
 DRAFT_IDS = "d2t"
+MASK_TOKEN = "tokenizer.ggml.mask_token_id"  # A block draft has its own.
 MOST_LAYERS = 4096
 
 

@@ -122,6 +122,11 @@ class Cache:
             self.shards.append(replace(shard, source=source))
         self._save()
 
+    def copy_states(self, other: "Cache") -> None:
+        """All of its text is the start of the `other`'s, so it has the same places in both."""
+        if self.states and not self.states.path.exists():
+            self.states.copy(other.folder, *self._size)
+
     def damaged(self) -> int | None:
         """Gives the number of the first shard that is lost, or has changed."""
         return next((n for n in range(len(self.shards)) if not self._is_sound(n)), None)

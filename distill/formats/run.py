@@ -127,10 +127,8 @@ class QuantTrial(Record):
 
 
 class Rounding(StageResult):
-    """Its KLs are from the unrounded student, on held-out text. Its seconds are among export's."""
+    """Its KL is from the unrounded student, on held-out text. Its seconds are among export's."""
 
-    tokens: int
-    kl_before_tuning: float
     kl: float
 
 

@@ -11,8 +11,10 @@ import numpy as np
 from xxhash import xxh3_64
 
 from distill.formats.samples import Sample
+from distill.util.files import atomic
 
 _HASH = 8  # bytes
+_PIECE = 1 << 24
 
 
 class StateFile:
@@ -47,6 +49,14 @@ class StateFile:
             with self.path.open("r+b") as file:
                 file.seek(self._offset(number, row))
                 file.writelines([_hash(sample, features), features.data])
+
+    def copy(self, folder: Path, samples: int, rows: int) -> None:
+        """Takes those of the first samples from its like in another `folder`, if it has one."""
+        end = min(self._offset(samples, rows), self.most_bytes)
+        with suppress(OSError), (folder / self.path.name).open("rb") as theirs:  # noqa: SIM117
+            with atomic(self.path) as scratch, scratch.open("wb") as ours:
+                while piece := theirs.read(min(end - ours.tell(), _PIECE)):
+                    ours.write(piece)
 
     def _offset(self, samples: int, rows: int) -> int:
         return _HASH * samples + 2 * self.features * rows

@@ -60,7 +60,9 @@ class EngineWriter(ConversationWriter):
         self.at_once = at_once
         self.context = min(context, cells, target.trained_context)
         self.depends_on_batch = not target.gpu_layers and not _is_invariant(target, threads)
-        self._layout = Layout(at_once, cells - self.context, kept_states=0, only_grows=True)
+        self._layout = Layout(
+            at_once, cells - self.context, kept_states=0, only_grows=True, shows_layers=bool(layers)
+        )
         self._threads = threads
         self._layers = layers
         self._few = _FEW_ON_GPU if target.gpu_layers else _FEW

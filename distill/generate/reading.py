@@ -83,7 +83,7 @@ class LlamaCppReader(Reader):
         self._open(min(BATCH, model.trained_context))
 
     def _open(self, size: int) -> None:
-        self._slot = open_plain(self._model, size, self._threads)
+        self._slot = open_plain(self._model, size, self._threads, shows_layers=bool(self.layers))
         self._slot.context.taps.watch(self.layers)
 
     def _parts(self, tokens: list[int], first: int) -> Iterator[tuple[int, Tensor, Tensor]]:

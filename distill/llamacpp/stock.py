@@ -24,6 +24,7 @@ from distill.llamacpp import kernel, residence
 from distill.llamacpp.bindings import amx
 from distill.llamacpp.bindings.library import prepare
 from distill.llamacpp.contexts import Context, Layout, Slot, slots_of
+from distill.llamacpp.contexts.states import graph_reader
 from distill.llamacpp.devices.gpus import has_gpu
 from distill.llamacpp.devices.offload import Offload, experts_in_ram
 from distill.llamacpp.model import Model, cannot_load, stoppable
@@ -66,6 +67,7 @@ class SharedLlama(StockLlama):
 
     _lent: Slot | None = None
     _workspace: kernel.Workspace | None = None
+    _graph: Any = None  # It reads the layers that llama.cpp hides.
     _layout = Layout()
     _n_cpu_moe = 0
     _vocabulary: Model | None = None  # It says what the model is, before that is loaded.
@@ -101,6 +103,8 @@ class SharedLlama(StockLlama):
                 self.model_params.load_mtp = model.mtp
         elif name == "_model" and (model := self._vocabulary):  # The context is made next.
             self._layout.configure(self.context_params, model)
+            if self._layout.shows_layers:
+                self._graph = graph_reader(self.context_params, model.file)
         elif name == "tokenizer_" and type(value) is LlamaTokenizer:
             value = _Tokenizer(self)
         elif name == "metadata" and not hasattr(self, name):
@@ -145,7 +149,7 @@ class SharedLlama(StockLlama):
     def _lend(self, model: Model) -> Slot:
         """`model` is this one's vocabulary."""
         model.offload = Offload(self.model_params.n_gpu_layers if has_gpu() else 0)
-        borrowed = self.ctx, self.context_params
+        borrowed = self.ctx, self.context_params, self._graph
         context = Context(model, self.n_ctx(), self.n_threads, self._layout, borrowed=borrowed)
         context.workspace = self._workspace
         (self._lent,) = slots_of(context)

@@ -7,7 +7,7 @@ from distill.families.family import Family
 from distill.families.shape import DRAFT_IDS
 from distill.formats.gguf_file import GGUFFile
 from distill.methods.align import Align
-from distill.methods.dflash import DFlash
+from distill.methods.dflash import DFlash, DSpark
 from distill.methods.eagle3 import Eagle3
 from distill.methods.head import HeadKind
 from distill.methods.medusa import Medusa
@@ -24,6 +24,7 @@ METHODS: dict[str, Method] = {
     Medusa.name: Medusa(),
     Align.name: Align(),
     Prune.name: Prune(),
+    DSpark.name: DSpark(),
 }
 # We run these kinds of head, and make none.
 PUBLISHED: dict[str, HeadKind] = {Mtp.name: Mtp(), DFlash.name: DFlash()}

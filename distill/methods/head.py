@@ -14,14 +14,16 @@ from distill.families.family import Config, Family
 from distill.families.shape import HeadShape, Shape
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.quant import BLOCK, Quant
-from distill.formats.samples import Samples, token_uses
+from distill.formats.samples import token_uses
 from distill.llamacpp import Slot
-from distill.llamacpp.contexts.states import Outline
+from distill.llamacpp.bindings.architectures import UNSEEN_LAYERS
+from distill.llamacpp.contexts.states import Outline, hides_layers
 from distill.methods.method import Candidate, DraftRequest, Materials, Method, Untrained
 from distill.models.weights import Read, outline
 
-_DRAFT_VOCAB = 8192
-_FITTED_ROWS = 48_000
+_DRAFT_VOCAB = (8192, 8), (16384, 4)  # At least and at most so many tokens, or one in so many.
+_LEAST_USES = 2
+_HEAD_SIZE = 256
 
 
 class Draft(Protocol):
@@ -41,6 +43,7 @@ class HeadKind(ABC):
     name: str
     title: str
     spec_type: str | None = None  # This is llama-server's `--spec-type`, if that can run it.
+    reads_layers = False  # It reads the inputs of the target's layers, and not only its last state.
 
     @abstractmethod
     def load(self, path: Path, gpu_layers: int) -> Draft: ...
@@ -50,8 +53,18 @@ class HeadKind(ABC):
         """Takes what `load` gave, and gives a drafter for each slot. Raises if it does not fit."""
 
     def mismatches(self, head: GGUFFile, target: Outline) -> list[str]:
-        """Says why stock llama.cpp could not run this head beside such a target."""
+        """Says why this head does not fit such a target."""
         return []
+
+    def stock_obstacle(self, architecture: str) -> str | None:
+        """Says why only our decoder can run it, beside a target of this architecture."""
+        if not self.spec_type:
+            return f"stock llama.cpp can't load {self.title}"
+        if self.reads_layers and hides_layers(architecture):
+            return (
+                f"stock llama.cpp does not show {self.title} the layers of a {architecture} model"
+            )
+        return None
 
     def holds(self, file: GGUFFile) -> bool:
         return file.architecture == self.name
@@ -65,7 +78,7 @@ class HeadKind(ABC):
 
 
 class HeadMethod(HeadKind, Method):
-    """Its family's name is the method's own, and is the architecture of its GGUF."""
+    """Its family's name is the architecture of its GGUF."""
 
     family: Family
     generate_until = 0.6
@@ -77,7 +90,7 @@ class HeadMethod(HeadKind, Method):
 
     @abstractmethod
     def first_weights(self, shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
-        """Its output rows stand for the `draft_ids`. The samples are a few, with states."""
+        """Its output rows stand for the `draft_ids`."""
 
     def family_of(self, folder: Path, target: Outline | None) -> Family:
         return self.family
@@ -96,6 +109,8 @@ class HeadMethod(HeadKind, Method):
             return "The target has another shape than the teacher"
         if not request.teacher.has_readable_tables:
             return "The teacher's embedding or output matrix can't be read"
+        if self.reads_layers and (name := request.teacher.family.name) in UNSEEN_LAYERS:
+            return f"llama.cpp does not give a {name} model's hidden states"
         return None
 
     def candidates(self, request: DraftRequest) -> list[Candidate]:
@@ -109,16 +124,27 @@ class HeadMethod(HeadKind, Method):
         return replace(work, memory=work.memory + 12 * candidate.source.shape.outer_parameters)
 
     def initialise(self, candidate: Candidate, materials: Materials) -> Untrained:
-        teacher = materials.teacher.shape
-        shape = self.shape(replace(teacher, vocab=materials.target.vocab_size))
-        uses = token_uses(materials.samples, teacher.vocab)[: shape.vocab]
+        teacher = replace(materials.teacher.shape, vocab=materials.target.vocab_size)
+        uses = token_uses(materials.samples, materials.teacher.shape.vocab)[: teacher.vocab]
         keys = materials.target.file.tokenizer_keys()
+        shape = replace(self.shape(teacher), draft_vocab=draft_vocab(teacher, uses))
         draft_ids = np.array(common_tokens(keys, shape.draft_vocab, uses))
-        fitted = Samples.of(list(materials.with_states.spread(_FITTED_ROWS)))
-        first = self.first_weights(shape, draft_ids, replace(materials, samples=fitted))
-        return Untrained(shape, first, draft_ids)
+        return Untrained(shape, self.first_weights(shape, draft_ids, materials), draft_ids)
 
 
-def draft_vocab(teacher: Shape) -> int:
-    """Says how many of the teacher's tokens a head scores."""
-    return min(max(_DRAFT_VOCAB, teacher.vocab // 8), teacher.vocab) // BLOCK * BLOCK
+def draft_vocab(teacher: Shape, uses: np.ndarray | None = None) -> int:
+    """Says how many tokens a head scores. More text `uses` more of them often enough to learn."""
+    used = 0 if uses is None else int(np.count_nonzero(uses >= _LEAST_USES))
+    least, most = (max(size, teacher.vocab // share) for size, share in _DRAFT_VOCAB)
+    return min(max(used, least), most, teacher.vocab) // BLOCK * BLOCK
+
+
+def tapped_layers(teacher: Shape) -> tuple[int, ...]:
+    """Gives an early layer, a late one and the last, whose inputs a head reads."""
+    last = teacher.layers - 1
+    return min(2, max(last // 2, 1), last), min(3 * teacher.layers // 4, last), last
+
+
+def head_size(teacher: Shape) -> int:
+    """A wide attention head can tell the places of a text apart, which copying needs."""
+    return min(max(1 << (teacher.hidden // 3).bit_length() - 1, BLOCK), _HEAD_SIZE)

@@ -44,6 +44,7 @@ class DraftRequest:
     method: str
     size: str | int | None
     quant: Quant | None  # None leaves it to be measured.
+    has_much_to_teach: bool  # The run is long, or has the user's own text.
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Candidate:
     source: Weights
     frozen_layers: int = 0
     agreement: float | None = None  # The source has this as it comes, if that is known.
+    stored_size: int | None = None  # Its run was started with this.
 
     @property
     def family(self) -> Family:

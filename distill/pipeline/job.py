@@ -118,7 +118,7 @@ class Job:
     def new_state(self) -> RunState:
         settings = Settings(
             method=self.candidate.method.name,
-            size=self.candidate.shape.parameters,
+            size=self.candidate.stored_size or self.candidate.shape.parameters,
             budget=self.config.seconds,
             tokens=self.config.tokens,
             quant=self.config.quant.name if self.config.quant else AUTO,
@@ -202,7 +202,7 @@ def decide(config: RunConfig, stored: RunState | None) -> tuple[RunConfig, Candi
         config = replace(config, quant=quant_named(stored.settings.quant))
     if stored:
         config = replace(config, train=config.train.over(stored.settings.train))
-        config = _as_stored(config, stored.settings)
+        config = _as_stored(replace(config, has_much_to_teach=True), stored.settings)
     found, notes = candidates(config)
     earlier = None  # plan, for a run of the same length
     if stored:
@@ -236,7 +236,10 @@ def _as_stored(config: RunConfig, was: Settings) -> RunConfig:
 
 
 def _matching(found: list[Candidate], was: Settings) -> list[Candidate]:
-    return [c for c in found if (c.method.name, c.shape.parameters) == (was.method, was.size)]
+    """A head has no size to choose, but the release that started its run may have had another."""
+    same = (one for one in found if one.method.name == was.method)
+    sized = (one for one in same if one.features or one.shape.parameters == was.size)
+    return [replace(one, stored_size=was.size) for one in sized]
 
 
 def _covers(plan: Plan, stage: str) -> bool:

@@ -1,6 +1,5 @@
 """Takes over the text of earlier runs, which `--data` names."""
 
-import shutil
 from pathlib import Path
 
 from distill.export.tokenizer import vocabulary_of
@@ -13,7 +12,7 @@ from distill.models.fingerprint import sampled_fingerprint
 from distill.pipeline.job import Job
 from distill.util.budget import Allowance
 from distill.util.errors import DistillError
-from distill.util.files import atomic, digest
+from distill.util.files import digest
 from distill.util.privacy import is_private
 from distill.util.progress import note
 
@@ -40,7 +39,6 @@ def reuse_runs(job: Job, cache: Cache, teacher: Teacher, allowance: Allowance) -
         if other.damaged() is not None:
             raise DistillError(f"the text in {folder} is damaged. Repeat its command to mend it.")
         if _is_teachers(job, folder):
-            _copy_states(cache, other)
             # Closing a link to others would close that run's own file.
             if is_private(folder) or not job.sources.are_private:
                 taken = _link(cache, other, source, taken, allowance)
@@ -49,6 +47,8 @@ def reuse_runs(job: Job, cache: Cache, teacher: Teacher, allowance: Allowance) -
             note(f"{folder} has another teacher, so this one reads its text and scores it anew.")
             rest = map(teacher.reader().scored, samples[taken:])
         store(([sample] for sample in rest), cache, allowance, source)
+        if _is_teachers(job, folder) and all(shard.source == source for shard in cache.shards):
+            cache.copy_states(other)
 
 
 def _is_teachers(job: Job, folder: Path) -> bool:
@@ -80,12 +80,3 @@ def _link(cache: Cache, other: Cache, source: str, taken: int, allowance: Allowa
         first += len(shard.lengths)
     cache.adopt(other, numbers, source)
     return taken
-
-
-def _copy_states(cache: Cache, other: Cache) -> None:
-    """The first text has the same places in both files."""
-    if (states := cache.states) and not cache.shards:
-        theirs = other.folder / states.path.name
-        if theirs.exists() and theirs.stat().st_size <= states.most_bytes:
-            with atomic(states.path) as scratch:
-                shutil.copyfile(theirs, scratch)

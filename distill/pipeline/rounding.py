@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from math import inf, log
 from pathlib import Path
+from time import monotonic
 
 import numpy as np
 
@@ -16,12 +17,12 @@ from distill.formats.run import Rounding, RunState
 from distill.models.weights import Weights
 from distill.pipeline.job import Job
 from distill.pipeline.text import text_of
-from distill.train.rounding.student import MOST_TUNED, RoundingConfig, round_student
-from distill.util.budget import Allowance
+from distill.train.rounding.student import RoundingConfig, round_student
 from distill.util.timed_choices import remembered
 
 _FITTED = 2000, 24_000  # tokens
-_LONGEST = 2048  # tokens in a sample, since tuning keeps all of its activations
+_LONGEST = 2048  # tokens in a sample
+_DRAWN_FROM = 100_000  # tokens
 _FITTING_SHARE = 0.75  # of the time
 _FITTING_FLOPS = 6  # for each weight and token
 _AGREEMENT_PER_KL = 0.2  # SmolLM2-135M loses this much with the 1.7B.
@@ -36,18 +37,16 @@ class Rounded:
 
 
 def round_into(folder: Path, job: Job, state: RunState, seconds: float) -> Rounded:
-    """A run that is sized by tokens tunes on its text once, however long that takes."""
+    """A run that is sized by tokens fits on the most tokens, however long that takes."""
     assert state.stages.prune and state.stages.train
-    allowance = Allowance(seconds)
+    began = monotonic()
     student = Weights(job.config.folder / "student")
     shape = student.shape
     text = text_of(job, state).for_student(min(shape.context, _LONGEST))
-    samples = [own for own in text.samples.spread(MOST_TUNED) if own["role"].any()]
+    samples = [own for own in text.samples.spread(_DRAWN_FROM) if own["role"].any()]
     held_out = list(text.held_out)
     flops = _FITTING_SHARE * seconds * state.stages.train.flops_per_second
     fitted = flops / (_FITTING_FLOPS * shape.layers * shape.block_parameters)
-    if job.config.tokens:
-        allowance.tokens = min(sum(map(len, samples)), MOST_TUNED)
     config = RoundingConfig(
         fitted_tokens=_FITTED[1] if job.config.tokens else int(np.clip(fitted, *_FITTED)),
         price=inf if job.config.quant else _price(job),
@@ -55,13 +54,13 @@ def round_into(folder: Path, job: Job, state: RunState, seconds: float) -> Round
         device=open_device(job.config.placement),
         seed=job.eval_config.seed,
     )
-    network, types, result = round_student(student, samples, held_out, config, allowance)
+    network, types, result = round_student(student, samples, held_out, config)
 
     def read(name: str) -> np.ndarray:
         return network.tensors[name].cpu().numpy()
 
     write_student(folder, student.family, shape, read, tokenizer_of(student.path), student.path)
-    result.seconds = allowance.elapsed
+    result.seconds = monotonic() - began
     return Rounded(folder, types, result)
 
 

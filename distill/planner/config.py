@@ -25,6 +25,7 @@ from distill.util.errors import DistillError
 from distill.util.units import parse_count, parse_duration
 
 AUTO = "auto"
+_LONG = 3 * 3600, 2_000_000  # seconds, or tokens
 _TEXT_WEIGHT = 0.75
 
 
@@ -108,6 +109,9 @@ def run_config(options: RunOptions, placement: Placement) -> RunConfig:
     file = _target_file(target) if target else weights.path if weights.gguf else None
     sibling = sibling_for(weights)
     needs_donor = method == AUTO and not (sibling or student or size)
+    seconds = None if tokens is not None else parse_duration("30m" if budget is None else budget)
+    count = None if tokens is None else parse_count(tokens)
+    is_long = (seconds or 0) >= _LONG[0] or (count or 0) >= _LONG[1]
     return RunConfig(
         teacher=weights,
         teacher_url=options.teacher_url,
@@ -119,8 +123,9 @@ def run_config(options: RunOptions, placement: Placement) -> RunConfig:
         method=method,
         size=size,
         quant=fixed_quant,
-        seconds=None if tokens is not None else parse_duration("30m" if budget is None else budget),
-        tokens=None if tokens is None else parse_count(tokens),
+        has_much_to_teach=is_long or bool(options.data or options.text),
+        seconds=seconds,
+        tokens=count,
         placement=placement,
         folder=Path(options.out or Path("runs", name)),
         until=options.until,

@@ -32,8 +32,7 @@ _GIVEN = 1.35  # tokens of text for each that the teacher writes
 _ROWS = 1.5  # on disk, which errs on the safe side
 _DISK_RATE = 1e9  # bytes a second
 _MOST_STATES = 1 << 40  # bytes
-_ROUNDING_PASSES = 3  # Rounding takes as long as training on the text so many times.
-_LEAST_ROUNDED = 4000  # The shortest rounding takes as long as training on so many tokens.
+_ROUNDED = 4000, 24_000  # Rounding takes as long as training on between so many tokens.
 _MOST_ROUNDING = 0.25  # of a budget
 _SHARED = 0.8  # Generating and training have about this much of a budget.
 _LEAST_WRITTEN = 1000
@@ -72,17 +71,14 @@ class Schedule:
     def rounded(self) -> bool:
         """A short budget has no time to fit the student to its grids."""
         budget = self.config.seconds
-        in_time = not budget or self._least_rounding < _MOST_ROUNDING * budget
+        in_time = not budget or self._rounding(_ROUNDED[0]) < _MOST_ROUNDING * budget
         return in_time and can_round(self.candidate, self.config.quant)
 
     @property
     def rounding_share(self) -> float:
-        """Tuning on the grids gains little, so it gets only time that training has no use for."""
         if not (self.rounded and (budget := self.config.seconds)):
             return 0
-        if self.candidate.method.recipe.needs_clear_gain:
-            return _MOST_ROUNDING
-        return min(1.5 * self._least_rounding / budget, _MOST_ROUNDING)
+        return min(1.5 * self._rounding(_ROUNDED[0]) / budget, _MOST_ROUNDING)
 
     def stages(self) -> dict[str, Duration]:
         config = self.config
@@ -103,7 +99,7 @@ class Schedule:
         export = self._export()
         steps = config.measured_prompts * (3 + bool(config.sibling or config.donors)) * self._round
         if config.tokens:
-            rounding = self.rounded * _ROUNDING_PASSES * _GIVEN * tokens * self._training
+            rounding = self.rounded * self._rounding(min(tokens, _ROUNDED[1]))
             trained = round(passes * _GIVEN * tokens)
             train = Duration(_LOADING + trained * training, trained)
             measure = Duration(_LOADING + steps * self.timings.step, basis=timed)
@@ -188,9 +184,8 @@ class Schedule:
         each = _READING + _WRITING + quantising / self.hardware.threads
         return 2 + each * shape.parameters
 
-    @property
-    def _least_rounding(self) -> float:
-        return _LEAST_ROUNDED * self._training + _FITTING * self.candidate.shape.parameters
+    def _rounding(self, tokens: int) -> float:
+        return tokens * self._training + _FITTING * self.candidate.shape.parameters
 
     @property
     def _round(self) -> float:

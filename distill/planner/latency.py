@@ -71,7 +71,8 @@ def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
                 LLAMA if teacher.opaque else teacher.family, shape, Q8_0.type, folder
             )
         beside = len(options) * _MOST_DRAFT
-        target = open_slot(placement.load(path, size, beside), size, placement.threads)
+        model = placement.load(path, size, beside)
+        target = open_slot(model, size, placement.threads, shows_layers=True)
         scale = _scale(teacher.shape, shape, placement.gpu_layers)
         drafters = []
         scales = []

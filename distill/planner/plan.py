@@ -102,7 +102,12 @@ def make_plan(
             ceiling=cost.ceiling(timings.verify),
         ),
         candidates=rows,
-        why=[*notes, *_why(best, rows, lookup), *caveats, *_too_short(config.seconds, best)],
+        why=[
+            *notes,
+            *_why(best, rows, lookup, config.teacher.family.name),
+            *caveats,
+            *_too_short(config.seconds, best),
+        ],
         auditioned=list(heard),
         rounded=schedules[winner].rounded,
         rounding_share=schedules[winner].rounding_share,
@@ -177,13 +182,13 @@ def _too_short(budget: float | None, best: RunPrediction) -> list[str]:
     ]
 
 
-def _why(best: Prediction, rows: list[Prediction], lookup: float) -> list[str]:
+def _why(best: Prediction, rows: list[Prediction], lookup: float, architecture: str) -> list[str]:
     said = [
         f"{best.method} at {best.quant} should give {best.speedup:.2f}x: a guess costs "
         f"{best.cost:.2f} of a target step, and about {best.agreement:.0%} should be right."
     ]
-    if (head := heads().get(best.method)) and not head.spec_type:
-        said.append(f"Stock llama.cpp can't load {head.title}: only our decoder can.")
+    if (head := heads().get(best.method)) and (obstacle := head.stock_obstacle(architecture)):
+        said.append(f"Only our decoder will run it: {obstacle}.")
     others = (row for row in rows if (row.method, row.source) != (best.method, best.source))
     if rival := next(others, None):
         name = f"{rival.method} ({rival.source})"

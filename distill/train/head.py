@@ -12,7 +12,7 @@ from distill.models.weights import Weights
 from distill.train.checkpoint import save_student
 from distill.train.learner import Learner
 from distill.train.loss import Columns, all_columns
-from distill.train.optimiser import Muon
+from distill.train.optimiser import Muon, Optimiser
 
 
 class HeadLearner(Learner):
@@ -35,7 +35,7 @@ class HeadLearner(Learner):
     def columns(self, top: np.ndarray, rng: np.random.Generator | None) -> Columns:
         return all_columns(self._head, self._columns[top], self.tensors.get("head.bias"))
 
-    def optimiser(self) -> Muon:
+    def optimiser(self) -> Optimiser:
         return Muon(self.trained, self.dtype)
 
     def final_tensors(self) -> Tensors:

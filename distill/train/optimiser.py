@@ -25,6 +25,25 @@ class Optimiser(Protocol):
     def restore(self, state: dict[str, Tensor]) -> None: ...
 
 
+class Together:
+    """Muon has the matrices, and Adam the rest. Only Adam's state has slashes in its names."""
+
+    def __init__(self, muon: "Muon", adam: "RelativeAdam") -> None:
+        self._muon = muon
+        self._adam = adam
+
+    def step(self, rate: float) -> None:
+        self._muon.step(rate)
+        self._adam.step(rate)
+
+    def state(self) -> dict[str, Tensor]:
+        return self._muon.state() | self._adam.state()
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self._muon.restore(state)
+        self._adam.restore({name: value for name, value in state.items() if "/" in name})
+
+
 class Muon:
     """Steps along orthogonalised momentum (Jordan et al., 2024), scaled like Adam's step.
 

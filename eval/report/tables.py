@@ -122,10 +122,7 @@ def run_card(report: Report) -> Rows:
             f"{name} {value}" for name, value in shown_settings(train).items()
         )
     if rounding:
-        rows["rounding"] = (
-            f"KL from the unrounded student {rounding.kl_before_tuning:.3f}, and {rounding.kl:.3f} "
-            f"after tuning on {show_count(rounding.tokens)} tokens"
-        )
+        rows["rounding"] = f"KL from the unrounded student {rounding.kl:.3f}"
     if fastest := run.stages.export.fastest:
         rows["fastest"] = (
             f"{own.name} is the student at {fastest.body}, in its own tokens. "

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from distill.engine.drafts import LOOKUP, SELF, TRANSLATED, spec_type
+from distill.engine.drafts import LOOKUP, SELF, TRANSLATED
 from distill.formats.report import DraftReport, Report
 from distill.llamacpp.devices.offload import Offload
 from distill.methods import heads
@@ -110,8 +110,11 @@ def cautions(report: Report) -> list[str]:
     for draft in report.drafts:
         if draft.kind in _ONLY_OURS:
             found.append(f"{draft.name} {_ONLY_OURS[draft.kind]}")
-        elif (head := heads().get(draft.kind or "")) and not head.spec_type:
-            found.append(f"{draft.name} holds {head.title}, which stock llama.cpp can't load.")
+        elif (head := heads().get(draft.kind or "")) and "llama-server" not in draft.commands:
+            found.append(
+                f"{draft.name} holds {head.title}, which stock llama.cpp can't load for this "
+                "target. Only our decoder runs it."
+            )
         if draft.name != LOOKUP and draft.model_share < _LITTLE_USE:
             found.append(
                 f"{draft.name} was worth running in only {draft.model_share:.0%} of steps, so its "
@@ -138,7 +141,7 @@ def worth_running(report: Report) -> list[DraftReport]:
 def commands(
     target: Path,
     draft: Path | str,
-    kind: str,
+    spec: str | None,
     fixed: int | None,
     length: int,
     modes: tuple[bool | None, bool | None],
@@ -146,7 +149,8 @@ def commands(
 ) -> dict[str, str]:
     """Says how to run a draft. llama-server needs a `length` even if none is `fixed`.
 
-    `modes` say whether thinking was asked for, and whether the template then thinks.
+    `spec` is llama-server's name for its kind, if that can run it. `modes` say whether thinking was
+    asked for, and whether the template then thinks.
     """
     asked, thinks = modes
     ours: list[object] = ["distill", "serve", "--target", target, "--draft", draft]
@@ -157,11 +161,11 @@ def commands(
     if offload.quantises_cache:
         ours += ["--cache-type", offload.cache_type]
     found = {"draftsmith": ours + (["--draft-max", fixed] if fixed else [])}
-    if spec := spec_type(kind):
+    if spec:
         found["llama-server"] = stock = ["llama-server", "-m", target, "--spec-type", spec]
         if isinstance(draft, Path):
             stock += ["-md", draft]
-        if kind != LOOKUP:  # Older builds stop drafting early unless p-min is given.
+        if draft != LOOKUP:  # Older builds stop drafting early unless p-min is given.
             stock += ["--spec-draft-n-max", fixed or length, "--spec-draft-p-min", 0]
         if offload.cpu_moe:
             stock += ["--cpu-moe"] if offload.cpu_moe < 0 else ["--n-cpu-moe", offload.cpu_moe]

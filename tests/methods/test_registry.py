@@ -1,5 +1,6 @@
 """Every registered method goes through every command, and so does one that only a test adds."""
 
+import inspect
 import json
 import re
 from pathlib import Path
@@ -35,7 +36,7 @@ def test_a_method_is_planned_run_exported_and_decoded(
     own, run = report["drafts"][0], report["run"]
     assert run["student"] == plan["student"] and len(run["stages"]["export"]["tried"]) > 1
     assert len({point["kl"] for point in run["stages"]["train"]["curve"]}) > 1
-    assert own["kind"] == (name if name in heads() else "model")
+    assert own["kind"] == (METHODS[name].family.name if name in heads() else "model")
     stock = distill.check_draft(target, out / "draft.gguf")["compatible"]
     assert stock == ("llama-server" in own["commands"]) == ("can't load" not in shown)
 
@@ -51,7 +52,7 @@ def test_a_method_is_planned_run_exported_and_decoded(
 def test_auto_weighs_a_new_method(with_toy, gguf_of):
     plan = distill.plan_run(gguf_of(), gpus="H100")
     assert plan["method"] == "toy"
-    assert {row["method"] for row in plan["candidates"]} == {"toy", "eagle3", "medusa", "prune"}
+    assert {row["method"] for row in plan["candidates"]} == set(METHODS) - {"align"}
 
 
 def test_an_unknown_kind_of_head_is_an_error(gguf_of, tmp_path, monkeypatch):
@@ -77,6 +78,7 @@ def test_no_code_outside_a_methods_folder_names_it():
         str(path.relative_to(source))
         for path in files
         for name in set(METHODS) - {"prune"}
-        if name not in path.parts and re.search(f'"{name}"', path.read_text())
+        if path.parent != Path(inspect.getfile(type(METHODS[name]))).parent
+        and re.search(f'"{name}"', path.read_text())
     }
     assert naming == {"llamacpp/model.py"}

@@ -20,10 +20,8 @@ from distill.models.weights import Weights
 from distill.train.rounding.blocks import round_blocks
 from distill.train.rounding.grid import rounded
 from distill.train.rounding.harm import harms
-from distill.train.rounding.network import Network
+from distill.train.rounding.network import Network, divergence, on_grids
 from distill.train.rounding.student import RoundingConfig, cheapest, round_student
-from distill.train.rounding.tuning import divergences, on_grids
-from distill.util.budget import Allowance
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -61,10 +59,10 @@ def test_errors_cancel_where_inputs_move_together():
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_llama_cpp_runs_the_very_weights_that_were_tuned(folder_of, gguf_of, tmp_path, kind):
+def test_llama_cpp_runs_the_very_weights_that_were_fitted(folder_of, gguf_of, tmp_path, kind):
     student, samples = Weights(folder_of(kind)), tiny.samples(8, 64)
     config = RoundingConfig(500, inf, 0, CPU, 0)
-    network, types, _ = round_student(student, samples, samples, config, Allowance(tokens=1))
+    network, types, _ = round_student(student, samples, samples, config)
     types[last := "0.v.weight"] = QUANTS["Q5_0"]  # Some families store it with the queries.
     arrays = {name: tensor.numpy() for name, tensor in network.tensors.items()}
     vocabulary = tokenizer_of(student.path), student.path
@@ -95,7 +93,7 @@ def test_bfloat16_hardware_adds_nothing_to_the_measured_kl(folder_of, monkeypatc
     monkeypatch.setattr("distill.compute.linear.compute_dtype", lambda _: torch.bfloat16)
     original, evened = network_of(folder_of("gemma3")), network_of(folder_of("gemma3"))
     list(round_blocks(evened, samples := tiny.samples(4, 64), {4: {}}))
-    assert divergences(original, [evened], samples) == pytest.approx([0], abs=1e-5)
+    assert divergence(original, evened, samples) == pytest.approx(0, abs=1e-5)
 
 
 def test_a_matrixs_harm_is_the_kl_of_rounding_it_alone(folder_of):
@@ -127,5 +125,5 @@ def test_a_real_model_keeps_its_predictions_better_than_rounded_to_nearest(pretr
     list(round_blocks(network, samples[6:], grids, first=24))
     plain = {name: nearest(original.tensors[name]) for name in grids[4]}
     others = [on_grids(network, grids[4]), Network(student.shape, original.tensors | plain)]
-    ours, simple = divergences(original, others, samples[:6])
+    ours, simple = (divergence(original, other, samples[:6]) for other in others)
     assert ours < 0.7 * simple

@@ -40,7 +40,7 @@ def test_a_students_step_never_waits(folder_of, monkeypatch, kind):
     take_steps(ModelLearner(folder_of(kind), META, frozen_layers=1), monkeypatch)
 
 
-@pytest.mark.parametrize("method", ["eagle3", "medusa"])
+@pytest.mark.parametrize("method", ["eagle3", "dspark", "medusa"])
 def test_a_heads_step_never_waits(gguf_of, tmp_path, monkeypatch, method):
     distill.run(gguf_of(), method=method, tokens=500, quant="Q8_0", out=tmp_path, until="prune")
     learner = METHODS[method].learner(tmp_path / "untrained", META, 0)

@@ -37,13 +37,13 @@ class PairDrafter(Drafter):
     def target_states(self, start: int, end: int) -> Passes[np.ndarray]:
         """Gives up to a batch of the target's states, in the form of the head's own."""
 
-    def feed_pairs(self, tokens: Sequence[int], states: np.ndarray, wanted: bool) -> Passes[Output]:
-        """Gives logits for every row or none, which is all that llama.cpp offers here."""
-        return self.head.read(tokens, len(tokens) * wanted, states)
+    def feed_pairs(self, tokens: Sequence[int], states: np.ndarray, wanted: int) -> Passes[Output]:
+        """The last rows are `wanted`. llama.cpp gives logits for every row or for none."""
+        return self.head.read(tokens, len(tokens) * bool(wanted), states)
 
     def feed_guess(self, token: int, state: np.ndarray) -> Passes[Output]:
         """Feeds a pair that rests on the head's own last state."""
-        return self.feed_pairs([token], state, True)
+        return self.feed_pairs([token], state, 1)
 
     def align(self, context: list[int], settled: int) -> None:
         start = min(settled, len(self._text))
@@ -59,7 +59,7 @@ class PairDrafter(Drafter):
 
     def read(self, context: list[int]) -> Passes[None]:
         self._make_room(context)
-        yield from self._ground(context, self._known(context), wanted=False)
+        yield from self._ground(context, self._known(context), wanted=0)
 
     def guess(self, context: list[int], sampler: Sampler) -> Passes[Guess | None]:
         self._make_room(context)
@@ -69,8 +69,8 @@ class PairDrafter(Drafter):
             self._keep(known - 1)
         if self._end < known:
             if known - self._end > _FEW:
-                yield from self._ground(context, known - 1, wanted=False)
-            output = yield from self._ground(context, known, wanted=True)
+                yield from self._ground(context, known - 1, wanted=0)
+            output = yield from self._ground(context, known, wanted=1)
             self._state = self.head.own_states(output)[-1:]
         while self._end < len(context) - 1:
             assert self._state is not None
@@ -83,9 +83,11 @@ class PairDrafter(Drafter):
         self._make_room(context)
         start = max(len(context) - 1 - rows, self._first)
         self._keep(start)
-        alone(self._ground(context, start, wanted=False))
+        alone(self._ground(context, start, wanted=0))
         for end in range(start, len(context) - 1, _CHUNK):
-            output = alone(self._ground(context, min(end + _CHUNK, len(context) - 1), wanted=True))
+            output = alone(
+                self._ground(context, min(end + _CHUNK, len(context) - 1), wanted=_CHUNK)
+            )
             logits = output.logits[:, : probs.shape[1]]
             row = rows - (len(context) - 1 - end)
             probs[row : row + len(logits), : logits.shape[1]] = sampler.probs(logits)
@@ -102,12 +104,13 @@ class PairDrafter(Drafter):
         tokens = context[self._end + 1 : self._end + 1 + count]
         return [token if 0 <= token < self.head.vocab_size else 0 for token in tokens]
 
-    def _ground(self, context: list[int], end: int, *, wanted: bool) -> Passes[Output]:
+    def _ground(self, context: list[int], end: int, *, wanted: int) -> Passes[Output]:
         """Reads pairs up to `end` with the target's states. Gives the last chunk's output."""
         output = Output(np.empty((0, 0)), slice(0, 0))
         for start in range(self._end, end, _CHUNK):
             states = yield from self.target_states(start, min(start + _CHUNK, end))
-            output = yield from self.feed_pairs(self._next(context, len(states)), states, wanted)
+            tokens = self._next(context, len(states))
+            output = yield from self.feed_pairs(tokens, states, min(wanted, len(tokens)))
             self._text += context[len(self._text) : self._end + 1]
             self._state = None
         return output

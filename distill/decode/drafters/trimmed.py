@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from distill.decode.drafters.rare import RareTokens
 from distill.families import capabilities_of
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import LazyTensor, blank_vocabulary, write_gguf
@@ -24,7 +25,6 @@ from distill.util.privacy import private_folder
 
 _TABLES = ("token_embd.weight", "output.weight")
 _VECTORS_ONLY = Kind(tokens=False)
-_MOST_RARE = 1024
 _KEPT_ROWS = 4096  # of the embedding, since unpacking one takes a twentieth of a pass
 _FEW_ROWS = 2  # More are sooner unpacked together.
 
@@ -58,7 +58,6 @@ class _Tables:
         self._embedded = lru_cache(_KEPT_ROWS)(lambda token: table.rows([token]).floats()[0])
         self.head = tables.get(_TABLES[1], table)
         self.common = common
-        self.is_common = set(common.tolist())
         self.vocab_size = full.vocab_size
 
     def vectors(self, tokens: Sequence[int]) -> np.ndarray:
@@ -72,8 +71,8 @@ class _TrimmedSlot(DraftSlot):
         super().__init__(slot)
         self.vocab_size = tables.vocab_size
         self._tables = tables
-        self._rare: dict[int, int] = {}  # where each other token of the context first stands
-        self._rare_rows = np.empty((_MOST_RARE, tables.head.dims[1]), np.float32)
+        head = tables.head
+        self._rare = RareTokens(tables.common, head.dims[1], lambda new: head.rows(new).floats())
 
     def read(
         self,
@@ -86,7 +85,7 @@ class _TrimmedSlot(DraftSlot):
         slot = self.slot
         taps = slot.context.taps
         slot.check(tokens, outputs, kind)
-        self._note_rare(tokens, len(slot.tokens))
+        self._rare.note(tokens, len(slot.tokens))
         logits = np.full((outputs, self.vocab_size), -np.inf, np.float32)
         first = len(slot.tokens) + len(tokens) - outputs
         for start in range(0, len(tokens), slot.context.capacity):
@@ -100,23 +99,9 @@ class _TrimmedSlot(DraftSlot):
             hidden = taps.rows(taps.final, given.rows)
             for position in range(max(held, first), held + len(part)):
                 row = position - held
-                rare = [t for t, at in self._rare.items() if at <= position]
                 logits[position - first][self._tables.common] = given.logits[row]
-                # einsum, because BLAS would wake threads that then spin against llama.cpp's.
-                products = np.einsum("ij,j", self._rare_rows[: len(rare)], hidden[row])
-                logits[position - first][rare] = products
+                self._rare.score(hidden[row], position, logits[position - first])
         return Output(logits, slice(0, 0))
-
-    def _note_rare(self, tokens: Sequence[int], start: int) -> None:
-        rare = self._rare
-        while rare and next(reversed(rare.values())) >= start:  # These were taken back.
-            rare.popitem()
-        before = len(rare)
-        for position, token in enumerate(tokens, start):
-            if token not in self._tables.is_common and len(rare) < _MOST_RARE:
-                rare.setdefault(token, position)
-        if (after := len(rare)) > before:
-            self._rare_rows[before:after] = self._tables.head.rows(list(rare)[before:]).floats()
 
 
 def _trimmed_copy(file: GGUFFile, common: np.ndarray, folder: Path) -> Path:

@@ -11,8 +11,8 @@ from distill.decode.tree import Node
 # Where learning starts: fits to SmolLM2-135M drafting for the 1.7B on benchmarks/tuning.jsonl.
 _LOOKUP = (-2.7, 1.0, 1.9, 0.35)
 # Each has one row for lookup's token, and one for the model's others.
-_FAVOURITE = (0.35, 1.3, 0.15, 0.1), (0.1, 1.15, 0.15, 0.35)
-_DRAWN = (-0.85, 0.9, 1.15, 0.15), (-1.05, 0.7, 1.75, 0.2)
+_FAVOURITE = (0.35, 1.3, 0.15, 0.1, 0.3), (0.1, 1.15, 0.15, 0.35, 0.3)
+_DRAWN = (-0.85, 0.9, 1.15, 0.15, 0.3), (-1.05, 0.7, 1.75, 0.2, 0.3)
 
 _TRUST = 20.0  # A weight starts with this precision.
 _MOST_TRUST = 300.0  # Its precision grows no further, so that it goes on learning.
@@ -67,10 +67,13 @@ class AcceptanceModel:
         chances = {}
         for token, confidence in (dict.fromkeys(copied, _UNRANKED) | guess.confidence).items():
             view = 1, _log_odds(confidence), token == guess.token
+            # A confidence head corrects what the token's own share says.
+            doubt = guess.log_odds - view[1] if view[2] and guess.log_odds is not None else 0
             if token in copied:
-                chances[token] = _chance(self._reviewed, (*view, _log_odds(evidence)), node, token)
+                features = *view, _log_odds(evidence), doubt
+                chances[token] = _chance(self._reviewed, features, node, token)
             else:
-                chances[token] = _chance(self._model, (*view, evidence), node, token)
+                chances[token] = _chance(self._model, (*view, evidence, doubt), node, token)
         total = max(sum(chances.values()), 1)
         return {token: chance / total for token, chance in chances.items()}
 

@@ -13,6 +13,9 @@ LAYER_INPUTS = frozenset({
     "qwen3next", "qwen3vl", "qwen4exp", "ricursive", "sensenova_u1", "zaya1",
 })  # fmt: skip
 
+# The graphs of all others show what leaves each layer, except these.
+UNSEEN_LAYERS = frozenset({"gemma3n", "plamo2"})
+
 # What leaves the last layer.
 LAST_OUTPUT = frozenset(
     {"deepseek4", "mimo2", "minimax-m3", "mistral-large4", "nemotron_h", "nemotron_h_moe"}

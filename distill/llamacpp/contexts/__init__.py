@@ -20,9 +20,10 @@ def slots_of(context: Context) -> list[Slot]:
     return [kind(context, number) for number in range(context.layout.slots)]
 
 
-def open_slot(model: Model, size: int, threads: int) -> Slot:
+def open_slot(model: Model, size: int, threads: int, *, shows_layers: bool = False) -> Slot:
     """Opens a context for one sequence, which can go back to any token."""
-    return slots_of(Context(model, size, threads, Layout(speculates=True)))[0]
+    layout = Layout(speculates=True, shows_layers=shows_layers)
+    return slots_of(Context(model, size, threads, layout))[0]
 
 
 def open_apart(model: Model, size: int, threads: int, count: int) -> list[Slot]:
@@ -30,9 +31,10 @@ def open_apart(model: Model, size: int, threads: int, count: int) -> list[Slot]:
     return slots_of(Context(model, size, threads, Layout(count, apart=True, kept_states=0)))
 
 
-def open_plain(model: Model, size: int, threads: int) -> Slot:
+def open_plain(model: Model, size: int, threads: int, *, shows_layers: bool = False) -> Slot:
     """Opens one sequence that only grows or starts again, as when a text is scored."""
-    return open_apart(model, size, threads, 1)[0]
+    layout = Layout(apart=True, kept_states=0, shows_layers=shows_layers)
+    return slots_of(Context(model, size, threads, layout))[0]
 
 
 def feed_each(feeds: dict[Slot, Sequence[int]], outputs: int = 1) -> np.ndarray:

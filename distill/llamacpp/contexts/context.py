@@ -15,12 +15,13 @@ from distill.llamacpp.contexts.best import BestTokens
 from distill.llamacpp.contexts.branches import Branches
 from distill.llamacpp.contexts.layout import BATCH, ONE, Layout
 from distill.llamacpp.contexts.passes import Feed, Output
-from distill.llamacpp.contexts.states import Taps, as_rows
+from distill.llamacpp.contexts.states import Taps, as_rows, graph_reader
 from distill.llamacpp.model import Model
 from distill.util.errors import CacheFull, DistillError
 from distill.util.interrupts import held_back
 
 if TYPE_CHECKING:
+    from distill.llamacpp.contexts.layer_outputs import LayerOutputs
     from distill.llamacpp.contexts.slot import Slot
 
 Params = llama_cpp.llama_context_params
@@ -32,7 +33,7 @@ class Context:
     """A slot holds up to `size` tokens. `adjust` has the last word on llama.cpp's parameters.
 
     `other` lends its model's tables to a head that lacks them. `borrowed` is a context that someone
-    else made and will free, with its parameters.
+    else made and will free, with its parameters and any reader of its graph.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class Context:
         layout: Layout = ONE,
         *,
         other: "Context | None" = None,
-        borrowed: tuple[llama_cpp.llama_context_p, Params] | None = None,
+        borrowed: "tuple[llama_cpp.llama_context_p, Params, LayerOutputs | None] | None" = None,
         adjust: Callable[["Context"], None] = lambda context: None,
     ) -> None:
         if not 1 <= layout.slots <= llama_cpp.llama_max_parallel_sequences() or size < 1:
@@ -64,16 +65,17 @@ class Context:
         self.workspace = kernel.Workspace(store, threads) if store and not beside_gpu else None
         self._dependants: list[Callable[[], None]] = []  # Each frees a context that relies on this.
         if borrowed:
-            self.handle, self.params = borrowed
+            self.handle, self.params, graph = borrowed
         else:
             self.params = self._params(threads)
             adjust(self)
+            graph = graph_reader(self.params, model.file) if layout.shows_layers else None
             self.handle = self._open()
         if not (memory := llama_cpp.llama_get_memory(self.handle)):
             raise DistillError(f"{model.name} generates no text. Give a causal language model.")
         self.memory = memory
         self.capacity: int = llama_cpp.llama_n_batch(self.handle)  # rows of a pass
-        self.taps = Taps(self.handle, model)
+        self.taps = Taps(self.handle, model, graph)
         self.best: BestTokens | None = None
         self.branches = Branches(self.handle, layout.slots)
         self._batch = Batch(self.handle)
@@ -83,6 +85,12 @@ class Context:
 
     def run(self, feeds: Sequence[Feed]) -> list[Output]:
         """Runs one pass over feeds of one kind, each for another slot."""
+        # llama.cpp may split a pass by sequence, and its graph's rows are then in this order.
+        ordered = sorted(feeds, key=lambda feed: feed.slot.number)
+        outputs = dict(zip(map(id, ordered), self._run(ordered), strict=True))
+        return [outputs[id(feed)] for feed in feeds]
+
+    def _run(self, feeds: Sequence[Feed]) -> list[Output]:
         self.settle()
         rows = [row for feed in feeds for row in feed.slot.lay_out(feed)]
         if not 0 < len(rows) <= self.capacity:

@@ -24,6 +24,7 @@ class Layout:
     speculates: bool = False  # It makes room for side branches, or for a state's snapshots.
     stretches: bool = False  # A slot may outgrow the context that the model was trained on.
     windowed: bool = False  # A layer with a sliding window keeps only that window.
+    shows_layers: bool = False  # A head may read them, even where llama.cpp hides them.
     kept_states: int | None = None  # A slot keeps so many hidden states, or all.
 
     def configure(self, params: llama_cpp.llama_context_params, model: Model) -> None:

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import llama_cpp
 import numpy as np
@@ -11,6 +11,9 @@ from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp.bindings import architectures
 from distill.llamacpp.model import Model
 from distill.util.errors import DistillError
+
+if TYPE_CHECKING:
+    from distill.llamacpp.contexts.layer_outputs import LayerOutputs
 
 # These stand where a layer's number would, for two states that only some architectures give.
 NEXTN = -1  # what a multi-token head reads
@@ -29,15 +32,31 @@ def outline_of(file: GGUFFile) -> Outline:
     return Outline(file.architecture, file.setting("embedding_length"), file.depth)
 
 
+def hides_layers(architecture: str) -> bool:
+    """Stock llama.cpp then runs no head that reads them. We read all but the first's input."""
+    return architecture not in architectures.LAYER_INPUTS
+
+
+def graph_reader(params: llama_cpp.llama_context_params, file: GGUFFile) -> "LayerOutputs | None":
+    """Makes a context with these `params` show its layers, if it would hide them."""
+    architecture, width, depth = outline_of(file)
+    if not hides_layers(architecture):
+        return None
+    from distill.llamacpp.contexts.layer_outputs import LayerOutputs  # Numba is slow to import.
+
+    return LayerOutputs(params, width, depth)
+
+
 def unreadable_layers(
     layers: Sequence[int], width: int, target: Outline, with_last: Container[str]
 ) -> list[str]:
     """Says why a head can't read these. Architectures `with_last` have one past the last layer."""
     architecture, own_width, depth = target
-    if architecture not in architectures.LAYER_INPUTS:
+    is_hidden = hides_layers(architecture)
+    if architecture in architectures.UNSEEN_LAYERS:
         return [f"llama.cpp does not give the hidden states of a {architecture} model"]
     end = depth + (architecture in with_last)
-    if layers and width == own_width and all(0 <= layer < end for layer in layers):
+    if layers and width == own_width and all(is_hidden <= layer < end for layer in layers):
         return []
     return [
         f"it reads layers {layers} at width {width}; the target has {depth} of width {own_width}"
@@ -60,8 +79,11 @@ class Taps:
     for a pass that has logits in all of its rows; it is zero for any other.
     """
 
-    def __init__(self, handle: llama_cpp.llama_context_p, model: Model) -> None:
+    def __init__(
+        self, handle: llama_cpp.llama_context_p, model: Model, graph: "LayerOutputs | None"
+    ) -> None:
         self._handle = handle
+        self._graph = graph
         self._model = model
         self.layers: dict[int, int] = {}  # the width of each that is watched
         self.final: int = model.file.depth
@@ -71,12 +93,10 @@ class Taps:
         """Takes effect from the next pass on."""
         model = self._model
         givers = {NEXTN: architectures.NEXTN, LAST_OUTPUT: architectures.LAST_OUTPUT}
-        needs = (givers.get(n, architectures.LAYER_INPUTS) for n in set(layers) - {self.final})
+        inner = (n for n in layers if n != self.final and not (self._graph and n > 0))
+        needs = (givers.get(n, architectures.LAYER_INPUTS) for n in inner)
         if not all(model.file.architecture in giving for giving in needs):
-            raise DistillError(
-                f"llama.cpp does not give the hidden states of {model.name} "
-                f"({model.file.architecture}), which this head reads. Use a plain draft."
-            )
+            raise self._refusal()
         if not all(LAST_OUTPUT <= layer <= self.final for layer in layers):
             raise ValueError(f"{model.name} does not have all of the layers {layers}")
         for layer in set(layers) - set(self.layers):
@@ -84,6 +104,8 @@ class Taps:
             if layer == NEXTN:
                 llama_cpp.llama_set_embeddings_nextn(self._handle, True, False)
                 width = llama_cpp.llama_model_n_embd_out(llama_cpp.llama_get_model(self._handle))
+            elif layer != self.final and self._graph:
+                self._graph.watch(layer - 1)
             elif layer != self.final:
                 llama_cpp.llama_set_embeddings_layer_inp(self._handle, self._number(layer), True)
             self.layers[layer] = width
@@ -94,6 +116,8 @@ class Taps:
 
     def expect(self, all_logits: bool) -> None:
         """Call before each pass."""
+        if self._graph:
+            self._graph.clear()
         if self.needs_logits and all_logits != self._final_shown:
             llama_cpp.llama_set_embeddings(self._handle, all_logits)
             self._final_shown = all_logits
@@ -103,6 +127,10 @@ class Taps:
         width = self.layers[layer]
         if layer == NEXTN:
             states = llama_cpp.llama_get_embeddings_nextn(self._handle)
+        elif layer != self.final and self._graph:
+            if len(seen := self._graph.rows(layer - 1)) < rows.stop:
+                raise self._refusal()
+            return seen[rows]
         elif layer != self.final:
             states = llama_cpp.llama_get_embeddings_layer_inp(self._handle, self._number(layer))
         elif self._final_shown:
@@ -110,6 +138,12 @@ class Taps:
         else:
             return np.zeros((rows.stop - rows.start, width), np.float32)
         return as_rows(states, rows.stop, width)[rows]
+
+    def _refusal(self) -> DistillError:
+        return DistillError(
+            f"llama.cpp does not give the hidden states of {self._model.name} "
+            f"({self._model.file.architecture}), which this head reads. Use a plain draft."
+        )
 
     def _number(self, layer: int) -> int:
         return self.final if layer == LAST_OUTPUT else layer

@@ -7,7 +7,8 @@
 
 #include "types.h"
 
-enum { GROUP = 256 / LANES, STRIPE = 8, BYTES_AHEAD = 12288 };  // A stripe has eight parts.
+enum { GROUP = 256 / LANES, STRIPE = 8 };  // A stripe has eight parts.
+enum { BYTES_AHEAD = 12288 };  // With much less, memory stands idle while a stripe is scaled.
 
 // What goes with the bytes of one part of a token.
 typedef struct {

@@ -34,6 +34,9 @@ class Align(Method):
         source = request.student or request.sibling
         if not source or (request.student and is_donor(source, request)):
             return Donor().candidates(request)
+        # A short run on general text leaves a sibling as it was, so the time goes to a head.
+        if not (request.student or request.has_much_to_teach) and request.loads_target:
+            return []
         # The upper half of the layers aligns as well as all of them, in two thirds of the time.
         return [Candidate(self, source.shape, source, frozen_layers=source.shape.layers // 2)]
 

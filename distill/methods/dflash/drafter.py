@@ -4,10 +4,13 @@ Its cache is filled from the target's states. DSpark and DFlash 2 also let each 
 one before.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from distill.decode.drafters import Drafter
 from distill.decode.sampling import Guess, Sampler
+from distill.families.shape import MASK_TOKEN
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import Model, Slot
 from distill.llamacpp.bindings import architectures
@@ -16,12 +19,13 @@ from distill.llamacpp.contexts.head import block_variant, has_valid_tables, open
 from distill.llamacpp.contexts.layout import BATCH
 from distill.llamacpp.contexts.passes import Kind, Passes, alone
 from distill.llamacpp.contexts.states import LAST_OUTPUT, Outline, outline_of, unreadable_layers
+from distill.methods.dflash.markov import Markov, is_linear
 from distill.util.errors import DistillError, WrongTarget
 from distill.util.tokens import shared_prefix
 
 _ROWS = 8  # of the target's states in a pass, on a GPU
 _STATES = Kind(tokens=False)
-_MASK = "tokenizer.ggml.mask_token_id"
+_FIRST_PLACES = 4  # A CPU runs a causal block only this far, until more is asked for.
 
 
 def target_mismatches(head: GGUFFile, target: Outline) -> list[str]:
@@ -37,7 +41,7 @@ def drafters(head: Model, targets: list[Slot], threads: int) -> list[Drafter]:
     variant = block_variant(head)
     if variant.is_lilicorr:
         raise DistillError(f"{head.name} is a LiliCorr draft. Run it in llama-server.")
-    valid = 0 <= head.file.get(_MASK, -1) < head.vocab_size
+    valid = 0 <= head.file.get(MASK_TOKEN, -1) < head.vocab_size
     if not (valid and 1 < _block_size(head) <= BATCH and has_valid_tables(head, target.model)):
         raise DistillError(f"{head.name} is not a valid DFlash draft. Convert it again.")
     depth = target.model.file.depth
@@ -45,7 +49,8 @@ def drafters(head: Model, targets: list[Slot], threads: int) -> list[Drafter]:
     slots = open_head(head, target, threads, layers, rows=_ROWS, only_best=False)
     causal = head.setting("attention.causal", False)
     set_up_blocks(slots[0].slot.context, causal=causal, selects=bool(variant.candidates))
-    return [BlockDrafter(*own, layers) for own in zip(slots, targets, strict=True)]
+    markov = Markov(head.file, threads) if is_linear(head.file) else None
+    return [BlockDrafter(*own, layers, markov) for own in zip(slots, targets, strict=True)]
 
 
 def _block_size(head: Model) -> int:
@@ -55,26 +60,32 @@ def _block_size(head: Model) -> int:
 class BlockDrafter(Drafter):
     """A block starts after the target's last token. Only its first guess costs a pass.
 
-    The masks attend to each other, so the guesses depend a little on the block's length.
+    Unless the block is causal, its guesses depend a little on its length.
     """
 
     in_blocks = True
 
-    def __init__(self, head: DraftSlot, target: Slot, layers: list[int]) -> None:
+    def __init__(
+        self, head: DraftSlot, target: Slot, layers: list[int], markov: Markov | None
+    ) -> None:
         model = head.slot.model
         variant = block_variant(model)
         self._head = head
         self._slot = head.slot
         self._target = target
         self._layers = layers
-        self._mask: int = model.file.get(_MASK)
+        self._mask: int = model.file.get(MASK_TOKEN)
         self._candidates = variant.candidates
+        self._markov = markov
+        self._is_confident = "conf_proj.weight" in model.file.tensors
+        self._grows = model.setting("attention.causal", False) and not model.gpu_layers
         # So many rows at the block's start give no guess.
         self._unread = int(not (variant.is_dspark and model.setting("sample_from_anchor", True)))
         self._length = self._longest = _block_size(model) - self._unread
         self._text: list[int] = []  # It holds the target's states for these, from `_first` on.
         self._first = 0
         self._block: np.ndarray | None = None  # a row for each place
+        self._log_odds = np.empty(0)  # that the guess at each place is accepted
 
     def draft_at_most(self, length: int) -> None:
         self._length = min(length, self._longest)
@@ -84,7 +95,7 @@ class BlockDrafter(Drafter):
         self._keep(start + shared_prefix([self._text[start:], context[start : len(self._text)]]))
 
     def backlog(self, context: list[int]) -> int:
-        return max(self._known(context) - len(self._text), 1) if self._block is None else 0
+        return max(self._known(context) - len(self._text), 1) if self._needs_pass(context) else 0
 
     def read(self, context: list[int]) -> Passes[None]:
         """It starts later if it is full, or if the states that it lacks are gone."""
@@ -101,39 +112,58 @@ class BlockDrafter(Drafter):
             self._text += context[start:end]
 
     def guess(self, context: list[int], sampler: Sampler) -> Passes[Guess | None]:
-        logits = yield from self._logits(context)
-        return None if logits is None else sampler.guess(logits)
+        logits, log_odds = yield from self._logits(context)
+        guess = None if logits is None else sampler.guess(logits)
+        return guess and replace(guess, log_odds=log_odds)
 
     def distributions(self, context: list[int], rows: int, sampler: Sampler) -> np.ndarray:
         probs = np.zeros((rows, self._target.vocab_size), np.float32)
         for row in range(rows):
             self._block = None
-            logits = alone(self._logits(context[: len(context) - rows + row + 1]))
+            logits, _ = alone(self._logits(context[: len(context) - rows + row + 1], 1))
             if logits is not None:
                 probs[row, : len(logits)] = sampler.probs(logits)
         return probs
 
-    def _logits(self, context: list[int]) -> Passes[np.ndarray | None]:
+    def _needs_pass(self, context: list[int]) -> bool:
+        place = len(context) - 1 - self._known(context)
+        return self._block is None or (self._grows and len(self._block) <= place < self._length)
+
+    def _logits(
+        self, context: list[int], first_places: int = _FIRST_PLACES
+    ) -> Passes[tuple[np.ndarray | None, float | None]]:
+        """Gives them with the confidence head's log-odds, if it has one."""
         known = self._known(context)
-        if self._block is None:
+        place = len(context) - 1 - known
+        if self._needs_pass(context):
             yield from self.read(context)
             anchor = context[known] if context[known] < self._head.vocab_size else 0
-            self._block = yield from self._guess_block(anchor)
-        if (place := len(context) - 1 - known) >= len(self._block):
-            return None
+            most = first_places if self._grows and place < first_places else self._length
+            self._block = yield from self._guess_block(anchor, min(most, self._length))
+        assert self._block is not None
+        if place >= len(self._block):
+            return None, None
         if self._candidates:
-            return self._selected(self._block, place, context[-1])
-        return self._block[place, : self._target.vocab_size]
+            return self._selected(self._block, place, context[-1]), None
+        logits, change = self._block[place], 0.0
+        if self._markov and place:
+            chained = int(self._block[place - 1].argmax())
+            logits, change = self._markov.swap(logits, chained, context[-1])
+        log_odds = float(self._log_odds[place]) + change if self._is_confident else None
+        return logits[: self._target.vocab_size], log_odds
 
-    def _guess_block(self, anchor: int) -> Passes[np.ndarray]:
+    def _guess_block(self, anchor: int, places: int) -> Passes[np.ndarray]:
         held = len(self._slot.tokens)
-        rows = min(self._length + self._unread, self._slot.size - held)
+        rows = min(places + self._unread, self._slot.size - held)
         if rows <= self._unread:
             return np.empty(0)
         tokens = [anchor, *[self._mask] * (rows - 1)]
         outputs = 0 if self._candidates else rows
         output = yield from self._slot.read(tokens, outputs, kind=Kind(block=rows))
         found = self._head.own_states(output) if self._candidates else output.logits.copy()
+        if self._is_confident:
+            chances = self._head.own_states(output)[self._unread :, 0].clip(0.01, 0.99)
+            self._log_odds = np.log(chances / (1 - chances))
         self._slot.rewind(held)
         return found[self._unread :]
 

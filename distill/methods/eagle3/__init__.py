@@ -10,14 +10,13 @@ from distill.families.family import Config, Family
 from distill.families.shape import HeadShape, Shape
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import Model, Slot
-from distill.llamacpp.bindings.architectures import LAYER_INPUTS
 from distill.llamacpp.contexts.states import Outline
 from distill.llamacpp.model import load_draft
 from distill.methods.eagle3.drafter import drafters, target_mismatches
 from distill.methods.eagle3.layout import FAMILY, shape_for
 from distill.methods.eagle3.published import is_ours, published_family
 from distill.methods.head import Draft, HeadMethod
-from distill.methods.method import Candidate, DraftRequest, Materials
+from distill.methods.method import Candidate, Materials
 from distill.models.weights import Read, Weights, head_config
 from distill.train.recipe import Recipe
 
@@ -34,6 +33,7 @@ class Eagle3(HeadMethod):
     recipe = Recipe(1.5e-3)
     passes = 4
     spec_type = "draft-eagle3"
+    reads_layers = True
 
     def recognises(self, config: Config) -> bool:
         """The authors' own heads call themselves plain llamas."""
@@ -42,13 +42,6 @@ class Eagle3(HeadMethod):
     def family_of(self, folder: Path, target: Outline | None) -> Family:
         ours = is_ours(head_config(folder) or {}) and (folder / "tokenizer.json").exists()
         return FAMILY if ours else published_family(folder, target)
-
-    def obstacle(self, request: DraftRequest) -> str | None:
-        if obstacle := super().obstacle(request):
-            return obstacle
-        if request.teacher.family.name not in LAYER_INPUTS:
-            return f"llama.cpp does not give a {request.teacher.family.name} model's hidden states"
-        return None
 
     def shape(self, teacher: Shape) -> HeadShape:
         return shape_for(teacher)

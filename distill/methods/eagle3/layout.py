@@ -8,9 +8,8 @@ from distill.families import llama
 from distill.families.family import Capabilities, Config, Family, Stored, module
 from distill.families.shape import HeadShape, Shape
 from distill.formats.gguf_file import Dims, Metadata
-from distill.methods.head import draft_vocab
-
-_HEAD_SIZE = 64
+from distill.formats.quant import BLOCK
+from distill.methods.head import draft_vocab, head_size, tapped_layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,17 +47,16 @@ class Eagle3Shape(HeadShape):
 
 def shape_for(teacher: Shape) -> Eagle3Shape:
     """It is no wider than a short run can train, unless the teacher is far wider."""
-    wanted = max(teacher.hidden, _HEAD_SIZE) + _HEAD_SIZE  # with room for the tokens' codes
-    heads = min(wanted, max(1024, teacher.hidden // 2)) // _HEAD_SIZE
-    hidden = heads * _HEAD_SIZE
-    last = teacher.layers - 1
+    size = head_size(teacher)
+    heads = max(-(-min(teacher.hidden, max(1024, teacher.hidden // 2)) // size), 2)
+    hidden = heads * size
     return Eagle3Shape(
         layers=1,
         hidden=hidden,
         heads=heads,
         kv_heads=heads,
-        head_size=_HEAD_SIZE,
-        ffn=hidden,
+        head_size=size,
+        ffn=3 * hidden // 2 // BLOCK * BLOCK,
         vocab=teacher.vocab,
         context=teacher.context,
         norm_eps=1e-6,
@@ -66,7 +64,7 @@ def shape_for(teacher: Shape) -> Eagle3Shape:
         # Most pairs then barely turn, and can match tokens at any distance.
         rope={"rope_type": "default", "rope_theta": 1e12},
         target_hidden=teacher.hidden,
-        target_layers=(min(2, last // 2), min(3 * teacher.layers // 4, last), last),
+        target_layers=tapped_layers(teacher),
         draft_vocab=draft_vocab(teacher),
     )
 

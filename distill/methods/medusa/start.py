@@ -18,7 +18,7 @@ _WHITENING = 0.5  # The embedding's directions are whitened by this power.
 
 def first_weights(shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
     """Each starts as the best linear guess at the teacher's later state, read by its own head."""
-    samples = materials.samples
+    samples = list(materials.with_states.spread(3 * _ROWS // 2))
     device = materials.device
     outer = load_outer(materials.teacher, device)
     random = torch.Generator().manual_seed(materials.seed)

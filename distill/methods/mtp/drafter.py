@@ -57,13 +57,13 @@ class MtpDrafter(PairDrafter):
     def target_states(self, start: int, end: int) -> Passes[np.ndarray]:
         return ready(self.target.states.at([NEXTN], start, end))
 
-    def feed_pairs(self, tokens: Sequence[int], states: np.ndarray, wanted: bool) -> Passes[Output]:
+    def feed_pairs(self, tokens: Sequence[int], states: np.ndarray, wanted: int) -> Passes[Output]:
         held = len(self.head.slot.tokens)
         for head in range(1, self._heads):
             yield from self._feed_head(head, tokens, states, False)
             self.head.slot.rewind(held)
         self._chain = [(tokens[-1], states[-1:])]
-        return (yield from self._feed_head(0, tokens, states, wanted))
+        return (yield from self._feed_head(0, tokens, states, bool(wanted)))
 
     def feed_guess(self, token: int, state: np.ndarray) -> Passes[Output]:
         if len(self._chain) >= self._heads:

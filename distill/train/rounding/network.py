@@ -1,7 +1,7 @@
 """Runs a whole student from its tensors, over samples that are laid end to end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,7 +11,11 @@ from distill.compute.attention import PackedAttention
 from distill.compute.block import Block, Tensors, embed, head_of, normalise
 from distill.compute.linear import MakeLinear, exact_linear
 from distill.families.shape import Shape
-from distill.formats.samples import Sample
+from distill.formats.samples import TOP_K, Sample
+from distill.train.loss import kl_loss, loss_of_logits
+from distill.train.rounding.grid import Grid
+
+_ROWS = 128  # of logits, held at once
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,21 @@ class Network:
     def field(self, samples: list[Sample], name: str) -> Tensor:
         rows = np.concatenate([sample[name] for sample in samples])
         return torch.from_numpy(rows).to(self.head.device)
+
+
+def on_grids(network: Network, grids: dict[str, Grid]) -> Network:
+    """Gives the network as llama.cpp will hold it, with its steps in 16 bits."""
+    stored = {name: replace(g, steps=g.steps.half().float()) for name, g in grids.items()}
+    return replace(network, tensors=network.tensors | {n: g.weights() for n, g in stored.items()})
+
+
+@torch.no_grad()
+def divergence(whole: Network, other: Network, samples: list[Sample]) -> float:
+    """Gives the `other`'s KL from the `whole` network, where the teacher wrote."""
+    written = whole.field(samples, "role") > 0
+    losses = []
+    parts = (network.hidden(samples)[written].split(_ROWS) for network in (whole, other))
+    for wanted, own in zip(*parts, strict=True):
+        logprob, top = (wanted @ whole.head.T).log_softmax(1).topk(TOP_K)
+        losses.append(loss_of_logits(kl_loss, own @ other.head.T, top, logprob))
+    return float(torch.cat(losses).mean())

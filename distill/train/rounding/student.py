@@ -1,4 +1,4 @@
-"""Rounding fits a student's grids, chooses each matrix's type, and trains on those grids."""
+"""Rounding fits a student's grids, and chooses each matrix's type."""
 
 from dataclasses import dataclass
 from math import inf
@@ -12,16 +12,13 @@ from distill.formats.samples import Sample, first_tokens
 from distill.models.weights import Weights
 from distill.train.rounding.blocks import Grids, round_blocks
 from distill.train.rounding.harm import harms
-from distill.train.rounding.network import Network
-from distill.train.rounding.tuning import divergences, on_grids, tuned
-from distill.util.budget import MOST_PASSES, Allowance
+from distill.train.rounding.network import Network, divergence, on_grids
 from distill.util.progress import progress
 from distill.util.units import show_count
 
 _TYPES = {4: Q4_0, 5: QUANTS["Q5_0"], 8: Q8_0}
 _PROBED = 1 / 3  # as many tokens as the grids are fitted on
 _CHECKED = 1000  # tokens
-MOST_TUNED = 500_000  # tokens
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,6 @@ def round_student(
     samples: list[Sample],
     held_out: list[Sample],
     config: RoundingConfig,
-    allowance: Allowance,
 ) -> tuple[Network, dict[str, Quant], Rounding]:
     """Gives the student with its matrices on the grids of these types, and how that went."""
     shape = student.shape
@@ -58,20 +54,9 @@ def round_student(
                 bits[name] = cheapest(harm, whole.tensors[name].numel(), config.price)
         advance(1, f"{show_count(sum(map(len, fitted)))} tokens")
     chosen = {name: grids[own][name] for name, own in bits.items() if own in grids}
-    networks = [on_grids(whole, chosen)]
-    rest = Allowance(allowance.seconds - allowance.elapsed, allowance.tokens)
-    rest.most_tokens = min(MOST_PASSES * sum(map(len, samples)), MOST_TUNED)
-    with progress("tune") as advance:
-
-        def used(tokens: int) -> float:
-            advance(share := rest.used(tokens), f"{show_count(tokens)} tokens")
-            return share if chosen else 1
-
-        network, tokens = tuned(whole, chosen, samples, config.seed, used)
-    networks.append(network)
-    before, after = divergences(whole, networks, first_tokens(held_out, _CHECKED))
-    result = Rounding(tokens=tokens, kl_before_tuning=before, kl=min(before, after))
-    return networks[after < before], {name: _TYPES[own] for name, own in bits.items()}, result
+    network = on_grids(whole, chosen)
+    result = Rounding(kl=divergence(whole, network, first_tokens(held_out, _CHECKED)))
+    return network, {name: _TYPES[own] for name, own in bits.items()}, result
 
 
 def cheapest(harm: float, weights: int, price: float) -> int:

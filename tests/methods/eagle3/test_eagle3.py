@@ -12,10 +12,13 @@ import distill
 from distill.decode.sampling import Sampler
 from distill.engine.drafting import Drafting, Speculating
 from distill.eval.race import agreement, answer
+from distill.formats.gguf_file import GGUFFile
 from distill.formats.samples import Role
 from distill.llamacpp import Model, open_slot
 from distill.llamacpp.contexts.passes import alone
 from distill.methods import METHODS
+from distill.methods.eagle3.lean import Ends, LeanDrafter
+from distill.models.weights import Weights
 from distill.train.batches import Batch
 from tests import tiny
 from tests.markov import eager, feed_tree
@@ -96,6 +99,38 @@ def test_training_unrolls_as_llama_cpp_drafts(run, samples, loaded, monkeypatch)
             assert tiny.error(logits[ids], (head @ own).numpy()) < 0.05
 
 
+def test_a_head_scores_alike_in_llama_cpps_graph_and_beside_it(run, gguf_of, monkeypatch):
+    target, found = open_slot(Model(gguf_of()), 64, 1), []
+    for lean in (True, False):
+        monkeypatch.setattr("distill.methods.eagle3.drafter.is_lean", lambda *_, own=lean: own)
+        (drafter,) = Speculating.of(Model(run / "draft.gguf"), [target], 1).models
+        assert isinstance(drafter, LeanDrafter) == lean
+        target.rewind(0)
+        target.feed(tiny.TOKENS[:20])
+        found.append([alone(drafter.guess(tiny.TOKENS[:n], Logits(0, 0))) for n in (21, 22, 23)])
+    assert tiny.error(*map(np.array, found)) < 0.01
+
+
+def test_a_head_copies_a_token_outside_its_vocabulary(gguf_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("distill.methods.head._DRAFT_VOCAB", [(384, 8)] * 2)
+    target = gguf_of(tie_word_embeddings=True)
+    distill.run(target, method="eagle3", tokens="2k", quant="F32", out=tmp_path, until="export")
+    student = Weights(tmp_path / "student", head=METHODS["eagle3"].family)
+    common = student.draft_ids()
+    seen, taken_back = np.setdiff1d(np.arange(tiny.VOCAB), common)[:2].tolist()
+    slot = open_slot(Model(target), 64, 1)
+    (drafter,) = Speculating.of(Model(tmp_path / "draft.gguf"), [slot], 1).models
+    slot.feed(text := [*common[9:14].tolist(), seen, int(common[20])])
+    logits = alone(drafter.guess([*text, taken_back], Logits(0, 0)))
+    assert set(np.flatnonzero(np.isfinite(logits))) == {*common, seen, taken_back}
+    drafter.align(text := [*text, int(common[21])], 0)
+    logits = alone(drafter.guess(text, Logits(0, 0)))
+    assert set(np.flatnonzero(np.isfinite(logits))) == {*common, seen}
+    ends = Ends(GGUFFile(tmp_path / "draft.gguf"), 1)
+    guessed = ends.rare_rows(common[::7].tolist())
+    assert np.corrcoef(guessed.ravel(), student.read("head.weight")[::7].ravel())[0, 1] > 0.95
+
+
 @given(
     prompt=st.lists(st.integers(5, 12), min_size=1, max_size=200),
     length=st.integers(0, 5),
@@ -142,7 +177,6 @@ def test_a_head_with_a_short_context_goes_on_to_the_targets_limit(run, gguf_of, 
 def test_a_head_is_refused_where_llama_cpp_would_abort(run, gguf_of, folder_of, tmp_path):
     head = run / "draft.gguf"
     for message, call in {
-        "does not give the hidden states": lambda: distill.evaluate(gguf_of("qwen2"), [head]),
         "has 2 of width 128": lambda: distill.evaluate(gguf_of(num_hidden_layers=2), [head]),
         "has 4 of width 64": lambda: distill.evaluate(gguf_of(hidden_size=64), [head]),
         "Give it as the draft": lambda: distill.evaluate(head, ["lookup"]),
