@@ -6,6 +6,7 @@ race in stock llama-server too, each at its best length.
 
 import argparse
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -31,11 +32,18 @@ def stock_files(model: str) -> dict[str, Path]:
     return files
 
 
-def in_our_decoder(given: argparse.Namespace, stock: dict[str, Path]) -> dict[str, Any]:
-    evaluate = partial(distill.evaluate, given.target, prompts=given.prompts)
+def best_stock(
+    evaluate: Callable[..., Any], stock: dict[str, Path]
+) -> tuple[dict[str, float], str]:
+    """Gives each quantisation's speed-up in the heats, and the winner."""
     rows = evaluate(list(stock.values()), limit=HEATS)["drafts"]
     heats = {quant: row["speedup"] for quant, row in zip(stock, rows, strict=True)}
-    best = max(heats, key=heats.__getitem__)
+    return heats, max(heats, key=heats.__getitem__)
+
+
+def in_our_decoder(given: argparse.Namespace, stock: dict[str, Path]) -> dict[str, Any]:
+    evaluate = partial(distill.evaluate, given.target, prompts=given.prompts)
+    heats, best = best_stock(evaluate, stock)
     figures: dict[str, Any] = {"heats": heats, "stock": best}
     kept = "agreement", "cost", "speedup", "tokens_per_second", "identical"
     for temperature in TEMPERATURES:

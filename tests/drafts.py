@@ -5,7 +5,7 @@ import pytest
 import distill
 from tests.methods.test_published import PAIRS
 
-OURS = ["lookup", "model", "trimmed", "translated", "self", "eagle3", "medusa"]
+OURS = ["lookup", "model", "trimmed", "translated", "self", "eagle3", "dspark", "medusa"]
 PUBLISHED = ["-".join(pair[:2]) for pair in PAIRS]
 HYBRIDS = ["qwen35-qwen3.gguf", "qwen3-qwen35.gguf"]
 
@@ -17,7 +17,7 @@ def pair(request, gguf_of, tmp_path_factory):
         target, draft = kind.split("-", 1)
         return converted / f"{target}.gguf", draft if draft == "mtp" else converted / draft
     out = tmp_path_factory.mktemp(kind)
-    if kind in ("eagle3", "medusa"):
+    if kind in ("eagle3", "dspark", "medusa"):
         options = {"tokens": "4k", "quant": "F32", "until": "export", "device": "cpu"}
         distill.run(gguf_of(), method=kind, out=out, **options)
     elif kind == "trimmed":

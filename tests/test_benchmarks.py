@@ -14,6 +14,7 @@ from benchmarks import (
     donors,
     falcon,
     fidelity,
+    heads,
     loading,
     passes,
     pruning,
@@ -81,6 +82,27 @@ def test_a_run_races_the_best_stock_draft(
     speeds = [row[name]["tokens_per_second"] for name in ("ours", "stock")]
     assert row["ratio"] == pytest.approx(speeds[0] / speeds[1])
     assert found["targets"] == {"1000.0x at 0.0": False}
+
+
+def test_a_head_is_held_to_the_stock_draft_and_its_own_text(
+    figures, gguf_of, folder_of, few_prompts, tmp_path, monkeypatch
+):
+    distill.run(
+        gguf_of(), method="eagle3", tokens="1k", quant="Q8_0", until="export", out=tmp_path / "r"
+    )
+    monkeypatch.setattr(stock_draft, "QUANTS", ("Q8_0",))
+    monkeypatch.setattr(heads, "TEMPERATURES", (0.0,))
+    stock = folder_of(num_hidden_layers=1)
+    words = ["heads", few_prompts, gguf_of(), 1000, tmp_path / "r", "--stock", stock, "--long", 512]
+    monkeypatch.setattr(sys, "argv", list(map(str, words)))
+    found = figures(heads.main)
+    ours, theirs, _ = found["at 0.0"]["drafts"].values()
+    assert found["at 0.0"]["ratio"] == pytest.approx(ours["speedup"] / theirs["speedup"])
+    (gap,) = found["held-out less real"].values()
+    assert gap + ours["agreement"] == pytest.approx(heads.held_out(tmp_path / "r"))
+    assert (
+        not found["targets"]["1000.0x at 0.0"] and 60 < found["in a long context"]["tokens"] < 416
+    )
 
 
 def test_traffic_is_recorded_by_one_of_three_servers(gguf_of, tmp_path, monkeypatch):

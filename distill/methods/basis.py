@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from distill.compute.attention import frequencies
 from distill.compute.block import head_of, load_outer, standardise
 from distill.compute.fitting import fit, whitening
 from distill.families.shape import HeadShape
@@ -24,6 +25,7 @@ _POINTED = 130_000  # rows to fit the pointer on
 _WHITENING = 0.5  # of the content's directions
 _DOUBT = 0.5  # on the logits: a linear guess is far less sure than the teacher
 _TURNING = 1 / 3  # of the rotary pairs, with a base of 1e12
+_SLOW = 1.6e-3  # radians a token
 _SHRINKAGE = 0.3  # of what the middle layer adds
 
 
@@ -44,6 +46,16 @@ def still_channels(shape: HeadShape) -> Tensor:
     """Lists those of an attention head that RoPE barely turns, so they match at any distance."""
     pairs = torch.arange(shape.head_size).view(2, -1)
     return pairs[:, round(_TURNING * pairs.shape[1]) :].flatten()
+
+
+def slow_pairs(shape: HeadShape) -> Tensor:
+    """Lists the rotary pairs that turn only over thousands of tokens.
+
+    A constant query and key in these make far places count for less. Otherwise a long context's
+    many chance matches would drown out the good one.
+    """
+    turns = frequencies(shape)[0][: round(_TURNING * shape.head_size / 2)]
+    return (turns < _SLOW).nonzero().flatten()
 
 
 def basis_for(

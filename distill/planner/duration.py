@@ -12,7 +12,7 @@ from distill.planner.config import RunConfig
 from distill.planner.dummy_model import weights_read
 from distill.planner.hardware import Hardware
 from distill.planner.quant_options import can_round, quant_options
-from distill.planner.space import sequences_at_once
+from distill.planner.space import sequences_at_once, target_bytes
 from distill.util.budget import MOST_PASSES, measuring_seconds
 
 MEASURED = "measured"
@@ -28,6 +28,7 @@ _FITTING = 150e-9  # to two grids
 _RANKING = 5e-8  # seconds for each logit of a written token, on one core
 _OF_PEAK = 0.5  # Real work gets this share of a CPU's matmul rate.
 _OF_A_GPUS_PEAK = 0.3
+_READ = 1.15  # tokens for each that it writes. An opening that is shared is read once.
 _GIVEN = 1.35  # tokens of text for each that the teacher writes
 _ROWS = 1.5  # on disk, which errs on the safe side
 _DISK_RATE = 1e9  # bytes a second
@@ -161,7 +162,10 @@ class Schedule:
         at_once = min(at_once, capacity.needed(tokens))
         ranking = _RANKING * teacher.vocab / hardware.threads
         copies = hardware.workers if hardware.gpus and capacity.suits_torch(teacher, room) else 1
-        return (1 / self.reading_rate + self.timings.step / at_once + ranking) / copies
+        # Each token also reads its own conversation's keys and values.
+        cache = capacity.cache_bytes(teacher, capacity.Batch(1, capacity.typically_written(tokens)))
+        reading = self.timings.step * (1 / at_once + cache / target_bytes(self.config))
+        return (_READ / self.reading_rate + reading + ranking) / copies
 
     def _initialise(self, written: int) -> Duration:
         work = self.candidate.method.work(self.candidate, written)

@@ -63,9 +63,10 @@ def test_a_student_gets_gemma_4s_tokenizer(tmp_path):
         assert tokenizer.encode(text, add_special_tokens=False).ids == model.tokenize(text)
 
 
-def test_a_head_equals_the_upstream_converters(pretrained, tmp_path):
+@pytest.mark.parametrize("method", ["eagle3", "dspark"])
+def test_a_head_equals_the_upstream_converters(pretrained, tmp_path, method):
     teacher, student = pretrained("smollm2-135m"), tmp_path / "run/student"
-    distill.run(teacher, method="eagle3", tokens="1k", out=student.parent, until="train")
+    distill.run(teacher, method=method, tokens="1k", out=student.parent, until="train")
     converter = [sys.executable, SOURCE / "convert_hf_to_gguf.py", student, "--outtype", "f16"]
     theirs, ours = tmp_path / "theirs.gguf", tmp_path / "ours.gguf"
     subprocess.run([*converter, "--target-model-dir", teacher, "--outfile", theirs], check=True)
@@ -73,7 +74,7 @@ def test_a_head_equals_the_upstream_converters(pretrained, tmp_path):
 
     mine, upstream = GGUFFile(ours), GGUFFile(theirs)
     for key, field in upstream.metadata.items():
-        if key.startswith("eagle3."):
+        if key.startswith((f"{mine.architecture}.", "tokenizer.ggml.mask")):
             assert mine.get(key) == field.value, key
     assert mine.tensors.keys() == upstream.tensors.keys()
     for name, tensor in mine.tensors.items():

@@ -67,7 +67,18 @@ def test_greedy_output_is_plain_decodings(pair):
 @pytest.mark.skipif(not LLAMA_SERVER, reason="$LLAMA_SERVER names no llama-server")
 def test_drafted_and_accepted_counts_are_llama_servers(pair, monkeypatch):
     monkeypatch.setenv(kernel.SWITCH, "off")  # With other rounding, a near-tie can fall otherwise.
-    target, draft, kind = pair
+    assert_counts_are_llama_servers(*pair)
+
+
+@pytest.mark.skipif(not LLAMA_SERVER, reason="$LLAMA_SERVER names no llama-server")
+@pytest.mark.parametrize("method", ["eagle3", "dspark"])
+def test_our_own_heads_draft_there_as_they_do_here(gguf_of, tmp_path, monkeypatch, method):
+    monkeypatch.setenv(kernel.SWITCH, "off")
+    distill.run(gguf_of(), method=method, tokens="3k", quant="F32", out=tmp_path, until="export")
+    assert_counts_are_llama_servers(gguf_of(), tmp_path / "draft.gguf", method)
+
+
+def assert_counts_are_llama_servers(target, draft, kind):
     flags = ["--spec-type", f"draft-{kind}", "--spec-draft-n-max", 3, "--spec-draft-p-min", 0]
     # Its checkpoints split a hybrid's prompt, which changes what its own EAGLE-3 head guesses.
     flags += ["--ctx-checkpoints", 0]

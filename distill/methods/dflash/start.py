@@ -17,7 +17,7 @@ from torch import Tensor
 from distill.compute.attention import frequencies
 from distill.compute.block import Tensors
 from distill.compute.fitting import fit
-from distill.methods.basis import Basis, basis_for, still_channels
+from distill.methods.basis import Basis, basis_for, slow_pairs, still_channels
 from distill.methods.dflash.layout import DSparkShape
 from distill.methods.method import Materials
 from distill.models.weights import Read
@@ -124,6 +124,7 @@ def _copying(shape: DSparkShape, sharpness: float, flag: int, noise: Noise) -> T
     q[:, still, torch.arange(flag, width)] = k[:, still, torch.arange(flag, width)] = 1
     # The block's own rows would match best of all, so the flag must count against them.
     q[:, still[0], flag], k[:, still[0], flag] = -0.7, 2.5
+    q[:, slow_pairs(shape), flag], k[:, slow_pairs(shape), flag] = -0.14, 0.8
     v = torch.eye(shape.heads * size, width, device=q.device)
     o = _COPIED * v.T.clone()
     o[0] = o[flag:] = 0  # The first channel has the mean.

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from distill.compute.block import Tensors
 from distill.compute.fitting import fit, whitening
 from distill.families.shape import HeadShape
-from distill.methods.basis import basis_for, still_channels
+from distill.methods.basis import basis_for, slow_pairs, still_channels
 from distill.methods.method import Materials
 from distill.models.weights import Read
 
@@ -20,6 +20,7 @@ _CARRIED = 0.5  # of the state, on the residual path
 _SELF_ATTENTION = 16  # a position's score with itself
 _LEAST_GAIN = 0.2
 _COPY_LOGITS = 7.0
+_RECENCY = 3.25  # A far place's score is lower by this much.
 
 
 def first_weights(shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
@@ -41,6 +42,8 @@ def first_weights(shape: HeadShape, draft_ids: np.ndarray, materials: Materials)
     balance = (inputs @ basis.query.T).std().sqrt() * size**0.25
     q[passing + still] = basis.query * size**0.5 / balance
     k[passing + still, 2 * width - len(still) + torch.arange(len(still))] = balance
+    slow, constant = passing + slow_pairs(shape), fit(inputs, inputs.new_ones(len(inputs), 1))
+    q[slow] = k[slow] = constant * (_RECENCY * size**0.5 / max(len(slow), 1)) ** 0.5
 
     values = pad(noise(size, width - 1), (1, 0))  # The mean tells no token from another.
     seen = torch.cat([basis.tokens, torch.from_numpy(draft_ids).to(device)])
