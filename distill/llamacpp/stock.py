@@ -103,8 +103,7 @@ class SharedLlama(StockLlama):
                 self.model_params.load_mtp = model.mtp
         elif name == "_model" and (model := self._vocabulary):  # The context is made next.
             self._layout.configure(self.context_params, model)
-            if self._layout.shows_layers:
-                self._graph = graph_reader(self.context_params, model.file)
+            self._graph = graph_reader(self.context_params, model.file, self._layout)
         elif name == "tokenizer_" and type(value) is LlamaTokenizer:
             value = _Tokenizer(self)
         elif name == "metadata" and not hasattr(self, name):

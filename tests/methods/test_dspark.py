@@ -46,9 +46,12 @@ def loaded(run, gguf_of):
 
 
 @pytest.mark.parametrize("anchor", [3, 60])
-def test_every_place_has_llama_cpps_logits_and_confidence(run, loaded, monkeypatch, anchor):
+@pytest.mark.parametrize("here", [False, True])
+def test_every_place_has_llama_cpps_logits_and_confidence(run, gguf_of, monkeypatch, anchor, here):
     """The text is not the block's own best line, so the Markov head's token is swapped."""
-    (target, drafting), samples = loaded, kept_states(run, 3 * 128)
+    monkeypatch.setattr("distill.methods.dflash.drafter.is_scored_here", lambda head: here)
+    target, samples = open_slot(Model(gguf_of()), 400, 1), kept_states(run, 3 * 128)
+    drafting = Speculating.of(Model(run / "draft.gguf"), [target], 1)
     sample = max(samples, key=len)[:90].copy()
     monkeypatch.setattr("distill.train.learner.compute_dtype", lambda device: torch.float32)
     monkeypatch.setattr("distill.methods.dflash.blocks._TOGETHER", (2, 2))

@@ -21,7 +21,7 @@ from distill.util.errors import CacheFull, DistillError
 from distill.util.interrupts import held_back
 
 if TYPE_CHECKING:
-    from distill.llamacpp.contexts.layer_outputs import LayerOutputs
+    from distill.llamacpp.contexts.graph import GraphReader
     from distill.llamacpp.contexts.slot import Slot
 
 Params = llama_cpp.llama_context_params
@@ -44,7 +44,7 @@ class Context:
         layout: Layout = ONE,
         *,
         other: "Context | None" = None,
-        borrowed: "tuple[llama_cpp.llama_context_p, Params, LayerOutputs | None] | None" = None,
+        borrowed: "tuple[llama_cpp.llama_context_p, Params, GraphReader | None] | None" = None,
         adjust: Callable[["Context"], None] = lambda context: None,
     ) -> None:
         if not 1 <= layout.slots <= llama_cpp.llama_max_parallel_sequences() or size < 1:
@@ -69,7 +69,7 @@ class Context:
         else:
             self.params = self._params(threads)
             adjust(self)
-            graph = graph_reader(self.params, model.file) if layout.shows_layers else None
+            graph = graph_reader(self.params, model.file, layout)
             self.handle = self._open()
         if not (memory := llama_cpp.llama_get_memory(self.handle)):
             raise DistillError(f"{model.name} generates no text. Give a causal language model.")

@@ -82,6 +82,7 @@ def open_draft(
     rows: int = 2,  # A draft reads two tokens if all of its guesses were right, or else one.
     only_best: bool = True,
     apart: bool = False,
+    scores: bool = True,
     other: Context | None = None,
     adjust: Callable[[Context], None] = lambda context: None,
 ) -> list[DraftSlot]:
@@ -93,7 +94,9 @@ def open_draft(
         context.params.n_outputs_max_per_seq = rows if only_best else 0
         adjust(context)
 
-    layout = Layout(count, count * _GUESSES, apart, speculates=is_plain_recurrent, kept_states=0)
+    layout = Layout(
+        count, count * _GUESSES, apart, speculates=is_plain_recurrent, scores=scores, kept_states=0
+    )
     context = Context(model, size, threads, layout, other=other, adjust=adjusted)
     if rows and only_best:
         best = BestTokens(context.handle, count, rows, model.vocab_size)

@@ -37,6 +37,7 @@ def open_head(
     multi_token: bool = False,
     shares_cache: bool = False,
     apart: bool = False,
+    scores: bool = True,
 ) -> list[DraftSlot]:
     """Opens a slot for each of the target's, which from now on gives its states at `layers`."""
 
@@ -54,6 +55,7 @@ def open_head(
         rows=rows,
         only_best=only_best,
         apart=apart,
+        scores=scores,
         other=target,
         adjust=adjust,
     )

@@ -25,6 +25,7 @@ class Layout:
     stretches: bool = False  # A slot may outgrow the context that the model was trained on.
     windowed: bool = False  # A layer with a sliding window keeps only that window.
     shows_layers: bool = False  # A head may read them, even where llama.cpp hides them.
+    scores: bool = True  # Otherwise a pass ends before the output matrix, and its logits are junk.
     kept_states: int | None = None  # A slot keeps so many hidden states, or all.
 
     def configure(self, params: llama_cpp.llama_context_params, model: Model) -> None:

@@ -9,15 +9,19 @@ import numpy as np
 
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp.bindings import architectures
+from distill.llamacpp.contexts.layout import Layout
 from distill.llamacpp.model import Model
 from distill.util.errors import DistillError
 
 if TYPE_CHECKING:
-    from distill.llamacpp.contexts.layer_outputs import LayerOutputs
+    from distill.llamacpp.contexts.graph import GraphReader
 
 # These stand where a layer's number would, for two states that only some architectures give.
 NEXTN = -1  # what a multi-token head reads
 LAST_OUTPUT = -2  # what leaves the last layer
+
+_LEAVING = "l_out-{}"  # the node that leaves a layer
+_NORMED = "result_norm"
 
 
 class Outline(NamedTuple):
@@ -37,14 +41,19 @@ def hides_layers(architecture: str) -> bool:
     return architecture not in architectures.LAYER_INPUTS
 
 
-def graph_reader(params: llama_cpp.llama_context_params, file: GGUFFile) -> "LayerOutputs | None":
-    """Makes a context with these `params` show its layers, if it would hide them."""
+def graph_reader(
+    params: llama_cpp.llama_context_params, file: GGUFFile, layout: Layout
+) -> "GraphReader | None":
+    """Gives a context with these `params` one, if its `layout` needs that."""
     architecture, width, depth = outline_of(file)
-    if not hides_layers(architecture):
+    if layout.scores and not (layout.shows_layers and hides_layers(architecture)):
         return None
-    from distill.llamacpp.contexts.layer_outputs import LayerOutputs  # Numba is slow to import.
+    from distill.llamacpp.contexts.graph import GraphReader  # Numba is slow to import.
 
-    return LayerOutputs(params, width, depth)
+    reader = GraphReader(params, width, depth)
+    if not layout.scores:
+        reader.watch(_NORMED, is_last=True)
+    return reader
 
 
 def unreadable_layers(
@@ -80,7 +89,7 @@ class Taps:
     """
 
     def __init__(
-        self, handle: llama_cpp.llama_context_p, model: Model, graph: "LayerOutputs | None"
+        self, handle: llama_cpp.llama_context_p, model: Model, graph: "GraphReader | None"
     ) -> None:
         self._handle = handle
         self._graph = graph
@@ -105,7 +114,7 @@ class Taps:
                 llama_cpp.llama_set_embeddings_nextn(self._handle, True, False)
                 width = llama_cpp.llama_model_n_embd_out(llama_cpp.llama_get_model(self._handle))
             elif layer != self.final and self._graph:
-                self._graph.watch(layer - 1)
+                self._graph.watch(_LEAVING.format(layer - 1))
             elif layer != self.final:
                 llama_cpp.llama_set_embeddings_layer_inp(self._handle, self._number(layer), True)
             self.layers[layer] = width
@@ -128,7 +137,7 @@ class Taps:
         if layer == NEXTN:
             states = llama_cpp.llama_get_embeddings_nextn(self._handle)
         elif layer != self.final and self._graph:
-            if len(seen := self._graph.rows(layer - 1)) < rows.stop:
+            if len(seen := self._graph.rows(_LEAVING.format(layer - 1))) < rows.stop:
                 raise self._refusal()
             return seen[rows]
         elif layer != self.final:
@@ -138,6 +147,11 @@ class Taps:
         else:
             return np.zeros((rows.stop - rows.start, width), np.float32)
         return as_rows(states, rows.stop, width)[rows]
+
+    def unscored(self, rows: slice) -> np.ndarray:
+        """Gives a view of what the output matrix would have read, where a pass ends before it."""
+        assert self._graph
+        return self._graph.rows(_NORMED)[rows]
 
     def _refusal(self) -> DistillError:
         return DistillError(

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from distill.decode.drafters import Drafter
+from distill.decode.drafters.output import OutputMatrix, is_scored_here
 from distill.decode.sampling import Guess, Sampler
 from distill.families.shape import MASK_TOKEN
 from distill.formats.gguf_file import GGUFFile
@@ -25,7 +26,6 @@ from distill.util.tokens import shared_prefix
 
 _ROWS = 8  # of the target's states in a pass, on a GPU
 _STATES = Kind(tokens=False)
-_FIRST_PLACES = 4  # A CPU runs a causal block only this far, until more is asked for.
 
 
 def target_mismatches(head: GGUFFile, target: Outline) -> list[str]:
@@ -46,11 +46,12 @@ def drafters(head: Model, targets: list[Slot], threads: int) -> list[Drafter]:
         raise DistillError(f"{head.name} is not a valid DFlash draft. Convert it again.")
     depth = target.model.file.depth
     layers = [LAST_OUTPUT if n == depth else n for n in head.setting("target_layers")]
-    slots = open_head(head, target, threads, layers, rows=_ROWS, only_best=False)
+    markov = Markov(head.file, threads) if is_linear(head.file) else None
+    output = OutputMatrix(head.file, threads) if markov and is_scored_here(head) else None
+    slots = open_head(head, target, threads, layers, rows=_ROWS, only_best=False, scores=not output)
     causal = head.setting("attention.causal", False)
     set_up_blocks(slots[0].slot.context, causal=causal, selects=bool(variant.candidates))
-    markov = Markov(head.file, threads) if is_linear(head.file) else None
-    return [BlockDrafter(*own, layers, markov) for own in zip(slots, targets, strict=True)]
+    return [BlockDrafter(*own, layers, markov, output) for own in zip(slots, targets, strict=True)]
 
 
 def _block_size(head: Model) -> int:
@@ -66,7 +67,12 @@ class BlockDrafter(Drafter):
     in_blocks = True
 
     def __init__(
-        self, head: DraftSlot, target: Slot, layers: list[int], markov: Markov | None
+        self,
+        head: DraftSlot,
+        target: Slot,
+        layers: list[int],
+        markov: Markov | None,
+        output: OutputMatrix | None,
     ) -> None:
         model = head.slot.model
         variant = block_variant(model)
@@ -77,8 +83,8 @@ class BlockDrafter(Drafter):
         self._mask: int = model.file.get(MASK_TOKEN)
         self._candidates = variant.candidates
         self._markov = markov
+        self._output = output  # With this, a block holds states and not logits.
         self._is_confident = "conf_proj.weight" in model.file.tensors
-        self._grows = model.setting("attention.causal", False) and not model.gpu_layers
         # So many rows at the block's start give no guess.
         self._unread = int(not (variant.is_dspark and model.setting("sample_from_anchor", True)))
         self._length = self._longest = _block_size(model) - self._unread
@@ -95,7 +101,7 @@ class BlockDrafter(Drafter):
         self._keep(start + shared_prefix([self._text[start:], context[start : len(self._text)]]))
 
     def backlog(self, context: list[int]) -> int:
-        return max(self._known(context) - len(self._text), 1) if self._needs_pass(context) else 0
+        return max(self._known(context) - len(self._text), 1) if self._block is None else 0
 
     def read(self, context: list[int]) -> Passes[None]:
         """It starts later if it is full, or if the states that it lacks are gone."""
@@ -120,52 +126,54 @@ class BlockDrafter(Drafter):
         probs = np.zeros((rows, self._target.vocab_size), np.float32)
         for row in range(rows):
             self._block = None
-            logits, _ = alone(self._logits(context[: len(context) - rows + row + 1], 1))
+            logits, _ = alone(self._logits(context[: len(context) - rows + row + 1]))
             if logits is not None:
                 probs[row, : len(logits)] = sampler.probs(logits)
         return probs
 
-    def _needs_pass(self, context: list[int]) -> bool:
-        place = len(context) - 1 - self._known(context)
-        return self._block is None or (self._grows and len(self._block) <= place < self._length)
-
-    def _logits(
-        self, context: list[int], first_places: int = _FIRST_PLACES
-    ) -> Passes[tuple[np.ndarray | None, float | None]]:
+    def _logits(self, context: list[int]) -> Passes[tuple[np.ndarray | None, float | None]]:
         """Gives them with the confidence head's log-odds, if it has one."""
         known = self._known(context)
-        place = len(context) - 1 - known
-        if self._needs_pass(context):
+        if self._block is None:
             yield from self.read(context)
             anchor = context[known] if context[known] < self._head.vocab_size else 0
-            most = first_places if self._grows and place < first_places else self._length
-            self._block = yield from self._guess_block(anchor, min(most, self._length))
-        assert self._block is not None
-        if place >= len(self._block):
+            self._block = yield from self._guess_block(anchor)
+        if (place := len(context) - 1 - known) >= len(self._block):
             return None, None
         if self._candidates:
             return self._selected(self._block, place, context[-1]), None
-        logits, change = self._block[place], 0.0
-        if self._markov and place:
-            chained = int(self._block[place - 1].argmax())
-            logits, change = self._markov.swap(logits, chained, context[-1])
-        log_odds = float(self._log_odds[place]) + change if self._is_confident else None
+        logits, share = self._scored(self._block, place, context[-1])
+        log_odds = float(self._log_odds[place]) + share if self._is_confident else None
         return logits[: self._target.vocab_size], log_odds
 
-    def _guess_block(self, anchor: int, places: int) -> Passes[np.ndarray]:
+    def _guess_block(self, anchor: int) -> Passes[np.ndarray]:
         held = len(self._slot.tokens)
-        rows = min(places + self._unread, self._slot.size - held)
+        rows = min(self._length + self._unread, self._slot.size - held)
         if rows <= self._unread:
             return np.empty(0)
         tokens = [anchor, *[self._mask] * (rows - 1)]
-        outputs = 0 if self._candidates else rows
+        outputs = 0 if self._candidates or self._output else rows
         output = yield from self._slot.read(tokens, outputs, kind=Kind(block=rows))
-        found = self._head.own_states(output) if self._candidates else output.logits.copy()
+        self._slot.rewind(held)
+        if self._output and self._markov:
+            states = self._slot.context.taps.unscored(output.rows)[self._unread :].copy()
+            self._log_odds = self._markov.log_odds(states)
+            return states
         if self._is_confident:
             chances = self._head.own_states(output)[self._unread :, 0].clip(0.01, 0.99)
             self._log_odds = np.log(chances / (1 - chances))
-        self._slot.rewind(held)
+        found = self._head.own_states(output) if self._candidates else output.logits.copy()
         return found[self._unread :]
+
+    def _scored(self, block: np.ndarray, place: int, before: int) -> tuple[np.ndarray, float]:
+        """Gives a place's logits after a token, and what that adds to the confidence."""
+        if not self._markov:
+            return block[place], 0.0
+        if self._output:
+            self._output.write(block[place], logits := np.empty(self._head.vocab_size, np.float32))
+            return logits, self._markov.add(logits, before, None)
+        chained = int(block[place - 1].argmax()) if place else before
+        return (logits := block[place].copy()), self._markov.add(logits, before, chained)
 
     def _selected(self, lattice: np.ndarray, place: int, before: int) -> np.ndarray | None:
         """A row has its candidates, and then their scores after each of the row before's."""

@@ -1,10 +1,12 @@
-"""llama.cpp chains a DSpark block by each place's best token. This puts another in its stead."""
+"""DSpark's Markov head and confidence head both depend on the token before a place.
+
+llama.cpp takes that to be the best token of the place before. The decoder may follow another.
+"""
 
 import numpy as np
 
-from distill.families.shape import DRAFT_IDS
+from distill.decode.drafters.output import OutputMatrix
 from distill.formats.gguf_file import GGUFFile
-from distill.llamacpp.bindings.product import product
 from distill.llamacpp.residence import in_memory
 
 _TABLES = ("markov_w1.weight", "markov_w2.weight")
@@ -19,19 +21,24 @@ def is_linear(file: GGUFFile) -> bool:
 
 class Markov:
     def __init__(self, file: GGUFFile, threads: int) -> None:
-        self._table, output = (in_memory(file.tensors[name]) for name in _TABLES)
-        self._output = product(output, threads, None)
-        ids = file.tensors.get(DRAFT_IDS)
-        self._ids = ids.copy().view("<i8").ravel() if ids else np.arange(output.dims[0])
-        rank = self._table.dims[1]
-        confidence = file.tensors.get("conf_proj.weight")
-        self._confidence = confidence.floats().ravel()[-rank:] if confidence else np.zeros(rank)
+        self._table = in_memory(file.tensors[_TABLES[0]])
+        self._output = OutputMatrix(file, threads, _TABLES[1])
+        width = file.setting("embedding_length")
+        weight, bias = (file.tensors.get(f"conf_proj.{kind}") for kind in ("weight", "bias"))
+        whole = weight.floats().ravel() if weight else np.zeros(width + self._table.dims[1])
+        self._of_state, self._of_token = np.split(whole, [width])
+        self._bias = float(bias.floats()[0]) if bias else 0.0
 
-    def swap(self, logits: np.ndarray, old: int, new: int) -> tuple[np.ndarray, float]:
-        """Gives the logits after the `new` token, and the change in the confidence's log-odds."""
-        if old == new or not 0 <= new < self._table.dims[0]:
-            return logits, 0.0
-        before, after = self._table.rows([old, new]).floats()
-        logits = logits.copy()
-        logits[self._ids] += self._output(after - before)
-        return logits, float(np.einsum("i,i", self._confidence, after - before))
+    def log_odds(self, hidden: np.ndarray) -> np.ndarray:
+        """Gives each place's confidence, without the share of the token before."""
+        return np.einsum("ij,j", hidden, self._of_state) + self._bias
+
+    def add(self, logits: np.ndarray, token: int, instead_of: int | None) -> float:
+        """Adds a token's share to the logits, and gives its share of the confidence's log-odds."""
+        if token == instead_of or not 0 <= token < self._table.dims[0]:
+            return 0.0
+        row, *old = self._table.rows(
+            [token] if instead_of is None else [token, instead_of]
+        ).floats()
+        self._output.add(row := row - sum(old), logits)
+        return float(np.einsum("i,i", self._of_token, row))

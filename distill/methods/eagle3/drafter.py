@@ -11,7 +11,7 @@ from distill.llamacpp.contexts.draft import DraftSlot
 from distill.llamacpp.contexts.head import has_valid_tables, open_head
 from distill.llamacpp.contexts.passes import Feed, Kind, Passes
 from distill.llamacpp.contexts.states import NEXTN, Outline, outline_of, unreadable_layers
-from distill.methods.eagle3.lean import Ends, LeanDrafter, block_alone, is_lean
+from distill.methods.eagle3.lean import Ends, LeanDrafter, is_lean
 from distill.util.errors import DistillError, WrongTarget
 
 _FUSED = 8  # rows, on a GPU
@@ -23,9 +23,9 @@ def drafters(head: Model, targets: list[Slot], threads: int) -> list[Drafter]:
     _require_fit(head, target.model)
     depth = target.model.file.depth
     layers = [NEXTN if layer == depth else layer for layer in head.setting("target_layers")]
-    if is_lean(head.file, head.gpu_layers):
+    if is_lean(head):
         ends = Ends(head.file, threads)
-        slots = open_head(block_alone(head), target, threads, layers)
+        slots = open_head(head, target, threads, layers, scores=False)
         return [LeanDrafter(*own, ends, layers) for own in zip(slots, targets, strict=True)]
     fusers = slots = open_head(head, target, threads, layers)
     if head.gpu_layers:  # A context keeps only its last graph, so each of the two passes has one.
