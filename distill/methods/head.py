@@ -23,6 +23,7 @@ from distill.models.weights import Read, outline
 
 _DRAFT_VOCAB = (8192, 8), (16384, 4)  # At least and at most so many tokens, or one in so many.
 _LEAST_USES = 2
+_FITTED_ROWS = 24_000
 _HEAD_SIZE = 256
 
 
@@ -81,7 +82,7 @@ class HeadMethod(HeadKind, Method):
     """Its family's name is the architecture of its GGUF."""
 
     family: Family
-    generate_until = 0.6
+    generate_until = 0.55
     loss_at_4_bits = 0.005
     rounded = False
 
@@ -119,9 +120,12 @@ class HeadMethod(HeadKind, Method):
         return [Candidate(self, self.shape(request.teacher.shape), request.teacher)]
 
     def work(self, candidate: Candidate, written_tokens: int) -> Work:
-        """The teacher's embedding and output matrix are in memory too, in three forms."""
-        work = super().work(candidate, written_tokens)
-        return replace(work, memory=work.memory + 12 * candidate.source.shape.outer_parameters)
+        """The teacher's tables are in memory in three forms, beside the states that are fitted."""
+        work, features = super().work(candidate, written_tokens), candidate.features
+        rows = min(written_tokens, _FITTED_ROWS)
+        memory = 12 * candidate.source.shape.outer_parameters + 24 * features * (rows + features)
+        fitting = (8 * rows + 40 * features) * features**2
+        return replace(work, memory=work.memory + memory, exact_flops=fitting)
 
     def initialise(self, candidate: Candidate, materials: Materials) -> Untrained:
         teacher = replace(materials.teacher.shape, vocab=materials.target.vocab_size)

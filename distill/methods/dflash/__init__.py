@@ -74,7 +74,7 @@ class DSpark(DFlash, HeadMethod):
         return shape_for(teacher)
 
     def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
-        return min(0.34 + 0.06 * text, 0.8)
+        return min(0.35 + 0.05 * text, 0.8)
 
     def first_weights(self, shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
         from distill.methods.dflash.start import first_weights

@@ -47,7 +47,7 @@ class Eagle3(HeadMethod):
         return shape_for(teacher)
 
     def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
-        return min(0.34 + 0.06 * text, 0.8)
+        return min(0.45 + 0.042 * text, 0.8)
 
     def first_weights(self, shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
         from distill.methods.eagle3.start import first_weights

@@ -38,7 +38,7 @@ class Medusa(HeadMethod):
         return shape_for(teacher)
 
     def forecast(self, candidate: Candidate, teacher: Shape, text: float) -> float:
-        return min(0.36 + 0.04 * text, 0.65)
+        return min(0.35 + 0.04 * text, 0.65)
 
     def first_weights(self, shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
         from distill.methods.medusa.start import first_weights
