@@ -72,6 +72,8 @@ def basis_for(
     table = standardise(widened(table, width), shape)
 
     head = head_of(outer) * outer["norm.weight"]
+    if materials.teacher.shape.layer_norm:  # It takes out a state's mean.
+        head -= head.mean(1, keepdim=True)
     spread = head.std(0).clamp_min(1e-12)
 
     def tap(rows: Tensor, number: int) -> Tensor:
@@ -80,6 +82,9 @@ def basis_for(
     into, back = whitening(tap(features, -1), content, _WHITENING)
     head = (head - head[tokens].mean(0)) @ (back / spread).T
     last, next_last = (tap(rows, -1) @ into for rows in (features, later))
+    if "norm.bias" in outer:  # The first channel is nearly constant, so it can carry a bias.
+        bias = head_of(outer) @ outer["norm.bias"]
+        head[:, 0] += (bias - bias[tokens].mean()) / last[:, 0].mean()
     middle = tap(features, -2) @ whitening(tap(features, -2), 2 * content // 3)[0]
     wanted = last + _added(last, middle, table[tokens], next_last)
 

@@ -10,11 +10,12 @@ from distill.eval.measure import measure
 from distill.eval.report.card import write_card
 from distill.eval.report.page import write_page
 from distill.formats.migrations import migrate_report
+from distill.formats.record import ShapeSummary
 from distill.formats.report import FORMAT, Report, RunSummary, Unfinished
 from distill.formats.run import Evaluated, RunState
 from distill.formats.rundir import DRAFT, FASTEST
 from distill.models.fingerprint import model_fingerprint
-from distill.models.weights import licence_of
+from distill.models.weights import Weights, is_whole, licence_of
 from distill.pipeline.job import Job
 from distill.templates.template import Template
 from distill.util.files import check_format, digest, read_json, write_json
@@ -72,6 +73,18 @@ def licences(job: Job) -> tuple[str | None, str | None]:
     return licence_of(job.config.teacher), licence_of(job.candidate.source)
 
 
+def _student(job: Job) -> ShapeSummary:
+    """A head's size follows from its text too, and from the release that started it."""
+    folder, family = job.config.folder / "student", job.candidate.method.family
+    if not family:
+        return job.candidate.shape.summary()
+    return (
+        Weights(folder, head=family).shape.summary()
+        if is_whole(folder, family)
+        else job.plan.student
+    )
+
+
 def publish(job: Job, state: RunState) -> Report | Unfinished:
     """Adds how the draft was made to its measurements, and writes the page and the model card."""
     config = job.config
@@ -80,7 +93,7 @@ def publish(job: Job, state: RunState) -> Report | Unfinished:
         name=config.teacher.name,
         method=job.candidate.method.name,
         teacher=config.teacher.shape.summary(),
-        student=job.candidate.shape.summary(),
+        student=_student(job),
         seconds=state.earlier_seconds + state.stages.seconds,
         stages=state.stages,
         rounds=state.rounds,

@@ -113,7 +113,8 @@ def test_llama_answers_as_the_stock_class_and_reuses_prefixes(path, draft):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method"), [("qwen35", "eagle3"), ("granitehybrid", "eagle3"), ("mamba", "auto")]
+    ("kind", "method"),
+    [("qwen35", "eagle3"), ("granitehybrid", "eagle3"), ("mamba", "eagle3"), ("mamba", "medusa")],
 )
 def test_it_teaches_a_head(converted, kind, method, few_prompts, tmp_path):
     target = converted / f"{kind}.gguf"
@@ -124,6 +125,6 @@ def test_it_teaches_a_head(converted, kind, method, few_prompts, tmp_path):
     options = {"tokens": "4k", "quant": "F16", "prompts": few_prompts}
     report = distill.run(target, method=method, out=tmp_path / "run", **options)
     own = report["drafts"][0]
-    assert own["kind"] == ("medusa" if kind == "mamba" else "eagle3")
+    assert own["kind"] == method
     assert own["identical"] == 1
     assert own["agreement"] > 0.3

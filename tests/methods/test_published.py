@@ -90,7 +90,8 @@ def assert_counts_are_llama_servers(target, draft, kind):
             request = Request(f"{url}/completion", json.dumps(body).encode())
             reply = json.load(build_opener(ProxyHandler({})).open(request))
             counts = reply["timings"]["draft_n"], reply["timings"]["draft_n_accepted"]
-            assert written(llama, prompt) == (reply["content"], *counts)
+            text = reply["content"].replace("\ufffd", "")  # The stock class drops broken bytes.
+            assert written(llama, prompt) == (text, *counts)
 
 
 def test_eval_measures_it_and_prints_llama_servers_command(pair, few_prompts):
@@ -103,12 +104,13 @@ def test_eval_measures_it_and_prints_llama_servers_command(pair, few_prompts):
     assert ("-md" in found["commands"]["llama-server"]) == (draft != "mtp")
 
 
-def test_the_wrong_target_is_refused(pair, converted):
-    _, draft, _ = pair
+def test_the_wrong_target_is_refused(pair, converted, gguf_of):
+    _, draft, kind = pair
+    wrong = converted / "mamba.gguf" if kind == "mtp" else gguf_of(hidden_size=64)
     with pytest.raises(ValueError, match=r"can't draft for|has no multi-token head"):
-        distill.Llama(converted / "mamba.gguf", draft_model=draft, verbose=False)
+        distill.Llama(wrong, draft_model=draft, verbose=False)
     if draft != "mtp":
-        assert not distill.check_draft(converted / "mamba.gguf", draft)["compatible"]
+        assert not distill.check_draft(wrong, draft)["compatible"]
         assert distill.check_draft(pair[0], draft)["compatible"]
         with pytest.raises(ValueError, match="only a head"):
             distill.Llama(draft, verbose=False)

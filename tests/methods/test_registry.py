@@ -78,7 +78,7 @@ def test_no_code_outside_a_methods_folder_names_it():
         str(path.relative_to(source))
         for path in files
         for name in set(METHODS) - {"prune"}
-        if path.parent != Path(inspect.getfile(type(METHODS[name]))).parent
+        if Path(inspect.getfile(type(METHODS[name]))).parent not in path.parents
         and re.search(f'"{name}"', path.read_text())
     }
     assert naming == {"llamacpp/model.py"}

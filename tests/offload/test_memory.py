@@ -79,7 +79,7 @@ def test_a_target_that_does_not_fit_gives_up_layers(gguf_of, few_prompts, room, 
     assert forced["machine"]["gpu_layers"] == -1
 
 
-@pytest.mark.parametrize("method", ["prune", "eagle3", "medusa"])
+@pytest.mark.parametrize("method", ["prune", "eagle3", "dspark", "medusa"])
 def test_a_run_ends_with_a_draft_that_was_measured_on_the_gpu(
     gguf_of, few_prompts, tmp_path, method
 ):

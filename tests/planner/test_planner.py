@@ -52,16 +52,26 @@ def test_a_config_alone_is_enough_and_torch_is_not_needed(folder_of, tmp_path):
     plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert (plan["format"], plan["fits"], plan["reasons"], plan["seconds"]) == (1, True, [], 1800)
     assert (plan["teacher"]["family"], plan["teacher"]["layers"]) == ("llama", 4)
-    assert {row["method"] for row in plan["candidates"]} == {"eagle3", "medusa", "prune"}
+    assert {row["method"] for row in plan["candidates"]} == {"eagle3", "dspark", "medusa", "prune"}
     assert plan["speedup"] == max(row["speedup"] for row in plan["candidates"])
     assert 0 < plan["cache_bytes"] < plan["disk_bytes"]
     assert list(tmp_path.iterdir()) == [tmp_path / "config.json"]
 
 
-@pytest.mark.parametrize("method", ["eagle3", "align", "prune"])
+@pytest.mark.parametrize("method", ["eagle3", "dspark", "align", "prune"])
 def test_the_method_that_is_cheap_here_wins(timed, with_sibling, method):
-    plan = timed(with_sibling, {method: 0.02})
+    plan = timed(with_sibling, {method: 0.02}, budget="3h")
     assert plan["method"] == method and plan["why"][0].startswith(method)
+
+
+def test_a_short_run_trains_a_sibling_only_if_it_is_named_or_has_the_users_text(
+    timed, with_sibling, folder_of, few_prompts
+):
+    costs = {"align": 0.02, "stock": 0.02, "eagle3": 0.1}
+    plan = timed(with_sibling, costs)
+    assert plan["method"] == "eagle3" and "may not need a run" in plan["why"][1]
+    for options in ({"student": folder_of(num_hidden_layers=2)}, {"data": few_prompts}):
+        assert timed(with_sibling, costs, **options)["method"] == "align"
 
 
 def test_it_says_when_no_run_is_needed(timed, with_sibling):
@@ -76,10 +86,19 @@ def test_a_size_alone_means_a_standalone_student(timed, with_sibling):
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "falcon-7b", "gpt2"])
+def test_it_says_when_only_our_decoder_runs_a_head(folder_of, kind):
+    plan = distill.plan_run(folder_of(kind), method="eagle3")
+    assert plan["method"] == "eagle3" and "Only our decoder will run it" in plan["why"][1]
+
+
 @pytest.mark.parametrize("method", ["auto", "eagle3"])
-def test_a_family_without_hidden_states_gets_another_method(folder_of, command, kind, method):
-    code, shown, _ = command("plan", "--teacher", folder_of(kind), "--method", method)
-    assert code == 0 and re.search(r"EAGLE-3 head is ruled out\. (prune|medusa) at", shown)
+def test_a_family_without_hidden_states_gets_another_method(
+    folder_of, command, monkeypatch, method
+):
+    monkeypatch.setattr("distill.methods.head.UNSEEN_LAYERS", {"qwen2"})
+    code, shown, _ = command("plan", "--teacher", folder_of("qwen2"), "--method", method)
+    assert code == 0 and re.search(r"DSpark draft is ruled out\. (prune|medusa) at", shown)
+    assert "EAGLE-3 head is ruled out" in shown
 
 
 def test_a_plan_that_does_not_fit_says_why(folder_of, monkeypatch):

@@ -14,7 +14,8 @@ from distill.llamacpp.residence import in_memory
 
 def is_scored_here(head: Model) -> bool:
     """A GPU scores every row in less time than the host takes over one."""
-    return not head.gpu_layers and DRAFT_IDS in head.file.tensors
+    tensors = head.file.tensors
+    return not head.gpu_layers and DRAFT_IDS in tensors and "output.scale" not in tensors
 
 
 class OutputMatrix:
