@@ -24,9 +24,11 @@ from distill.engine.drafting import Drafting, drafters_for
 from distill.engine.drafts import load
 from distill.eval.race import agreement, answer
 from distill.formats.rundir import run_draft, stored_run
-from distill.llamacpp import Slot, open_slot, place
+from distill.llamacpp import open_slot, place
 from distill.methods import head_of
 from distill.templates.template import Messages, Template
+from distill.util.progress import note
+from distill.util.tokens import shared_prefix
 
 ANSWER = 96  # tokens
 LENGTH = 2  # of a draft in llama-server
@@ -66,7 +68,10 @@ def held_out(run: Path) -> float:
 
 
 def in_a_long_context(given: argparse.Namespace, chats: list[Messages]) -> dict[str, Any]:
-    """The longest prompts come first, as earlier turns. The shortest are then asked in turn."""
+    """The shorter prompts are asked alone, and after the longer ones and their answers.
+
+    Both are scored on the answers that they get alone, since a small model repeats earlier ones.
+    """
     placement = place()
     model = placement.load(given.target, given.long)
     template = Template(model)
@@ -74,20 +79,29 @@ def in_a_long_context(given: argparse.Namespace, chats: list[Messages]) -> dict[
     heads = (load(Path(run_draft(run)), placement.draft_gpu_layers) for run in given.runs)
     drafters = [drafters_for(head, [target], placement.threads)[0] for head in heads]
     by_length = sorted(chats, key=lambda chat: len(template.encode(chat)))
-    asked, earlier = by_length[: (len(chats) + 1) // 2], []
-    room = target.size - ANSWER - len(template.encode(asked[-1]))
-    for chat in reversed(by_length):
-        more = [*earlier, *chat, {"role": "assistant", "content": "I have read that."}]
-        earlier = more if len(template.encode([*more, *asked[0]])) < room else earlier
+    asked = by_length[: (len(chats) + 1) // 2]
 
-    def agreed(target: Slot, before: Messages) -> list[float]:
+    def written(chat: Messages) -> list[int]:
+        return answer(target, template.encode(chat), ANSWER, Sampler(0, 0), Drafting()).tokens
+
+    earlier: Messages = []
+    for chat in reversed(by_length[len(asked) :]):
+        reply = model.text([token for token in written(chat) if token not in model.end_tokens])
+        more = [*earlier, *chat, {"role": "assistant", "content": reply}]
+        if len(template.encode([*more, *asked[-1]])) + ANSWER <= target.size:
+            earlier = more
+    answers = list(map(written, asked))
+
+    def agreed(before: Messages) -> list[float]:
         found = []
-        for prompt in (template.encode([*before, *chat]) for chat in asked):
-            written = answer(target, prompt, ANSWER, Sampler(0, 0), Drafting()).tokens
-            found.append(agreement(target, drafters, prompt, written, 0))
+        for chat, tokens in zip(asked, answers, strict=True):
+            prompt = template.encode([*before, *chat])
+            target.rewind(shared_prefix([target.tokens, prompt]))
+            target.feed(prompt[len(target.tokens) :], 0)
+            found.append(agreement(target, drafters, prompt, tokens, 0))
         return np.hstack(found).mean(1).tolist()
 
-    rows = zip(given.runs, agreed(target, []), agreed(target, earlier), strict=True)
+    rows = zip(given.runs, agreed([]), agreed(earlier), strict=True)
     heads_agreement = {str(run): {"short": short, "long": long} for run, short, long in rows}
     return {"tokens": len(template.encode([*earlier, *asked[0]])), "heads": heads_agreement}
 
@@ -136,6 +150,7 @@ def main() -> None:
     given = parser.parse_args()
     chats = [prompt.messages for prompt in read_prompts(given.prompts)[: given.limit]]
     figures = in_our_decoder(given)
+    note(str(figures))
     met = {
         f"{given.least}x at {t}": figures[f"at {t}"]["ratio"] >= given.least for t in TEMPERATURES
     }
