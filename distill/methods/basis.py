@@ -5,6 +5,7 @@ with what a middle layer adds about the next token. Its last channels hold the k
 found again, for copying. The head's tables are the teacher's, in the same coordinates.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,10 +18,12 @@ from distill.compute.block import head_of, load_outer, standardise
 from distill.compute.fitting import fit, whitening
 from distill.families.shape import HeadShape
 from distill.formats.samples import Samples
+from distill.methods.head import FITTED_ROWS
 from distill.methods.method import Materials
 from distill.methods.pointer import Pointer, Text
 
-_ROWS = 24_000  # to fit on
+Noise = Callable[[int, int], Tensor]
+
 _POINTED = 130_000  # rows to fit the pointer on
 _WHITENING = 0.5  # of the content's directions
 _DOUBT = 0.5  # on the logits: a linear guess is far less sure than the teacher
@@ -113,6 +116,16 @@ def basis_for(
     )
 
 
+def noise_for(materials: Materials) -> Noise:
+    """Gives seeded random matrices, each of which keeps the size of its input."""
+    random = torch.Generator().manual_seed(materials.seed)
+
+    def noise(rows: int, columns: int) -> Tensor:
+        return torch.randn(rows, columns, generator=random).to(materials.device) / columns**0.5
+
+    return noise
+
+
 def widened(x: Tensor, width: int) -> Tensor:
     return pad(x, (0, width - x.shape[1]))
 
@@ -128,8 +141,8 @@ def _added(last: Tensor, middle: Tensor, embedded: Tensor, following: Tensor) ->
 
 def _some_features(samples: Samples) -> tuple[Tensor, Tensor, Tensor]:
     """Samples the features at a position and at the next, and that next token."""
-    some = list(samples.spread(2 * _ROWS))
-    share = min(_ROWS / sum(int(np.count_nonzero(sample["role"])) for sample in some), 1)
+    some = list(samples.spread(2 * FITTED_ROWS))
+    share = min(FITTED_ROWS / sum(int(np.count_nonzero(sample["role"])) for sample in some), 1)
     rng = np.random.default_rng(0)
     parts = []
     for sample in some:

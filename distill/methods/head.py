@@ -23,7 +23,7 @@ from distill.models.weights import Read, outline
 
 _DRAFT_VOCAB = (8192, 8), (16384, 4)  # At least and at most so many tokens, or one in so many.
 _LEAST_USES = 2
-_FITTED_ROWS = 24_000
+FITTED_ROWS = 24_000
 _HEAD_SIZE = 256
 
 
@@ -122,7 +122,7 @@ class HeadMethod(HeadKind, Method):
     def work(self, candidate: Candidate, written_tokens: int) -> Work:
         """The teacher's tables are in memory in three forms, beside the states that are fitted."""
         work, features = super().work(candidate, written_tokens), candidate.features
-        rows = min(written_tokens, _FITTED_ROWS)
+        rows = min(written_tokens, FITTED_ROWS)
         memory = 12 * candidate.source.shape.outer_parameters + 24 * features * (rows + features)
         fitting = (8 * rows + 40 * features) * features**2
         return replace(work, memory=work.memory + memory, exact_flops=fitting)

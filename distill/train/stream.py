@@ -62,10 +62,6 @@ class Stream:
                 coming.append(reader.submit(self._read, step))
                 yield coming.popleft().result()
 
-    def batches(self, tokens: int) -> Iterator[list[Sample]]:
-        """Gives them all, for a worker that trains alone."""
-        return (self._joined(*numbered) for numbered in enumerate(self._endless(tokens, 0)))
-
     def _joined(self, number: int, batch: Samples) -> list[Sample]:
         samples = list(batch)
         return joined(samples, self._opening, self._context) if number % 2 else samples

@@ -10,7 +10,6 @@ import distill
 from distill.compute.fitting import logistic
 from distill.decode.sampling import Guess, Sampler
 from distill.engine.drafting import Speculating
-from distill.eval.race import answer
 from distill.families.shape import MASK_TOKEN
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.samples import Role
@@ -20,10 +19,8 @@ from distill.methods import METHODS
 from distill.methods.dflash.blocks import Blocks
 from distill.train.batches import Batch
 from tests import tiny
-from tests.markov import eager
+from tests.heads import assert_greedy_output_is_the_targets
 from tests.runs import kept_states
-
-GREEDY = Sampler(0, 0)
 
 
 class Logits(Sampler):
@@ -83,12 +80,7 @@ def test_every_place_has_llama_cpps_logits_and_confidence(run, gguf_of, monkeypa
     most=st.integers(1, 30),
 )
 def test_greedy_output_is_the_targets(loaded, prompt, length, most):
-    target, drafting = loaded
-    drafting = drafting if length else eager(drafting.models[0])
-    tokens = answer(target, prompt, most, GREEDY, drafting, length).tokens
-    target.rewind(0)
-    logits = target.feed(prompt + tokens[:-1], len(tokens))
-    assert (logits.max(1) - logits[np.arange(len(tokens)), tokens]).max() < 0.02
+    assert_greedy_output_is_the_targets(loaded, prompt, length, most)
 
 
 def test_it_keeps_its_mask_beside_a_target_that_has_another(run, gguf_of, tmp_path):

@@ -23,6 +23,10 @@ def conversations(seed, count=12):
     return samples
 
 
+def batches_of(samples, tokens):
+    return (batch for step in stream_of(samples).steps(tokens) for _, batch in step.batches)
+
+
 def stream_of(samples, **options):
     return Stream(samples, opening_of(samples), 8192, seed=0, **options)
 
@@ -76,7 +80,7 @@ def test_joining_fits_the_context_and_drops_only_openings(join, context, seed):
 
 
 def test_training_meets_contexts_longer_than_any_conversation():
-    batches = islice(stream_of(conversations(0)).batches(300), 4)
+    batches = islice(batches_of(conversations(0), 300), 4)
     longest = [max(map(len, batch)) for batch in batches]
     assert min(longest) < 96 < max(longest)
 
@@ -85,7 +89,7 @@ def test_answers_to_one_prompt_each_keep_the_prompt():
     samples = sorted(conversations(0), key=len)
     for sample in samples[1:]:
         sample["token"][3:8] = 4
-    batches = list(islice(stream_of(samples).batches(150), 20))
+    batches = list(islice(batches_of(samples, 150), 20))
     for sequence in [*some_joined(samples, 8192), *(s for batch in batches for s in batch)]:
         answers = sum(s[8:].tobytes() in sequence.tobytes() for s in samples[1:])
         assert np.count_nonzero(sequence["token"] == 4) == 5 * answers

@@ -8,8 +8,6 @@ expected. The Markov head starts as the linear guess from a token alone.
 One channel is a flag. It is positive in the context, and negative in the block.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,12 +15,10 @@ from torch import Tensor
 from distill.compute.attention import frequencies
 from distill.compute.block import Tensors
 from distill.compute.fitting import fit
-from distill.methods.basis import Basis, basis_for, slow_pairs, still_channels
+from distill.methods.basis import Basis, Noise, basis_for, noise_for, slow_pairs, still_channels
 from distill.methods.dflash.layout import DSparkShape
 from distill.methods.method import Materials
 from distill.models.weights import Read
-
-Noise = Callable[[int, int], Tensor]
 
 _BLOCK_FLAG = 4.0
 _QUERY_SIZE = 0.5  # in each channel
@@ -39,14 +35,11 @@ _FIRM = 30.0  # These queries and keys are so large that training's noise does n
 
 
 def first_weights(shape: DSparkShape, draft_ids: np.ndarray, materials: Materials) -> Read:
-    device, width = materials.device, shape.hidden
+    width = shape.hidden
     still = still_channels(shape)
     basis = basis_for(shape, len(still) - 1, materials, flagged=True)
     flag = width - len(still)
-    random = torch.Generator().manual_seed(materials.seed)
-
-    def noise(rows: int, columns: int) -> Tensor:
-        return torch.randn(rows, columns, generator=random).to(device) / columns**0.5
+    noise = noise_for(materials)
 
     embedded = basis.table[basis.tokens]
     queries = torch.cat([embedded, basis.states], 1) @ basis.query.T

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from distill.compute.block import Tensors
 from distill.compute.fitting import fit, whitening
 from distill.families.shape import HeadShape
-from distill.methods.basis import basis_for, slow_pairs, still_channels
+from distill.methods.basis import basis_for, noise_for, slow_pairs, still_channels
 from distill.methods.method import Materials
 from distill.models.weights import Read
 
@@ -27,10 +27,7 @@ def first_weights(shape: HeadShape, draft_ids: np.ndarray, materials: Materials)
     device, width, size = materials.device, shape.hidden, shape.head_size
     still = still_channels(shape)
     basis = basis_for(shape, len(still), materials)
-    random = torch.Generator().manual_seed(materials.seed)
-
-    def noise(rows: int, columns: int) -> Tensor:
-        return torch.randn(rows, columns, generator=random).to(device) / columns**0.5
+    noise = noise_for(materials)
 
     passing = (shape.heads - 1) * size
     inputs = torch.cat([basis.table[basis.tokens], basis.states], 1)

@@ -21,7 +21,8 @@ from distill.methods.eagle3.lean import Ends, LeanDrafter
 from distill.models.weights import Weights
 from distill.train.batches import Batch
 from tests import tiny
-from tests.markov import eager, feed_tree
+from tests.heads import assert_greedy_output_is_the_targets
+from tests.markov import feed_tree
 from tests.runs import kept_states
 
 GREEDY = Sampler(0, 0)
@@ -137,12 +138,7 @@ def test_a_head_copies_a_token_outside_its_vocabulary(gguf_of, tmp_path, monkeyp
     most=st.integers(1, 30),
 )
 def test_greedy_output_is_the_targets(loaded, prompt, length, most):
-    target, drafting = loaded
-    drafting = drafting if length else eager(drafting.models[0])
-    tokens = answer(target, prompt, most, GREEDY, drafting, length).tokens
-    target.rewind(0)
-    logits = target.feed(prompt + tokens[:-1], len(tokens))
-    assert (logits.max(1) - logits[np.arange(len(tokens)), tokens]).max() < 0.02
+    assert_greedy_output_is_the_targets(loaded, prompt, length, most)
 
 
 def test_first_guesses_are_accepted_as_agreement_says(loaded):
