@@ -52,6 +52,7 @@ _GEMMA = _LLAMA | {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
     },
 }
+_SERIAL_NEOX = {"intermediate_size": 256, "use_parallel_residual": False, "rotary_pct": 1.0}
 CONFIGS = {
     "llama": ("llama", _LLAMA | {"tie_word_embeddings": True}),
     "llama3": ("llama", _LLAMA | {"rope_parameters": _LLAMA3, "head_dim": 64}),
@@ -70,6 +71,8 @@ CONFIGS = {
     "gemma3": ("gemma3_text", _GEMMA),
     "falcon-7b": ("falcon", _COMMON | {"multi_query": True}),
     "falcon-40b": ("falcon", _COMMON | {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "pythia": ("gpt_neox", _COMMON | {"intermediate_size": 256}),
+    "neox-serial": ("gpt_neox", _COMMON | _SERIAL_NEOX),
     "gpt2": ("gpt2", {"n_embd": 128, "n_layer": 4, "n_head": 4, "n_positions": 512}),
 }
 

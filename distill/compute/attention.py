@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from distill.compute.device import to_device
-from distill.families.rope import YARN_RAMP, llama3_divisors, yarn_gain
+from distill.families.rope import YARN_RAMP, llama3_divisors, rotary_size, yarn_gain
 from distill.families.shape import Shape
 
 
@@ -34,7 +34,11 @@ class Rotation:
         return some
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x * self.cos + x.roll(x.shape[-1] // 2, -1) * self.sin if self.active else x
+        if not self.active:
+            return x
+        if (size := self.cos.shape[-1]) < x.shape[-1]:
+            return torch.cat([self(x[..., :size]), x[..., size:]], -1)
+        return x * self.cos + x.roll(size // 2, -1) * self.sin
 
 
 def rotations(shape: Shape, positions: Tensor) -> Callable[[int], Rotation]:
@@ -75,7 +79,7 @@ class PackedAttention:
 
 def frequencies(shape: Shape, layer: int = 0) -> tuple[Tensor, float]:
     rope = shape.rope_at(layer)
-    size = shape.head_size
+    size = rotary_size(rope, shape.head_size)
     plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
     if rope["rope_type"] == "llama3":
         return plain / torch.from_numpy(llama3_divisors(rope, size)), 1.0

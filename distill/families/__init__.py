@@ -4,6 +4,7 @@ from distill.families.falcon import FALCON
 from distill.families.family import Capabilities, Family
 from distill.families.gemma3 import GEMMA3
 from distill.families.gpt2 import GPT2
+from distill.families.gptneox import GPTNEOX
 from distill.families.granite import GRANITE, GRANITE_MOE
 from distill.families.llama import LLAMA
 from distill.families.qwen2 import QWEN2
@@ -12,7 +13,7 @@ from distill.families.qwen3_moe import QWEN3_MOE
 from distill.families.smollm3 import SMOLLM3
 from distill.util.errors import Unsupported
 
-FAMILIES = (LLAMA, QWEN2, QWEN3, QWEN3_MOE, SMOLLM3, GRANITE, GRANITE_MOE, GEMMA3, FALCON, GPT2)
+FAMILIES = (LLAMA, QWEN2, QWEN3, QWEN3_MOE, SMOLLM3, GRANITE, GRANITE_MOE, GEMMA3, FALCON, GPTNEOX, GPT2)
 
 _BY_NAME = {family.name: family for family in FAMILIES}
 _BY_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}

@@ -71,7 +71,7 @@ def _write_config(shape: Shape) -> Config:
     }
 
 
-def _grouped(shape: Shape) -> np.ndarray:
+def grouped_rows(shape: Shape) -> np.ndarray:
     """transformers keeps each KV head's queries, key and value together."""
     rows = np.arange((shape.heads + 2 * shape.kv_heads) * shape.head_size)
     ends = np.array([shape.heads, shape.heads + shape.kv_heads]) * shape.head_size
@@ -86,7 +86,7 @@ def _hf_modules(shape: Shape) -> list[Stored]:
         module("lm_head", "head"),
         module(block + ("input_layernorm" if shape.shared_norm else "ln_attn"), "attn_norm"),
         module(block + "ln_mlp", "ffn_norm"),
-        module(block + "self_attention.query_key_value", "q", "k", "v", order=_grouped(shape)),
+        module(block + "self_attention.query_key_value", "q", "k", "v", order=grouped_rows(shape)),
         module(block + "self_attention.dense", "o"),
         module(block + "mlp.dense_h_to_4h", "up"),
         module(block + "mlp.dense_4h_to_h", "down"),

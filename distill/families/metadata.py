@@ -1,5 +1,6 @@
 """Writes a Shape as GGUF metadata, and reads it back. The keys are the same in every family."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -9,7 +10,7 @@ import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
 from distill.families.family import Config, Family
-from distill.families.rope import llama3_settings, yarn_gain
+from distill.families.rope import ROTARY_SHARE, llama3_settings, rotary_size, yarn_gain
 from distill.families.shape import Shape
 from distill.formats.gguf_file import GGUFFile, Metadata
 from distill.formats.record import ShapeSummary
@@ -32,7 +33,8 @@ _ROPE_SCALING = {
     "original_max_position_embeddings": "rope.scaling.original_context_length",
 }
 _EXTRA_GAIN = "rope.scaling.attn_factor"
-_TYPES = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
+_ROTARY_SIZE = "rope.dimension_count"
+_TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
 
 
 def _epsilon_key(layer_norm: bool) -> str:
@@ -52,7 +54,7 @@ def write_metadata(family: Family, shape: Shape) -> Metadata:
     values[_epsilon_key(shape.layer_norm)] = float(shape.norm_eps)
     if shape.rope:
         values["rope.freq_base"] = shape.rope["rope_theta"]
-        values["rope.dimension_count"] = shape.head_size
+        values[_ROTARY_SIZE] = rotary_size(shape.rope, shape.head_size)
     if shape.rope.get("rope_type") in ("linear", "yarn"):
         rope = shape.rope | {"factor": float(shape.rope["factor"])}
         values |= {key: rope[name] for name, key in _ROPE_SCALING.items() if name in rope}
@@ -80,9 +82,8 @@ def read_metadata(family: Family, file: GGUFFile) -> Shape:
         tied="output.weight" not in file.tensors,
         **fields,
     )
-    shape = replace(
-        shape, shared_norm=shape.parallel and "blk.0.attn_norm_2.weight" not in file.tensors
-    )
+    norms = [name for name in file.tensors if re.fullmatch(r"blk\.0\..*norm.*\.weight", name)]
+    shape = replace(shape, shared_norm=shape.parallel and len(norms) == 1)
     has_bias = {
         part
         for stored in family.gguf_modules(shape)
@@ -141,6 +142,8 @@ def _read_rope(values: dict[str, Any], file: GGUFFile) -> Config:
     if ROPE_DIVISORS in file.tensors:
         return llama3_settings(file.tensors[ROPE_DIVISORS].floats(), theta)
     rope = {"rope_type": "default", "rope_theta": theta}
+    if (share := values.get(_ROTARY_SIZE, 0) / values[_SIZES["head_size"]]) not in (0, 1):
+        rope[ROTARY_SHARE] = share
     if values.get(_ROPE_SCALING["rope_type"]) in ("linear", "yarn"):
         rope |= {name: values[key] for name, key in _ROPE_SCALING.items() if key in values}
         if rope["rope_type"] == "yarn" and _EXTRA_GAIN in values:

@@ -11,11 +11,13 @@ from distill.util.errors import DistillError
 # llama.cpp reads none of these from a file of our families, and always uses these values.
 YARN_RAMP = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
+ROTARY_SHARE = "partial_rotary_factor"  # of each head
+
 _TRAINED = "original_max_position_embeddings"
 _PLAIN_KEYS = {"rope_type", "rope_theta", "factor", _TRAINED}
 
 
-def read_rope(config: Config, *, takes_llama3: bool = False) -> Config:
+def read_rope(config: Config, *, takes_llama3: bool = False, takes_partial: bool = False) -> Config:
     """As in transformers, `rope_scaling` replaces all of `rope_parameters`, even its theta.
 
     Llama 3's scaling needs a tensor that llama.cpp loads only for some architectures.
@@ -25,9 +27,11 @@ def read_rope(config: Config, *, takes_llama3: bool = False) -> Config:
     rope["rope_theta"] = float(rope.get("rope_theta") or config.get("rope_theta") or 10000)
     kind = rope["rope_type"]
     if kind in ("default", "dynamic"):  # dynamic scaling starts beyond the trained context
-        return {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+        share = (config | rope).get(ROTARY_SHARE) if takes_partial else None
+        partial = {} if share in (None, 1) else {ROTARY_SHARE: share}
+        return {"rope_type": "default", "rope_theta": rope["rope_theta"], **partial}
     kinds = ["llama3"] * takes_llama3 + ["linear", "yarn"]
-    if kind not in kinds or (config | rope).get("partial_rotary_factor") not in (None, 1):
+    if kind not in kinds or (config | rope).get(ROTARY_SHARE) not in (None, 1):
         raise DistillError(
             f"the RoPE scaling {rope} is not supported for its architecture. "
             f"Use a model with none, or with one of: {', '.join(kinds)}."
@@ -40,6 +44,11 @@ def read_rope(config: Config, *, takes_llama3: bool = False) -> Config:
         return rope
     plain = {key: value for key, value in rope.items() if key in _PLAIN_KEYS}
     return plain | _yarn_settings(rope) if kind == "yarn" else plain
+
+
+def rotary_size(rope: Config, head_size: int) -> int:
+    """RoPE turns so many of a head's first channels."""
+    return int(head_size * rope.get(ROTARY_SHARE, 1))
 
 
 def yarn_gain(factor: float, scale: float = 1) -> float:
