@@ -17,7 +17,7 @@ import torch
 
 import distill
 from benchmarks import unseen
-from benchmarks.common import conclude
+from benchmarks.common import conclude, share
 from distill.compute.fitting import ridge
 from distill.data.prompts import read_prompts
 from distill.export.cached import as_gguf
@@ -92,13 +92,6 @@ def main(prompts: str | Path, folder: str | Path, teacher: str, size: str, token
     }
     rivals = [name for name in rows if name != "ours"]
     conclude(rows, {f"no worse than {name}": rows[name]["our lead"][0] >= 0 for name in rivals})
-
-
-def share(parts: np.ndarray, counts: np.ndarray) -> list[float]:
-    """Gives the share of all tokens, and its 95% interval over prompts."""
-    draws = np.random.default_rng(0).integers(len(counts), size=(2000, len(counts)))
-    bounds = np.quantile(parts[draws].sum(1) / counts[draws].sum(1), [0.025, 0.975])
-    return [round(float(x), 3) for x in (parts.sum() / counts.sum(), *bounds)]
 
 
 if __name__ == "__main__":

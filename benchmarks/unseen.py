@@ -3,7 +3,7 @@
 import argparse
 import inspect
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -28,6 +28,7 @@ Logits = Callable[[list[int], int], np.ndarray]  # for so many of the last token
 class Passage:
     tokens: list[int]
     scored: int  # of the last tokens
+    chances: Sequence[float] = ()  # Its writer gave these to them.
 
 
 def ordinary(prompts: list[Prompt], model: Model) -> dict[str, list[Passage]]:
@@ -49,14 +50,20 @@ def ordinary(prompts: list[Prompt], model: Model) -> dict[str, list[Passage]]:
     return found
 
 
-def answers(prompts: list[Prompt], model: Model, most: int = ANSWER) -> list[Passage]:
-    """Gives each prompt with the model's greedy answer."""
+def answers(
+    prompts: list[Prompt], model: Model, most: int = ANSWER, temperature: float = 0
+) -> list[Passage]:
+    """Gives each prompt with the model's answer. One that is too long for it loses its start."""
     template = Template(model)
-    asked = [prompt.tokens(template) for prompt in prompts]
-    written: list[list[int]] = []
-    for start in range(0, len(asked), 16):
-        written += _greedy(model, asked[start : start + 16], most)
-    return [Passage(prompt + own, len(own)) for prompt, own in zip(asked, written, strict=True)]
+    asked = [prompt.tokens(template)[most - model.trained_context :] for prompt in prompts]
+    rng = np.random.default_rng(0)
+    some = (asked[start : start + 16] for start in range(0, len(asked), 16))
+    return [own for group in some for own in _answered(model, group, most, temperature, rng)]
+
+
+def chances(logits: np.ndarray, temperature: float) -> np.ndarray:
+    odds = np.exp((logits - logits.max()) / max(temperature, 1e-9), dtype=float)
+    return odds / odds.sum()
 
 
 def logits_of(model: str | Path, size: int = WINDOW) -> Logits:
@@ -80,15 +87,28 @@ def sums(logits: Logits, passages: list[Passage]) -> np.ndarray:
     return np.array(rows, float)
 
 
-def _greedy(model: Model, prompts: list[list[int]], most: int) -> list[list[int]]:
+def _answered(
+    model: Model, prompts: list[list[int]], most: int, temperature: float, rng: np.random.Generator
+) -> list[Passage]:
     slots = open_apart(model, max(map(len, prompts)) + most, cores(), len(prompts))
-    written = [[int(slot.feed(p).argmax())] for slot, p in zip(slots, prompts, strict=True)]
+    written: list[list[int]] = [[] for _ in prompts]
+    given: list[list[float]] = [[] for _ in prompts]
+
+    def choose(number: int, logits: np.ndarray) -> None:
+        own = chances(logits, temperature)
+        token = rng.choice(len(own), p=own) if temperature else logits.argmax()
+        written[number].append(int(token))
+        given[number].append(own[token])
+
+    for number, prompt in enumerate(prompts):
+        choose(number, slots[number].feed(prompt)[0])
     while live := {
         number: own[-1:]
         for number, own in enumerate(written)
         if len(own) < most and own[-1] not in model.end_tokens
     }:
         logits = feed_each({slots[number]: last for number, last in live.items()})
-        for number, token in zip(live, logits.argmax(1).tolist(), strict=True):
-            written[number].append(token)
-    return written
+        for number, row in zip(live, logits, strict=True):
+            choose(number, row)
+    each = zip(prompts, written, given, strict=True)
+    return [Passage(prompt + own, len(own), odds) for prompt, own, odds in each]

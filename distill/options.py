@@ -149,7 +149,8 @@ class RunOptions(TrainingOptions, PlacementOptions):
     data: Annotated[Sequence[str | Path], Flag("Prompts, a recording or a run.", "FILE")] = ()
     text: Annotated[File, Flag("A corpus for the teacher to score.", "CORPUS")] = None
     text_weight: Annotated[float | None, Flag("Its share of the text; 0.75 by default.")] = None
-    budget: Annotated[str | float | None, Flag("Wall-clock time: 90s, 30m (default), 2h.")] = None
+    writer: Annotated[str, Flag("Who writes the text: teacher, a small model, or auto.")] = "auto"
+    budget: Annotated[str | float | None, Flag("Wall-clock time: 90s, 30m (the usual), 2h.")] = None
     tokens: Annotated[str | int | None, Flag("Instead of a budget, text to write: 200k.")] = None
     method: Annotated[str, Flag("prune, align, eagle3, dspark, medusa, or auto: the fastest.")] = (
         "auto"
@@ -167,6 +168,7 @@ class RunOptions(TrainingOptions, PlacementOptions):
     seed: Seed = 0
     thinking: Thinking = None
     confirm: Confirm = None
+    show_plan: Callable[[dict[str, Any]], None] | None = None  # before a long run is proposed
 
     rivals = ({"budget", "tokens"},)
 

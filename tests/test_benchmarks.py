@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
+from scipy.special import softmax
 
 import distill
 from benchmarks import (
@@ -20,6 +22,7 @@ from benchmarks import (
     pruning,
     race,
     schemas,
+    siblings,
     soak,
     stock_draft,
     traffic,
@@ -27,8 +30,9 @@ from benchmarks import (
 )
 from benchmarks.servers import ask, serving
 from benchmarks.watch import watched
+from distill.data.prompts import read_prompts
 from distill.formats.recording import Recording
-from distill.llamacpp import kernel
+from distill.llamacpp import Model, kernel
 from distill.models.weights import Weights
 from tests import tiny
 
@@ -185,6 +189,19 @@ def test_each_start_of_a_deep_cut_is_another_draft(
     lead = found["ours"]["agreement"][0] - found["random"]["agreement"][0]
     assert found["random"]["our lead"][0] == pytest.approx(lead, abs=0.002) and lead != 0
     assert found["targets"] == {"no worse than random": lead > 0}
+
+
+def test_agreement_at_a_temperature_is_the_overlap_of_the_two_distributions(gguf_of, few_prompts):
+    target, draft = gguf_of(), gguf_of(seed=1)
+    passages = unseen.answers(read_prompts(few_prompts), Model(target), 200, temperature=0.7)
+    own, other = unseen.logits_of(target), unseen.logits_of(draft)
+    count = sum(passage.scored for passage in passages)
+    overlap = sum(
+        np.minimum(*(softmax(f(p.tokens[:-1], p.scored) / 0.7, 1) for f in (own, other))).sum()
+        for p in passages
+    )
+    found = [sum(siblings.accepted(f, p, 0.7) for p in passages) / count for f in (own, other)]
+    assert found == pytest.approx([1, overlap / count], abs=0.06) and overlap < 0.7 * count
 
 
 @reads_proc

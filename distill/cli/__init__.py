@@ -74,13 +74,17 @@ def plan(as_json: Json = False, **options: Any) -> None:
 @app.command(epilog=_examples("run --teacher model.gguf --budget 60m --data requests.jsonl"))
 @flags_of(RunOptions)
 def run(
-    yes: Annotated[bool, Option("--yes", help="Don't ask, even if no gain is expected.")] = False,
+    yes: Annotated[
+        bool, Option("--yes", help="Don't ask before a long run, or one with no gain.")
+    ] = False,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Make a draft for a model and measure it. The same command resumes."""
-    if not yes and _on_a_terminal():
-        options["confirm"] = partial(typer.confirm, err=True)
+    if yes or _on_a_terminal():
+        options["confirm"] = (lambda _: True) if yes else partial(typer.confirm, err=True)
+    if not as_json:
+        options["show_plan"] = partial(_print, show="show_plan", as_json=False)
     if os.environ.get("RANK", "0") == "0":  # Importing and fetching take some seconds.
         note(f"Planning a draft for {options['teacher']}")
     try:

@@ -51,7 +51,7 @@ def show_plan(result: dict[str, Any], with_ways_out: bool = True) -> None:
     _say("", f"teacher  {tables.shape_line(plan.teacher)}")
     _say(f"student  {tables.shape_line(plan.student)}")
     _table(plan_tables.stages_table(plan))
-    _say(plan_tables.stages_conditions(plan))
+    _say(*plan_tables.stages_bases(plan), "", plan_tables.stages_conditions(plan))
     if plan.reasons:
         _say("", *(f"It does not fit: it {reason}." for reason in plan.reasons), style="bold")
         _say(*(f"  - {way}" for way in plan.ways_out if with_ways_out))

@@ -9,6 +9,7 @@ from distill.data.split import Data
 from distill.eval.measure import EvalConfig
 from distill.export.cached import as_gguf
 from distill.export.tokenizer import tokenizer_of
+from distill.formats.plan import Plan
 from distill.formats.rundir import RunDir, stored_run
 from distill.generate.given import corpus_samples
 from distill.llamacpp import Placement
@@ -22,7 +23,7 @@ from distill.train.trackers import known_trackers
 from distill.util.errors import DistillError, require_extra
 from distill.util.machine import under_torchrun
 from distill.util.progress import note
-from distill.util.units import show_count
+from distill.util.units import show_budget, show_count
 
 _MOST_ACCUMULATED = 4096
 
@@ -31,11 +32,13 @@ _MOST_ACCUMULATED = 4096
 def run(options: RunOptions) -> dict[str, Any]:
     """Makes a draft for `teacher` in the folder `out`, measures it, and returns the report.
 
-    The run is sized by `budget` (wall-clock; 30 minutes by default) or by `tokens` for the teacher
-    to write. The same call resumes an interrupted run, and a larger `budget` or `tokens` carries a
-    finished one further. Stopped early by `until`, the report holds only `run`. With `teacher_url`,
-    an OpenAI-compatible server of the teacher writes the text; `teacher_model` picks among its
-    models. If the plan expects no gain, `confirm` is asked whether to go on.
+    The run is sized by `budget` (wall-clock) or by `tokens` of text. With neither it takes 30
+    minutes, or else proposes a longer budget, which `confirm` must accept. If the plan expects no
+    gain, `confirm` is asked whether to go on.
+
+    The same call resumes an interrupted run, and a larger `budget` or `tokens` carries a finished
+    one further. Stopped early by `until`, the report holds only `run`. With `teacher_url`, an
+    OpenAI-compatible server of the teacher writes the text; `teacher_model` picks among its models.
 
     `config` is a TOML file with any of these options, and keywords win over it. `train` is a
     dictionary of what its `[train]` table takes.
@@ -100,7 +103,8 @@ def _prepare(options: RunOptions, placement: Placement) -> tuple[Job, float] | N
         rows = Data(sources.data, given or built_in_prompts(), 0)
     began = time.monotonic()
     config, candidate, plan = decide(config, stored)
-    if config.donors and config.converts and not (stored or config.runnable):
+    is_quick = not plan.proposed_budget  # Nothing large is fetched before the user is asked.
+    if is_quick and config.donors and config.converts and not (stored or config.runnable):
         # The run fits, so the teacher is worth fetching, and the donors can be tried on its text.
         require_extra("train", "making a draft")
         planning = time.monotonic() - began
@@ -110,10 +114,8 @@ def _prepare(options: RunOptions, placement: Placement) -> tuple[Job, float] | N
         as_gguf(config.teacher.name)
         config, candidate, plan = decide(config, stored)
     planning = time.monotonic() - began
-    if not (stored or plan.gains):
-        note(f"The plan expects no gain from a run. {' '.join(plan.why)}")
-        if options.confirm and not options.confirm("Run it anyway?"):
-            raise DistillError("the run was not started. Try distill serve with --draft auto.")
+    if not stored:
+        _ask(plan, options)
     longest = min(eval_config.max_tokens, context // 3, config.teacher.shape.context // 3)
     job = Job(
         config=config,
@@ -134,6 +136,23 @@ def _prepare(options: RunOptions, placement: Placement) -> tuple[Job, float] | N
     return None if job.fetch_weights() else (job, planning)
 
 
+def _ask(plan: Plan, options: RunOptions) -> None:
+    """Nobody is kept waiting for hours who has not agreed to that."""
+    if plan.proposed_budget:
+        if options.show_plan:
+            options.show_plan(plan.to_json())
+        length = show_budget(plan.proposed_budget)
+        if not (options.confirm and options.confirm(f"Run it for {length}?")):
+            raise DistillError(
+                "30 minutes are too few for this teacher, and the run was not started. "
+                f"Give --budget {length}, or another --budget or --tokens."
+            )
+    elif not plan.gains:
+        note(f"The plan expects no gain from a run. {' '.join(plan.why)}")
+        if options.confirm and not options.confirm("Run it anyway?"):
+            raise DistillError("the run was not started. Try distill serve with --draft auto.")
+
+
 def _try_sources(job: Job) -> None:
     """A server or a corpus that is of no use is refused before any download."""
     config = job.config
@@ -142,4 +161,5 @@ def _try_sources(job: Job) -> None:
         from distill.generate.endpoint import Endpoint
 
         endpoint = Endpoint(server, tokenizer := tokenizer_of(config.target or config.teacher.name))
-        list(corpus_samples(first, tokenizer, partial(map, endpoint.scored)))
+        for passage in first:
+            list(map(endpoint.scored, corpus_samples(passage, tokenizer)))

@@ -80,11 +80,11 @@ def share_of(placement: Placement) -> Placement:
     return replace(placement, threads=max(placement.threads // local_world_size(), 1))
 
 
-def broadcast(value: Result) -> Result:
-    """Gives the leader's `value` to every worker."""
+def broadcast(value: Result, source: int = 0) -> Result:
+    """Gives one worker's `value` to all, by default the leader's."""
     box = [value]
     if _joined:
-        distributed.broadcast_object_list(box, src=0, device=_CPU)
+        distributed.broadcast_object_list(box, src=source, device=_CPU)
     return box[0]
 
 
@@ -94,6 +94,14 @@ def all_gather(value: Result) -> list[Result]:
     if _joined:
         distributed.all_gather_object(values, value)
     return values
+
+
+def send(tensor: Tensor, worker: int) -> None:
+    distributed.send(tensor.contiguous(), worker)
+
+
+def receive(into: Tensor, worker: int) -> None:
+    distributed.recv(into, worker)
 
 
 def all_reduce_mean(tensor: Tensor) -> None:

@@ -104,17 +104,18 @@ class CoTrainer:
     def load_state(self, folder: str | os.PathLike[str]) -> None:
         """Make this object with the same `draft` as the one that saved."""
         checkpoint.verify(Path(folder, _STATE))
-        state, groups = checkpoint.load(Path(folder, _STATE), set())
+        state, group = checkpoint.load(Path(folder, _STATE), set())
+        stored = group("weights")
         weights = self._student.trained
         state.start = state.start or self._state.start  # Before format 4 it was not kept.
-        if state.start != self._state.start or _sizes(groups["weights"]) != _sizes(weights):
+        if state.start != self._state.start or _sizes(stored) != _sizes(weights):
             raise DistillError(
                 f"{folder} holds another draft's state. Give the same draft and tokenizer."
             )
         with torch.no_grad():
             for name, weight in weights.items():
-                weight.copy_(groups["weights"][name])
-        self._optimiser.restore(groups.get("adam", {}))
+                weight.copy_(stored[name])
+        self._optimiser.restore(group("adam"))
         self._state = state
         self._samples = []
 

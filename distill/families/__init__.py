@@ -13,7 +13,19 @@ from distill.families.qwen3_moe import QWEN3_MOE
 from distill.families.smollm3 import SMOLLM3
 from distill.util.errors import Unsupported
 
-FAMILIES = (LLAMA, QWEN2, QWEN3, QWEN3_MOE, SMOLLM3, GRANITE, GRANITE_MOE, GEMMA3, FALCON, GPTNEOX, GPT2)
+FAMILIES = (
+    LLAMA,
+    QWEN2,
+    QWEN3,
+    QWEN3_MOE,
+    SMOLLM3,
+    GRANITE,
+    GRANITE_MOE,
+    GEMMA3,
+    FALCON,
+    GPTNEOX,
+    GPT2,
+)
 
 _BY_NAME = {family.name: family for family in FAMILIES}
 _BY_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}

@@ -28,7 +28,10 @@ def _read_config(config: Config) -> Shape:
     require_activation(config.get("hidden_act", "gelu"), *GELUS)
     hidden = config["hidden_size"]
     heads = config["num_attention_heads"]
-    older = {"rope_theta": config.get("rotary_emb_base"), ROTARY_SHARE: config.get("rotary_pct", 0.25)}
+    older = {
+        "rope_theta": config.get("rotary_emb_base"),
+        ROTARY_SHARE: config.get("rotary_pct", 0.25),
+    }
     return Shape(
         layers=config["num_hidden_layers"],
         hidden=hidden,

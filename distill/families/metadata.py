@@ -34,7 +34,12 @@ _ROPE_SCALING = {
 }
 _EXTRA_GAIN = "rope.scaling.attn_factor"
 _ROTARY_SIZE = "rope.dimension_count"
-_TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
+_TYPES = {
+    bool: GGUFValueType.BOOL,
+    int: GGUFValueType.UINT32,
+    float: GGUFValueType.FLOAT32,
+    str: GGUFValueType.STRING,
+}
 
 
 def _epsilon_key(layer_norm: bool) -> str:

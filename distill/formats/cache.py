@@ -35,7 +35,7 @@ ReadStates = Callable[[Sample], np.ndarray]
 @dataclass
 class Shard:
     lengths: list[int]  # of its samples
-    source: str = "teacher"  # or "recording", "corpus", or "run" and which of --data's
+    source: str = "teacher"  # or "recording", "corpus", "writer", or "run" and which of --data's
     scripts: int = 0  # The teacher had been given so many by its end. One may leave no sample.
     passages: int = 0  # So many of the corpus had been read.
     crc32: int | None = None

@@ -69,4 +69,4 @@ def migrate_cache(index: Json) -> Json:
 
 
 def migrate_checkpoint(header: Json) -> Json:
-    return {"accumulate": 1, "parts": 1} | header
+    return {"accumulate": 1, "parts": 1, "shards": {}} | header

@@ -15,6 +15,7 @@ class StageNeeds(Record):
     tokens: int
     seconds: float
     basis: str
+    how: str = ""  # This says what the time rests on.
 
 
 class Needs(Record):
@@ -49,6 +50,7 @@ class RunPrediction(Needs, Prediction):
 class PlannedMachine(Record):
     cpu: str
     measured: bool
+    too_small: bool = False  # Nothing fits it, so nothing was timed.
     workers: int
     plain_tokens_per_second: float
     verify: list[float]
@@ -69,6 +71,8 @@ class Plan(RunPrediction):
     machine: PlannedMachine
     candidates: list[RunPrediction | Prediction]
     why: list[str]
+    writer: str | None = None  # This smaller model writes the text, and the teacher scores it.
+    proposed_budget: float | None = None  # The run was given no size, and 30 minutes won't do.
     rounded: bool = False  # The student is fitted to its grids.
     rounding_share: float = 0  # of a budget
     auditioned: list[str] = []  # noqa: RUF012

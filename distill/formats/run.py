@@ -69,7 +69,8 @@ class Generated(StageResult):
     tokens_per_second: float
     recorded_tokens: int = 0  # among the `tokens`
     reused_tokens: int = 0  # among them too, from earlier runs
-    corpus_tokens: int = 0  # and from a corpus
+    corpus_tokens: int = 0  # from a corpus
+    writer_tokens: int = 0  # and from a smaller model, which the teacher scored
 
 
 class Initialised(StageResult):

@@ -58,8 +58,14 @@ def run_draft(draft: str | Path, *, fastest: bool = False) -> str | Path:
     return file
 
 
+def parts_of(checkpoint: Path) -> list[Path]:
+    """Lists what the workers have stored beside it, at any step and in any release."""
+    patterns = f"{checkpoint.stem}-*.shards", f"{checkpoint.stem}-*-*{checkpoint.suffix}"
+    return [path for pattern in patterns for path in checkpoint.parent.glob(pattern)]
+
+
 def remove_checkpoint(folder: Path) -> None:
-    for file in (folder / CHECKPOINT, *folder.glob("checkpoint-*-*.safetensors")):
+    for file in (folder / CHECKPOINT, *parts_of(folder / CHECKPOINT)):
         remove(file)
 
 

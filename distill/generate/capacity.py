@@ -40,6 +40,16 @@ def suits_torch(teacher: Shape, room: int) -> bool:
     return 4 * teacher.parameters < 0.6 * room
 
 
+def pipeline_bytes(teacher: Shape, workers: int) -> int:
+    """Gives the most that a GPU holds: its layers in 16 bits, a table, and a layer being loaded."""
+    layers = -(-teacher.layers // workers)
+    return (2 * layers + 4) * teacher.block_parameters + 6 * teacher.vocab * teacher.hidden
+
+
+def suits_pipeline(teacher: Shape, workers: int, room: int) -> bool:
+    return workers > 1 and pipeline_bytes(teacher, workers) < 0.85 * room
+
+
 def cache_bytes(shape: Shape, batch: Batch) -> int:
     """Gives the size of its keys, values and recurrent states."""
     cell = shape.layers * shape.kv_heads * shape.head_size

@@ -28,6 +28,7 @@ class Write:
     least: int = 0
     stops: frozenset[int] = frozenset()
     expects: str = ""  # The script goes on only if the turn's text has this pattern.
+    looping: int = 0  # So many tokens of a loop are kept.
 
 
 Ranks = Sequence[object] | np.ndarray  # has a row for each token
@@ -99,7 +100,7 @@ class Conversation:
         self.written += count
         self.tokens += tokens[: count - (tokens[count - 1] in ends)]  # The script ends the turn.
         if self._loops():
-            self._end = self._fresh
+            self._end = min(self._fresh + turn.looping, self._checked - 1)
         elif places or count == left:
             self.end_turn(whole=bool(places))
         return self.finished or bool(places) or count == left

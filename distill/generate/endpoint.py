@@ -94,6 +94,7 @@ class Endpoint:
         body = {"model": self._model, "prompt": prompt, "max_tokens": most, "logprobs": self._top_k}
         unfiltered = {"top_k": TOP_K, "top_p": 1, "min_p": 0, "temperature": 0}
         exact = {"return_tokens_as_token_ids": True, "skip_special_tokens": False}
+        exact["watermarking"] = False  # vLLM's would bend the choice of tokens.
         body |= unfiltered | _NO_PENALTIES | exact | fields
         if self._is_sglang:
             return sglang.complete(self._client, body)

@@ -32,16 +32,17 @@ def fill_cache(
     seed: int,
     layers: Sequence[int] = (),
     server: Server | None = None,
-    thinking: bool | None = None,
+    template: Template | None = None,
     documents: int = 0,
 ) -> Generated:
     """The user's prompts come first. The cache's features are the inputs of `layers`.
 
-    The teacher writes so many plain `documents` after each conversation.
+    The teacher writes so many plain `documents` after each conversation. A `template` stands in
+    for the `target`'s own.
     """
     writer = writer_for(teacher, target, placement, layers, server, allowance.tokens)
     usual = capacity.longest_conversation(allowance.tokens)
-    scripts = Scripts(Template(target, thinking), prompts, seed, writer.context, usual, documents)
+    scripts = Scripts(template or Template(target), prompts, seed, writer.context, usual, documents)
     keeps = cache.row != ROW
 
     def script(number: int) -> Script:

@@ -1,7 +1,6 @@
-"""Puts text that the teacher need not write into the cache: a corpus, or an earlier run's."""
+"""Puts text that the teacher need not write into the cache: a corpus, or another model's."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -12,8 +11,6 @@ from distill.llamacpp import Model
 from distill.util.budget import Allowance
 from distill.util.progress import Advance, progress
 from distill.util.units import show_count
-
-Score = Callable[[list[Sample]], Iterable[Sample]]
 
 _PIECE = 1024  # tokens
 
@@ -42,18 +39,8 @@ def store(groups: Iterable[list[Sample]], cache: Cache, allowance: Allowance, so
         advance(1, f"{show_count(total)} tokens")
 
 
-def corpus_samples(
-    passages: Iterable[str], tokenizer: Model, score: Score, at_once: int = 1
-) -> Iterator[list[Sample]]:
-    """Gives each passage's samples. `score` is given those of so many passages `at_once`."""
-    rest = iter(passages)
-    while groups := [_pieces(text, tokenizer) for text in islice(rest, at_once)]:
-        scored = iter(score([sample for group in groups for sample in group]))
-        yield from (list(islice(scored, len(group))) for group in groups)
-
-
-def _pieces(text: str, tokenizer: Model) -> list[Sample]:
-    """A special token's name in a document is only text."""
+def corpus_samples(text: str, tokenizer: Model) -> list[Sample]:
+    """Gives a passage's samples, to be scored. A special token's name in it is only text."""
     bos = [] if tokenizer.vocabulary.added_bos is None else [tokenizer.vocabulary.added_bos]
     tokens = np.array(tokenizer.tokenize(text, special=False), int)
     most = min(_PIECE, tokenizer.trained_context - 1) - len(bos)

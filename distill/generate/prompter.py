@@ -24,13 +24,16 @@ _GENERAL = 0.3  # of follow-ups suit any kind of task
 _WITH_SYSTEM = 0.1  # of conversations
 _WITH_TOOLS = 0.1
 _TRIES = 20
+_LOOPING = 80  # tokens
 _GAP = re.compile(r"<(sentence|question|passage|article|code)>")
 _SLOT = "DRAFTSMITHTURN"
 
 
 class SelfPrompter:
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, *, for_a_draft: bool = True) -> None:
         self._template = template
+        # Most of a base model's greedy text is loops, so its draft must learn to follow them.
+        self._looping = _LOOPING if for_a_draft and not template.source else 0
         self._prompter = Prompter(template)
         self._around = template.around_user_turn()
         self._between = template.between_turns()
@@ -53,7 +56,9 @@ class SelfPrompter:
         }
 
     def answer(self, temperature: float = TEMPERATURE, expects: str = "") -> Write:
-        return Write(Role.ANSWER, temperature, self._most, 1, expects=expects)
+        return Write(
+            Role.ANSWER, temperature, self._most, 1, expects=expects, looping=self._looping
+        )
 
     def conversation(self, rng: Random, room: int) -> Parts:
         """Its first answer starts within `room` tokens, if any task allows that."""

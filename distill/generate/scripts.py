@@ -34,7 +34,7 @@ class Scripts:
         usual: int,
         documents: int = 0,
     ) -> None:
-        self._prompter = SelfPrompter(template)
+        self._prompter = SelfPrompter(template, for_a_draft=not documents)
         self._prompts = prompts
         self._seed = seed
         self._context = context

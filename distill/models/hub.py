@@ -25,6 +25,8 @@ SHORT_NAMES = {
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "pythia-410m": "EleutherAI/pythia-410m",
+    "pythia-70m": "EleutherAI/pythia-70m",
     "gpt2": "openai-community/gpt2",
     "distilgpt2": "distilbert/distilgpt2",
 }

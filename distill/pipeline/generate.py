@@ -1,9 +1,7 @@
 """The first stage fills the cache with text."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache as once
-from functools import partial
 from itertools import islice
 
 from distill.data.corpus import passages
@@ -12,7 +10,7 @@ from distill.formats.cache import Cache
 from distill.formats.quant import Q8_0
 from distill.formats.run import Generated
 from distill.formats.rundir import RunDir
-from distill.generate import capacity
+from distill.generate import capacity, scoring
 from distill.generate.endpoint import Endpoint
 from distill.generate.generate import fill_cache
 from distill.generate.given import corpus_samples, store
@@ -20,9 +18,11 @@ from distill.generate.reading import Teacher
 from distill.generate.recorded import copy_recorded
 from distill.models.locating import short_name
 from distill.models.weights import is_whole
+from distill.pipeline import borrowing
 from distill.pipeline.job import Job
 from distill.pipeline.reusing import reuse_runs
 from distill.pipeline.text import text_of
+from distill.templates.template import Template
 from distill.util.budget import Allowance
 from distill.util.files import link_or_copy, remove
 from distill.util.progress import note
@@ -61,8 +61,9 @@ def generate(job: Job, allowance: Allowance) -> Generated:
     rate = (cache.written - before or cache.written) / max(allowance.elapsed, 1e-3)
     result = Generated(engine=engine, tokens=cache.written, tokens_per_second=rate)
     if not _is_enough(job, cache, allowance):
-        result = _write(job, cache, allowance)
+        result = _write(job, cache, text.teacher, allowance)
     given = {"recorded_tokens": "recording", "reused_tokens": "run", "corpus_tokens": "corpus"}
+    given["writer_tokens"] = borrowing.SOURCE
     counts = {name: cache.written_by(source) for name, source in given.items()}
     return result.model_copy(update={name: count for name, count in counts.items() if count})
 
@@ -84,12 +85,18 @@ def mend_cache(job: Job, run: RunDir) -> None:
         run.save()
 
 
-def _write(job: Job, cache: Cache, allowance: Allowance) -> Generated:
+def _write(job: Job, cache: Cache, teacher: Teacher, allowance: Allowance) -> Generated:
     config = job.config
+    if job.plan.writer:
+        before, began = cache.written, allowance.elapsed
+        engine = borrowing.score_writers_text(job, cache, teacher, allowance)
+        rate = (cache.written - before) / (allowance.elapsed - began)
+        return Generated(engine=engine, tokens=cache.written, tokens_per_second=rate)
     room = capacity.FEWEST_ON_GPU * capacity.CONVERSATION
+    target = job.tokenizer() if config.teacher_url else config.placement.load(job.target, room)
     return fill_cache(
         config.teacher,
-        job.tokenizer() if config.teacher_url else config.placement.load(job.target, room),
+        target,
         job.data.training,
         cache,
         allowance,
@@ -97,7 +104,7 @@ def _write(job: Job, cache: Cache, allowance: Allowance) -> Generated:
         seed=job.eval_config.seed + cache.written_by("run"),  # That run's seed may be the same.
         layers=() if config.teacher_url else job.candidate.captured_layers,
         server=config.server,
-        thinking=job.eval_config.thinking,
+        template=Template(target, job.eval_config.thinking),
     )
 
 
@@ -113,15 +120,16 @@ def _score_corpus(job: Job, cache: Cache, teacher: Teacher, allowance: Allowance
         share.seconds = 0
     unread = islice(passages(job.sources.text), cache.passages, None)
     tokenizer = job.tokenizer()
-    if server := job.config.server:
-        endpoint = Endpoint(server, tokenizer)
-        with ThreadPoolExecutor(at_once := endpoint.requests_at_once) as pool:
-            score = partial(pool.map, endpoint.scored)
-            store(corpus_samples(unread, tokenizer, score, at_once), cache, share, "corpus")
-        return "a server"
-    reader = teacher.reader()
-    store(corpus_samples(unread, tokenizer, partial(map, reader.scored)), cache, share, "corpus")
-    return reader.name
+    server = job.config.server
+    opened = (
+        scoring.on_server(Endpoint(server, tokenizer))
+        if server
+        else scoring.on_this_machine(teacher)
+    )
+    with opened as scorer:
+        groups = (corpus_samples(passage, tokenizer) for passage in unread)
+        store(scorer.groups(groups), cache, share, "corpus")
+    return scorer.name
 
 
 def _is_enough(job: Job, cache: Cache, allowance: Allowance) -> bool:

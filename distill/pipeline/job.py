@@ -200,6 +200,9 @@ def decide(config: RunConfig, stored: RunState | None) -> tuple[RunConfig, Candi
     """Chooses what to make. A `stored` run has already settled whatever the options leave open."""
     if stored and not config.quant and stored.settings.quant != AUTO:
         config = replace(config, quant=quant_named(stored.settings.quant))
+    if stored and config.is_open_ended:
+        was = stored.settings
+        config = replace(config, seconds=was.budget, tokens=was.tokens, is_open_ended=False)
     if stored:
         config = replace(config, train=config.train.over(stored.settings.train))
         config = _as_stored(replace(config, has_much_to_teach=True), stored.settings)
@@ -218,7 +221,22 @@ def decide(config: RunConfig, stored: RunState | None) -> tuple[RunConfig, Candi
         plan.rounding_share = earlier.rounding_share
     if not plan.fits:
         raise DoesNotFit(plan.to_json())
-    return config, candidate, plan
+    if plan.writer and (problems := _writers_problems(config)):
+        if config.writer_choice != AUTO:
+            raise DistillError(f"{plan.writer} can't be the --writer: {problems[0]}. Use another.")
+        note(f"{plan.writer} can't write the text: {problems[0]}")
+        return decide(replace(config, writer=None), stored)
+    return replace(config, seconds=plan.proposed_budget or config.seconds), candidate, plan
+
+
+def _writers_problems(config: RunConfig) -> list[str]:
+    """Its text is the teacher's as it stands, so each of its tokens must mean the same."""
+    assert config.writer
+    target = tokenizer_of(config.target or config.teacher.name).vocabulary
+    writer = vocabulary_of(config.writer.name)
+    if len(writer.tokens) > len(target.tokens):
+        return ["it has more tokens than the teacher"]
+    return mismatches(target, writer)
 
 
 def _as_stored(config: RunConfig, was: Settings) -> RunConfig:

@@ -9,7 +9,7 @@ from distill.util.privacy import make_private, private_folder
 _FROM_MEASURING = ("report.json", "report.html", "README.md", "README.new.md")
 _FROM_TRAINING = (
     *("run.json", "cache", "untrained", "student", "start-*"),
-    *("checkpoint*.safetensors", "draft.gguf", "fastest.gguf"),
+    *("checkpoint*.safetensors", "checkpoint-*.shards", "draft.gguf", "fastest.gguf"),
     *("metrics.jsonl", "logs", "audition"),
 )
 

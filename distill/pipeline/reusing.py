@@ -6,6 +6,7 @@ from distill.export.tokenizer import vocabulary_of
 from distill.formats.cache import Cache
 from distill.formats.run import WHOLE_HASHES
 from distill.formats.rundir import DRAFT, run_text, stored_run
+from distill.generate import scoring
 from distill.generate.given import store
 from distill.generate.reading import Teacher
 from distill.models.fingerprint import sampled_fingerprint
@@ -42,11 +43,12 @@ def reuse_runs(job: Job, cache: Cache, teacher: Teacher, allowance: Allowance) -
             # Closing a link to others would close that run's own file.
             if is_private(folder) or not job.sources.are_private:
                 taken = _link(cache, other, source, taken, allowance)
-            rest = iter(samples[taken:])
+            store(([sample] for sample in samples[taken:]), cache, allowance, source)
         else:
             note(f"{folder} has another teacher, so this one reads its text and scores it anew.")
-            rest = map(teacher.reader().scored, samples[taken:])
-        store(([sample] for sample in rest), cache, allowance, source)
+            with scoring.on_this_machine(teacher) as scorer:
+                groups = scorer.groups([sample] for sample in samples[taken:])
+                store(groups, cache, allowance, source)
         if _is_teachers(job, folder) and all(shard.source == source for shard in cache.shards):
             cache.copy_states(other)
 

@@ -19,12 +19,13 @@ from distill.methods.align.donor.finding import donors_for
 from distill.methods.head import HeadMethod
 from distill.methods.method import DraftRequest
 from distill.models.locating import locate, short_name
-from distill.models.weights import open_gguf, open_model, open_teacher
+from distill.models.weights import Weights, open_gguf, open_model, open_teacher
 from distill.options import RunOptions, listed
 from distill.util.errors import DistillError
 from distill.util.units import parse_count, parse_duration
 
 AUTO = "auto"
+_TEACHER = "teacher"
 _LONG = 3 * 3600, 2_000_000  # seconds, or tokens
 _TEXT_WEIGHT = 0.75
 
@@ -43,6 +44,9 @@ class RunConfig(DraftRequest):
     reused_tokens: int  # Earlier runs have so many.
     text_weight: float  # A corpus gives this share of the text.
     train: TrainSettings
+    is_open_ended: bool  # It was given neither a budget nor tokens.
+    writer: Weights | None  # This smaller model could write the text,
+    writer_choice: str  # and the plan decides whether it does if this is `AUTO`.
 
     @property
     def server(self) -> Server | None:
@@ -136,7 +140,18 @@ def run_config(options: RunOptions, placement: Placement) -> RunConfig:
         reused_tokens=sum(run_text(folder).written for folder in runs),
         text_weight=(options.text_weight or _TEXT_WEIGHT) if options.text else 0,
         train=train_settings(options.train or {}),
+        is_open_ended=budget is None and tokens is None,
+        writer=_writer(options, sibling),
+        writer_choice=options.writer,
     )
+
+
+def _writer(options: RunOptions, sibling: Weights | None) -> Weights | None:
+    if options.writer == AUTO:
+        return None if options.teacher_url else sibling
+    if options.writer != _TEACHER and options.teacher_url:
+        raise DistillError("--writer and --teacher-url both say who writes. Give only one.")
+    return None if options.writer == _TEACHER else open_model(options.writer)
 
 
 def _target_file(target: str | Path) -> Path:

@@ -1,19 +1,20 @@
 """Estimates how long each stage of a run takes, and how many tokens it gets through."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from distill.decode.timing import Timings
 from distill.families.shape import Shape
 from distill.formats.quant import Q8_0, Quant
 from distill.formats.samples import ROW
-from distill.generate import capacity
 from distill.methods.method import Candidate
 from distill.planner.config import RunConfig
 from distill.planner.dummy_model import weights_read
-from distill.planner.hardware import Hardware
+from distill.planner.hardware import OF_A_GPUS_PEAK, Hardware
 from distill.planner.quant_options import can_round, quant_options
-from distill.planner.space import sequences_at_once, target_bytes
+from distill.planner.text import GIVEN, TextCosts
 from distill.util.budget import MOST_PASSES, measuring_seconds
+from distill.util.units import show_count, show_rate
 
 MEASURED = "measured"
 ESTIMATED = "estimated"
@@ -25,17 +26,14 @@ _WRITING = 8e-9
 _QUANTISING = 15e-9
 _K_QUANTISING = 180e-9  # which searches for its scales
 _FITTING = 150e-9  # to two grids
-_RANKING = 5e-8  # seconds for each logit of a written token, on one core
 _OF_PEAK = 0.5  # Real work gets this share of a CPU's matmul rate.
-_OF_A_GPUS_PEAK = 0.3
-_READ = 1.15  # tokens for each that it writes. An opening that is shared is read once.
-_GIVEN = 1.35  # tokens of text for each that the teacher writes
 _ROWS = 1.5  # on disk, which errs on the safe side
 _DISK_RATE = 1e9  # bytes a second
 _MOST_STATES = 1 << 40  # bytes
 _ROUNDED = 4000, 24_000  # Rounding takes as long as training on between so many tokens.
 _MOST_ROUNDING = 0.25  # of a budget
 _SHARED = 0.8  # Generating and training have about this much of a budget.
+_USUALLY_FIXED = 0.1  # Converting and cutting take under so much of it.
 _LEAST_WRITTEN = 1000
 _LEAST_STEPS = 200
 _ANSWER = 96  # tokens
@@ -48,6 +46,7 @@ class Duration:
     seconds: float
     tokens: int = 0
     basis: str = ESTIMATED  # or from a rate that was timed here, or a share of the budget
+    how: str = ""  # This says what it rests on.
 
 
 @dataclass(frozen=True)
@@ -57,16 +56,46 @@ class Schedule:
     candidate: Candidate
     timings: Timings
     reading_rate: float  # the target's tokens a second, in a large batch
+    is_timed: bool = True  # Otherwise those two are estimates.
+
+    @cached_property
+    def text(self) -> TextCosts:
+        return TextCosts(
+            self.config, self.hardware, self.candidate, self.timings, self.reading_rate
+        )
+
+    @cached_property
+    def generate_until(self) -> float:
+        """Gives the share of the budget at which the text ends.
+
+        It grows where training would pass over the text too often. Writing and training share
+        only what the stages that no budget shortens leave to them.
+        """
+        usual = self.candidate.method.generate_until
+        if not (budget := self.config.seconds):
+            return usual
+        free = max((1 - self.rounding_share) * budget - self._reserved - self.fixed_seconds, 0)
+        share = usual / _SHARED
+        if not self.config.teacher_url:  # whose speed is not known
+            writing = self.text.mixed()
+            passes = self.config.train.passes or MOST_PASSES
+            share = max(share, writing / (writing + passes * GIVEN * self._training))
+        until = min((self._convert.seconds + share * free) / budget, 1)
+        is_usual = share == usual / _SHARED or until < usual
+        return usual if is_usual and self.fixed_seconds < _USUALLY_FIXED * budget else until
+
+    @cached_property
+    def fixed_seconds(self) -> float:
+        """Converting and cutting take so long, with the text that this run is likely to have."""
+        tokens = self.config.tokens or (self.config.seconds or 0) / 2 / self.text.mixed()
+        return self._convert.seconds + self._initialise(round(tokens)).seconds
 
     @property
-    def generate_until(self) -> float:
-        """This share of the budget grows where training would pass over the text too often."""
-        usual = self.candidate.method.generate_until
-        if self.config.teacher_url:  # whose speed is not known
-            return usual
-        writing = self._writing(10**9)
-        passes = self.config.train.passes or MOST_PASSES
-        return max(usual, _SHARED * writing / (writing + passes * _GIVEN * self._training))
+    def least_seconds(self) -> float:
+        """No budget makes the run shorter than this."""
+        learning = _LEAST_WRITTEN * (self.text.mixed(_LEAST_WRITTEN) + GIVEN * self._training)
+        steps = self._convert, self._initialise(_LEAST_WRITTEN), self._export()
+        return learning + sum(step.seconds for step in steps) + _LEAST_STEPS * self.timings.step
 
     @property
     def rounded(self) -> bool:
@@ -83,45 +112,85 @@ class Schedule:
 
     def stages(self) -> dict[str, Duration]:
         config = self.config
-        timed = ESTIMATED if self.hardware.described else MEASURED
-        convert = Duration(self._converting(config.teacher.shape, Q8_0) if config.converts else 0)
-        budget = config.seconds or 0
-        allowed = max(self.generate_until * budget - convert.seconds, 0)
-        tokens = config.tokens or max(round(allowed / self._writing(10**9)), _LEAST_WRITTEN)
-        tokens = config.tokens or max(tokens, config.reused_tokens)
-        new = max(tokens - config.reused_tokens, 0)
-        scored = config.text_weight * new
-        writing = scored / self.reading_rate + (new - scored) * self._writing(new)
-        writing += _LOADING if config.tokens else 0
-        passes = self._passes
-        training = self._training + self.readings(tokens) / passes / self.reading_rate
-        generate = Duration(writing, tokens, ESTIMATED if config.teacher_url else timed)
-        prune = self._initialise(tokens)
+        generate = self._generate()
+        prune = self._initialise(generate.tokens)
         export = self._export()
-        steps = config.measured_prompts * (3 + bool(config.sibling or config.donors)) * self._round
+        rounding = self.rounding_share * (config.seconds or 0)
         if config.tokens:
-            rounding = self.rounded * self._rounding(min(tokens, _ROUNDED[1]))
-            trained = round(passes * _GIVEN * tokens)
-            train = Duration(_LOADING + trained * training, trained)
-            measure = Duration(_LOADING + steps * self.timings.step, basis=timed)
-        else:
-            kept = measuring_seconds(budget, self.timings.step, donors=bool(config.donors))
-            rounding = self.rounding_share * budget
-            left = max(budget - kept - rounding - convert.seconds - writing - prune.seconds, 0)
-            if config.train.passes:
-                left = min(left, passes * _GIVEN * tokens * training)
-            train = Duration(left, round(left / training), BUDGET)
-            least = _LEAST_STEPS * self.timings.step
-            most = _LOADING + steps * self.timings.step
-            measure = Duration(min(max(kept - export.seconds, least), most), basis=BUDGET)
+            rounding = self.rounded * self._rounding(min(config.tokens, _ROUNDED[1]))
+        spent = self._convert.seconds + generate.seconds + prune.seconds + rounding
         return {
-            "convert": convert,
+            "convert": self._convert,
             "generate": generate,
             "prune": prune,
-            "train": train,
-            "export": Duration(export.seconds + rounding),
-            "eval": measure,
+            "train": self._train(generate.tokens, spent),
+            "export": replace(export, seconds=export.seconds + rounding),
+            "eval": self._eval(export.seconds),
         }
+
+    @property
+    def _convert(self) -> Duration:
+        config = self.config
+        seconds = self._converting(config.teacher.shape, Q8_0) if config.converts else 0
+        return Duration(seconds, how=self._per_weight(Q8_0))
+
+    def _generate(self) -> Duration:
+        config = self.config
+        allowed = self.generate_until * (config.seconds or 0) - self._convert.seconds
+        tokens = max(round(allowed / self.text.mixed()), _LEAST_WRITTEN, config.reused_tokens)
+        tokens = config.tokens or tokens
+        new = max(tokens - config.reused_tokens, 0)
+        seconds = new * self.text.mixed(new) + (_LOADING if config.tokens else 0)
+        if not config.tokens and new > _LEAST_WRITTEN and seconds > allowed > 0:
+            tokens, seconds = tokens - round(new * (1 - allowed / seconds)), allowed
+        basis = ESTIMATED if config.teacher_url else self._timed
+        return Duration(seconds, tokens, basis, self.text.described())
+
+    def _train(self, written: int, spent: float) -> Duration:
+        """Earlier stages and rounding have `spent` so much."""
+        config, passes = self.config, self._passes
+        each = self._training + self.readings(written) / passes / self.reading_rate
+        how = f"It trains on {show_rate(1 / each)} tokens a second, {self._rate_of_work}."
+        whole = round(passes * GIVEN * written)
+        if not config.seconds:
+            return Duration(_LOADING + whole * each, whole, how=how)
+        left = max(config.seconds - spent - self._reserved, _LEAST_WRITTEN * each)
+        if config.train.passes:
+            left = min(left, whole * each)
+        return Duration(left, round(left / each), BUDGET, how)
+
+    def _eval(self, exporting: float) -> Duration:
+        config, step = self.config, self.timings.step
+        steps = config.measured_prompts * (3 + bool(config.sibling or config.donors)) * self._round
+        how = f"The target decodes {show_rate(1 / step)} tokens a second."
+        most = _LOADING + steps * step
+        if not config.seconds:
+            return Duration(most, basis=self._timed, how=how)
+        seconds = min(max(self._reserved - exporting, _LEAST_STEPS * step), most)
+        return Duration(seconds, basis=BUDGET, how=how)
+
+    @property
+    def _timed(self) -> str:
+        return MEASURED if self.is_timed else ESTIMATED
+
+    @property
+    def _reserved(self) -> float:
+        """Export and eval get so much of a budget."""
+        budget, donors = self.config.seconds or 0, bool(self.config.donors)
+        return measuring_seconds(budget, self.timings.step, donors=donors)
+
+    @property
+    def _rate_of_work(self) -> str:
+        flops = f"{self._flops / 1e12:.3g} TFLOPS"
+        if self.hardware.gpus:
+            return f"at {flops} a GPU, which is {OF_A_GPUS_PEAK:.0%} of its peak"
+        return f"at {flops}, from torch's rate here"
+
+    def _per_weight(self, quant: Quant) -> str:
+        each = self._seconds_a_weight(quant)
+        return (
+            f"It reads, writes and quantises {show_count(1 / each)} weights a second, a fixed rate."
+        )
 
     def text_bytes(self, tokens: int) -> int:
         """Given tokens take rows too. An earlier run's are linked, not copied."""
@@ -153,25 +222,12 @@ class Schedule:
     def _passes(self) -> float:
         return self.config.train.passes or self.candidate.method.passes
 
-    def _writing(self, tokens: int) -> float:
-        """Gives the seconds for a token. Each step reads the weights once, for all of the batch."""
-        teacher = self.config.teacher.shape
-        hardware = self.hardware
-        room = hardware.processor.memory or hardware.memory or 0
-        at_once = sequences_at_once(self.config, hardware)
-        at_once = min(at_once, capacity.needed(tokens))
-        ranking = _RANKING * teacher.vocab / hardware.threads
-        copies = hardware.workers if hardware.gpus and capacity.suits_torch(teacher, room) else 1
-        # Each token also reads its own conversation's keys and values.
-        cache = capacity.cache_bytes(teacher, capacity.Batch(1, capacity.typically_written(tokens)))
-        reading = self.timings.step * (1 / at_once + cache / target_bytes(self.config))
-        return (_READ / self.reading_rate + reading + ranking) / copies
-
     def _initialise(self, written: int) -> Duration:
         work = self.candidate.method.work(self.candidate, written)
         files = _READING * work.weights_read + _WRITING * self.candidate.shape.parameters
         exact = work.exact_flops / _OF_PEAK / self.hardware.processor.exact_flops
-        return Duration(_LOADING + files + work.flops / self._flops + exact, work.tokens)
+        how = f"It reads the weights at a fixed rate, and computes {self._rate_of_work}."
+        return Duration(_LOADING + files + work.flops / self._flops + exact, work.tokens, how=how)
 
     def _export(self) -> Duration:
         student = self.candidate.shape
@@ -181,12 +237,15 @@ class Schedule:
         judging = 3000 / self.reading_rate * weights_read(student)
         judging /= weights_read(self.config.teacher.shape)
         timing = 100 * self.timings.step if self.config.loads_target else 0
-        return Duration(sum(self._converting(student, o.body) + judging for o in options) + timing)
+        seconds = sum(self._converting(student, option.body) + judging for option in options)
+        return Duration(seconds + timing, how=self._per_weight(options[0].body))
 
     def _converting(self, shape: Shape, quant: Quant) -> float:
+        return 2 + self._seconds_a_weight(quant) * shape.parameters
+
+    def _seconds_a_weight(self, quant: Quant) -> float:
         quantising = _K_QUANTISING if quant.is_k_quant else _QUANTISING
-        each = _READING + _WRITING + quantising / self.hardware.threads
-        return 2 + each * shape.parameters
+        return _READING + _WRITING + quantising / self.hardware.threads
 
     def _rounding(self, tokens: int) -> float:
         return tokens * self._training + _FITTING * self.candidate.shape.parameters
@@ -212,5 +271,5 @@ class Schedule:
         """On a CPU, the work between the products does not gain from bfloat16."""
         processor = self.hardware.processor
         if self.hardware.gpus:
-            return _OF_A_GPUS_PEAK * processor.flops
+            return OF_A_GPUS_PEAK * processor.flops
         return 1 / (1 / processor.flops + 1 / processor.exact_flops)

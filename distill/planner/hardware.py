@@ -40,6 +40,7 @@ _GPUS = {
     "RTX4090": (165, 82, 23, 1.0),
     "RTX3090": (71, 35, 23, 0.94),
 }
+OF_A_GPUS_PEAK = 0.3  # Real work gets this share of its FLOPs.
 _GPUS_IN_A_NODE = 8
 _CORES_FOR_A_GPU = 8
 

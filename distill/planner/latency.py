@@ -18,7 +18,7 @@ from distill.methods.head import HeadMethod
 from distill.methods.method import Candidate
 from distill.planner.config import RunConfig
 from distill.planner.dummy_model import dummy_model, reduced, weights_read
-from distill.planner.hardware import Processor
+from distill.planner.hardware import OF_A_GPUS_PEAK, Processor
 from distill.planner.space import stored_parameters, target_bytes
 from distill.util import machine
 from distill.util.errors import DistillError
@@ -30,7 +30,7 @@ _MOST_DRAFT = 1 << 28
 _TEXT = 160  # tokens of context while timing
 _LAYER_SECONDS = 44e-6  # however small the layer: from SmolLM2-360M on an H200
 _OF_BANDWIDTH = 0.7
-_OF_FLOPS = 0.3
+_FLOPS_A_BYTE = 15  # This gives a rough bandwidth, where no data sheet does.
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,16 @@ class Option:
 def estimated(config: RunConfig, options: list[Option], gpu: Processor) -> tuple[Timings, float]:
     """Estimates what `timed` measures. A model that spans GPUs has only one at work at a time."""
 
+    bandwidth = gpu.bandwidth or gpu.exact_flops / _FLOPS_A_BYTE
+
     def step(shape: Shape, weight_bytes: float) -> float:
-        reading = weights_read(shape) * weight_bytes / (_OF_BANDWIDTH * gpu.bandwidth)
+        reading = weights_read(shape) * weight_bytes / (_OF_BANDWIDTH * bandwidth)
         return reading + shape.layers * _LAYER_SECONDS
 
     teacher = config.teacher.shape
     target = step(teacher, target_bytes(config) / stored_parameters(config.teacher))
     drafts = [step(o.candidate.shape, o.quant.bytes_per_weight) for o in options]
-    rate = _OF_FLOPS * gpu.flops / (2 * weights_read(teacher))
+    rate = OF_A_GPUS_PEAK * gpu.flops / (2 * weights_read(teacher))
     return Timings(target, ON_GPU, [draft / target for draft in drafts], on_gpu=True), rate
 
 

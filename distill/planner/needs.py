@@ -5,8 +5,9 @@ from distill.formats.rundir import stored_run
 from distill.planner.duration import Duration, Schedule
 from distill.planner.space import Footprint, Space, stored_parameters, target_bytes
 from distill.util.machine import lacking
-from distill.util.units import show_bytes
+from distill.util.units import show_bytes, show_duration
 
+_OVERRUN = 300  # seconds. A run that would pass its budget by more is refused.
 _Q4_K_M_BYTES = 0.6  # Each weight takes this, since the mix keeps some tensors larger.
 
 
@@ -18,7 +19,9 @@ def needs(schedule: Schedule) -> Needs:
     text, states = schedule.text_bytes(tokens), schedule.states_bytes(tokens)
     cache = text + min(states, bound := schedule.states_limit)
     reads = schedule.readings(tokens) > 0
-    footprint = Footprint(config, hardware, schedule.candidate, tokens, cache, reads)
+    footprint = Footprint(
+        config, hardware, schedule.candidate, tokens, cache, reads, schedule.text.writer
+    )
     before = {"download": footprint.download().disk, "convert": config.converts}
     stages = [
         _stage_needs(name, getattr(footprint, name)(), durations[name])
@@ -32,7 +35,11 @@ def needs(schedule: Schedule) -> Needs:
         (gpu, hardware.gpu_memory, "memory on each GPU"),
         (disk, None if stored_run(config.folder) else hardware.disk, "disk"),
     )
-    reasons = (lacking(peak, room, what) for peak, room, what in limits if room is not None)
+    reasons = [lacking(peak, room, what) for peak, room, what in limits if room is not None]
+    if _is_too_short(schedule):
+        reasons.append(
+            f"takes at least {show_duration(schedule.least_seconds)}, which is over --budget"
+        )
     return Needs(
         teacher_tokens=tokens,
         generate_until=schedule.generate_until,
@@ -46,6 +53,13 @@ def needs(schedule: Schedule) -> Needs:
     )
 
 
+def _is_too_short(schedule: Schedule) -> bool:
+    config = schedule.config
+    if not config.seconds or config.is_open_ended or stored_run(config.folder):
+        return False
+    return schedule.least_seconds > config.seconds + _OVERRUN
+
+
 def _stage_needs(name: str, space: Space, duration: Duration) -> StageNeeds:
     return StageNeeds(
         stage=name,
@@ -55,6 +69,7 @@ def _stage_needs(name: str, space: Space, duration: Duration) -> StageNeeds:
         tokens=duration.tokens,
         seconds=duration.seconds,
         basis=duration.basis,
+        how=duration.how,
     )
 
 
@@ -62,6 +77,8 @@ def ways_out(schedule: Schedule) -> list[str]:
     """Suggests what to change in a run that does not fit."""
     config = schedule.config
     ways = []
+    if _is_too_short(schedule):
+        ways.append("Leave out --budget, and the plan proposes one.")
     quantised = _Q4_K_M_BYTES * stored_parameters(config.teacher)
     if not config.teacher.gguf or target_bytes(config) > 1.2 * quantised:
         ways.append(

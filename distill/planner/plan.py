@@ -11,7 +11,6 @@ from distill.families.metadata import file_summary
 from distill.families.shape import Shape
 from distill.formats.plan import (
     FORMAT,
-    MARGIN,
     OFF_THE_SHELF,
     Plan,
     PlannedMachine,
@@ -20,7 +19,7 @@ from distill.formats.plan import (
 )
 from distill.formats.quant import Q4_0, Q8_0
 from distill.formats.record import Json
-from distill.methods import METHODS, heads
+from distill.methods import METHODS
 from distill.methods.method import Candidate
 from distill.planner import latency
 from distill.planner.config import RunConfig
@@ -28,13 +27,18 @@ from distill.planner.duration import Schedule
 from distill.planner.hardware import Hardware, this_machine
 from distill.planner.latency import Option
 from distill.planner.needs import needs, ways_out
+from distill.planner.reasons import why
 from distill.planner.space import target_bytes
+from distill.planner.text import WRITERS_WORTH
 from distill.util.machine import free_memory
 from distill.util.progress import progress
 from distill.util.timed_choices import remembered
-from distill.util.units import show_duration
+from distill.util.units import show_budget, show_count, show_duration
 
 _FIXED = ("convert", "prune", "export")  # No budget shortens these stages much.
+_BUDGETS = [3600.0 * hours for hours in (1, 2, 4, 8, 12, 24, 48, 96, 168, 336)]
+# Those stages take at most this share of a budget, and the teacher gives so many tokens.
+_OF_USE, _WELL_SPENT = (0.5, 4000), (0.25, 50_000)
 _MOST_MEMORY = 0.8  # A target that takes a larger share is not loaded for an audition.
 
 
@@ -54,26 +58,27 @@ def make_plan(
     ours = [Option(candidate, quant) for candidate in found for quant in quants]
     models = [one for method in METHODS.values() for one in method.off_the_shelf(config)]
     ready = [Option(one, Q8_0, ready=True) for one in models if one.source.name not in heard]
-    if elsewhere:
-        timings, rate = latency.estimated(config, ours + ready, elsewhere.processor)
-    else:
-        with progress("plan") as advance:
-            advance(0, "timing the target and each kind of draft")
-            timings, rate = latency.timed(config, ours + ready)
     hardware = elsewhere or this_machine(config.placement, config.folder)
-    schedules = [Schedule(config, hardware, option.candidate, timings, rate) for option in ours]
-    runs = []
-    for option, schedule, share in zip(ours, schedules, timings.drafts, strict=False):
-        needed = needs(schedule)
-        agreement = _forecast(option, teacher, needed.teacher_tokens)
-        prediction = _predict(option, agreement, share, timings)
-        runs.append(RunPrediction(**dict(prediction), **dict(needed)))
+    timings, rate, is_timed = _timings(config, hardware, ours, ready)
+
+    def weighed(config: RunConfig) -> tuple[list[Schedule], list[RunPrediction], int]:
+        schedules = [Schedule(config, hardware, o.candidate, timings, rate, is_timed) for o in ours]
+        runs = [_run(*each) for each in zip(ours, schedules, timings.drafts, strict=False)]
+        winner = max(range(len(runs)), key=lambda n: (not runs[n].reasons, runs[n].speedup))
+        return schedules, runs, winner
+
+    schedules, runs, winner = weighed(config)
+    proposed = None
+    for budget in _BUDGETS if config.is_open_ended else ():
+        best = runs[winner]
+        if best.reasons or _serves(best, schedules[winner], is_proposed=bool(proposed)):
+            break
+        schedules, runs, winner = weighed(config := replace(config, seconds=(proposed := budget)))
     rows: list[Prediction] = [*runs]
     for option, share in zip(ready, timings.drafts[len(ours) :], strict=True):
         rows.append(_predict(option, option.candidate.agreement or 0, share, timings))
     rows += (_measured(name, result, timings) for name, result in heard.items())
     rows.sort(key=lambda row: -row.speedup)
-    winner = max(range(len(runs)), key=lambda n: (not runs[n].reasons, runs[n].speedup))
     if config.tokens and not elsewhere:
         winner = _as_before(config, runs, winner)
     best = runs[winner]
@@ -95,7 +100,8 @@ def make_plan(
         lookup_speedup=lookup,
         machine=PlannedMachine(
             cpu=hardware.name,
-            measured=not hardware.described,
+            measured=is_timed,
+            too_small=not (is_timed or hardware.described),
             workers=hardware.workers,
             plain_tokens_per_second=1 / timings.step,
             verify=timings.verify,
@@ -104,13 +110,48 @@ def make_plan(
         candidates=rows,
         why=[
             *notes,
-            *_why(best, rows, lookup, config.teacher.family.name),
+            *why(best, rows, lookup, config.teacher.family.name),
             *caveats,
-            *_too_short(config.seconds, best),
+            *_length(config.seconds, best, is_proposed=bool(proposed)),
         ],
         auditioned=list(heard),
+        writer=writer.name if (writer := schedules[winner].text.writer) else None,
+        proposed_budget=proposed,
         rounded=schedules[winner].rounded,
         rounding_share=schedules[winner].rounding_share,
+    )
+
+
+def _timings(
+    config: RunConfig, hardware: Hardware, ours: list[Option], ready: list[Option]
+) -> tuple[Timings, float, bool]:
+    """Gives the target's reading rate too, and whether they were timed.
+
+    A draft that does not fit, even with little text, keeps its estimate.
+    """
+    options = ours + ready
+    rough, rate = latency.estimated(config, options, hardware.processor)
+    if hardware.described:
+        return rough, rate, False
+    least = replace(config, seconds=None, tokens=config.tokens or 1)
+    schedules = (Schedule(least, hardware, option.candidate, rough, rate) for option in ours)
+    fitting = [number for number, one in enumerate(schedules) if not needs(one).reasons]
+    if not fitting:
+        return replace(rough, on_gpu=bool(hardware.gpu_layers)), rate, False
+    fitting += range(len(ours), len(options))
+    with progress("plan") as advance:
+        advance(0, "timing the target and each kind of draft")
+        timings, rate = latency.timed(config, [options[number] for number in fitting])
+    costs = dict(enumerate(rough.drafts)) | dict(zip(fitting, timings.drafts, strict=True))
+    return replace(timings, drafts=[*costs.values()]), rate, True
+
+
+def _run(option: Option, schedule: Schedule, share: float) -> RunPrediction:
+    needed = needs(schedule)
+    worth = WRITERS_WORTH if schedule.text.writer else 1
+    agreement = _forecast(option, schedule.config.teacher.shape, worth * needed.teacher_tokens)
+    return RunPrediction(
+        **dict(_predict(option, agreement, share, schedule.timings)), **dict(needed)
     )
 
 
@@ -124,7 +165,7 @@ def _auditioned(config: RunConfig) -> dict[str, Result]:
     return audition(target, names, config.placement, config.thinking)[0]
 
 
-def _forecast(option: Option, teacher: Shape, tokens: int) -> float:
+def _forecast(option: Option, teacher: Shape, tokens: float) -> float:
     """Predicts agreement after `tokens` of text, by rules of thumb from a few SmolLM2 runs."""
     method = option.candidate.method
     agreement = method.forecast(option.candidate, teacher, log(max(tokens, 1000) / 100_000))
@@ -172,32 +213,29 @@ def _as_before(config: RunConfig, runs: list[RunPrediction], winner: int) -> int
     return fitting[remembered(question, names, lambda: fitting.index(winner))]
 
 
-def _too_short(budget: float | None, best: RunPrediction) -> list[str]:
-    fixed = sum(stage.seconds for stage in best.stages if stage.stage in _FIXED)
-    if not budget or fixed < budget / 2:
+def _fixed_seconds(run: RunPrediction) -> float:
+    return sum(stage.seconds for stage in run.stages if stage.stage in _FIXED)
+
+
+def _serves(run: RunPrediction, schedule: Schedule, *, is_proposed: bool) -> bool:
+    """The usual budget stands unless it is of no use. A longer one should be well spent."""
+    budget = schedule.config.seconds or 0
+    share, tokens = _WELL_SPENT if is_proposed else _OF_USE
+    is_long_enough = max(_fixed_seconds(run) / share, schedule.least_seconds) <= budget
+    return is_long_enough and run.teacher_tokens >= tokens
+
+
+def _length(budget: float | None, best: RunPrediction, *, is_proposed: bool) -> list[str]:
+    fixed = _fixed_seconds(best)
+    said = f"Converting, cutting and exporting alone take about {show_duration(fixed)}"
+    if budget and is_proposed:
+        text = f"{show_count(best.teacher_tokens)} tokens of text"
+        return [
+            f"{said}. 30 minutes are too few, so this plan is for {show_budget(budget)}: {text}."
+        ]
+    if not budget or best.reasons or fixed < budget / 2:
         return []
     return [
-        f"Converting, cutting and exporting alone take about {show_duration(fixed)}, which leaves "
-        f"too little of {show_duration(budget)} to learn from. Give a --budget several times that."
+        f"{said}, which leaves too little of {show_duration(budget)} to learn from. "
+        "Give a --budget several times that."
     ]
-
-
-def _why(best: Prediction, rows: list[Prediction], lookup: float, architecture: str) -> list[str]:
-    said = [
-        f"{best.method} at {best.quant} should give {best.speedup:.2f}x: a guess costs "
-        f"{best.cost:.2f} of a target step, and about {best.agreement:.0%} should be right."
-    ]
-    if (head := heads().get(best.method)) and (obstacle := head.stock_obstacle(architecture)):
-        said.append(f"Only our decoder will run it: {obstacle}.")
-    others = (row for row in rows if (row.method, row.source) != (best.method, best.source))
-    if rival := next(others, None):
-        name = f"{rival.method} ({rival.source})"
-        if rival.speedup <= best.speedup:
-            said.append(f"Next is {name}, at {rival.speedup:.2f}x.")
-        elif isinstance(rival, RunPrediction) and rival.reasons:
-            said.append(f"{name} would be faster, but {rival.reasons[0]}.")
-        else:
-            said.append(f"You may not need a run: {name} should give {rival.speedup:.2f}x.")
-    if best.speedup < MARGIN * lookup:
-        said.append(f"No draft model is likely to help here: lookup alone gives {lookup:.2f}x.")
-    return said

@@ -36,6 +36,7 @@ class Footprint:
     tokens: int  # that the teacher writes
     cache: int
     reads_states: bool  # The target is loaded beside a head that trains.
+    writer: Weights | None  # It writes the text that the teacher scores.
 
     def download(self) -> Space:
         return Space(0, self._downloads)
@@ -46,11 +47,19 @@ class Footprint:
         return Space(_PROCESS + 6 * teacher.largest_tensor, self._models + 2 * teacher.parameters)
 
     def generate(self) -> Space:
-        teacher = self.config.teacher.shape
-        hardware = self.hardware
-        disk = self._models + self.cache
+        disk = self._models + self.cache * (2 if self.writer else 1)
         if self.config.teacher_url:
             return Space(_PROCESS, disk)
+        only_scores = self.writer or self.config.text_weight == 1
+        if not (only_scores and is_pipelined(self.config, self.hardware, self.candidate)):
+            return self._with_whole_teacher(disk)
+        teacher = self.config.teacher.shape
+        loading = self._near * (_PROCESS + 6 * teacher.largest_tensor)
+        return Space(loading, disk, capacity.pipeline_bytes(teacher, self.hardware.workers))
+
+    def _with_whole_teacher(self, disk: float) -> Space:
+        teacher = self.config.teacher.shape
+        hardware = self.hardware
         room = hardware.processor.memory or hardware.memory or 0
         at_once = sequences_at_once(self.config, hardware)
         at_once = min(at_once, capacity.needed(self.tokens))
@@ -90,10 +99,12 @@ class Footprint:
         host, beside = self._target if self.reads_states else (0, 0)
         processes += copies * host
         if not hardware.gpus:
-            return Space(processes + copies * (weights + activations) + 26 * trained, disk, beside)
+            return Space(processes + weights + copies * activations + 26 * trained, disk, beside)
         sharded = 20 * trained / hardware.workers + 8 * student.block_parameters
         gpu = weights - 4 * trained + sharded + activations + beside
-        return Space(processes + copies * weights + 16 * trained, disk, gpu)
+        # The workers share the best weights, and the first gathers them once more to save them.
+        whole = copies if student.experts or self.candidate.features else 1
+        return Space(processes + whole * weights + 4 * trained, disk, gpu)
 
     def export(self) -> Space:
         student = self.candidate.shape
@@ -156,13 +167,21 @@ class Footprint:
 
     @cached_property
     def _downloads(self) -> float:
-        models = {self.config.teacher, self.candidate.source, self.config.sibling}
+        models = {self.config.teacher, self.candidate.source, self.config.sibling, self.writer}
         models |= set(self.config.donors)
         return sum(model.missing_bytes for model in models if model)
 
     @property
     def _models(self) -> float:
         return self._downloads + (target_bytes(self.config) if self.config.converts else 0)
+
+
+def is_pipelined(config: RunConfig, hardware: Hardware, candidate: Candidate) -> bool:
+    """Foresees whether the workers will share the teacher's layers to score text."""
+    fits = capacity.suits_pipeline(
+        config.teacher.shape, hardware.workers, hardware.processor.memory
+    )
+    return fits and not (candidate.features or config.teacher.opaque or config.teacher_url)
 
 
 def sequences_at_once(config: RunConfig, hardware: Hardware) -> int:

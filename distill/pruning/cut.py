@@ -179,16 +179,21 @@ def _refitted(
     advance: Advance,
 ) -> Refitted:
     shape = with_kinds(request.shape, request.teacher.shape, [max(s.heads) for s in selections])
-    host = shape
-    if anchor is not None:
-        states = (trace.entering(selections[0].span.stop, chunk) for chunk in trace.fitting)
-        host = copying.host_shape(shape, states)
     tensors = DiskTensors(request.scratch)
-    repair = Repair(trace, host, principal_directions(trace, host.hidden), tensors)
-    repair.build(selections, lambda done: advance((2 + done) / 3, "repairing"))
+
+    def repaired(host: Shape) -> Repair:
+        basis = principal_directions(trace, host.hidden)
+        if host.layer_norm and anchor is not None:
+            basis -= basis.mean(1, keepdim=True)
+        repair = Repair(trace, host, basis, tensors)
+        repair.build(selections, lambda done: advance((2 + done) / 3, "repairing"))
+        return repair
+
     if anchor is None:
+        repaired(shape)
         return Refitted(shape, tensors.__getitem__)
-    tensor, shape = copying.graft(
-        tensors, host.norm_eps, shape, anchor, repair.divisors, request.seed
-    )
-    return Refitted(shape, tensor)
+    states = (trace.entering(selections[0].span.stop, chunk) for chunk in trace.fitting)
+    repair = repaired(narrow := copying.host_shape(shape, states))
+    host = copying.Host(tensors, narrow.norm_eps, repair.divisors, repair.inner_sizes)
+    grafted = copying.Grafted(host, shape, anchor, request.seed)
+    return Refitted(grafted.shape, grafted.tensor)

@@ -112,9 +112,8 @@ def reserved_kv_heads(shape: Shape) -> int:
 
 
 def has_room_to_copy(shape: Shape) -> bool:
-    plain_attention = shape.rope and not (shape.layer_norm or shape.qk_norm)
     roomy = shape.layers >= 3 and shape.hidden >= 3 * CHANNELS and shape.head_size >= CODE_BITS
-    return bool(plain_attention and roomy and shape.kv_heads > reserved_kv_heads(shape))
+    return roomy and shape.kv_heads > reserved_kv_heads(shape)
 
 
 def _shapes_near(family: Family, teacher: Shape, wanted: int) -> Iterator[Shape]:

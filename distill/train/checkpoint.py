@@ -1,9 +1,12 @@
-"""A checkpoint holds everything that training needs to go on, in a file for each worker."""
+"""A checkpoint holds everything that training needs to go on.
+
+What the workers share lies in a folder beside its file.
+"""
 
 import json
 import shutil
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,8 +19,9 @@ from torch import Tensor
 
 from distill.compute import distributed
 from distill.formats.migrations import migrate_checkpoint
+from distill.formats.rundir import parts_of
 from distill.util.errors import Damaged
-from distill.util.files import atomic, check_format
+from distill.util.files import atomic, check_format, checksum, remove
 
 FORMAT = 4
 
@@ -43,48 +47,69 @@ class TrainState:
 def save(
     path: Path, state: TrainState, groups: Groups, sharded: set[str], *, private: bool = False
 ) -> None:
-    """The leader's file is replaced last, and names the step whose parts go with it."""
+    """The leader's file is replaced last, and names the step whose shards go with it."""
     tensors = {
         f"{group}:{name}": t.detach()
         for group, named in groups.items()
         for name, t in named.items()
     }
-    if distributed.rank():
-        own = {key: t for key, t in tensors.items() if _is_among(key, sharded) and t.dim()}
-        with atomic(_part(path, state.step, distributed.rank()), private=private) as scratch:
-            _save_with_checksum(own, scratch, "")
-    distributed.all_gather("written")
+    parts = {key: t for key, t in tensors.items() if _is_among(key, sharded) and t.dim()}
+    files = {}
+    if parts:
+        from distill.train import shards  # It takes a second.
+
+        files = shards.save(_shards(path, state.step), parts)
     if not distributed.rank():
-        record = json.dumps({"format": FORMAT, "parts": distributed.world_size(), **asdict(state)})
+        record = json.dumps({"format": FORMAT, "shards": files, **asdict(state)})
         with atomic(path, private=private) as scratch:
-            _save_with_checksum(tensors, scratch, record)
-        current = {_part(path, state.step, rank) for rank in range(distributed.world_size())}
-        for old in set(path.parent.glob(f"{path.stem}-*{path.suffix}")) - current:
-            old.unlink()
+            _save_with_checksum(
+                {k: t for k, t in tensors.items() if k not in parts}, scratch, record
+            )
+        for old in set(parts_of(path)) - {_shards(path, state.step)}:
+            remove(old)
 
 
-def load(path: Path, sharded: set[str]) -> tuple[TrainState, Groups]:
-    """Loads this worker's share, however many workers wrote it."""
-    groups: Groups = {}
+def load(path: Path, sharded: set[str]) -> tuple[TrainState, Callable[[str], dict[str, Tensor]]]:
+    """The function loads this worker's share of a group, however many workers wrote it."""
     record, files = _opened(path)
+    has_shards = bool(record.pop("shards"))
     parts = [(file, {*file.keys()}) for file in files]
-    for key in files[0].keys():  # noqa: SIM118
+
+    def whole(key: str) -> Tensor:
+        """Before format 4, each worker's rows were in a file like the leader's."""
         pieces = [file.get_tensor(key) for file, keys in parts if key in keys]
-        tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        if _is_among(key, sharded) and tensor.dim():
-            tensor = tensor[distributed.own_rows(len(tensor))].clone()
-        group, name = key.split(":")
-        groups.setdefault(group, {})[name] = tensor
-    return TrainState(**record), groups
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+    def own(key: str) -> Tensor:
+        tensor = whole(key)
+        is_shared = _is_among(key, sharded) and tensor.dim()
+        return tensor[distributed.own_rows(len(tensor))].clone() if is_shared else tensor
+
+    def group(name: str) -> dict[str, Tensor]:
+        found = {key: own(key) for key in parts[0][1] if key.startswith(f"{name}:")}
+        if has_shards:
+            from distill.train import shards
+
+            found |= shards.load(_shards(path, record["step"]), f"{name}:")
+        return {key.partition(":")[2]: tensor for key, tensor in found.items()}
+
+    return TrainState(**record), group
 
 
 def verify(path: Path) -> None:
     """Reads all of every part. Before format 3, only a missing or short one can be told."""
-    for file in _opened(path)[1]:
+    record, files = _opened(path)
+    for file in files:
         metadata = file.metadata() or {}
         tensors = ((key, file.get_tensor(key)) for key in sorted(file.keys()))
         if "crc32" in metadata and metadata["crc32"] != _checksum(tensors, metadata["draftsmith"]):
             raise Damaged(f"{path} is damaged.")
+    for name, value in record["shards"].items():
+        if (
+            not (shard := _shards(path, record["step"]) / name).is_file()
+            or checksum(shard) != value
+        ):
+            raise Damaged(f"{shard} is missing or damaged.")
 
 
 def _opened(path: Path) -> tuple[dict[str, Any], list[Any]]:
@@ -92,8 +117,8 @@ def _opened(path: Path) -> tuple[dict[str, Any], list[Any]]:
         first = safe_open(path, "pt")
         stored = check_format(json.loads(first.metadata()["draftsmith"]), FORMAT, path)
         record = migrate_checkpoint(stored)
-        others = (_part(path, record["step"], rank) for rank in range(1, record.pop("parts")))
-        files = [first, *(safe_open(other, "pt") for other in others)]
+        others = (f"{path.stem}-{record['step']}-{rank}" for rank in range(1, record.pop("parts")))
+        files = [first, *(safe_open(path.with_stem(other), "pt") for other in others)]
     except (SafetensorError, FileNotFoundError, ValueError, KeyError, TypeError):
         raise Damaged(f"{path} is missing or damaged.") from None
     del record["format"]
@@ -109,8 +134,8 @@ def _checksum(tensors: Iterable[tuple[str, Tensor]], record: str) -> str:
 
 
 def _save_with_checksum(tensors: dict[str, Tensor], path: Path, record: str) -> None:
-    checksum = _checksum(((key, tensors[key]) for key in sorted(tensors)), record)
-    _save(tensors, path, {"draftsmith": record, "crc32": checksum})
+    value = _checksum(((key, tensors[key]) for key in sorted(tensors)), record)
+    _save(tensors, path, {"draftsmith": record, "crc32": value})
 
 
 def _save(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
@@ -132,8 +157,8 @@ def format_of(path: Path) -> int | None:
     return None
 
 
-def _part(path: Path, step: int, rank: int) -> Path:
-    return path.with_stem(f"{path.stem}-{step}-{rank}")
+def _shards(path: Path, step: int) -> Path:
+    return path.with_name(f"{path.stem}-{step}.shards")
 
 
 def _is_among(key: str, weights: set[str]) -> bool:

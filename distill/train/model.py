@@ -1,5 +1,6 @@
 """Distils a transformers model."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,8 @@ class ModelLearner(Learner):
         for layer, block in enumerate(sharding.blocks_of(model)):
             block.requires_grad_(layer >= frozen_layers and shares[layer] > 0)
         self.context = model.config.max_position_embeddings
-        scales = {name: step_scale(name, p.detach(), shares) for name, p in _trained(model).items()}
+        # The weights are mapped from their file, and a worker reads only its own rows of them.
+        biases = {name: p.detach() for name, p in _trained(model).items() if name.endswith("bias")}
         self._work = _work(model)
         self._is_large = distributed.world_size() > 1 or model.num_parameters() > _LARGE
         model.activation_checkpointing_enable({"use_reentrant": False})
@@ -64,11 +66,15 @@ class ModelLearner(Learner):
         self.trained = {name: sharding.own_part(p) for name, p in self._weights.items()}
         self.sharded = {name for name, p in self._weights.items() if sharding.is_sharded(p)}
         self._scales = {
-            name: (scale[distributed.own_rows(len(scale))] if name in self.sharded else scale).to(
-                device
-            )
-            for name, scale in scales.items()
+            name: step_scale(name, weight.detach(), shares, biases.get(name))
+            for name, weight in self.trained.items()
         }
+
+    @property
+    def final_gain(self) -> Tensor:
+        """Gives the weight of the norm that the head reads."""
+        norms = (name for name in self.trained if not re.search(r"\.\d+\.|bias$", name))
+        return self.trained[next(norms)]
 
     def learn(self, samples: list[Sample], rng: np.random.Generator, share: float = 1) -> Tensor:
         loss = super().learn(samples, rng, share)

@@ -134,11 +134,15 @@ def rising_shares(layers: int) -> list[float]:
     return [_FIRST_LAYER_SHARE ** (down / max(layers - 1, 1)) for down in range(layers)][::-1]
 
 
-def step_scale(name: str, weight: Tensor, shares: Sequence[float]) -> Tensor:
-    """Gives the size of a step for each row."""
+def step_scale(
+    name: str, weight: Tensor, shares: Sequence[float], bias: Tensor | None = None
+) -> Tensor:
+    """Gives the size of a step for each row. Where `weight` is a shard of a `bias`, give that."""
     layer = re.search(r"\.(\d+)\.", name)
     depth = shares[int(layer[1])] if layer else max(shares[-1], _FIRST_LAYER_SHARE)
     if weight.dim() > 1:
         return depth * weight.square().mean(-1, keepdim=True).sqrt()
-    size = weight.square().mean().sqrt().clamp_min(0.01) if name.endswith("bias") else weight.abs()
-    return depth * _VECTOR_FACTOR * size.expand_as(weight)
+    if not name.endswith("bias"):
+        return depth * _VECTOR_FACTOR * weight.abs()
+    size = float((weight if bias is None else bias).square().mean().sqrt())
+    return torch.full_like(weight, depth * _VECTOR_FACTOR * max(size, 0.01))

@@ -259,10 +259,11 @@ class Trainer:
         checkpoint.save(saved, self._state, groups, self._learner.sharded)
 
     def _restore(self, saved: Path) -> None:
-        self._state, groups = checkpoint.load(saved, self._learner.sharded)
-        self._load(groups["weights"])
-        self._optimiser.restore(groups["adam"])
-        self._best = {name: weight.clone() for name, weight in groups["best"].items()}
+        self._state, group = checkpoint.load(saved, self._learner.sharded)
+        self._best = {}  # Memory holds one group at a time.
+        self._optimiser.restore(group("adam"))
+        self._load(group("weights"))
+        self._best = {name: weight.clone() for name, weight in group("best").items()}
 
     def _status(self) -> str:
         state = self._state

@@ -59,6 +59,13 @@ def show_count(count: float) -> str:
     return f"{count:.0f}"
 
 
+def show_rate(rate: float) -> str:
+    """However low it is, it never reads as zero."""
+    return (
+        show_count(rate) if rate >= 1000 else f"{rate:.{max(1, 1 - math.floor(math.log10(rate)))}f}"
+    )
+
+
 def show_bytes(count: float) -> str:
     if 0 < count < 2**20:
         return f"{math.ceil(count / 2**10)} KiB"
@@ -74,3 +81,8 @@ def show_duration(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60}h{minutes % 60:02}m"
     return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def show_budget(seconds: float) -> str:
+    """Gives whole hours or days, as `parse_duration` reads them."""
+    return f"{seconds / 3600:.0f}h" if seconds % 86400 else f"{seconds / 86400:.0f}d"

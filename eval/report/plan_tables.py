@@ -3,7 +3,7 @@
 from distill.eval.report.tables import Rows
 from distill.formats.plan import Plan, RunPrediction, StageNeeds
 from distill.methods import METHODS
-from distill.util.units import show_bytes, show_count, show_duration
+from distill.util.units import show_bytes, show_count, show_duration, show_rate
 
 _BASES = {"measured": "a measured rate", "estimated": "an estimate", "budget": "the budget"}
 
@@ -28,6 +28,8 @@ def candidates_table(plan: Plan) -> Rows:
 def conditions(plan: Plan) -> str:
     machine = plan.machine
     source = "timed on" if machine.measured else "estimated from the data sheet of"
+    if machine.too_small:
+        source = "estimated without timing, since no run fits"
     basis = "Agreement is an estimate from other models' runs."
     if plan.auditioned:
         basis = (
@@ -36,7 +38,7 @@ def conditions(plan: Plan) -> str:
         )
     return (
         f"Cost is one guess, in target steps, {source} {machine.cpu}. Plain decoding gives "
-        f"{machine.plain_tokens_per_second:.1f} tokens a second there, and a free, perfect "
+        f"{show_rate(machine.plain_tokens_per_second)} tokens a second there, and a free, perfect "
         f"draft {machine.ceiling:.1f}x that. {basis}"
     )
 
@@ -62,6 +64,11 @@ def stages_table(plan: Plan) -> Rows:
     return rows
 
 
+def stages_bases(plan: Plan) -> list[str]:
+    title_of = METHODS[plan.method].title_of
+    return [f"{title_of(stage.stage):<10} {stage.how}" for stage in plan.stages if stage.how]
+
+
 def stages_conditions(plan: Plan) -> str:
     machine = plan.machine
     unknown = (
@@ -73,5 +80,5 @@ def stages_conditions(plan: Plan) -> str:
         "Memory and disk are estimates of each stage's peak, and disk counts what earlier stages "
         f"left. The teacher's text is {show_bytes(plan.cache_bytes)} of it."
         + (states if plan.cache_limit_bytes else "")
-        + ("" if machine.measured else unknown)
+        + ("" if machine.measured or machine.too_small else unknown)
     )

@@ -82,6 +82,7 @@ def _text_line(text: Generated) -> str:
         "recorded tokens": text.recorded_tokens,
         "tokens of an earlier run": text.reused_tokens,
         "tokens of a corpus": text.corpus_tokens,
+        "tokens that a smaller model wrote": text.writer_tokens,
     }
     rate = f"tokens, {text.tokens_per_second:.0f} a second on {text.engine}"
     counts = given | {rate: text.tokens - sum(given.values())}

@@ -118,5 +118,5 @@ def test_a_transplant_is_accepted_and_healed(folder_of, gguf_of, tmp_path, kind)
         tiny.error(tiny.transformers_logits(out / "untrained"), tiny.llamacpp_logits(fixed)) < 0.01
     )
     assert run["stages"]["train"]["curve"][-1]["kl"] < run["stages"]["train"]["curve"][0]["kl"]
-    trained = checkpoint.load(out / "checkpoint.safetensors", set())[1]["weights"]
+    trained = checkpoint.load(out / "checkpoint.safetensors", set())[1]("weights")
     assert any(".0." in name for name in trained)  # Unlike aligning, healing trains every layer.

@@ -48,31 +48,41 @@ def loaded(folder):
 
 @torch.no_grad()
 def completion(folder, body, dialect, shift=0):
-    """vLLM names tokens by id if asked. SGLang names them by text, after the temperature."""
+    """SGLang names tokens by text, after the temperature. vLLM is as 0.36's source has it.
+
+    It names them by id if asked, and lists the chosen token first, even from beyond the top. Its
+    text has no end token, and the log-probabilities of a prompt have ranks.
+    """
     (model, tokenizer), prompt, heat = loaded(folder), body["prompt"], body["temperature"]
     prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else [t + shift for t in prompt]
     rng, made, ranks = np.random.default_rng(body.get("seed", 0)), [], []
 
     def name(token):
-        return f"token_id:{token - shift}" if dialect == "vLLM" else tokenizer.decode([token])
+        by_id = dialect == "vLLM" and body.get("return_tokens_as_token_ids")
+        return f"token_id:{token - shift}" if by_id else tokenizer.decode([token])
 
     while len(made) < min(body["max_tokens"], 12) and tokenizer.eos_token_id not in made:
         logits = model(torch.tensor([prompt + made]) % tiny.VOCAB).logits[0, -1].numpy()
         logprob = log_softmax(logits / ((heat or 1) if dialect == "SGLang" else 1))
-        top = np.argsort(-logits)[: body["logprobs"]].tolist()
+        top = np.argsort(-logits)[: body.get("top_k") or None].tolist()
         whole = [t for t in top if "\ufffd" not in tokenizer.decode([t])] if len(made) < 9 else top
         made.append(whole[np.argmax(logits[whole] + heat * rng.gumbel(size=len(whole)))])
-        ranks.append({name(token): float(logprob[token]) for token in top})
+        listed = [made[-1], *np.argsort(-logits)[: body["logprobs"]].tolist()]
+        ranks.append({name(token): float(logprob[token]) for token in listed})
     logprobs = {"tokens": list(map(name, made)), "top_logprobs": ranks}
     scored = {}
     if dialect == "vLLM" and (count := body.get("prompt_logprobs")):
         rows = model(torch.tensor([prompt])).logits[0].log_softmax(1)
         scored["prompt_logprobs"] = [None] + [
-            {str(t): {"logprob": row[t].item()} for t in [token, *row.topk(count).indices.tolist()]}
+            {
+                str(t): {"logprob": row[t].item(), "rank": int((row >= row[t]).sum())}
+                for t in [token, *row.topk(count).indices.tolist()]
+            }
             for token, row in zip(prompt[1:], rows, strict=False)
         ]
+    text = tokenizer.decode([token for token in made if token != tokenizer.eos_token_id])
     return {
-        "choices": [{"text": tokenizer.decode(made), "logprobs": logprobs} | scored],
+        "choices": [{"text": text, "logprobs": logprobs} | scored],
         "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(made)},
     }
 
@@ -205,6 +215,7 @@ def test_sglang_is_asked_for_token_ids(folder_of, tmp_path):
             "prompt": body.get("text") or body["input_ids"],
             "logprobs": body["top_logprobs_num"],
         }
+        request |= {"return_tokens_as_token_ids": True, "top_k": asked["top_k"]}
         request |= {"max_tokens": asked["max_new_tokens"], "temperature": asked["temperature"]}
         reply = completion(folder_of(), request, "vLLM")
         given = reply["choices"][0]["logprobs"]

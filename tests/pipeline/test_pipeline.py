@@ -86,7 +86,7 @@ def test_a_quantised_gguf_alone_is_enough(gguf_of, tmp_path, few_prompts, kind):
         run_text(out).split()[0],
     )
     before = kl_from_the_cache(model, samples)
-    trained = checkpoint.load(out / "checkpoint.safetensors", set())[1]["weights"]
+    trained = checkpoint.load(out / "checkpoint.safetensors", set())[1]("weights")
     assert not model.load_state_dict(trained, strict=False).unexpected_keys
     assert kl_from_the_cache(model, samples) < 0.98 * before
     report = distill.run(teacher, out=out, **options)

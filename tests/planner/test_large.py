@@ -1,7 +1,9 @@
 """Planning for teachers that are not here, on machines that may not be."""
 
 import json
+import re
 from itertools import pairwise
+from random import Random
 from types import SimpleNamespace
 
 import pytest
@@ -9,9 +11,12 @@ from huggingface_hub import errors
 
 import distill
 from distill.decode.timing import Timings
+from distill.eval.report import plan_tables
+from distill.formats.plan import Plan, RunPrediction
 from distill.models import hub
 from distill.planner import latency
 from distill.util import machine
+from distill.util.units import parse_duration
 
 # As their makers publish them.
 PARAMETERS = {
@@ -73,7 +78,62 @@ def test_falcon_on_a_node_stage_by_stage(command):
     assert plan["disk_bytes"] == max(stage["disk_bytes"] for stage in stages.values())
     assert not plan["machine"]["measured"] and {s["basis"] for s in plan["stages"]} == {"estimated"}
     shown = command("plan", "--teacher", "falcon-180b", "--size", "7b", "--gpus", "8 x h100")[1]
-    assert "data sheet of 8xH100" in shown and "Give a --budget several times that" in shown
+    assert "data sheet of 8xH100" in shown and "30 minutes are too few, so this plan is" in shown
+    assert all(stage["how"] for name, stage in stages.items() if name != "download")
+
+
+def test_all_gpus_score_what_the_sibling_writes_unless_the_teacher_is_told_to_write():
+    plan, own = (falcon(gpus="8xH100", tokens="50M", writer=who) for who in ("auto", "teacher"))
+    assert plan["writer"] == "tiiuae/falcon-7b" and not own.get("writer")
+    assert plan["seconds"] < 8 * 3600 < own["seconds"] and plan["memory_bytes"] < 100 * GIB
+    assert not distill.plan_run("mistral-7b", size="1b", tokens="5M", gpus="H100").get("writer")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_plan_is_coherent(machine_with, monkeypatch, seed):
+    rng = Random(seed)
+    machine_with(memory=rng.choice([16, 64, 512, 2000]), disk=rng.choice([40, 300, 8000, 8000]))
+    step, timed = 10 ** rng.uniform(-2, 2.5), []
+
+    def time(config, options):
+        timed.extend(option.candidate.shape.parameters for option in options if not option.ready)
+        verify = [1 + rng.choice([0.02, 0.9]) * rows for rows in range(16)]
+        return Timings(step, sorted(verify), [rng.uniform(0.02, 0.9) for _ in options]), 5 / step
+
+    monkeypatch.setattr(latency, "timed", time)
+    options = rng.choice([{}, {"budget": rng.choice(["30m", "5h", "72h"])}, {"tokens": "2M"}])
+    options |= rng.choice([{}, {"size": "5%"}]) | rng.choice([{}, {}, {"gpus": "8xA100"}])
+    plan = Plan.model_validate(distill.plan_run(rng.choice([*PARAMETERS]), **options))
+    stages = {stage.stage: stage for stage in plan.stages}
+    said = " ".join([*plan.why, plan_tables.conditions(plan), *plan_tables.stages_bases(plan)])
+
+    assert not re.search(r"\b0(\.0*)? tokens a second", said)
+    assert not ("likely to help" in said and "should give" in said)
+    assert plan.fits or plan.ways_out
+    assert stages["train"].seconds > 0 and stages["train"].tokens > 0
+    runs = [row for row in plan.candidates if isinstance(row, RunPrediction)]
+    assert plan.fits == any(not row.reasons for row in runs)
+    for row in runs:
+        if row.student.parameters in timed:  # Little text, at least, must have fitted beside it.
+            assert row.disk_bytes - 2 * row.cache_bytes < 1.1 * machine.free_disk(None)
+    budget = plan.proposed_budget or parse_duration(options.get("budget", "30m"))
+    if plan.fits and "tokens" not in options and sum(s.seconds for s in plan.stages) < 1.1 * budget:
+        assert stages["train"].tokens >= stages["generate"].tokens
+    elif plan.fits and "budget" in options:
+        assert "too little" in said
+
+
+def test_a_long_run_is_shown_and_needs_a_yes(machine_with, asked_for, command, tmp_path):
+    machine_with(memory=2000, disk=4000)
+    arguments = "run", "--teacher", "falcon-180b", "--size", "7b", "--out", tmp_path
+    code, shown, said = command(*arguments)
+    assert code == 2 and "time is from" in shown and re.search(r"Give --budget \d+[hd]", said)
+    questions = []
+    with pytest.raises(distill.DistillError, match="not started"):
+        distill.run("falcon-180b", size="7b", out=tmp_path, confirm=questions.append)
+    assert re.fullmatch(r"Run it for \d+[hd]\?", *questions) and not [*tmp_path.iterdir()]
+    code, _, said = command(*arguments, "--budget", "30m")
+    assert code == 2 and "over --budget" in said and "Leave out --budget" in said
 
 
 def test_more_gpus_train_sooner_in_less_memory_each():
@@ -92,7 +152,10 @@ def test_a_head_trains_beside_a_7b_on_a_card_of_16_gb():
 
 
 def test_a_slow_teacher_gets_more_of_the_budget_than_a_quick_student():
-    stages = {stage["stage"]: stage for stage in falcon(gpus="8xH100", budget="2d")["stages"]}
+    stages = {
+        stage["stage"]: stage
+        for stage in falcon(gpus="8xH100", budget="2d", writer="teacher")["stages"]
+    }
     assert stages["generate"]["seconds"] > 3 * stages["train"]["seconds"] > 0
 
 
@@ -121,7 +184,8 @@ def test_a_server_is_a_way_out(machine_with):
 
 def test_a_machine_that_is_large_enough_learns_how_to_gain_access(machine_with, command, tmp_path):
     machine_with(memory=2000, disk=4000)
-    code, _, said = command("run", "--teacher", "falcon-180b", "--size", "7b", "--out", tmp_path)
+    arguments = "--teacher", "falcon-180b", "--size", "7b", "--out", tmp_path, "--yes"
+    code, _, said = command("run", *arguments)
     assert code == 2 and "huggingface.co/tiiuae/falcon-180B" in said and "hf auth login" in said
 
 

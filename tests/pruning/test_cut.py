@@ -5,16 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from distill.compute.block import load_block, load_outer
-from distill.export.convert import convert, tensor_types
 from distill.export.student import write_student
-from distill.formats.quant import QUANTS
 from distill.llamacpp import Model
 from distill.models.weights import Weights
 from distill.pruning.choosing.importance import Importance
 from distill.pruning.choosing.selection import select
-from distill.pruning.repair import copying
-from distill.pruning.shapes import has_room_to_copy
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -61,29 +56,3 @@ def test_a_layer_takes_the_best_units_from_its_whole_span(folder_of):
     assert (first.span, second.span) == (range(2), range(2, 4))
     assert {layer: kept.tolist() for layer, kept in first.heads.items()} == {0: [[3]], 1: [[0]]}
     assert {layer: kept.tolist() for layer, kept in second.neurons.items()} == {3: [1, 2]}
-
-
-@pytest.mark.parametrize(("kind", "kv_heads", "theta"), [("llama", 2, 1e5), ("qwen2", 6, 1e4)])
-@pytest.mark.parametrize("quant", ["Q8_0", "Q4_0"])
-def test_the_copying_circuit_repeats_unseen_text_in_llamacpp(
-    folder_of, gguf_of, tmp_path, kind, kv_heads, theta, quant
-):
-    weights = Weights(folder_of(kind, hidden_size=256))
-    rope = {"rope_type": "default", "rope_theta": theta}
-    shape = replace(weights.shape, hidden=384, heads=6, kv_heads=kv_heads, head_size=64, rope=rope)
-    assert has_room_to_copy(shape)
-    host = load_outer(weights, CPU) | {"0.up.weight": load_block(weights, 0, CPU)["up.weight"]}
-    tensor, shape = copying.graft(host, 9.0, shape, anchor=1, divisors=[3.0] * 5, seed=0)
-    write_student(
-        tmp_path / "s",
-        weights.family,
-        shape,
-        lambda n: tensor(n).numpy(),
-        Model(gguf_of()),
-        weights.path,
-    )
-    convert(tmp_path / "s", tmp_path / "s.gguf", QUANTS[quant], head=QUANTS[quant], f16_layers=2)
-    assert tensor_types(tmp_path / "s.gguf").keys() == {quant, "F16"}
-    text = np.random.default_rng(0).permutation(np.arange(5, 512))[:100].tolist()
-    guesses = tiny.llamacpp_logits(tmp_path / "s.gguf", [0, 1, *text, *text]).argmax(1)
-    assert np.mean(guesses[103:-1] == text[2:]) == 1

@@ -51,8 +51,8 @@ def test_a_checkpoint_loads(stored):
     checkpoint.verify(stored / rundir.CHECKPOINT)
     position, groups = checkpoint.load(stored / rundir.CHECKPOINT, set())
     assert (position.step, position.tokens, position.accumulate) == (7, 900, 1)
-    assert groups["weights"]["w"].tolist() == [[0, 1], [2, 3], [4, 5]]
-    assert groups["best"]["w"].sum() == 6
+    assert groups("weights")["w"].tolist() == [[0, 1], [2, 3], [4, 5]]
+    assert groups("best")["w"].sum() == 6
 
 
 def test_a_self_drafts_layers_and_a_cotrained_draft_are_known():

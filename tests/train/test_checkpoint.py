@@ -16,7 +16,7 @@ def test_format_1_opens_as_one_batch_a_step(tmp_path):
     save_file(tensors, path := tmp_path / "c.safetensors", {"draftsmith": json.dumps(FORMAT_1)})
     position, groups = checkpoint.load(path, {"w"})
     assert (position.accumulate, position.step, position.curve) == (1, 7, FORMAT_1["curve"])
-    assert groups["weights"]["w"].equal(tensors["weights:w"]) and groups["adam"]["step/w"] == 7
+    assert groups("weights")["w"].equal(tensors["weights:w"]) and groups("adam")["step/w"] == 7
 
 
 def test_a_missing_part_is_reported(tmp_path):
@@ -26,3 +26,11 @@ def test_a_missing_part_is_reported(tmp_path):
     )
     with pytest.raises(DistillError, match="damaged"):
         checkpoint.load(path, set())
+
+
+def test_an_earlier_releases_parts_are_joined(tmp_path):
+    record = json.dumps(FORMAT_1 | {"format": 2, "parts": 2})
+    path = tmp_path / "c.safetensors"
+    save_file({"weights:w": torch.zeros(2)}, path, {"draftsmith": record})
+    save_file({"weights:w": torch.ones(1)}, tmp_path / "c-7-1.safetensors")
+    assert checkpoint.load(path, set())[1]("weights")["w"].tolist() == [0, 0, 1]

@@ -8,11 +8,14 @@ import sys
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
+from scipy.special import log_softmax
 
 import distill
-from distill.formats.rundir import CHECKPOINT, run_text
+from distill.formats.rundir import CHECKPOINT, run_text, stored_run
 from distill.train import checkpoint
+from tests import tiny
 from tests.runs import interrupt_training, metrics_of
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
@@ -78,11 +81,17 @@ def test_workers_come_and_go_and_train_as_one_process_does(folder_of, tmp_path, 
 
     code, steps, said = torchrun(shared, options, killed_at=4)
     assert code and steps == [0, 1, 2, 3, 4], said
-    ((saved, rank),) = (map(int, f.stem.split("-")[1:]) for f in shared.glob("checkpoint-*"))
+    ((saved,),) = (map(int, f.stem.split("-")[1:]) for f in shared.glob("checkpoint-*.shards"))
+    (shard, *_) = shared.glob("checkpoint-*.shards/shard-00002-*")
+    sound = shard.read_bytes()
+    shard.write_bytes(sound[:-1] + bytes([sound[-1] ^ 1]))
+    with pytest.raises(distill.DistillError, match="damaged"):
+        checkpoint.verify(shared / CHECKPOINT)
+    shard.write_bytes(sound)
     taken = interrupt_training(monkeypatch, at=6)
     with pytest.raises(KeyboardInterrupt):
         distill.run(out=shared, **options)
-    assert 0 < taken[0] == saved <= 4 and rank == 1 and not list(shared.glob("checkpoint-*"))
+    assert 0 < taken[0] == saved <= 4 and not list(shared.glob("checkpoint-*"))
 
     code, steps, said = torchrun(shared, options)
     assert code == 0 and saved < steps[0] <= taken[-1], said
@@ -93,10 +102,10 @@ def test_workers_come_and_go_and_train_as_one_process_does(folder_of, tmp_path, 
     )
     for name in ("layers.0.mlp.up_proj.weight", "layers.0.self_attn.q_proj.bias", "norm.weight"):
         first, second = (
-            end["weights"][f"model.{name}"] - start[f"model.{name}"] for end in (one, two)
+            end("weights")[f"model.{name}"] - start[f"model.{name}"] for end in (one, two)
         )
         assert (first - second).norm() < 0.05 * first.norm()
-    assert all(saved[name].equal(weight) for name, weight in two["best"].items())
+    assert all(saved[name].equal(weight) for name, weight in two("best").items())
 
 
 def test_two_workers_make_a_head_from_start_to_finish(folder_of, tmp_path, few_prompts):
@@ -117,3 +126,101 @@ def test_two_workers_make_a_head_from_start_to_finish(folder_of, tmp_path, few_p
     (alone / "run.json").write_text(json.dumps(state))
     distill.run(out=alone, until="train", **options)
     assert_trained_alike(alone, shared)
+
+
+def in_two_workers(tmp_path, script, *arguments):
+    (path := tmp_path / "worker.py").write_text(script)
+    command = [*TORCHRUN, *ON_LOOPBACK, path, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+RUNS = """
+import json, sys, torch, distill
+from distill.compute import distributed
+from distill.commands import run
+from distill.generate import scoring
+from distill.llamacpp import place
+from distill.options import RunOptions
+torch.cpu._is_avx512_bf16_supported = lambda: False
+scoring._suits_pipeline = lambda teacher: True
+runs = [RunOptions(**options) for options in json.loads(sys.argv[1])]
+distributed.lead_or_follow(lambda: [run._lead(own, place("cpu")) for own in runs], place("cpu"))
+"""
+
+
+def test_two_workers_give_one_workers_loss_by_every_other_method(folder_of, tmp_path):
+    small = str(folder_of(seed=1, num_hidden_layers=2))
+    methods = [
+        {"method": "dspark"},
+        {"method": "medusa", "train": {"learning_rate": 0.02}},
+        {"student": small},
+    ]
+    common = {"teacher": str(folder_of()), "tokens": "3k", "quant": "Q8_0", "accumulate": 2}
+    shared = []
+    for number, own in enumerate(methods):
+        options = common | own | {"device": "cpu", "until": "train"}
+        distill.run(out=(alone := tmp_path / f"alone-{number}"), **options | {"until": "prune"})
+        shutil.copytree(alone, out := tmp_path / f"shared-{number}")
+        distill.run(out=alone, **options)
+        shared.append(options | {"out": str(out)})
+    in_two_workers(tmp_path, RUNS, json.dumps(shared))
+    for number in range(len(methods)):
+        assert_trained_alike(tmp_path / f"alone-{number}", tmp_path / f"shared-{number}")
+
+
+def test_a_pipeline_scores_a_corpus_and_a_writers_text_as_transformers_does(folder_of, tmp_path):
+    teacher = folder_of("falcon-40b", num_hidden_layers=5)
+    (corpus := tmp_path / "corpus.txt").write_text(tiny.TEXT)
+    options = {
+        "teacher": teacher,
+        "writer": folder_of(seed=1),
+        "text": corpus,
+        "out": tmp_path / "run",
+    }
+    options |= {"size": "60%", "tokens": "8k", "until": "generate", "device": "cpu"}
+    in_two_workers(tmp_path, RUNS, json.dumps([options], default=str))
+    made = stored_run(tmp_path / "run").stages.generate
+    assert "pipeline of 2 workers" in made.engine
+    assert made.corpus_tokens > 1000 < made.writer_tokens == made.tokens - made.corpus_tokens
+    for sample in run_text(tmp_path / "run").samples():
+        expected = log_softmax(tiny.transformers_logits(teacher, sample["token"].tolist()), 1)
+        taught = sample["role"] > 0
+        kept = np.take_along_axis(expected, sample["top"], 1)
+        assert np.abs(kept - sample["logprob"])[taught].mean() < 0.05
+        assert np.abs(kept[:, 0] - expected.max(1))[taught].mean() < 0.02
+
+
+LOADING = """
+import re, sys, torch
+from pathlib import Path
+from distill.compute import distributed
+from distill.llamacpp import place
+from distill.train import sharding
+from distill.train.model import ModelLearner
+from distill.util.machine import trim_heap
+
+def private():
+    trim_heap()
+    return 1024 * int(re.search(r"RssAnon:\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
+
+def load(small, large):
+    ModelLearner(small, torch.device("cpu"))  # This imports all that is needed.
+    size = (large / "model.safetensors").stat().st_size
+    before, shard, shares = private(), sharding.shard, []
+    sharding.shard = lambda *given: shares.append((private() - before) / size) or shard(*given)
+    learner = ModelLearner(large, torch.device("cpu"))
+    shares.append((private() - before) / size)
+    assert shares[0] < 0.1 and 0.4 < shares[1] < 0.6, shares
+
+work = lambda: distributed.run_on_all(load, *map(Path, sys.argv[1:]))
+distributed.lead_or_follow(work, place("cpu"))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_worker_holds_only_its_own_half_of_the_student(folder_of, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(folder_of())
+    config.update({"hidden_size": 1024, "intermediate_size": 4096})
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "large")
+    in_two_workers(tmp_path, LOADING, folder_of(), tmp_path / "large")

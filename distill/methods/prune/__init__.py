@@ -87,8 +87,8 @@ class Prune(Method):
         if not is_deep_cut(candidate.source.shape, shape) or has_room_to_copy(shape):
             return None
         return (
-            "A cut this deep loses the skill of copying from its context, and this "
-            f"{candidate.family.name} student can't take the circuit that restores it. It will "
+            "A cut this deep loses the skill of copying from its context, and this student has "
+            "too few heads or channels for the circuit that restores it. It will "
             "agree less on summaries, edits and retrieval until it has trained on far more text."
         )
 

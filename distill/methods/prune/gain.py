@@ -33,5 +33,5 @@ def tune_gain(student: Learner, channels: slice, held_out: list[Sample]) -> tupl
                 )
             count += len(top)
     best = int(agreed.argmax())
-    student.trained["model.norm.weight"][channels] *= _GAINS[best]
+    student.final_gain[channels] *= _GAINS[best]
     return _GAINS[best], float(agreed[best]) / count

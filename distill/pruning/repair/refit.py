@@ -28,6 +28,7 @@ from distill.compute.fitting import Batch
 from distill.families.shape import Shape
 from distill.pruning.choosing.selection import Selection, head_rows
 from distill.pruning.repair.experts import repair_experts
+from distill.pruning.repair.inner_norms import typical_size
 from distill.pruning.trace import Chunk, Trace
 
 _LAYER_NORM_BIAS = 0.25
@@ -53,6 +54,9 @@ class Repair:
 
         # What each layer's first norm, then the final norm, typically divides by.
         self.divisors: list[float] = []
+        # Norms inside a block keep the teacher's epsilon. These are the sizes of what they read.
+        self._inner = replace(student, norm_eps=self._teacher.norm_eps)
+        self.inner_sizes: Tensors = {}
 
     @torch.no_grad()
     def build(self, selections: list[Selection], done: Callable[[float], None]) -> None:
@@ -61,7 +65,11 @@ class Repair:
                 self._tensors[f"{number}.{name}"] = tensor
             done((number + 1) / len(selections))
         self.divisors.append(self._divisor())
-        self._final_norm()
+        is_narrower = self._student.hidden < self._teacher.hidden
+        if is_narrower and not self._student.tied:
+            self._head()
+        else:
+            self._final_norm()
 
     def _layer(self, number: int, selection: Selection) -> Tensors:
         made: Tensors = {}
@@ -89,7 +97,9 @@ class Repair:
         block = load_block(self._trace.teacher, last, self._trace.device)
         made |= {name: block[name] for name in ("q_norm.weight", "k_norm.weight") if name in block}
         kv_heads = sum(map(len, selection.heads.values()))
-        shape = replace(self._student, heads=kv_heads * self._student.group, kv_heads=kv_heads)
+        shape = replace(self._inner, heads=kv_heads * self._student.group, kv_heads=kv_heads)
+        for name in "qk" * shape.qk_norm:
+            self._measure(name, normed, made, shape.head_size)
 
         # It attends as this teacher layer does.
         like = last if teacher.has_free_pattern else number
@@ -192,28 +202,53 @@ class Repair:
         def inputs(chunk: Chunk) -> Tensor:
             own = units(chunk)
             energy = (own @ inherited.T).square().mean(1, keepdim=True)
-            return own * (energy + self._student.norm_eps).rsqrt()
+            return own * (energy + self._inner.norm_eps).rsqrt()
 
         prior = self._basis.T @ (gain[:, None] * inherited)
         fitted = self._trace.fit(partial(self._steering, inputs, goal), prior)
         gain = (gain.square() @ self._basis.square()).sqrt().clamp_min(1e-6)
         matrix = made[f"{name}.weight"] = fitted / gain[:, None]
         made[f"{name}_norm.weight"] = gain
+        self._measure(name, units, made, len(matrix))
         self._x = [
-            x + normalise(units(chunk) @ matrix.T, self._student, made, f"{name}_norm")
+            x + normalise(units(chunk) @ matrix.T, self._inner, made, f"{name}_norm")
             for chunk, x in zip(self._trace.chunks, self._x, strict=True)
         ]
 
+    def _measure(self, name: str, inputs: ByChunk, made: Tensors, group: int) -> None:
+        weights = made[f"{name}.weight"], made.get(f"{name}.bias")
+        outputs = (functional.linear(inputs(chunk), *weights) for chunk in self._trace.fitting[:2])
+        self.inner_sizes[f"{len(self.divisors) - 1}.{name}"] = typical_size(outputs, group)
+
     def _steering(self, inputs: ByChunk, goal: ByChunk, chunk: Chunk) -> Batch:
         return inputs(chunk), *chunk.steering(self._x[chunk.number], goal(chunk), self._basis)
+
+    def _head(self) -> None:
+        """An untied head can take a whole linear map to the teacher's normed state.
+
+        The map serves every row, so it also helps the tokens that the text never has.
+        """
+        made: Tensors = {}
+        normed = self._norm("norm", self._x, made)
+        prior = self._outer["norm.weight"][:, None] * self._basis
+        prior *= (self._teacher.hidden / self._student.hidden) ** 0.5
+        fitted = self._trace.fit(lambda c: (normed(c), self._final_state(c), c.weights), prior)
+        head = self._outer["head.weight"] @ fitted
+        size = head.std() / self._tensors["embed.weight"].std().to(head.device)
+        self._tensors["head.weight"] = head / size
+        for name, tensor in made.items():
+            self._tensors[name] = tensor * size
+
+    def _final_state(self, chunk: Chunk) -> Tensor:
+        final = self._trace.entering(self._teacher.layers, chunk)
+        return normalise(final, self._teacher, self._outer, "norm")
 
     def _final_norm(self) -> None:
         """Fits each channel's gain, and bias, by regression on the teacher's normed state."""
         sums = self._basis.new_zeros(4, self._student.hidden)
         total = 0.0
         for chunk, x in zip(self._trace.fitting, self._x, strict=False):
-            final = self._trace.entering(self._teacher.layers, chunk)
-            wanted = normalise(final, self._teacher, self._outer, "norm") @ self._basis
+            wanted = self._final_state(chunk) @ self._basis
             z = standardise(x, self._student)
             sums += chunk.weights @ torch.stack([z, wanted, z * z, z * wanted])
             total += float(chunk.weights.sum())
