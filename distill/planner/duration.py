@@ -68,20 +68,20 @@ class Schedule:
     def generate_until(self) -> float:
         """Gives the share of the budget at which the text ends.
 
-        It grows where training would pass over the text too often. Writing and training share
-        only what the stages that no budget shortens leave to them.
+        It grows where training would pass over the text too often, and shrinks where it would not
+        get through it once. The two share only what the stages that no budget shortens leave them.
         """
         usual = self.candidate.method.generate_until
         if not (budget := self.config.seconds):
             return usual
         free = max((1 - self.rounding_share) * budget - self._reserved - self.fixed_seconds, 0)
-        share = usual / _SHARED
+        share = least = most = usual / _SHARED
         if not self.config.teacher_url:  # whose speed is not known
-            writing = self.text.mixed()
-            passes = self.config.train.passes or MOST_PASSES
-            share = max(share, writing / (writing + passes * GIVEN * self._training))
-        until = min((self._convert.seconds + share * free) / budget, 1)
-        is_usual = share == usual / _SHARED or until < usual
+            writing, each = self.text.mixed(), GIVEN * self._training
+            least = writing / (writing + (self.config.train.passes or MOST_PASSES) * each)
+            most = writing / (writing + each)
+        until = min((self._convert.seconds + min(max(share, least), most) * free) / budget, 1)
+        is_usual = share <= most and (share >= least or until < usual)
         return usual if is_usual and self.fixed_seconds < _USUALLY_FIXED * budget else until
 
     @cached_property

@@ -107,7 +107,7 @@ def test_any_plan_is_coherent(machine_with, monkeypatch, seed):
     stages = {stage.stage: stage for stage in plan.stages}
     said = " ".join([*plan.why, plan_tables.conditions(plan), *plan_tables.stages_bases(plan)])
 
-    assert not re.search(r"\b0(\.0*)? tokens a second", said)
+    assert not re.search(r"(?<![\d.])0(\.0*)? tokens a second", said)
     assert not ("likely to help" in said and "should give" in said)
     assert plan.fits or plan.ways_out
     assert stages["train"].seconds > 0 and stages["train"].tokens > 0
