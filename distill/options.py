@@ -147,21 +147,23 @@ class RunOptions(TrainingOptions, PlacementOptions):
     size: Size = None
     out: Annotated[File, Flag("The run folder; by default runs/TEACHER.")] = None
     data: Annotated[Sequence[str | Path], Flag("Prompts, a recording or a run.", "FILE")] = ()
+    language: Annotated[str | None, Flag("The language that you use it in: de, German.")] = None
     text: Annotated[File, Flag("A corpus for the teacher to score.", "CORPUS")] = None
     text_weight: Annotated[float | None, Flag("Its share of the text; 0.75 by default.")] = None
     writer: Annotated[str, Flag("Who writes the text: teacher, a small model, or auto.")] = "auto"
     budget: Annotated[str | float | None, Flag("Wall-clock time: 90s, 30m (the usual), 2h.")] = None
     tokens: Annotated[str | int | None, Flag("Instead of a budget, text to write: 200k.")] = None
-    method: Annotated[str, Flag("prune, align, eagle3, dspark, medusa, or auto: the fastest.")] = (
-        "auto"
-    )
-    student: Annotated[File, Flag("A small model to start from.", "MODEL")] = None
+    method: Annotated[str, Flag("prune, align, tune, eagle3, dspark, medusa, or auto.")] = "auto"
+    student: Annotated[File, Flag("A small model, a head or a run to start from.", "MODEL")] = None
     target: Annotated[File, Flag("The GGUF you will run.", "GGUF")] = None
     teacher_url: Annotated[str | None, Flag("A server to write its text.", "URL")] = None
     teacher_model: Annotated[str | None, Flag("Its name on that server.", "NAME")] = None
     quant: Annotated[str, Flag("The draft's quantisation, or auto: the fastest here.")] = "auto"
     against: Annotated[Sequence[str | Path], Flag("Measure it too.", "DRAFT")] = ()
     accumulate: Annotated[int | None, Flag("Batches in a step; by default, one a worker.")] = None
+    share: Annotated[
+        bool, Flag("Fill share/ even if it learnt from your own text.", names=("--share",))
+    ] = False
     until: Annotated[str, Flag("generate, prune, train, export or eval.")] = "eval"
     prompts: Prompts = None
     context: Context = 4096

@@ -3,6 +3,7 @@
 Its prompts are none of those that a report is measured on.
 """
 
+import sys
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from time import monotonic
 
 import numpy as np
 
+from distill.data.prompts import Encoder, Prompt
 from distill.decode.drafters import Drafter
 from distill.decode.sampling import Sampler
 from distill.decode.timing import ROOM, Timings, time_steps
@@ -25,12 +27,14 @@ from distill.models.fingerprint import model_fingerprint
 from distill.templates.template import Template
 from distill.util.errors import DistillError
 from distill.util.files import cache_home, digest
+from distill.util.privacy import private_folder
 from distill.util.progress import note, progress
 from distill.util.tokens import shared_prefix
 
 _ANSWER = 64  # tokens
 _SHORTEST_ANSWER = 16
 _LONGEST_ANSWER = 192
+_LONGEST_PROMPT = 2048
 _AT_ONCE = 16  # prompts
 _FEWEST_PROMPTS = 4
 _SECONDS = 60  # A slow target answers fewer prompts, and more briefly.
@@ -48,11 +52,18 @@ class Result:
 
 
 def audition(
-    target: Path, drafts: Sequence[str], placement: Placement, thinking: bool | None
+    target: Path,
+    drafts: Sequence[str],
+    placement: Placement,
+    thinking: bool | None,
+    prompts: Sequence[Prompt] = (),
 ) -> tuple[dict[str, Result], float]:
-    """Gives each draft's result, and lookup's speed-up. One that can't be loaded is left out."""
+    """Gives each draft's result, and lookup's speed-up. One that can't be loaded is left out.
+
+    Here and below, the user's `prompts` stand in for the built-in ones.
+    """
     model = placement.load(target, drafts=len(drafts) * _USUAL_DRAFT, mtp=MTP in drafts)
-    samples = answers(model, placement.threads, thinking)
+    samples = answers(model, placement.threads, thinking, prompts)
     context = context_for(model, samples, placement.threads)
     files: dict[str, GGUFFile] = {}
     drafters = []
@@ -79,28 +90,42 @@ def audition_prompts(key: str = "prompts") -> list[str]:
     return tomllib.loads((files(__package__) / "audition.toml").read_text("utf-8"))[key]
 
 
-def answers(target: Model, threads: int, thinking: bool | None) -> list[Sample]:
+def answers(
+    target: Model, threads: int, thinking: bool | None, prompts: Sequence[Prompt] = ()
+) -> list[Sample]:
     """Gives the target's greedy answers, which are written once and kept in the cache."""
-    encoded = _encoded(target, audition_prompts(), thinking, _ANSWER)
-    key = digest(model_fingerprint(target.file.parts[0]), encoded, _ANSWER)
-    cache = Cache(cache_home() / "auditions" / key, key)
+    encoded = _encoded(target, prompts[:_AT_ONCE], thinking, _ANSWER)
+    encoded = encoded or _encoded(target, _built_in("prompts"), thinking, _ANSWER)
+    return kept_answers(target, encoded, threads, _ANSWER, _SECONDS)
+
+
+def kept_answers(
+    target: Model, prompts: list[list[int]], threads: int, longest: int, seconds: float
+) -> list[Sample]:
+    key = digest(model_fingerprint(target.file.parts[0]), prompts, longest)
+    cache = Cache(private_folder(cache_home() / "auditions") / key, key)
     cache.roll_back()
     if not cache.shards:
-        cache.append(_write(target, encoded, threads, _ANSWER, _SECONDS))
+        cache.append(_write(target, prompts, threads, longest, seconds))
     return list(cache.samples())
 
 
 def more_answers(
-    target: Model, threads: int, thinking: bool | None, tokens: int, seconds: float
+    target: Model,
+    threads: int,
+    thinking: bool | None,
+    tokens: int,
+    seconds: float,
+    prompts: Sequence[Prompt] = (),
 ) -> list[Sample]:
     """Writes up to about so many `tokens`, to choose among checkpoints, which differ little."""
-    prompts = audition_prompts() + audition_prompts("more_prompts")
+    prompts = prompts or _built_in("prompts", "more_prompts")
     count = min(max(tokens // _ANSWER, _FEWEST_PROMPTS), len(prompts))
     length = min(max(tokens // count, _ANSWER), _LONGEST_ANSWER, target.trained_context // 2)
     encoded = _encoded(target, prompts[:count], thinking, length)
     end = monotonic() + seconds
     samples: list[Sample] = []
-    for start in range(0, count, _AT_ONCE):
+    for start in range(0, len(encoded), _AT_ONCE):
         if (left := end - monotonic()) > 0 or not samples:
             samples += _write(target, encoded[start : start + _AT_ONCE], threads, length, left)
     return samples
@@ -136,12 +161,17 @@ def score(
     return (agreed / count).tolist(), time_steps(target, drafters)
 
 
+def _built_in(*keys: str) -> list[Prompt]:
+    return [Prompt.of(text) for key in keys for text in audition_prompts(key)]
+
+
 def _encoded(
-    target: Model, prompts: list[str], thinking: bool | None, answer: int
+    target: Model, prompts: Sequence[Prompt], thinking: bool | None, answer: int
 ) -> list[list[int]]:
-    template = Template(target, thinking)
-    room = max(target.trained_context - answer - ROOM, 1)
-    return [template.encode([{"role": "user", "content": prompt}])[-room:] for prompt in prompts]
+    """One that is too long loses its start, and one that the template refuses is left out."""
+    encode = Encoder(Template(target, thinking), sys.maxsize)
+    room = min(max(target.trained_context - answer - ROOM, 1), _LONGEST_PROMPT)
+    return [tokens[-room:] for tokens in map(encode, prompts) if tokens]
 
 
 def _write(
@@ -162,7 +192,8 @@ def _write(
             advance(sequence / len(prompts) / 2, "the target reads a few prompts")
             written.append([int(slots[sequence].feed(prompt[shared:]).argmax())])
         for length in range(1, longest):
-            if length >= _SHORTEST_ANSWER and monotonic() - began > seconds:
+            is_late = length >= _SHORTEST_ANSWER and monotonic() - began > seconds
+            if is_late or all(map(target.end_tokens.intersection, written)):
                 break
             advance((1 + length / longest) / 2, "the target answers them")
             logits = feed_each({slots[number]: own[-1:] for number, own in enumerate(written)})

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from distill.decode.cost import fastest
 from distill.engine.drafts import AUTO, LOOKUP, MTP, is_fileless
 from distill.engine.ready import multi_token_head, published_heads, sibling_for
 from distill.eval.audition import audition, audition_prompts
@@ -30,7 +31,11 @@ def chosen_draft(
 def _fastest(name: str | Path, target: Path, placement: Placement, thinking: bool | None) -> str:
     weights = open_teacher(target)
     models = [*filter(None, [sibling_for(weights)]), *donors_for(weights)]
-    drafts = list(dict.fromkeys([*published_heads(name, target), *(m.name for m in models)]))
+    drafts = list(
+        dict.fromkeys(
+            [*published_heads(name, target, locate(name, weights=False)), *(m.name for m in models)]
+        )
+    )
 
     def choose() -> int:
         results, alone = audition(target, drafts, placement, thinking)
@@ -38,8 +43,10 @@ def _fastest(name: str | Path, target: Path, placement: Placement, thinking: boo
             note(
                 f"{draft} agrees on {result.agreement:.2f}, and should give {result.speedup:.2f}x."
             )
-        speedups = [results[draft].speedup if draft in results else 0 for draft in drafts]
-        return (ranked := [MARGIN * alone, *speedups]).index(max(ranked))
+        gaining = [name for name, own in results.items() if own.speedup > MARGIN * alone]
+        if not gaining:
+            return 0
+        return 1 + drafts.index(gaining[fastest([results[name] for name in gaining])])
 
     files = [model_fingerprint(target), *map(_fingerprint, drafts)]
     question = [AUTO, files, placement.conditions(), thinking, audition_prompts()]

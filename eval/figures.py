@@ -6,7 +6,7 @@ import numpy as np
 
 from distill.decode.speculation import Speculation
 from distill.eval.race import Answer, Lap, Round
-from distill.formats.report import DraftReport, Figures, Flip, PlainFigures, RaceFigures
+from distill.formats.report import DraftReport, Figures, Flip, Gain, PlainFigures, RaceFigures
 
 _SHORTEST_LOOP = 32
 
@@ -57,6 +57,20 @@ def leads(rounds: list[Round], names: list[str], best: str | None) -> dict[str, 
     tallies = {name: _tally([r.laps[n].answer for r in rounds]) for n, name in enumerate(names)}
     leader = tallies.pop(best)
     return {name: interval(np.hstack([leader, own]), _ratio) for name, own in tallies.items()}
+
+
+def gain(rounds: list[Round], drafts: list[DraftReport], own: int, starts: list[int]) -> Gain:
+    """Compares the draft of this number with the fastest of the `starts`."""
+    start = max(starts, key=lambda number: drafts[number].speedup)
+    timing = np.hstack([_tally([r.laps[n].answer for r in rounds]) for n in (own, start)])
+    return Gain(
+        start=drafts[start].name,
+        prompts=len(rounds),
+        ratio=_ratio(timing.sum(0)),
+        ratio_ci95=interval(timing, _ratio),
+        agreement=drafts[own].agreement,
+        start_agreement=drafts[start].agreement,
+    )
 
 
 def loops(tokens: list[int]) -> bool:

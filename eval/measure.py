@@ -1,6 +1,7 @@
 """Measures drafts for a target and returns the report."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -67,8 +68,12 @@ def measure(
     config: EvalConfig,
     placement: Placement,
     seconds: float | None = None,
+    compared: Sequence[str] = (),
 ) -> Report:
-    """`drafts` are by name. To fit `seconds`, it measures less."""
+    """`drafts` are by name. To fit `seconds`, it measures less.
+
+    The report has the gain of the first that is `compared` over the fastest of the others.
+    """
     began = time.monotonic()
     beside = sum(source.bytes_beside(target[1]) for source in drafts.values())
     mtp = any(source.is_own_head for source in drafts.values())
@@ -141,6 +146,9 @@ def measure(
         results.append(result)
     thinking = template.thinks if config.thinking is None else config.thinking
     chosen: Json = {} if thinking is None else {"thinking": thinking}
+    if compared:
+        own, *starts = map(list(drafts).index, compared)
+        chosen["gain"] = figures.gain(rounds, results, own, starts)
     best = figures.best_draft(results)
     return Report(
         **chosen,

@@ -72,6 +72,9 @@ def main(out: Path, steps: int, target: str) -> None:
     trainer.train(resume_from_checkpoint=get_last_checkpoint(out))
     print(f"Training took {time.monotonic() - began:.0f}s, {callback.seconds:.0f}s for the draft.")
     trainer.save_model(out / "target")
+    # With this card, `distill run` finds the heads that were published for the base.
+    (out / "target/README.md").write_text(f"---\nbase_model: {target}\n---\n")
+    (out / "asked.txt").write_text("".join(f"{asked}\n" for asked, _ in pairs[HELD_OUT:]))
     (out / "held-out.txt").write_text("".join(f"{asked}\n" for asked, _ in pairs[:HELD_OUT]))
 
 

@@ -24,6 +24,7 @@ from distill.formats.quant import BLOCK, Q8_0, WRITABLE, Quant
 from distill.llamacpp.bindings.quantiser import quantise
 from distill.llamacpp.model import HEAD_TOKENS
 from distill.models.licence import read_licence
+from distill.models.lineage import base_model_keys, base_models
 from distill.models.weights import Weights, open_gguf, takes_targets_tokenizer
 from distill.util.errors import DistillError, WrongTarget
 from distill.util.files import atomic, scratch_folder
@@ -46,7 +47,7 @@ class _Contents:
 
 
 def convert(
-    model: Path,
+    source: Path | GGUFFile,
     out: Path,
     quant: Quant | None,
     *,
@@ -59,7 +60,7 @@ def convert(
     types: Mapping[str, Quant] | None = None,
     advise: bool = True,
 ) -> None:
-    """Writes `model` to `out`. Without `quant`, a GGUF keeps its types and a folder becomes F16.
+    """Writes a model to `out`. Without `quant`, a GGUF keeps its types and a folder becomes F16.
 
     Only a draft head needs its `family` given. `head` is the type of the output matrix, which our
     decoder computes only for `head_tokens`, if there are any. A folder's matrices may each have
@@ -67,8 +68,9 @@ def convert(
     transplant.
     """
     floats = Type.F32 if types is not None or (quant and quant.type == Type.F32) else Type.F16
+    model = source if isinstance(source, Path) else source.parts[0]
     if model.is_file():
-        contents = _from_gguf(model)
+        contents = _from_gguf(open_gguf(source) if isinstance(source, Path) else source)
     else:
         weights = Weights(model, head=family)
         contents = _from_folder(weights, floats, name or model.name, match)
@@ -98,7 +100,8 @@ def convert(
             write_gguf(result, contents.architecture, metadata, tensors)
         return
     require_disk(2 * size, out)
-    if head and tensors["token_embd.weight"].dims[-1] % quant.block:
+    table = tensors.get("token_embd.weight") or tensors.get(_HEAD[0])
+    if table and table.dims[-1] % quant.block:
         head = None
     with atomic(out) as result, scratch_folder(out.parent) as scratch:
         write_gguf(scratch / "wide.gguf", contents.architecture, metadata, tensors)
@@ -130,6 +133,8 @@ def _from_folder(weights: Weights, matrices: Type, name: str, match: Metadata | 
     weights.verify()
     family = weights.family
     shape = weights.shape
+    if isinstance(shape, HeadShape):
+        weights.require_known_tensors()
     tensors = {}
     all_dims = shape.tensors()
     if shape.rope.get("rope_type") == "llama3":
@@ -153,13 +158,13 @@ def _from_folder(weights: Weights, matrices: Type, name: str, match: Metadata | 
     only_drafts = bool(match) or isinstance(shape, HeadShape)
     keys = keys or tokenizer_keys(weights.path, shape.vocab, exact=not only_drafts)
     metadata = general | read_licence(weights.path).metadata() | keys
-    metadata |= write_metadata(family, shape)
+    metadata |= base_model_keys(base_models(weights.path)) | write_metadata(family, shape)
     return _Contents(family.name, metadata, tensors)
 
 
-def _from_gguf(path: Path) -> _Contents:
-    file = open_gguf(path)
-    if TOKENS not in file.metadata or "token_embd.weight" not in file.tensors:
+def _from_gguf(file: GGUFFile) -> _Contents:
+    path = file.parts[0]
+    if TOKENS not in file.metadata or not {"token_embd.weight", "fc.weight"} & {*file.tensors}:
         raise DistillError(f"{path} has no vocabulary or no embedding. Give a language model.")
     tensors = {
         name: LazyTensor(tensor.dims, tensor.type, tensor.copy)
@@ -193,7 +198,7 @@ def _matched(contents: _Contents, keys: Metadata, advise: bool) -> _Contents:
 
 
 def _transplanted(contents: _Contents, transplant: Transplant) -> dict[str, LazyTensor]:
-    if DRAFT_IDS in contents.tensors:
+    if {DRAFT_IDS, "fc.weight"} & {*contents.tensors}:
         raise DistillError(
             "a head serves only the model that it was trained on, and this target has "
             f"other tokens. Make one for it: distill run --method {contents.architecture}"

@@ -12,7 +12,9 @@ _FLAT = 300
 _TILE = 32  # llama.cpp's fastest kernels need row counts that divide by this.
 
 
-def common_tokens(keys: Metadata, count: int, uses: np.ndarray | None = None) -> list[int]:
+def common_tokens(
+    keys: Metadata, count: int, uses: np.ndarray | None = None, multiple: int = _TILE
+) -> list[int]:
     """Picks about `count` tokens: control tokens, the most used, and then the earliest.
 
     Tokenizers number their tokens roughly by frequency.
@@ -22,5 +24,5 @@ def common_tokens(keys: Metadata, count: int, uses: np.ndarray | None = None) ->
     score = uses + (_PRIOR * uses.sum() + 1) / (np.arange(size) + _FLAT)
     if kinds := keys.get("tokenizer.ggml.token_type"):
         score[np.flatnonzero(np.array(kinds.value) == TokenType.CONTROL)[: count // 16]] = np.inf
-    count = min(max(count // _TILE, 1) * _TILE, size)
+    count = min(max(count // multiple, 1) * multiple, size)
     return sorted(np.argsort(-score, kind="stable")[:count].tolist())

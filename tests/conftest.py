@@ -91,6 +91,7 @@ def hub_with(monkeypatch, tmp_path):
             return download(repo, name, revision) if download else tmp_path / name
 
         monkeypatch.setattr(huggingface_hub, "model_info", info)
+        monkeypatch.setattr(huggingface_hub, "list_models", lambda **query: [])
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
         repository.cache_clear()
         return fetched

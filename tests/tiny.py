@@ -173,9 +173,9 @@ def error(logits, expected):
     return float(np.sqrt(np.mean((logits - expected) ** 2)) / expected.std())
 
 
-def with_keys(source, path, numbers):
-    """Copies a GGUF, with these whole numbers added to its metadata."""
+def with_keys(source, path, values):
+    """Copies a GGUF, with these whole numbers or texts added to its metadata."""
     file = GGUFFile(source)
-    added = {key: GGUFValue(value, GGUFValueType.INT32) for key, value in numbers.items()}
+    added = {key: GGUFValue(x, GGUFValueType.get_type(x)) for key, x in values.items()}
     write_gguf(path, file.architecture, file.metadata | added, lazy_tensors(file.tensors))
     return path

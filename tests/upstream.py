@@ -231,6 +231,37 @@ def _dspark():
     return config, tensors | markov
 
 
+def _trimmed_dspark():
+    """This is speculators' layout, with its own tables, a window, and no guess at the anchor."""
+    block, tensors = _dspark()
+    del block["architectures"], block["dflash_config"]
+    block |= {"use_sliding_window": True, "sliding_window": 8}
+    block["layer_types"] = ["sliding_attention", "full_attention"]
+    config = {
+        "architectures": ["DSparkSpeculator"],
+        "aux_hidden_state_layer_ids": [1, 3],
+        "block_size": 6,
+        "mask_token_id": 7,
+        "draft_vocab_size": 96,
+        "transformer_layer_config": block,
+    }
+    own = {
+        name: x
+        for name, x in _eagle3_tensors("").items()
+        if name in ("lm_head.weight", "d2t", "t2d")
+    }
+    return config, tensors | own | {
+        "embed_tokens.weight": _noise(tiny.VOCAB, WIDTH),
+        "markov_head.markov_w2.weight": 6 * _noise(96, 16),
+        "confidence_head.proj.weight": _noise(1, WIDTH + 16),
+        "confidence_head.proj.bias": _noise(1),
+    }
+
+
+def _scaled_dflash():
+    return _dflash(input_embedding_scale=3.0, attention_value_scale=0.5, causal=True)
+
+
 def _dflash2():
     sizes = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 16, "selector_top_k": 4}
     config, tensors = _dflash("DFlash2DraftModel", **sizes)
@@ -287,4 +318,6 @@ DRAFTS = {
     "dflash2": (_dflash2, "qwen3"),
     "specforge": (_specforge, "qwen3"),
     "speculators": (_speculators, "qwen35"),
+    "dspark-trimmed": (_trimmed_dspark, "qwen3"),
+    "dflash-scaled": (_scaled_dflash, "qwen3"),
 }

@@ -117,10 +117,13 @@ def export(
     match: Annotated[str | None, Option(help="Take its vocabulary.", metavar="TARGET")] = None,
     quant: Annotated[str | None, Option(help="F16, Q8_0, Q4_0, Q4_K_M and others.")] = None,
     head_tokens: Annotated[str | None, Option(help="Draft only the commonest: 16k.")] = None,
+    head_only: Annotated[bool, Option("--head-only", help="Only its multi-token head.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a model as a GGUF."""
-    result = distill.export_gguf(model, out, match=match, quant=quant, head_tokens=head_tokens)
+    result = distill.export_gguf(
+        model, out, match=match, quant=quant, head_tokens=head_tokens, head_only=head_only
+    )
     _print(result, "show_export", as_json)
 
 

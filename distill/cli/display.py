@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from distill.engine.compatibility import refusal
-from distill.eval.report import plan_tables, pruning, tables, training, verdict
+from distill.eval.report import front_ends, plan_tables, pruning, tables, training, verdict
 from distill.formats.plan import Plan
 from distill.formats.pruning import Analysis, Pruned
 from distill.formats.report import Report
@@ -23,6 +23,8 @@ def show_report(result: dict[str, Any]) -> None:
         _say(f"Stopped after {last}. Repeat without --until to go on.")
         return
     report = Report.model_validate(result)
+    if gains := verdict.gains(report):
+        _say(*gains, "", style="bold")
     if report.run:
         for label, value in tables.run_card(report):
             _say(f"{label:<9} {value}")
@@ -39,6 +41,9 @@ def show_report(result: dict[str, Any]) -> None:
     for draft in verdict.worth_running(report):
         for where, command in verdict.offered(draft).items():
             _say("", f"To run {draft.name} {where}:", f"  {command}")
+    for program, lines in front_ends.of_run(report).items():
+        if program != "llama-server":  # Its command is above, if it should gain.
+            _say("", f"In {program}:", *(f"  {line}" for line in lines))
     if report.run:
         _say("", f"The draft, its model card and report.html are in {report.run.folder}")
 

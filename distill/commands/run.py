@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from distill.data.corpus import passages
-from distill.data.prompts import built_in_prompts
+from distill.data.prompts import built_in_prompts, read_prompts
 from distill.data.split import Data
 from distill.eval.measure import EvalConfig
 from distill.export.cached import as_gguf
@@ -13,12 +13,14 @@ from distill.formats.plan import Plan
 from distill.formats.rundir import RunDir, stored_run
 from distill.generate.given import corpus_samples
 from distill.llamacpp import Placement
+from distill.models.lineage import hub_heads
 from distill.options import RunOptions, command, listed
 from distill.pipeline.job import Job, decide
 from distill.pipeline.privacy import kept_private
 from distill.pipeline.sources import Sources
 from distill.pipeline.upgrading import upgrade
-from distill.planner.config import run_config
+from distill.planner.config import RunConfig, run_config, run_folder, with_published_heads
+from distill.planner.own_text import to_measure_on
 from distill.train.trackers import known_trackers
 from distill.util.errors import DistillError, require_extra
 from distill.util.machine import under_torchrun
@@ -39,6 +41,9 @@ def run(options: RunOptions) -> dict[str, Any]:
     The same call resumes an interrupted run, and a larger `budget` or `tokens` carries a finished
     one further. Stopped early by `until`, the report holds only `run`. With `teacher_url`, an
     OpenAI-compatible server of the teacher writes the text; `teacher_model` picks among its models.
+
+    `student` may be a head, which is then tuned. With `data` or a `language`, every choice is made
+    on that text. A draft that learnt from your own text goes into `share/` only with `share`.
 
     `config` is a TOML file with any of these options, and keywords win over it. `train` is a
     dictionary of what its `[train]` table takes.
@@ -90,29 +95,30 @@ def _prepare(options: RunOptions, placement: Placement) -> tuple[Job, float] | N
     accumulate, context = options.accumulate, options.context
     if accumulate is not None and not 1 <= accumulate <= _MOST_ACCUMULATED:
         raise DistillError(f"--accumulate is {accumulate}. Give 1 to {_MOST_ACCUMULATED} batches.")
-    config = run_config(options, placement)
     trackers = known_trackers(listed(options.log_with))
-    given = config.prompts
-    stored = stored_run(config.folder)
+    given = read_prompts(options.prompts) if options.prompts else None
+    stored = stored_run(run_folder(options))
     eval_config = EvalConfig(context=context, seed=options.seed, thinking=options.thinking)
     spare = stored.held_out_rows if stored else 0 if given else None
-    sources = Sources(tuple(listed(options.data)), options.prompts, options.text)
-    rows = Data(sources.data, given or built_in_prompts(), spare)
+    sources = Sources(tuple(listed(options.data)), options.prompts, options.text, options.student)
+    rows = Data(sources.data, given or built_in_prompts(), spare, chooses=True)
     if stored and spare and stored.fingerprints.data != rows.fingerprint:
         # If the run may go on, other rows would be held out now, which it may have trained on.
         rows = Data(sources.data, given or built_in_prompts(), 0)
+    config = run_config(options, placement, rows, given)
     began = time.monotonic()
     config, candidate, plan = decide(config, stored)
     is_quick = not plan.proposed_budget  # Nothing large is fetched before the user is asked.
-    if is_quick and config.donors and config.converts and not (stored or config.runnable):
-        # The run fits, so the teacher is worth fetching, and the donors can be tried on its text.
+    if is_quick and config.converts and not (stored or config.runnable) and _needs_target(config):
+        # The run fits, so the teacher is worth fetching, and drafts can be tried on its text.
         require_extra("train", "making a draft")
         planning = time.monotonic() - began
         if config.teacher.fetch():
             return None
         began = time.monotonic() - planning
         as_gguf(config.teacher.name)
-        config, candidate, plan = decide(config, stored)
+        config, candidate, plan = decide(with_published_heads(config, options), stored)
+    prompts = given or rows.held_out or to_measure_on(config) or built_in_prompts()
     planning = time.monotonic() - began
     if not stored:
         _ask(plan, options)
@@ -123,17 +129,23 @@ def _prepare(options: RunOptions, placement: Placement) -> tuple[Job, float] | N
         plan=plan,
         sources=sources,
         data=rows,
-        prompts=given or rows.held_out or built_in_prompts(),
+        prompts=prompts,
         rivals=listed(options.against),
         eval_config=replace(eval_config, max_tokens=longest),
         accumulate=accumulate,
         trackers=trackers,
+        shares=options.share,
     )
     require_extra("train", "making a draft")
     if not stored:
         _try_sources(job)
     job = job.with_vocabularies_checked()
     return None if job.fetch_weights() else (job, planning)
+
+
+def _needs_target(config: RunConfig) -> bool:
+    teacher = config.teacher
+    return bool(config.audition or config.language or hub_heads(teacher.name, teacher.path))
 
 
 def _ask(plan: Plan, options: RunOptions) -> None:

@@ -26,6 +26,10 @@ class Prompt:
     values: dict[str, Any] = field(default_factory=dict)  # for the chat template
     is_raw: bool = False  # Its one message is text to continue, outside the chat template.
 
+    @classmethod
+    def of(cls, text: str, category: str = "all") -> "Prompt":
+        return cls([{"role": "user", "content": text}], category)
+
     @property
     def identity(self) -> Messages | str:
         """Gives all that decides its tokens. Runs store a digest of this."""
@@ -50,7 +54,7 @@ def built_in_prompts() -> list[Prompt]:
     """Categories take turns, so that any first few are a fair sample."""
     by_category = tomllib.loads((files(__package__) / "prompts.toml").read_text("utf-8"))
     return [
-        Prompt([{"role": "user", "content": text}], category)
+        Prompt.of(text, category)
         for texts in zip(*by_category.values(), strict=True)
         for category, text in zip(by_category, texts, strict=True)
     ]

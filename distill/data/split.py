@@ -6,11 +6,12 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import filterfalse
+from functools import cached_property
+from itertools import filterfalse, islice
 from pathlib import Path
 
 from distill.data.prompts import Prompt, stream_prompts
-from distill.formats.recording import Recording, is_recording
+from distill.formats.recording import Exchange, Recording, is_recording
 from distill.formats.rundir import is_run, stored_run
 from distill.formats.samples import Sample
 from distill.util.errors import DistillError
@@ -20,6 +21,9 @@ from distill.util.progress import note
 _MOST_HELD_OUT = 24
 _HELD_OUT_EVERY = 5
 _RECORDED_HELD_OUT_EVERY = 8
+_CHOOSING_EVERY = 6
+_MOST_CHOOSING = 24
+_MOST_EXAMPLES = 1024
 
 
 class DiskPrompts:
@@ -48,7 +52,8 @@ class DiskPrompts:
 class Data:
     """With a `held_out_rows` of None, it holds out as many as it can spare.
 
-    Recordings give the rows to measure on only where no file does.
+    Recordings give the rows to measure on only where no file does. If it `chooses`, it sets a few
+    more rows aside.
     """
 
     def __init__(
@@ -56,6 +61,8 @@ class Data:
         sources: Sequence[str | Path],
         measured: Sequence[Prompt] = (),
         held_out_rows: int | None = 0,
+        *,
+        chooses: bool = False,
     ) -> None:
         sources = [sources] if isinstance(sources, str | Path) else sources
         self.recordings = [Recording(Path(s).expanduser()) for s in filter(is_recording, sources)]
@@ -96,16 +103,30 @@ class Data:
                     yield prompt
 
         self.training = DiskPrompts(trainable())
+        # A draft's weights and its quantisation are chosen on these.
+        self.choosing = hold_out(self.training, _choosing_rows(len(self.training)) * chooses)
+        if apart := {_normalised(prompt) for prompt in self.choosing}:
+            self.training = DiskPrompts(p for p in self.training if not _leaks(p, apart))
         if copies:
             note(f"Left {copies} rows of --data out of training, because they are measured on.")
 
     def recorded(self) -> Iterator[Sample]:
         """Gives the recorded answers that may be trained on, newest first."""
+        return (exchange.sample() for _, exchange in self._recorded())
+
+    def _recorded(self) -> Iterator[tuple[Prompt, Exchange]]:
         for recording in self.recordings:
             for exchange in recording.newest_first():
                 prompt = Prompt(exchange.messages, tools=exchange.tools)
                 if not (self._is_spare(prompt) or _leaks(prompt, self._kept_apart)):
-                    yield exchange.sample()
+                    yield prompt, exchange
+
+    @cached_property
+    def examples(self) -> "DiskPrompts":
+        """Gives prompts that show the user's manner. None of them is measured on."""
+        if len(self.training):
+            return self.training
+        return DiskPrompts(islice((prompt for prompt, _ in self._recorded()), _MOST_EXAMPLES))
 
     def _recorded_held_out(self) -> list[Prompt]:
         spare = {}
@@ -135,6 +156,12 @@ def hold_out(prompts: Iterable[Prompt], count: int | None) -> list[Prompt]:
             del first[max(first)]
     count = len(first) // _HELD_OUT_EVERY if count is None else count
     return [first[key] for key in sorted(first)[:count]] if count > 1 else []
+
+
+def _choosing_rows(rows: int) -> int:
+    """Under three rows would tell less than held-out answers to the others do."""
+    count = min(rows // _CHOOSING_EVERY, _MOST_CHOOSING)
+    return count if count >= 3 else 0
 
 
 def _fingerprint(prompts: Iterable[Prompt]) -> str:

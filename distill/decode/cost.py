@@ -1,11 +1,14 @@
 """Learns what a step costs on this machine, and works out the speed that follows."""
 
 import math
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from distill.formats.report import BreakEven
 
+_TIE = 1.01  # Timings can't tell closer speeds apart.
 LARGEST_BATCH = 16
 WIDTHS = (1, 2, 4, 8)  # of a step on a GPU, whose quantised products change kernel above 8 rows
 COLD_STEPS = 2  # After a change of shape, a GPU runs a step kernel by kernel, and records the next.
@@ -227,3 +230,27 @@ def _choices(
         tokens = 1 + np.cumsum(sorted(chances, reverse=True))
         rows += zip(tokens, np.add(verify[1:], passes * draft + _OVERHEAD), strict=False)
     return np.array(rows)
+
+
+class Rated(Protocol):
+    @property
+    def speedup(self) -> float: ...
+    @property
+    def agreement(self) -> float: ...
+    @property
+    def cost(self) -> float: ...
+
+
+Draft = TypeVar("Draft", bound=Rated)
+
+
+def fastest(drafts: Sequence[Rated]) -> int:
+    """Weak drafts all get lookup's speed. A tie goes to agreement, and then to cost."""
+    best = max(draft.speedup for draft in drafts)
+    tied = [number for number, draft in enumerate(drafts) if draft.speedup * _TIE >= best]
+    return max(tied, key=lambda number: (drafts[number].agreement, -drafts[number].cost))
+
+
+def fastest_first(drafts: Sequence[Draft]) -> list[Draft]:
+    left = list(drafts)
+    return [left.pop(fastest(left)) for _ in drafts]

@@ -8,30 +8,36 @@ from distill.export.tokenizer import vocabulary_of
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp.contexts.states import outline_of
 from distill.llamacpp.vocabulary.matching import same_language
-from distill.methods import head_of
+from distill.methods import head_of, open_head
 from distill.methods.mtp import Mtp
 from distill.methods.mtp.drafter import own_head
 from distill.models import hub, small
+from distill.models.lineage import hub_heads
 from distill.models.locating import locate
 from distill.models.weights import Weights, open_gguf, open_model
 from distill.util.errors import DistillError
 from distill.util.progress import note, note_once
 
-_HEAD_NAME = re.compile("mtp|eagle|dflash|dspark|assistant", re.IGNORECASE)
+_HEAD_NAME = re.compile("mtp|eagle|dflash|dspark|medusa|assistant", re.IGNORECASE)
 
 
-def published_heads(name: str | Path, target: Path) -> list[str]:
-    """Lists the target's own head, and those that fit it in its folder or its hub repository."""
+def published_heads(name: str | Path, target: Path, origin: Path | None = None) -> list[str]:
+    """Lists the heads that fit a target: its own, those beside it, and those on the hub.
+
+    The hub's may be for a model that it was made from. `target` may be a conversion of `origin`.
+    """
     file = open_gguf(target)
     beside = sorted(path for path in target.parent.glob("*.gguf") if _HEAD_NAME.search(path.name))
     found = [Mtp.name] if own_head(file) else []
     seen = {target.resolve()}
-    if sidecars := hub.sidecars(name):
-        note(f"These drafts are published with {name}, and are fetched: {', '.join(sidecars)}")
-    for candidate in [*sidecars, *map(str, beside)]:
+    published = [*hub.sidecars(name), *hub_heads(name, origin or target)]
+    if published := list(dict.fromkeys(published)):
+        note(f"These drafts are published for {name}, and are fetched: {', '.join(published)}")
+    for candidate in [*published, *map(str, beside)]:
         try:
-            path = locate(candidate)
-            if path.resolve() not in seen and _fits(candidate, open_gguf(path), file):
+            if (path := locate(candidate, weights=False)).is_dir():
+                found += [candidate] if open_head(candidate, target) else []
+            elif path.resolve() not in seen and _fits(candidate, open_gguf(path), file):
                 found.append(candidate)
             seen.add(path.resolve())
         except DistillError as error:
@@ -59,8 +65,9 @@ def multi_token_head(name: str | Path, target: Path) -> str:
             note(f"The multi-token head is {found}")
             return found
     raise DistillError(
-        f"{name} has no multi-token head that llama.cpp can run, in its file or beside it. "
-        "Give the head's own GGUF as --draft, or use --draft auto."
+        f"{name} has no multi-token head that llama.cpp can run, in its file, beside it or on the "
+        "hub. Give the head's own GGUF as --draft, or use --draft auto. A fine-tune can take its "
+        "base's: distill export BASE.gguf --head-only --out mtp-NAME.gguf"
     )
 
 

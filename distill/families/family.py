@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distill.families.shape import Shape
-from distill.formats.gguf_file import Dims
+from distill.formats.gguf_file import Dims, GGUFFile
 from distill.util.errors import DistillError
 
 Config = dict[str, Any]
@@ -31,6 +31,7 @@ class Stored:
     experts: int = 0  # The file splits the rows among so many, in a third dimension.
     scale: float = 1
     shift: float = 0
+    bare: bool = False  # Its name does not end in `.weight`.
 
     def pack(self, read: Callable[[str], np.ndarray]) -> np.ndarray:
         parts = [read(part) for part in self.parts]
@@ -52,7 +53,7 @@ class Stored:
     def stays_f32(self, dims: dict[str, Dims]) -> bool:
         """Says whether a GGUF keeps it in float32, whatever its quantisation."""
         sensitive = self.parts[0].endswith(("positions.weight", "router.weight"))
-        return sensitive or len(dims[self.parts[0]]) == 1
+        return sensitive or (self.bare and bool(self.experts)) or len(dims[self.parts[0]]) == 1
 
     def rows_of(self, part: str, dims: dict[str, Dims]) -> np.ndarray:
         """Says where a part's rows are kept. In a transposed tensor, these are columns."""
@@ -117,6 +118,7 @@ class Family:
     # These map between further fields of a Shape and GGUF keys, without the architecture's prefix.
     read_keys: Callable[[Config], Config] = lambda keys: {}
     write_keys: Callable[[Shape], Config] = lambda shape: {}
+    read_head: Callable[[Shape, GGUFFile], Shape] = lambda block, file: block  # adds a head's own
 
     def hf_tensors(self, shape: Shape) -> list[Stored]:
         return list(_tensors(self.hf_modules(shape), shape))
@@ -133,7 +135,8 @@ def _tensors(modules: list[Stored], shape: Shape) -> Iterator[Stored]:
             for kind in ("weight", "bias"):
                 parts = tuple(f"{prefix}{part}.{kind}" for part in stored.parts)
                 if parts[0] in present:
-                    yield replace(stored, name=f"{stored.name.format(layer)}.{kind}", parts=parts)
+                    name = stored.name.format(layer) + ("" if stored.bare else f".{kind}")
+                    yield replace(stored, name=name, parts=parts)
 
 
 GGUF_COMMON = [

@@ -24,16 +24,28 @@ _MULTIPLIERS = {
     "logits_scaling": "logit_scale",
 }
 _UNSUPPORTED_KEYS = ("expert_shared_feed_forward_length", "deepstack_mapping")
+_HYBRID = "granitemoehybrid"
 _MOE = "model.layers.{}.block_sparse_moe"
 
 
 def _read_config(config: Config) -> Shape:
+    if config.get("model_type") == _HYBRID:
+        _require_dense(config)
+        config = config | {"intermediate_size": config["shared_intermediate_size"]}
     return replace(
         llama.read_config(config),
         multipliers={name: float(config.get(name, 1)) for name in _MULTIPLIERS},
         experts=config.get("num_local_experts", 0),
         used_experts=config.get("num_experts_per_tok", 0),
     )
+
+
+def _require_dense(config: Config) -> None:
+    """Granite 4's dense models are plain Granites under the hybrids' name."""
+    attends = all("attention" in kind for kind in config.get("layer_types") or ["mamba"])
+    has_rope = config.get("position_embedding_type") == "rope"
+    if config.get("num_local_experts", 8) or not (attends and has_rope):
+        raise Unsupported("Granite 4 with Mamba layers or experts can't be cut or converted.")
 
 
 def _write_config(shape: Shape) -> Config:
@@ -82,7 +94,7 @@ def _hf_experts(shape: Shape) -> list[Stored]:
 
 GRANITE = Family(
     name="granite",
-    model_types=("granite",),
+    model_types=("granite", _HYBRID),
     read_config=_read_config,
     write_config=_write_config,
     hf_modules=lambda shape: _multiplied(llama.HF_MODULES, shape),

@@ -48,7 +48,8 @@ def _epsilon_key(layer_norm: bool) -> str:
 
 def _typed(value: Any) -> GGUFValue:
     if isinstance(value, list):
-        return GGUFValue(value, GGUFValueType.ARRAY, GGUFValueType.BOOL)
+        kind = GGUFValueType.BOOL if isinstance(value[0], bool) else GGUFValueType.INT32
+        return GGUFValue(value, GGUFValueType.ARRAY, kind)
     return GGUFValue(value, _TYPES[type(value)])
 
 
@@ -81,8 +82,9 @@ def read_metadata(family: Family, file: GGUFFile) -> Shape:
     fields |= {"rope": _read_rope(values, file)} | family.traits | family.read_keys(values)
     if values.get("expert_count") and "experts" not in fields:
         raise Unsupported(f"a {family.name} model with experts can't be cut.")
+    table = file.tensors.get("token_embd.weight")  # A head may use its target's.
     shape = Shape(
-        vocab=file.tensors["token_embd.weight"].dims[0],
+        vocab=table.dims[0] if table else len(file.metadata["tokenizer.ggml.tokens"].value),
         norm_eps=values[_epsilon_key(family.traits.get("layer_norm", False))],
         tied="output.weight" not in file.tensors,
         **fields,
@@ -95,7 +97,8 @@ def read_metadata(family: Family, file: GGUFFile) -> Shape:
         if f"{stored.name.format(0)}.bias" in file.tensors
         for part in stored.parts
     }
-    return replace(shape, biased=tuple(x for x in (*"qkvo", "gate", "up", "down") if x in has_bias))
+    biased = tuple(x for x in (*"qkvo", "gate", "up", "down") if x in has_bias)
+    return family.read_head(replace(shape, biased=biased), file)
 
 
 def _size(file: GGUFFile, name: str, default: int = 0) -> int:

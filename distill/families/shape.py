@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-from distill.formats.gguf_file import Dims, Metadata
+from distill.formats.gguf_file import Dims, GGUFFile, Metadata
 from distill.formats.record import ShapeSummary
 
 # A head has this tensor. It gives each output row's token: in a folder, less the row's number.
 DRAFT_IDS = "d2t"
 MASK_TOKEN = "tokenizer.ggml.mask_token_id"  # A block draft has its own.
 MOST_LAYERS = 4096
+TABLES = {"embed.weight": "token_embd.weight", "head.weight": "output.weight"}  # in a GGUF
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,24 @@ class HeadShape(Shape):
     target_hidden: int
     target_layers: tuple[int, ...]
     draft_vocab: int
+    borrowed: tuple[str, ...] = ()  # It uses the target's own tables for these.
 
     @property
     def features(self) -> int:
         return len(self.target_layers) * self.target_hidden
+
+    def outer_tensors(self) -> dict[str, Dims]:
+        tensors = super().outer_tensors() | {"head.weight": (self.draft_vocab, self.hidden)}
+        return {name: dims for name, dims in tensors.items() if name not in self.borrowed}
+
+
+def head_fields(file: GGUFFile, block: Shape) -> dict[str, Any]:
+    """Gives what every kind of head's GGUF says of its `HeadShape`, beside its `block`."""
+    ids = file.tensors.get(DRAFT_IDS)
+    return vars(block) | {
+        "tied": False,
+        "target_hidden": file.setting("target_hidden_size", block.hidden),
+        "target_layers": tuple(file.setting("target_layers")),
+        "draft_vocab": ids.dims[0] if ids else block.vocab,
+        "borrowed": tuple(ours for ours, name in TABLES.items() if name not in file.tensors),
+    }

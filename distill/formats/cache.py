@@ -17,6 +17,7 @@ from distill.formats.samples import (
     Samples,
     has_features,
     row_type,
+    states_of,
     with_features,
     written,
 )
@@ -102,7 +103,7 @@ class Cache:
         number, row = self._size
         for sample in samples:
             if self.states and has_features(sample):
-                self.states.put(number, row, sample, sample["features"])
+                self.states.put(number, row, sample, states_of(sample))
             number, row = number + 1, row + len(sample)
         shard = Shard(
             [*map(len, samples)], source, scripts or self.scripts, passages or self.passages
@@ -153,7 +154,8 @@ class Cache:
             if not (read_states and self.states):
                 return with_features(sample, None)
             if has_features(sample) and self.shards[shard].source == "teacher":
-                return sample.copy()  # Before format 4, a head's states lay in its shards.
+                # Before format 4, a head's states lay in its shards. It does not read their size.
+                return with_features(sample, np.pad(sample["features"], ((0, 0), (0, 1))))
             if (features := self.states.get(number, row, sample)) is None:
                 self.states.put(number, row, sample, features := read_states(sample))
             return with_features(sample, features)

@@ -86,16 +86,31 @@ class RunSummary(Record):
     rounds: list[EarlierRound]
     plan: Plan
     prompts: str
+    base_model: str | None = None  # the target on the hub, or the model that it was made from
+    shared: str | None = None  # the draft's name in `share/`
 
     @property
     def warning(self) -> str | None:
         """Says so if the last training left the draft as it was."""
+        if (exported := self.stages.export) and (exported.fastest or exported).start:
+            return "This run's draft is its start, as that came: no trained one was faster."
         if not (self.stages.train and self.stages.train.kept_start):
             return None
         cause = "training did not clearly raise its agreement on held-out text"
         if all(earlier.kept_start for earlier in self.rounds):
             return f"This run's draft is its untrained start: {cause}."
         return f"This run's draft has the weights of an earlier budget: more {cause}."
+
+
+class Gain(Record):
+    """A run's draft is so many times as fast as its `start`, or the best that needs no run."""
+
+    start: str
+    prompts: int
+    ratio: float
+    ratio_ci95: list[float]
+    agreement: float
+    start_agreement: float
 
 
 class Report(Record):
@@ -110,6 +125,8 @@ class Report(Record):
     drafts: list[DraftReport]
     best: str | None
     leads: dict[str, list[float]]  # 95% intervals of the best draft's speed over each other's
+    gain: Gain | None = None
+    general_gain: Gain | None = None  # on the built-in prompts, if the others are the user's
     run: RunSummary | None = None
 
 

@@ -48,6 +48,7 @@ class Settings(Record):
     accumulate: int | None
     thinking: bool | None
     text_weight: float | None = None
+    language: str | None = None
     train: TrainSettings = Field(default_factory=TrainSettings)
 
 
@@ -121,6 +122,7 @@ class QuantTrial(Record):
     head: str | None = None
     head_tokens: int = 0
     own_vocabulary: bool = False  # It is a donor, in its own tokens.
+    start: bool = False  # It is the draft that the run started from, as that came.
     rounded: bool = False  # Its body is on the grids that were fitted for it.
     cost: float | None = None
     agreement: float | None = None
@@ -138,6 +140,7 @@ class Exported(StageResult, QuantTrial):
     tried: list[QuantTrial] = []  # noqa: RUF012
     rounding: Rounding | None = None
     fastest: QuantTrial | None = None  # if that is not draft.gguf
+    machine: str | None = None  # It was chosen by timings on this.
 
 
 class Evaluated(StageResult):
@@ -184,6 +187,7 @@ class RunState(Record):
     rounds: list[EarlierRound]
     # These are fingerprints of the run's own files, by name, as a later stage read them.
     own_inputs: dict[str, str] = {}  # noqa: RUF012
+    shared: str | None = None  # It last put a draft of this name in `share/`.
     divergences: int = 0  # Training failed so many times, and each halves the learning rate.
 
     @property

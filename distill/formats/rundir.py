@@ -15,11 +15,12 @@ from distill.util.locking import LOCK, locked
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 LOGS = "logs"  # The trackers of --log-with write here.
+SHARE = "share"
 DRAFT = "draft.gguf"  # It has the target's vocabulary.
 FASTEST = "fastest.gguf"  # A run has this only where it beats that in our decoder.
 
 _MAY_GROW = ("budget", "tokens")
-_PROGRESS = ("cache_key", "seconds", "stages", "rounds", "own_inputs", "divergences")
+_PROGRESS = ("cache_key", "seconds", "stages", "rounds", "own_inputs", "divergences", "shared")
 _RESUME = "Repeat the first command to resume it, or choose another --out."
 
 
@@ -56,6 +57,12 @@ def run_draft(draft: str | Path, *, fastest: bool = False) -> str | Path:
     if not file.is_file():
         raise DistillError(f"{folder} has no {file.name} yet. Repeat its distill run command.")
     return file
+
+
+def run_student(model: str | Path) -> str | Path:
+    """Gives a run's unquantised student, or else its draft. Any other model passes through."""
+    student = Path(model).expanduser() / "student"
+    return student if is_run(model) and student.is_dir() else run_draft(model)
 
 
 def parts_of(checkpoint: Path) -> list[Path]:
@@ -176,6 +183,10 @@ class RunDir:
 
     def save(self) -> None:
         self.state.seconds = self.seconds
+        self.save_state()
+
+    def save_state(self) -> None:
+        """Saves it with the clock as it last was."""
         write_json(self.folder / "run.json", self.state.to_json())
 
     @property

@@ -75,16 +75,23 @@ class Samples(Sequence[Sample]):
 
 
 def row_type(features: int) -> np.dtype:
-    """For a head, a row also has the teacher's hidden states at its token."""
-    return np.dtype([*ROW.descr, ("features", "<f2", (features,))]) if features else ROW
+    """For a head, a row also has the teacher's hidden states, normalised, and their size's log."""
+    states = ("features", "<f2", (features,)), ("log_size", "<f2")
+    return np.dtype([*ROW.descr, *states]) if features else ROW
 
 
-def with_features(sample: Sample, features: np.ndarray | None) -> Sample:
-    """None leaves it without any."""
-    rows = np.empty(len(sample), ROW if features is None else row_type(features.shape[1]))
-    for name in rows.dtype.names or ():
-        rows[name] = features if name == "features" else sample[name]
+def with_features(sample: Sample, states: np.ndarray | None) -> Sample:
+    """The last column of the `states` is their log size. None leaves it without any."""
+    rows = np.empty(len(sample), ROW if states is None else row_type(states.shape[1] - 1))
+    for name in ROW.names or ():
+        rows[name] = sample[name]
+    if states is not None:
+        rows["features"], rows["log_size"] = states[:, :-1], states[:, -1]
     return rows
+
+
+def states_of(sample: Sample) -> np.ndarray:
+    return np.column_stack([sample["features"], sample["log_size"]])
 
 
 def has_features(sample: Sample) -> bool:

@@ -18,7 +18,7 @@ _PIECE = 1 << 24
 
 
 class StateFile:
-    """`key` names the teacher and its layers, and a row has so many `features`."""
+    """`key` names the teacher and its layers, and a row has so many `features`, and their size."""
 
     def __init__(self, folder: Path, key: str, features: int, most_bytes: int) -> None:
         self.path = folder / f"states-{key}.bin"
@@ -30,7 +30,7 @@ class StateFile:
 
     def get(self, number: int, row: int, sample: Sample) -> np.ndarray | None:
         """The sample has this `number`, and starts at this `row` of the text."""
-        features = np.empty((len(sample), self.features), "<f2")
+        features = np.empty((len(sample), self.features + 1), "<f2")
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(self._offset(number, row))
             stored = file.read(_HASH)
@@ -59,7 +59,7 @@ class StateFile:
                     ours.write(piece)
 
     def _offset(self, samples: int, rows: int) -> int:
-        return _HASH * samples + 2 * self.features * rows
+        return _HASH * samples + 2 * (self.features + 1) * rows
 
 
 def _hash(sample: Sample, features: np.ndarray) -> bytes:

@@ -14,6 +14,7 @@ from distill.generate.capacity import LONGEST, MOST_ON_LLAMA_CPP
 from distill.generate.networks import Network, OwnNetwork, SpreadNetwork, gpu_room
 from distill.generate.on_engine import EngineWriter
 from distill.generate.on_torch import TorchWriter
+from distill.generate.reading import torch_reads
 from distill.generate.served import ServedWriter
 from distill.generate.server import Server
 from distill.generate.workers import SharedWriter
@@ -59,9 +60,9 @@ def _local(
     shape = teacher.shape
     context = min(target.trained_context, LONGEST)
     network: Network
-    if _suits_torch(teacher, target, device):
+    if torch_reads(layers) and _suits_torch(teacher, target, device):
         network = OwnNetwork(teacher, device)
-    elif _spreads(teacher, target, device):
+    elif torch_reads(layers) and _spreads(teacher, target, device):
         network = SpreadNetwork(teacher.path, device, max_memory=gpu_room())
     else:
         on_gpu = bool(target.gpu_layers)

@@ -13,6 +13,7 @@ from distill.generate.scripts import Prompts, Scripts
 from distill.generate.server import Server
 from distill.generate.shards import sharded
 from distill.generate.stream import Stream
+from distill.generate.variations import Manner
 from distill.llamacpp import Model, Placement
 from distill.models.weights import Weights
 from distill.templates.template import Template
@@ -34,6 +35,7 @@ def fill_cache(
     server: Server | None = None,
     template: Template | None = None,
     documents: int = 0,
+    manner: Manner | None = None,
 ) -> Generated:
     """The user's prompts come first. The cache's features are the inputs of `layers`.
 
@@ -42,7 +44,8 @@ def fill_cache(
     """
     writer = writer_for(teacher, target, placement, layers, server, allowance.tokens)
     usual = capacity.longest_conversation(allowance.tokens)
-    scripts = Scripts(template or Template(target), prompts, seed, writer.context, usual, documents)
+    template = template or Template(target)
+    scripts = Scripts(template, prompts, seed, writer.context, usual, documents, manner)
     keeps = cache.row != ROW
 
     def script(number: int) -> Script:

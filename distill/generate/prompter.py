@@ -30,7 +30,9 @@ _SLOT = "DRAFTSMITHTURN"
 
 
 class SelfPrompter:
-    def __init__(self, template: Template, *, for_a_draft: bool = True) -> None:
+    def __init__(self, template: Template, *, for_a_draft: bool = True, request: str = "") -> None:
+        """A `request` ends each of the user's turns."""
+        self._request = request and f"\n\n{request}"
         self._template = template
         # Most of a base model's greedy text is loops, so its draft must learn to follow them.
         self._looping = _LOOPING if for_a_draft and not template.source else 0
@@ -46,7 +48,7 @@ class SelfPrompter:
         def ending(pattern: str) -> frozenset[int]:
             return frozenset(i for i, text in enumerate(texts) if re.search(pattern, text))
 
-        sentence_end = ending(r"[.?!][\"')]?\s*$|\n")
+        self.sentence_ends = sentence_end = ending(r"[.?!。？！؟।][\"')]?\s*$|\n")  # noqa: RUF001
         self._gaps = {
             "sentence": Write(Role.ASKED, 0.9, 64, 5, sentence_end),
             "question": Write(Role.ASKED, 0.9, 48, 3, ending(r"[.?]\s*$|\n")),
@@ -64,8 +66,7 @@ class SelfPrompter:
         """Its first answer starts within `room` tokens, if any task allows that."""
         for _ in range(_TRIES):
             fill = Filler(self._lists, rng)
-            # Drafts are used on both kinds of text, and greedy text repeats itself far more.
-            temperature = rng.choice((TEMPERATURE, 0))
+            temperature = any_temperature(rng)
             uses_tools = self._prompter.has_tools and rng.random() < _WITH_TOOLS
             parts = self._with_tools(fill, temperature) if uses_tools else []
             if _prompt_length(parts := parts or self._chat(fill, temperature)) <= room:
@@ -142,12 +143,17 @@ class SelfPrompter:
         template = self._template
         start, *rest = _GAP.split(task)
         texts = [before + start, *rest[1::2]]
-        texts[-1] += after or "\n"
+        texts[-1] += self._request + (after or "\n")
         encode: Callable[[str], list[int]] = template.encode_continuation
         parts: Parts = [(template.encode_start if first else encode)(texts[0])]
         for gap, text in zip(rest[::2], texts[1:], strict=True):
             parts += [self._gaps[gap], encode(text)]
         return parts
+
+
+def any_temperature(rng: Random) -> float:
+    """Drafts are used on both kinds of text, and greedy text repeats itself far more."""
+    return rng.choice((TEMPERATURE, 0))
 
 
 def _declared(name: str) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from distill.compute import distributed
 from distill.compute.attention import PackedAttention
@@ -38,8 +37,14 @@ def ranked(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def normalised(states: Tensor) -> Tensor:
-    """Normalises them as a head first does, which also brings them within float16's range."""
-    return functional.rms_norm(states, states.shape[-1:]).half()
+    """Normalises them into float16's range, and adds a column with the log of their size."""
+    size = states.float().square().mean(-1, keepdim=True).clamp_min(1e-12).sqrt()
+    return torch.cat([states / size, size.log()], -1).half()
+
+
+def torch_reads(layers: Sequence[int]) -> bool:
+    """Only llama.cpp gives the states that a few published heads read, past the last layer."""
+    return [*layers] == sorted(layers) and min(layers, default=0) >= 0
 
 
 def as_features(states: Tensor) -> np.ndarray:
@@ -135,7 +140,8 @@ class Teacher:
             distributed.world_size() > 1 or not placement.gpu_layers
         ):
             teacher = open_teacher(self.weights)
-            if capacity.suits_torch(teacher.shape, gpu[0]) and not teacher.opaque:
+            is_readable = torch_reads(self.layers) and not teacher.opaque
+            if is_readable and capacity.suits_torch(teacher.shape, gpu[0]):
                 return TorchReader(teacher, device, self.layers)
         model = placement.load(self.target, LONGEST, _FOR_TRAINING * bool(self.layers))
         return LlamaCppReader(model, placement.threads, self.layers)

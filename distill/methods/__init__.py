@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from distill.families.family import Family
-from distill.families.shape import DRAFT_IDS
+from distill.families.shape import DRAFT_IDS, HeadShape
 from distill.formats.gguf_file import GGUFFile
+from distill.formats.rundir import run_student
+from distill.llamacpp.contexts.states import unreadable_layers
 from distill.methods.align import Align
 from distill.methods.dflash import DFlash, DSpark
 from distill.methods.eagle3 import Eagle3
@@ -14,9 +16,10 @@ from distill.methods.medusa import Medusa
 from distill.methods.method import Method
 from distill.methods.mtp import Mtp
 from distill.methods.prune import Prune
+from distill.methods.tune import Tune
 from distill.models.locating import locate
-from distill.models.weights import Weights, head_config, open_gguf, outline
-from distill.util.errors import DistillError
+from distill.models.weights import NO_TUNING, Weights, head_config, open_gguf, outline
+from distill.util.errors import DistillError, Unsupported, WrongTarget
 
 # Stored runs hold these names, and stored choices hash their order. Add a new one at the end.
 METHODS: dict[str, Method] = {
@@ -25,8 +28,9 @@ METHODS: dict[str, Method] = {
     Align.name: Align(),
     Prune.name: Prune(),
     DSpark.name: DSpark(),
+    Tune.name: Tune(),
 }
-# We run these kinds of head, and make none.
+# We run these kinds of head, and make no new ones.
 PUBLISHED: dict[str, HeadKind] = {Mtp.name: Mtp(), DFlash.name: DFlash()}
 
 
@@ -70,6 +74,26 @@ def fetched_head(draft: str | Path, target: Path | None) -> Family | None:
         return None
     require_readable(draft, target)
     return head_family(locate(draft), target)
+
+
+def open_head(name: str | Path, target: Path) -> tuple[HeadKind, Weights] | None:
+    """Fetches a head to tune, and checks that it fits. A whole language model gives None."""
+    if not (kind := head_of(locate(model := run_student(name), weights=False))):
+        return None
+    if not kind.tunable:
+        raise Unsupported(f"{name} is {kind.title}, which we can't train further. {NO_TUNING}")
+    wanted = outline(target)
+    for weights in (False, True):  # Its config may spare the download.
+        path = locate(model, weights=weights)
+        head = Weights(path, str(name), kind.family_of(path, wanted))
+        shape = head.shape
+        assert isinstance(shape, HeadShape)
+        width = shape.hidden if shape.borrowed and weights else shape.target_hidden
+        if problems := unreadable_layers(shape.target_layers, width, wanted, kind.past_the_last[1]):
+            raise WrongTarget(target, name, problems)
+    head.require_known_tensors()
+    head.verify()
+    return kind, head
 
 
 def _refuse(path: Path, kind: object) -> NoReturn:

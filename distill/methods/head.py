@@ -1,9 +1,10 @@
 """A head is a draft that reads the target's hidden states. Every kind has this much in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -19,7 +20,12 @@ from distill.llamacpp import Slot
 from distill.llamacpp.bindings.architectures import UNSEEN_LAYERS
 from distill.llamacpp.contexts.states import Outline, hides_layers
 from distill.methods.method import Candidate, DraftRequest, Materials, Method, Untrained
-from distill.models.weights import Read, outline
+from distill.models.weights import Read, Weights, outline
+
+if TYPE_CHECKING:
+    import torch
+
+    from distill.train.learner import Learner
 
 _DRAFT_VOCAB = (8192, 8), (16384, 4)  # At least and at most so many tokens, or one in so many.
 _LEAST_USES = 2
@@ -45,6 +51,9 @@ class HeadKind(ABC):
     title: str
     spec_type: str | None = None  # This is llama-server's `--spec-type`, if that can run it.
     reads_layers = False  # It reads the inputs of the target's layers, and not only its last state.
+    tunable = False  # We can train one further, whoever made it.
+    # A layer past the last stands for this state, in the architectures that give it.
+    past_the_last: tuple[int, Container[str]] = 0, ()
 
     @abstractmethod
     def load(self, path: Path, gpu_layers: int) -> Draft: ...
@@ -74,8 +83,25 @@ class HeadKind(ABC):
         return config.get("model_type") == self.name
 
     def family_of(self, folder: Path, target: Outline | None) -> Family:
-        """Says how a folder that it `recognises` is laid out."""
+        """Says how a folder that it `recognises` is laid out, or if it is `tunable` a GGUF."""
         raise NotImplementedError
+
+    def learner_of(
+        self, head: Weights, device: "torch.device", target: Weights | None
+    ) -> "Learner":
+        """A `tunable` kind has this. Only a head that was trained before needs its `target`."""
+        raise NotImplementedError
+
+    def training_obstacle(self, request: DraftRequest, *, is_named: bool) -> str | None:
+        if not (request.loads_target or is_named):
+            return "A server gives no hidden states, and the target is not loaded to read them"
+        if request.target and outline(request.target) != outline(request.teacher.path):
+            return "The target has another shape than the teacher"
+        if not request.teacher.has_readable_tables:
+            return "The teacher's embedding or output matrix can't be read"
+        if self.reads_layers and (name := request.teacher.family.name) in UNSEEN_LAYERS:
+            return f"llama.cpp does not give a {name} model's hidden states"
+        return None
 
 
 class HeadMethod(HeadKind, Method):
@@ -98,21 +124,19 @@ class HeadMethod(HeadKind, Method):
 
     def conflict(self, *, student: bool, size: bool, quant: Quant | None) -> str | None:
         if student or size:
-            return "a head takes its shape from the teacher. Drop --student and --size."
+            return (
+                "a head takes its shape from the teacher, or from a --student that is such a head. "
+                "Drop --student and --size."
+            )
         if quant and quant.is_k_quant and not self.family.capabilities.loads:
             return f"{self.title} can't have a K-quant. Use --quant Q8_0 or Q4_0."
         return None
 
     def obstacle(self, request: DraftRequest) -> str | None:
-        if not (request.loads_target or request.method == self.name):
-            return "A server gives no hidden states, and the target is not loaded to read them"
-        if request.target and outline(request.target) != outline(request.teacher.path):
-            return "The target has another shape than the teacher"
-        if not request.teacher.has_readable_tables:
-            return "The teacher's embedding or output matrix can't be read"
-        if self.reads_layers and (name := request.teacher.family.name) in UNSEEN_LAYERS:
-            return f"llama.cpp does not give a {name} model's hidden states"
-        return None
+        return self.training_obstacle(request, is_named=request.method == self.name)
+
+    def timed_shape(self, candidate: Candidate, target: Shape) -> Shape:
+        return self.shape(target)
 
     def candidates(self, request: DraftRequest) -> list[Candidate]:
         if request.student or request.size:

@@ -27,6 +27,7 @@ from distill.train.recipe import Recipe
 if TYPE_CHECKING:
     import torch
 
+    from distill.methods.head import HeadKind
     from distill.train.learner import Learner
 
 
@@ -41,6 +42,7 @@ class DraftRequest:
     student: Weights | None
     sibling: Weights | None  # This is the off-the-shelf draft.
     donors: tuple[Weights, ...]  # These stand in where there is none.
+    heads: tuple[tuple[HeadKind, Weights], ...]  # These fit the target, and can be tuned.
     method: str
     size: str | int | None
     quant: Quant | None  # None leaves it to be measured.
@@ -69,7 +71,7 @@ class Candidate:
     @property
     def captured_layers(self) -> tuple[int, ...]:
         """The cache keeps what enters these layers of the teacher."""
-        return self.shape.target_layers if isinstance(self.shape, HeadShape) else ()
+        return self.method.captured(self.shape) if isinstance(self.shape, HeadShape) else ()
 
     @property
     def features(self) -> int:
@@ -108,6 +110,7 @@ class Method(ABC):
     loss_at_4_bits: float  # Agreement falls by about this much.
     falls_back = True  # If it is named and has an obstacle, the choice goes on as for `auto`.
     rounded = True  # Its draft is a language model, which can be fitted to 4-bit grids.
+    improves = False  # Its source is a draft already, which the result must beat.
     family: Family | None = None  # A draft that has none of its own keeps its source's.
 
     def title_of(self, stage: str) -> str:
@@ -136,6 +139,13 @@ class Method(ABC):
 
     def work(self, candidate: Candidate, written_tokens: int) -> Work:
         return Work(memory=8 * candidate.shape.largest_tensor, disk=4 * candidate.shape.parameters)
+
+    def timed_shape(self, candidate: Candidate, target: Shape) -> Shape | None:
+        """A head is timed in a shape that suits the `target`, which may be a smaller stand-in."""
+        return None
+
+    def captured(self, shape: HeadShape) -> tuple[int, ...]:
+        return shape.target_layers
 
     def caveat(self, candidate: Candidate) -> str | None:
         """The plan says this of the draft that it picks."""

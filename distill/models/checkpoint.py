@@ -4,6 +4,8 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
+
 from distill.families.family import Config
 from distill.formats.gguf_file import Tensor
 from distill.formats.safetensors_file import map_shards
@@ -16,10 +18,12 @@ TOKENIZER_PATTERNS = (
 )
 
 _PACKED = re.compile(r"(.+\.mlp\.experts)\.(\w+)_proj")
+_GATE_AND_UP = "shared_mlp.input_linear"
 _GRANITE = {
     "block_sparse_moe.experts.gate_up_proj": "block_sparse_moe.input_linear.weight",
     "block_sparse_moe.experts.down_proj": "block_sparse_moe.output_linear.weight",
     "block_sparse_moe.router.weight": "block_sparse_moe.router.layer.weight",
+    "shared_mlp.output_linear": "mlp.down_proj",
 }
 
 
@@ -64,7 +68,14 @@ def usual_name(name: str) -> str:
 
 
 def _unpacked(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """Qwen3's experts may lie in one tensor, each with its gate above its up matrix."""
+    """Granite 4 has its gate above its up matrix. So may Qwen3's experts, all in one tensor."""
+    if _GATE_AND_UP in name and len(tensor.dims) == 2:
+        halves = zip(("gate", "up"), np.split(tensor.data.reshape(-1), 2), strict=True)
+        dims = tensor.dims[0] // 2, tensor.dims[1]
+        return {
+            name.replace(_GATE_AND_UP, f"mlp.{part}_proj"): Tensor(dims, tensor.type, data)
+            for part, data in halves
+        }
     if not (match := _PACKED.fullmatch(name)) or len(tensor.dims) != 3:
         return {name: tensor}
     parts = match[2].split("_")

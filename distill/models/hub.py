@@ -3,6 +3,7 @@
 import glob
 import re
 import tomllib
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -81,12 +82,16 @@ def sidecars(model: str | Path) -> list[str]:
     return _sidecars(_repository_of(model, name)) if (name := hub_id(model)) else []
 
 
-def _sidecars(repo: Repository) -> list[str]:
-    ranked = sorted(repo.files, key=lambda file: ("q8_0" not in file.lower(), file), reverse=True)
+def sidecars_among(files: Sequence[str]) -> dict[str, str]:
+    """Gives one file by each kind of draft."""
+    ranked = sorted(files, key=lambda file: ("q8_0" not in file.lower(), file), reverse=True)
     found = ((_SIDECAR.search(file), file) for file in ranked if file.endswith(".gguf"))
-    kinds = {match[n].lower(): file for match, file in found if match and (n := match.lastindex)}
+    return {match[n].lower(): file for match, file in found if match and (n := match.lastindex)}
+
+
+def _sidecars(repo: Repository) -> list[str]:
     revision = "" if repo.revision == "main" else f"@{repo.revision}"
-    return [f"{repo.name}/{file}{revision}" for file in sorted(kinds.values())]
+    return [f"{repo.name}/{file}{revision}" for file in sorted(sidecars_among(repo.files).values())]
 
 
 def _repository_of(model: str | Path, name: str) -> Repository:

@@ -88,7 +88,7 @@ def _of_gguf(file: GGUFFile) -> tuple[Mapping[str, Any], dict[str, bytes]]:
 
 def _of_folder(folder: Path) -> tuple[Mapping[str, Any], dict[str, bytes]]:
     """A student has no card, and states its licence in its config."""
-    stated = _card_header(folder / CARD)
+    stated = card_header(folder / CARD)
     if not stated.get("license") and (folder / "config.json").is_file():
         stated = read_json(folder / "config.json")
     found = (file for file in sorted(folder.iterdir()) if _is_licence(file.name) and file.is_file())
@@ -100,12 +100,14 @@ def _is_licence(name: str) -> bool:
     return bool(re.fullmatch(r"[\w .-]{1,200}", name)) and any(map(Path(name).match, LICENCE_FILES))
 
 
-def _card_header(card: Path) -> dict[str, Any]:
+def card_header(card: Path) -> dict[str, Any]:
     text = card.read_text("utf-8-sig", "replace") if card.is_file() else ""
     header = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
     fields: dict[str, Any] = {}
     # Each entry is parsed alone, so that a fault elsewhere in the header loses no licence.
-    for entry in re.findall(r"^license\w*:.*(?:\n[ -].*)*", header[1] if header else "", re.M):
+    for entry in re.findall(
+        r"^(?:license\w*|base_model):.*(?:\n[ -].*)*", header[1] if header else "", re.M
+    ):
         with suppress(yaml.YAMLError, ValueError, TypeError):
             fields |= yaml.safe_load(entry)
     return fields

@@ -13,8 +13,8 @@ from gguf import GGMLQuantizationType
 from distill.families import capabilities_of, folder_family, gguf_family
 from distill.families.family import Config, Family
 from distill.families.llama import LLAMA
-from distill.families.metadata import active_shape, read_metadata
-from distill.families.shape import DRAFT_IDS, MOST_LAYERS, HeadShape
+from distill.families.metadata import ROPE_DIVISORS, active_shape, read_metadata
+from distill.families.shape import DRAFT_IDS, MOST_LAYERS, TABLES, HeadShape
 from distill.formats.gguf_file import GGUFFile, Tensor, is_gguf, is_piece, is_readable
 from distill.formats.safetensors_file import EMBEDDING, HEAD, has_safetensors, map_shards
 from distill.llamacpp.contexts.states import Outline, outline_of
@@ -25,8 +25,7 @@ from distill.util.errors import DistillError, Unsupported
 from distill.util.files import read_json, require_fetched
 
 NO_CUT = "Drop --size, and distill run makes its draft in another way, or give a --student."
-
-_TABLES = {"embed.weight": "token_embd.weight", "head.weight": "output.weight"}
+NO_TUNING = "It can still be a --draft as it is."
 
 Read = Callable[[str], np.ndarray]
 
@@ -37,13 +36,13 @@ class Weights:
     opaque = ""  # why it can't be taken apart, if so
 
     def __init__(self, path: Path, name: str | None = None, head: Family | None = None) -> None:
-        """A head's folder opens only if its family is given, as `head`."""
+        """A head opens only if its family is given, as `head`."""
         self.path = path
         self.name = name or str(path)
         self.gguf = open_gguf(path) if path.is_file() else None
         try:
             if self.gguf:
-                self.family = gguf_family(self.gguf.architecture)
+                self.family = head or gguf_family(self.gguf.architecture)
                 self.shape = read_metadata(self.family, self.gguf)
                 _require_readable(self.gguf)
             else:
@@ -61,7 +60,9 @@ class Weights:
                 )
             self._dims = self.shape.tensors()
         except Unsupported as error:
-            fix = NO_CUT if self.gguf else how_to_convert(self.name)
+            fix = how_to_convert(self.name, head=bool(head))
+            if self.gguf:
+                fix = NO_TUNING if head else NO_CUT
             raise Unsupported(f"{self.name} can't be used: {error} {fix}") from None
         except DistillError as error:
             raise type(error)(f"{self.name} can't be used: {error}") from None
@@ -89,13 +90,31 @@ class Weights:
     def draft_ids(self) -> np.ndarray:
         """Gives the token that each output row of a head stands for."""
         assert isinstance(self.shape, HeadShape)
-        found = map_shards(self.path).get(DRAFT_IDS)
+        found = (self.gguf.tensors if self.gguf else map_shards(self.path)).get(DRAFT_IDS)
         rows = self.shape.draft_vocab
         if not found and rows == self.shape.vocab:
             return np.arange(rows)
         if not found or (found.type, found.dims) != (GGMLQuantizationType.I64, (rows,)):
             raise DistillError(f"{self.name} has no valid {DRAFT_IDS}. Download it again.")
-        return found.data.view("<i8") + np.arange(rows)
+        ids = found.data.view("<i8") + (0 if self.gguf else np.arange(rows))
+        if ids.min() < 0 or ids.max() >= self.shape.vocab:
+            raise DistillError(f"{self.name} has no valid {DRAFT_IDS}. Download it again.")
+        return ids
+
+    def table(self, name: str) -> np.ndarray:
+        """Reads one of the `TABLES` with no multiplier, as llama.cpp lends it to a head."""
+        name = "embed.weight" if self.shape.tied else name
+        return (self.gguf.tensors[TABLES[name]] if self.gguf else self.stored(name)).floats()
+
+    def require_known_tensors(self) -> None:
+        """A head's forward pass must account for every tensor that llama.cpp's would."""
+        found = {*(self.gguf.tensors if self.gguf else language_tensors(self.path))}
+        known = {stored.name for stored in self._stored.values()}
+        unused = {DRAFT_IDS, "t2d", ROPE_DIVISORS}
+        other = sorted(n for n in found - known if n.removeprefix("model.") not in unused)
+        if other := [name for name in other if not re.search("embed_tokens|verifier_", name)]:
+            fix = NO_TUNING if self.gguf else how_to_convert(self.name, head=True)
+            raise Unsupported(f"{self.name} has {other[0]}, which we can't read. {fix}")
 
     def fetch(self) -> bool:
         """Fetches and checks the tensors, and says whether they belie a config that says "tied"."""
@@ -169,8 +188,8 @@ class OpaqueModel(Weights):
 
     def read(self, name: str, rows: np.ndarray | None = None) -> np.ndarray:
         assert self.gguf
-        if name in _TABLES:
-            return self.gguf.tensors[_TABLES[name]].floats(rows)
+        if name in TABLES:
+            return self.gguf.tensors[TABLES[name]].floats(rows)
         assert name == "norm.weight"
         norm = self.gguf.tensors.get("output_norm.weight")
         # Some architectures multiply by this and some divide, but all of them shrink the logits.
@@ -181,7 +200,7 @@ class OpaqueModel(Weights):
     @property
     def has_readable_tables(self) -> bool:
         assert self.gguf
-        tables = filter(None, map(self.gguf.tensors.get, _TABLES.values()))
+        tables = filter(None, map(self.gguf.tensors.get, TABLES.values()))
         return all(is_readable(t.type) and t.dims[1] == self.shape.hidden for t in tables)
 
     def verify(self) -> None:
@@ -248,8 +267,8 @@ def head_config(folder: Path) -> Config | None:
 
 
 def _require_readable(file: GGUFFile) -> None:
-    for tensor in file.tensors.values():
-        if not is_readable(tensor.type):
+    for name, tensor in file.tensors.items():
+        if not (is_readable(tensor.type) or name == DRAFT_IDS):
             raise Unsupported(f"{tensor.type.name} weights can't be cut.")
 
 

@@ -10,6 +10,7 @@ from distill.generate.given import store
 from distill.generate.reading import Teacher
 from distill.models.weights import open_model
 from distill.pipeline.job import Job
+from distill.planner.own_text import manner_of
 from distill.templates.template import Template
 from distill.util.budget import Allowance
 from distill.util.files import remove
@@ -42,6 +43,7 @@ def score_writers_text(job: Job, cache: Cache, teacher: Teacher, allowance: Allo
             placement=config.placement,
             seed=job.eval_config.seed + tokens,  # A later round must not repeat the first.
             template=Template(job.tokenizer(), job.eval_config.thinking),
+            manner=manner_of(config, job.data),
         )
     taken = sum(len(shard.lengths) for shard in cache.shards[shards:])
     with scoring.on_this_machine(teacher) as scorer:

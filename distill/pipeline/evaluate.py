@@ -1,9 +1,11 @@
 """The last stage measures the draft beside its rivals. Every run then ends by reporting."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
-from distill.data.prompts import Encoder
+from distill.compute.device import release_memory
+from distill.data.prompts import Encoder, built_in_prompts
 from distill.engine.drafts import DraftSource
 from distill.eval.choosing import chosen_draft
 from distill.eval.measure import measure
@@ -15,11 +17,16 @@ from distill.formats.report import FORMAT, Report, RunSummary, Unfinished
 from distill.formats.run import Evaluated, RunState
 from distill.formats.rundir import DRAFT, FASTEST
 from distill.models.fingerprint import model_fingerprint
+from distill.models.hub import hub_id
+from distill.models.lineage import base_models
 from distill.models.weights import Weights, is_whole, licence_of
 from distill.pipeline.job import Job
+from distill.pipeline.sharing import share
 from distill.templates.template import Template
 from distill.util.files import check_format, digest, read_json, write_json
 from distill.util.progress import note
+
+_GENERAL_SHARE = 0.25  # of the time, where the user has text of their own
 
 
 def evaluate(job: Job, state: RunState, seconds: float | None) -> Evaluated:
@@ -27,7 +34,20 @@ def evaluate(job: Job, state: RunState, seconds: float | None) -> Evaluated:
     inputs = eval_inputs(job, state)
     target = job.target.name, job.target
     drafts = _drafts(job, state)
-    report = measure(target, drafts, job.prompts, job.eval_config, config.placement, seconds)
+    own = own_files(state)
+    starts = [name for name in drafts if name not in own]
+    if job.candidate.method.improves and job.candidate.source.name in starts:
+        starts = [job.candidate.source.name]
+    measured = partial(measure, target, config=job.eval_config, placement=config.placement)
+    general = built_in_prompts()
+    has_both = config.has_own_text and job.prompts[0] not in general
+    first = seconds and seconds * (1 - _GENERAL_SHARE * has_both)
+    report = measured(drafts, job.prompts, seconds=first, compared=[own[-1], *starts])
+    if has_both and report.gain:
+        release_memory()
+        pair = {name: drafts[name] for name in (own[-1], report.gain.start)}
+        rest = seconds and seconds * _GENERAL_SHARE
+        report.general_gain = measured(pair, general, seconds=rest, compared=[*pair]).gain
     write_json(config.folder / "report.json", report.to_json(), private=job.is_report_private)
     return Evaluated(inputs=inputs)
 
@@ -85,6 +105,12 @@ def _student(job: Job) -> ShapeSummary:
     )
 
 
+def _measured_on(job: Job) -> str:
+    if job.prompts[0] in job.data.held_out:
+        return "data"
+    return "language" if job.config.language and not job.config.prompts else "other"
+
+
 def publish(job: Job, state: RunState) -> Report | Unfinished:
     """Adds how the draft was made to its measurements, and writes the page and the model card."""
     config = job.config
@@ -98,7 +124,9 @@ def publish(job: Job, state: RunState) -> Report | Unfinished:
         stages=state.stages,
         rounds=state.rounds,
         plan=job.plan,
-        prompts="data" if job.prompts[0] in job.data.held_out else "other",
+        prompts=_measured_on(job),
+        base_model=hub_id(config.teacher.name)
+        or next(iter(base_models(config.teacher.path)), None),
     )
     if summary.warning:
         note(f"warning: {summary.warning}")
@@ -106,6 +134,8 @@ def publish(job: Job, state: RunState) -> Report | Unfinished:
         return Unfinished(format=FORMAT, run=summary)
     report = stored_report(path := config.folder / "report.json")
     report.run = summary
+    summary.shared = share(job, report, state.shared)
+    state.shared = summary.shared or state.shared
     private = job.is_report_private
     write_json(path, report.to_json(), private=private)
     write_page(report, config.folder / "report.html", private=private)

@@ -22,6 +22,7 @@ from distill.pipeline import borrowing
 from distill.pipeline.job import Job
 from distill.pipeline.reusing import reuse_runs
 from distill.pipeline.text import text_of
+from distill.planner.own_text import manner_of
 from distill.templates.template import Template
 from distill.util.budget import Allowance
 from distill.util.files import link_or_copy, remove
@@ -92,6 +93,7 @@ def _write(job: Job, cache: Cache, teacher: Teacher, allowance: Allowance) -> Ge
         engine = borrowing.score_writers_text(job, cache, teacher, allowance)
         rate = (cache.written - before) / (allowance.elapsed - began)
         return Generated(engine=engine, tokens=cache.written, tokens_per_second=rate)
+    manner = manner_of(config, job.data)
     room = capacity.FEWEST_ON_GPU * capacity.CONVERSATION
     target = job.tokenizer() if config.teacher_url else config.placement.load(job.target, room)
     return fill_cache(
@@ -105,6 +107,7 @@ def _write(job: Job, cache: Cache, teacher: Teacher, allowance: Allowance) -> Ge
         layers=() if config.teacher_url else job.candidate.captured_layers,
         server=config.server,
         template=Template(target, job.eval_config.thinking),
+        manner=manner,
     )
 
 

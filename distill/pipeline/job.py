@@ -18,8 +18,9 @@ from distill.formats.run import FORMAT, Fingerprints, RunState, Settings, Stages
 from distill.formats.states import StateFile
 from distill.llamacpp import Model
 from distill.llamacpp.vocabulary.matching import Vocabulary, is_foreign, mismatches
-from distill.methods import METHODS
+from distill.methods import METHODS, open_head
 from distill.methods.method import Candidate
+from distill.methods.tune import Tune
 from distill.models.fingerprint import model_fingerprint
 from distill.models.locating import locate
 from distill.models.weights import Weights
@@ -28,7 +29,7 @@ from distill.planner.candidates import candidates
 from distill.planner.config import AUTO, RunConfig
 from distill.planner.plan import make_plan
 from distill.templates.template import Template
-from distill.util.errors import DistillError, DoesNotFit
+from distill.util.errors import DistillError, DoesNotFit, WrongTarget
 from distill.util.files import digest
 from distill.util.progress import note
 
@@ -45,6 +46,7 @@ class Job:
     eval_config: EvalConfig
     accumulate: int | None
     trackers: tuple[str, ...] = ()
+    shares: bool = False  # The user lets a private draft go into `share/`.
     rescores_recordings: bool = False  # Another file than the target wrote some.
     cache_key: str = ""  # It is known once the run's folder is open.
 
@@ -56,7 +58,7 @@ class Job:
     @cached_property
     def donor(self) -> Weights | None:
         """Gives that model if it has another vocabulary than the target."""
-        if not (student := self.student):
+        if not (student := self.student) or self.candidate.features:
             return None
         vocabularies = self.tokenizer().vocabulary, vocabulary_of(student.path)
         return student if is_foreign(*vocabularies) else None
@@ -128,6 +130,8 @@ class Job:
             text_weight=self.config.text_weight or None,
             train=self.config.train,
         )
+        if self.config.language:  # Left unset, it stays out of the cache's key.
+            settings.language = self.config.language
         return RunState(
             format=FORMAT,
             settings=settings,
@@ -170,7 +174,12 @@ class Job:
         if self.student in self.config.donors:
             best_donor = [self.candidate.source.name]
         published = [head for head in self.config.published if head in self.plan.auditioned]
-        ready = [*published, *self._sibling(vocabulary), *best_donor]
+        ready = [
+            *self._start(name, vocabulary),
+            *published,
+            *self._sibling(vocabulary),
+            *best_donor,
+        ]
         rivals = [*ready, *self.rivals, LOOKUP]
         return replace(self, prompts=prompts, rivals=list(dict.fromkeys(rivals)))
 
@@ -182,6 +191,18 @@ class Job:
             if not is_fileless(rival):
                 locate(rival)
         return any(reshaped)
+
+    def _start(self, target: str | Path, vocabulary: Vocabulary) -> list[str]:
+        """Names the draft that the run starts from, if that can draft as it comes."""
+        if not self.candidate.method.improves:
+            return []
+        try:
+            require_compatible(target, vocabulary, self.candidate.source.name)
+        except WrongTarget:
+            raise
+        except DistillError:  # Its vocabulary is a near miss, which the run mends.
+            return []
+        return [self.candidate.source.name]
 
     def _sibling(self, vocabulary: Vocabulary) -> list[str]:
         if not (sibling := self.config.sibling):
@@ -203,8 +224,17 @@ def decide(config: RunConfig, stored: RunState | None) -> tuple[RunConfig, Candi
     if stored and config.is_open_ended:
         was = stored.settings
         config = replace(config, seconds=was.budget, tokens=was.tokens, is_open_ended=False)
+    if stored and stored.plan and stored.settings.method == Tune.name and config.method == AUTO:
+        # The hub may give other heads by now.
+        head = open_head(stored.plan.source, config.target or config.teacher.path)
+        config = replace(config, heads=(head,) if head else ())
     if stored:
         config = replace(config, train=config.train.over(stored.settings.train))
+        is_same = (stored.settings.budget, stored.settings.tokens) == (
+            config.seconds,
+            config.tokens,
+        )
+        config = replace(config, done=tuple(stored.stages.done) if is_same else ())
         config = _as_stored(replace(config, has_much_to_teach=True), stored.settings)
     found, notes = candidates(config)
     earlier = None  # plan, for a run of the same length
@@ -254,7 +284,7 @@ def _as_stored(config: RunConfig, was: Settings) -> RunConfig:
 
 
 def _matching(found: list[Candidate], was: Settings) -> list[Candidate]:
-    """A head has no size to choose, but the release that started its run may have had another."""
+    """A head's size is no choice, but the release that started its run may have had another."""
     same = (one for one in found if one.method.name == was.method)
     sized = (one for one in same if one.features or one.shape.parameters == was.size)
     return [replace(one, stored_size=was.size) for one in sized]

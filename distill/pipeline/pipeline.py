@@ -46,7 +46,9 @@ class Pipeline:
                 note(f"{title}: starting, {left} of the budget left")
             self._run.finish(stage, self._do(stage))
             release_memory()
-        return publish(self._job, self._run.state)
+        report = publish(self._job, self._run.state)
+        self._run.save_state()
+        return report
 
     def _do(self, stage: str) -> StageResult:
         job = self._job
@@ -100,6 +102,9 @@ class Pipeline:
         if state.stages.export and self._was_edited("student"):
             note(f"{folder / 'student'} has changed, so it is exported again.")
             self._run.forget("export")
+        if self._was_exported_elsewhere():
+            note("The draft's quantisation was chosen on another machine, so it is chosen again.")
+            self._run.forget("export")
         for stage, made in (("export", DRAFT), ("train", "student"), ("prune", "untrained")):
             if stage in state.stages.done and is_whole(folder / made, head):
                 break
@@ -117,6 +122,14 @@ class Pipeline:
             self._run.forget("eval")
         self._run.save()
 
+    def _was_exported_elsewhere(self) -> bool:
+        exported, config = self._run.state.stages.export, self._config
+        if not (exported and exported.machine and "eval" in config.stages):
+            return False
+        student = self._run.folder / "student"
+        can = self._job.cache().shards and is_whole(student, self._job.candidate.method.family)
+        return bool(can) and exported.machine != config.placement.machine()
+
     def _is_measured(self) -> bool:
         stages = self._run.state.stages
         if not (stages.eval and stages.export and (self._run.folder / "report.json").exists()):
@@ -132,7 +145,7 @@ class Pipeline:
     @property
     def _measuring_seconds(self) -> float:
         step = 1 / self._job.plan.machine.plain_tokens_per_second
-        return measuring_seconds(self._budget, step, donors=bool(self._config.donors))
+        return measuring_seconds(self._budget, step, is_slow=self._config.measures_more)
 
     def _seconds_until(self, share: float) -> float:
         return self._run.state.earlier_seconds + share * self._budget - self._run.seconds

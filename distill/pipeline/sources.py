@@ -11,17 +11,21 @@ from distill.util.privacy import is_private
 
 @dataclass(frozen=True)
 class Sources:
-    """These are `--data`, `--prompts` and `--text`, as they were given."""
+    """These are `--data`, `--prompts`, `--text` and `--student`, as they were given."""
 
     data: tuple[str | Path, ...]
     prompts: str | Path | None
     text: str | Path | None = None
+    student: str | Path | None = None
 
     @property
     def are_private(self) -> bool:
         """Says whether the run learns from the user's own text. A corpus on the hub is not that."""
         runs = [Path(name).expanduser() for name in self.data if is_run(name)]
         is_local = bool(self.text) and Path(self.text or "").expanduser().exists()
+        start = Path(self.student or "").expanduser()
+        if self.student and start.exists() and is_private(start):  # It has learnt from such text.
+            return True
         return is_local or len(runs) < len(self.data) or any(map(is_private, runs))
 
     def corpus_fingerprint(self) -> str | None:

@@ -113,6 +113,7 @@ def _train(
     judges = Judges(text.held_out, text.audition)
     trainer = Trainer(learner, stream, judges, config.recipe, config.seed, config.accumulate)
     result = trainer.train(allowance, config.folder / CHECKPOINT, metrics)
+    learner.finish(list(text.held_out))
     method.finish(learner, config.initialised, list(text.held_out), result)
     learner.save(config.folder / "student")
     return result

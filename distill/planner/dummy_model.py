@@ -31,7 +31,7 @@ def dummy_model(family: Family, shape: Shape, usual: Type, folder: Path) -> Path
             kind = Type.F16 if size[-1] % 32 else Type.Q5_0  # as llama.cpp falls back
         carries = re.search("embed|norm|router", stored.parts[0])
         tensors[stored.name] = (_noise if carries else _zeros)(size, kind)
-    if isinstance(shape, HeadShape):
+    if isinstance(shape, HeadShape) and "head.weight" in dims:
         ids = np.arange(shape.draft_vocab, dtype=np.int64)
         tensors[DRAFT_IDS] = LazyTensor(ids.shape, Type.I64, lambda: ids)
     metadata = write_metadata(family, shape) | blank_vocabulary(family.name, shape.vocab)

@@ -176,8 +176,10 @@ class Schedule:
     @property
     def _reserved(self) -> float:
         """Export and eval get so much of a budget."""
-        budget, donors = self.config.seconds or 0, bool(self.config.donors)
-        return measuring_seconds(budget, self.timings.step, donors=donors)
+        config = self.config
+        return measuring_seconds(
+            config.seconds or 0, self.timings.step, is_slow=config.measures_more
+        )
 
     @property
     def _rate_of_work(self) -> str:

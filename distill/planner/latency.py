@@ -14,7 +14,6 @@ from distill.families.shape import Shape
 from distill.formats.quant import Q8_0, Quant
 from distill.llamacpp import Model, open_slot
 from distill.llamacpp.devices.gpus import gpus
-from distill.methods.head import HeadMethod
 from distill.methods.method import Candidate
 from distill.planner.config import RunConfig
 from distill.planner.dummy_model import dummy_model, reduced, weights_read
@@ -80,10 +79,8 @@ def timed(config: RunConfig, options: list[Option]) -> tuple[Timings, float]:
         scales = []
         for option in options:
             candidate = option.candidate
-            if isinstance(candidate.method, HeadMethod):
-                small: Shape = candidate.method.shape(replace(shape, vocab=target.vocab_size))
-            else:
-                small = reduced(candidate.shape, _MOST_DRAFT)
+            small = candidate.method.timed_shape(candidate, replace(shape, vocab=target.vocab_size))
+            small = small or reduced(candidate.shape, _MOST_DRAFT)
             path = dummy_model(candidate.family, small, option.quant.type, folder)
             draft = load(path, placement.draft_gpu_layers)
             drafters += drafters_for(draft, [target], placement.threads)

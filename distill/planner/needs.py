@@ -27,8 +27,10 @@ def needs(schedule: Schedule) -> Needs:
         _stage_needs(name, getattr(footprint, name)(), durations[name])
         for name in (*filter(before.get, before), *config.stages)
     ]
-    memory = max(stage.memory_bytes for stage in stages)
-    gpu = max(stage.gpu_bytes for stage in stages)
+    # A larger machine may have done the first of them.
+    left = [stage for stage in stages if stage.stage not in config.done] or stages[-1:]
+    memory = max(stage.memory_bytes for stage in left)
+    gpu = max(stage.gpu_bytes for stage in left)
     disk = max(stage.disk_bytes for stage in stages)
     limits = (
         (memory, hardware.memory, "memory"),

@@ -27,10 +27,10 @@ from distill.planner.duration import Schedule
 from distill.planner.hardware import Hardware, this_machine
 from distill.planner.latency import Option
 from distill.planner.needs import needs, ways_out
+from distill.planner.own_text import for_the_plan
 from distill.planner.reasons import why
 from distill.planner.space import target_bytes
 from distill.planner.text import WRITERS_WORTH
-from distill.util.machine import free_memory
 from distill.util.progress import progress
 from distill.util.timed_choices import remembered
 from distill.util.units import show_budget, show_count, show_duration
@@ -39,7 +39,6 @@ _FIXED = ("convert", "prune", "export")  # No budget shortens these stages much.
 _BUDGETS = [3600.0 * hours for hours in (1, 2, 4, 8, 12, 24, 48, 96, 168, 336)]
 # Those stages take at most this share of a budget, and the teacher gives so many tokens.
 _OF_USE, _WELL_SPENT = (0.5, 4000), (0.25, 50_000)
-_MOST_MEMORY = 0.8  # A target that takes a larger share is not loaded for an audition.
 
 
 def make_plan(
@@ -64,7 +63,8 @@ def make_plan(
     def weighed(config: RunConfig) -> tuple[list[Schedule], list[RunPrediction], int]:
         schedules = [Schedule(config, hardware, o.candidate, timings, rate, is_timed) for o in ours]
         runs = [_run(*each) for each in zip(ours, schedules, timings.drafts, strict=False)]
-        winner = max(range(len(runs)), key=lambda n: (not runs[n].reasons, runs[n].speedup))
+        fitting = [number for number, run in enumerate(runs) if not run.reasons] or range(len(runs))
+        winner = fitting[cost.fastest([runs[number] for number in fitting])]
         return schedules, runs, winner
 
     schedules, runs, winner = weighed(config)
@@ -78,7 +78,7 @@ def make_plan(
     for option, share in zip(ready, timings.drafts[len(ours) :], strict=True):
         rows.append(_predict(option, option.candidate.agreement or 0, share, timings))
     rows += (_measured(name, result, timings) for name, result in heard.items())
-    rows.sort(key=lambda row: -row.speedup)
+    rows = cost.fastest_first(rows)
     if config.tokens and not elsewhere:
         winner = _as_before(config, runs, winner)
     best = runs[winner]
@@ -156,13 +156,9 @@ def _run(option: Option, schedule: Schedule, share: float) -> RunPrediction:
 
 
 def _auditioned(config: RunConfig) -> dict[str, Result]:
-    """A sibling's agreement is easy to foresee, so it is tried only beside other drafts."""
-    names = [*config.published, *(donor.name for donor in config.donors)]
-    fits = config.placement.gpu_layers or target_bytes(config) < _MOST_MEMORY * free_memory()
-    if not (names and config.loads_target and fits and (target := config.runnable)):
+    if not ((names := config.audition) and (target := config.loadable)):
         return {}
-    names += [config.sibling.name] if config.sibling else []
-    return audition(target, names, config.placement, config.thinking)[0]
+    return audition(target, names, config.placement, config.thinking, for_the_plan(config))[0]
 
 
 def _forecast(option: Option, teacher: Shape, tokens: float) -> float:

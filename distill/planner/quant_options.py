@@ -20,6 +20,7 @@ class QuantOption:
     head_tokens: int = 0  # Zero keeps all of them.
     own_vocabulary: bool = False  # It is a donor, in its own tokens.
     rounded: bool = False
+    start: bool = False  # It is the draft that the run started from.
 
     @property
     def key(self) -> str:
@@ -27,7 +28,8 @@ class QuantOption:
         fields = f"body={self.body.name!r}, head={self.head.name!r}"
         own = ", own_vocabulary=True" if self.own_vocabulary else ""
         rounded = ", rounded=True" if self.rounded else ""
-        return f"Packing({fields}, head_tokens={self.head_tokens}{own}{rounded})"
+        start = ", start=True" if self.start else ""
+        return f"Packing({fields}, head_tokens={self.head_tokens}{own}{rounded}{start})"
 
 
 def can_round(candidate: Candidate, quant: Quant | None) -> bool:
@@ -37,6 +39,11 @@ def can_round(candidate: Candidate, quant: Quant | None) -> bool:
     suits = not shape.experts and all(width % BLOCK == 0 for width in widths)
     small = shape.parameters <= _MOST_ROUNDED
     return candidate.method.rounded and quant in (None, Q4_0) and suits and small
+
+
+def has_room(candidate: Candidate, memory: int | None) -> bool:
+    """Says whether several options can be tried, since all are loaded at once."""
+    return candidate.shape.parameters <= min((memory or inf) / 16, _MOST_TRIED)
 
 
 def quant_options(
@@ -54,7 +61,7 @@ def quant_options(
         widths = [dims[1] for dims in shape.tensors().values() if len(dims) == 2]
         if capabilities.loads and all(width % K_BLOCK == 0 for width in widths):
             whole.append(QuantOption(QUANTS["Q4_K_S"], Quant("Q4_K", GGMLQuantizationType.Q4_K)))
-    if shape.parameters > min((memory or inf) / 16, _MOST_TRIED):  # All are loaded at once.
+    if not has_room(candidate, memory):
         return whole[:1]
     if not capabilities.trimmable or shape.vocab < 2 * _HEAD_TOKENS:
         return whole

@@ -1,6 +1,6 @@
 """Says in words why the plan picks its winner, and what to expect of it."""
 
-from distill.formats.plan import MARGIN, Prediction, RunPrediction
+from distill.formats.plan import MARGIN, OFF_THE_SHELF, Prediction, RunPrediction
 from distill.methods import heads
 
 
@@ -24,13 +24,17 @@ def why(best: Prediction, rows: list[Prediction], lookup: float, architecture: s
         ]
     if (head := heads().get(best.method)) and (obstacle := head.stock_obstacle(architecture)):
         said.append(f"Only our decoder will run it: {obstacle}.")
+    ready = next((row for row in rows if row.method == OFF_THE_SHELF), None)
+    if ready and MARGIN * ready.speedup >= best.speedup:
+        enough = (
+            f"You may not need a run: {ready.source} should give {ready.speedup:.2f}x untrained"
+        )
+        return [*said, f"{enough}, which is already as good as a run would make it."]
     return [*said, _beside(best, rival)] if rival else said
 
 
 def _beside(best: Prediction, rival: Prediction) -> str:
     name = f"{rival.method} ({rival.source})"
-    if rival.speedup <= best.speedup:
-        return f"Next is {name}, at {rival.speedup:.2f}x."
-    if isinstance(rival, RunPrediction) and rival.reasons:
+    if rival.speedup > best.speedup and isinstance(rival, RunPrediction) and rival.reasons:
         return f"{name} would be faster, but {rival.reasons[0]}."
-    return f"You may not need a run: {name} should give {rival.speedup:.2f}x."
+    return f"Next is {name}, at {rival.speedup:.2f}x."

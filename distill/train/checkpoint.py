@@ -166,7 +166,9 @@ def _is_among(key: str, weights: set[str]) -> bool:
     return key.partition(":")[2].rpartition("/")[2] in weights
 
 
-def save_student(source: Path, folder: Path, changed: dict[str, Tensor]) -> None:
+def save_student(
+    source: Path, folder: Path, changed: dict[str, Tensor], added: dict[str, Tensor] | None = None
+) -> None:
     """Copies `source`, with new values for those of these tensors that it has."""
     with atomic(folder) as scratch:
         shutil.copytree(source, scratch, ignore=shutil.ignore_patterns(_WEIGHTS))
@@ -174,4 +176,4 @@ def save_student(source: Path, folder: Path, changed: dict[str, Tensor]) -> None
         tensors = {
             name: changed.get(name, old).to("cpu", old.dtype) for name, old in stored.items()
         }
-        _save(tensors, scratch / _WEIGHTS, {"format": "pt"})
+        _save(tensors | (added or {}), scratch / _WEIGHTS, {"format": "pt"})

@@ -90,6 +90,10 @@ class Learner(ABC):
     @abstractmethod
     def optimiser(self) -> Optimiser: ...
 
+    def finish(self, held_out: list[Sample]) -> None:
+        """May fit a last part of itself, once it has its best weights."""
+        return None
+
     @abstractmethod
     def save(self, folder: Path) -> None: ...
 

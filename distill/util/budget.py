@@ -8,12 +8,12 @@ MOST_PASSES = 8  # A student that sees its text more often only learns it by hea
 
 _LEAST_MEASURING = 85  # seconds
 _MEASURING_STEPS = 4000
-_WITH_DONORS = 7000  # Translated guesses are slow to judge, and there are more drafts to measure.
+_MORE_STEPS = 7000
 
 
-def measuring_seconds(budget: float, step: float, *, donors: bool = False) -> float:
+def measuring_seconds(budget: float, step: float, *, is_slow: bool = False) -> float:
     """Reserves time for export and eval. A slower `step` needs more, to fit enough prompts in."""
-    steps = _WITH_DONORS if donors else _MEASURING_STEPS
+    steps = _MORE_STEPS if is_slow else _MEASURING_STEPS
     return max(0.08 * budget, min(0.2 * budget, max(_LEAST_MEASURING, steps * step)))
 
 

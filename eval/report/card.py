@@ -3,14 +3,16 @@
 import json
 import re
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
-from distill.eval.report import tables, verdict
+from distill.eval.report import front_ends, tables, verdict
 from distill.formats.report import Report
 from distill.models.hub import hub_id
 from distill.util.files import digest, write_text
 from distill.util.progress import note, printable
 
+_TAGS = ["gguf", "speculative-decoding", "draft-model"]
 _SEAL = re.compile(r"^<!-- Written by draftsmith\..*-->\n\n", re.MULTILINE)
 
 
@@ -26,7 +28,45 @@ def write_card(
 
     A card that has been edited stays, and ours is written beside it.
     """
-    card = _sealed(_card(report, licence, source_licence))
+    _write(path, _card(report, licence, source_licence), private)
+
+
+def write_shared_card(
+    path: Path, report: Report, file: str, licence: dict[str, str], *, with_figures: bool
+) -> None:
+    """This one goes with the draft as `file`. The `licence` has the header's fields."""
+    assert report.run
+    header: dict[str, object] = {"base_model": report.run.base_model, **licence, "tags": _TAGS}
+    if len(several := licence.get("license", "").split(",")) > 1:
+        header["license"] = several
+    report = _without_folders(report)
+    assert report.run
+    name = _text(report.run.name)
+    blocks = [
+        _header(header),
+        f"# A draft for {name}",
+        f"{_text(file)} proposes tokens for {name} to check, so that it answers sooner. "
+        "It is not meant to write text on its own.",
+        f"It {_terms(licence.get('license'))}. That follows the models that it derives from.",
+    ]
+    if with_figures:
+        blocks += ["## Measured", *map(_text, verdict.gains(report)), *_measured(report)]
+    own = report.drafts[0]
+    words = [file if word == own.name else word for word in shlex.split(own.commands["draftsmith"])]
+    uses = {"draftsmith": [f"  {shlex.join(words)}"], **front_ends.steps(own, file)}
+    for program, lines in uses.items():
+        blocks += [f"## In {program}", *map(_line, lines)]
+    _write(path, "\n\n".join(blocks) + "\n", private=False)
+
+
+def _line(line: str) -> str:
+    return (
+        "    " + " ".join(printable(line).strip().splitlines()) if line[:1] == " " else _text(line)
+    )
+
+
+def _write(path: Path, text: str, private: bool) -> None:
+    card = _sealed(text)
     if not _is_replaceable(path):
         edited, path = path, path.with_suffix(".new.md")
         if not _is_replaceable(path):
@@ -70,11 +110,7 @@ def _card(report: Report, licence: str | None, source_licence: str | None) -> st
     assert report.run
     name = report.run.name
     own = report.drafts[0]
-    header = {
-        "base_model": base_model,
-        "license": licence,
-        "tags": ["gguf", "speculative-decoding", "draft-model"],
-    }
+    header = {"base_model": base_model, "license": licence, "tags": _TAGS}
     terms = f"The target {_terms(licence)}. This draft derives from it"
     if (source := report.run.plan.source) != name:
         terms += f", and from {_text(source)}, which {_terms(source_licence)}"
@@ -82,22 +118,34 @@ def _card(report: Report, licence: str | None, source_licence: str | None) -> st
     lines = (f"# {where}\n{command}" for where, command in verdict.offered(own).items())
     commands = printable("\n".join(lines)).split("\n")
     blocks = [
-        "\n".join(["---", *(f"{k}: {json.dumps(v)}" for k, v in header.items() if v), "---"]),
+        _header(header),
         f"# A draft for {_text(name)}",
         *([f"**{report.run.warning}**"] if report.run.warning else []),
         f"`draft.gguf` proposes tokens for {_text(name)} to check, in draftsmith's decoder "
         f"{runs} llama.cpp. It is not meant to write text on its own.",
         f"{terms}. Check the terms before you share it.",
         "## Measured",
-        _text(verdict.verdict(report)),
-        _table(tables.drafts_table(report)),
-        _text(" ".join([tables.conditions(report), *verdict.cautions(report)])),
+        *map(_text, verdict.gains(report)),
+        *_measured(report),
         "## Method",
         _table([["", ""], *tables.run_card(report)]),
         "## Use",
         "\n".join(f"    {line}" for line in commands),
     ]
     return "\n\n".join(blocks) + "\n"
+
+
+def _header(fields: Mapping[str, object]) -> str:
+    lines = (f"{name}: {json.dumps(value)}" for name, value in fields.items() if value)
+    return "\n".join(["---", *lines, "---"])
+
+
+def _measured(report: Report) -> list[str]:
+    return [
+        _text(verdict.verdict(report)),
+        _table(tables.drafts_table(report)),
+        _text(" ".join([tables.conditions(report), *verdict.cautions(report)])),
+    ]
 
 
 def _without_folders(report: Report) -> Report:
@@ -113,6 +161,8 @@ def _without_folders(report: Report) -> Report:
     }
     report.best = report.best and names[report.best]
     report.leads = {names[name]: lead for name, lead in report.leads.items()}
+    for gain in filter(None, (report.gain, report.general_gain)):
+        gain.start = names[gain.start]
     for draft in report.drafts:
         draft.name = names[draft.name]
         for program, command in draft.commands.items():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from distill.eval.report import plan_tables, plots, tables, training, verdict
+from distill.eval.report import front_ends, plan_tables, plots, tables, training, verdict
 from distill.eval.report.plots import Axis, Plot
 from distill.formats.report import Report
 from distill.formats.run import Stages
@@ -40,6 +40,7 @@ def write_page(report: Report, path: Path, *, private: bool = False) -> None:
         report=report,
         verdict=verdict,
         tables=tables,
+        front_ends=front_ends.of_run(report),
         plan_tables=plan_tables,
         frame=plots,
         speed=Axis.covering(0, max(fastest, 1.05), 12, plots.RIGHT),

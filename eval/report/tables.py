@@ -131,4 +131,6 @@ def run_card(report: Report) -> Rows:
         )
     if run.prompts == "data":
         rows["prompts"] = "held-out rows of --data"
+    if run.prompts == "language":
+        rows["prompts"] = "the built-in ones, as the teacher translated them"
     return [[label, value] for label, value in rows.items()]

@@ -4,10 +4,12 @@ import shlex
 from pathlib import Path
 
 from distill.engine.drafts import LOOKUP, SELF, TRANSLATED
-from distill.formats.report import DraftReport, Report
+from distill.formats.report import DraftReport, Gain, Report
 from distill.llamacpp.devices.offload import Offload
 from distill.methods import heads
 
+_FEWEST_PROMPTS = 4
+_WIDE = 0.1  # An interval that is narrower shows a tie.
 _LITTLE_USE = 0.25
 _PROMISING = 1.15
 _STILL_RISING = 0.005  # in agreement, over the second half of training
@@ -37,6 +39,26 @@ def verdict(report: Report) -> str:
         "Use no draft on this machine: none beats plain decoding beyond the noise. "
         f"The closest is {draft.name}, at {figure}."
     )
+
+
+def gains(report: Report) -> list[str]:
+    """Says what a run gained over its start, on each kind of text."""
+    is_own = report.general_gain or (report.run and report.run.prompts != "other")
+    texts = {"your text" if is_own else "the measured prompts": report.gain}
+    texts["general text"] = report.general_gain
+    return [_gain(text, gain) for text, gain in texts.items() if gain]
+
+
+def _gain(text: str, gain: Gain) -> str:
+    low, high = gain.ratio_ci95
+    said = (
+        f"On {text}, the draft is {gain.ratio:.2f} times as fast as {gain.start} ({low:.2f} to "
+        f"{high:.2f}), and agrees on {gain.agreement:.2f} against {gain.start_agreement:.2f}."
+    )
+    if gain.prompts < _FEWEST_PROMPTS or (low <= 1 <= high and high - low > _WIDE):
+        counted = f"{gain.prompts} prompts are" if gain.prompts > 1 else "One prompt is"
+        return f"{said} {counted} too few to tell. Measure more with: distill eval --prompts FILE"
+    return f"{said} That is a tie." if low <= 1 <= high else said
 
 
 def _winner(report: Report, best: DraftReport, figure: str) -> str:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from distill.formats.cache import Cache
 from distill.formats.samples import ROW, Role, with_features
+from distill.formats.samples import states_of as kept_states
 from distill.formats.states import StateFile
 from distill.util.files import checksum
 from tests import tiny
@@ -63,7 +64,7 @@ def test_only_a_shard_that_has_changed_is_read_to_be_checked(tmp_path, monkeypat
 
 
 def states_of(sample):
-    return (sample["token"][:, None] % np.arange(7, 11)).astype(np.float16)
+    return (sample["token"][:, None] % np.arange(7, 12)).astype(np.float16)
 
 
 @given(st.integers(0, 9000), st.lists(st.booleans(), min_size=1, max_size=8), st.data())
@@ -78,8 +79,8 @@ def test_states_are_right_whatever_was_kept_or_torn(tmp_path_factory, limit, cam
     for _ in range(2):
         read.clear()
         for sample in cache.samples(lambda own: read.append(own) or states_of(own)):
-            assert np.array_equal(sample["features"], states_of(sample))
-    assert len(read) == max(len(came_with) - limit // (8 + 8 * len(sample)), 0)
+            assert np.array_equal(kept_states(sample), states_of(sample))
+    assert len(read) == max(len(came_with) - limit // (8 + 10 * len(sample)), 0)
     assert not states.path.exists() or states.path.stat().st_size <= limit
 
 
@@ -90,4 +91,4 @@ def test_text_that_is_written_again_does_not_get_the_old_states(tmp_path):
     (tmp_path / "00000.npy").unlink()
     cache.roll_back()
     cache.append([new])
-    assert np.array_equal(cache.samples(states_of)[0]["features"], states_of(new))
+    assert np.array_equal(kept_states(cache.samples(states_of)[0]), states_of(new))

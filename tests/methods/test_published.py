@@ -155,8 +155,10 @@ def test_a_head_needs_only_ids_that_mean_the_same(converted, tmp_path, capsys):
 
 def test_folders_that_cannot_be_run_say_why(converted, tmp_path):
     target = converted / "qwen3.gguf"
-    with pytest.raises(ValueError, match=r"convert_hf_to_gguf.py .*dflash --target-model-dir"):
-        distill.Llama(target, draft_model=converted / "dflash")
+    odd = shutil.copytree(converted / "dflash", tmp_path / "odd")
+    tiny.edit(odd / "config.json", rope_is_neox_style=False)
+    with pytest.raises(ValueError, match=r"convert_hf_to_gguf.py .*odd --target-model-dir"):
+        distill.Llama(target, draft_model=odd)
     with pytest.raises(distill.DistillError, match=r"convert_hf_to_gguf.py .*lfm2 --outtype"):
         distill.plan_run(converted / "lfm2")
     tiny.edit(

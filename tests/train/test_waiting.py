@@ -23,7 +23,7 @@ def take_steps(learner, monkeypatch, features=0):
     for sample in samples:
         sample["role"][:9] = Role.GIVEN
     if features:
-        samples = [with_features(own, np.ones((len(own), features))) for own in samples]
+        samples = [with_features(own, np.ones((len(own), features + 1))) for own in samples]
     stream = Stream(samples, samples[0]["token"][:0], learner.context, seed=0)
     trainer = Trainer(learner, stream, Judges([], []), METHODS["prune"].recipe, seed=0)
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", id)

@@ -40,6 +40,10 @@ class Placement:
         machine = {"cpu": describe(), "gpus": [gpu.name for gpu in gpus()]}
         return asdict(self) | machine | {"llama_cpp": llama_cpp.__version__}
 
+    def machine(self) -> str:
+        """Names the hardware that it runs on."""
+        return ", ".join([describe(), *(gpu.name for gpu in gpus() if self.gpu_layers)])
+
     def offload(
         self, target: Path, context: int = _USUAL_CONTEXT, drafts: float = 0, layout: Layout = ONE
     ) -> Offload:

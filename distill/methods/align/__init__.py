@@ -22,6 +22,7 @@ class Align(Method):
     generate_until = 0.4
     passes = 2
     loss_at_4_bits = 0.015
+    improves = True
 
     def conflict(self, *, student: bool, size: bool, quant: Quant | None) -> str | None:
         if not student:

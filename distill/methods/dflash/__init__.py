@@ -1,4 +1,4 @@
-"""A block draft guesses several tokens in one pass. We run DFlash's kinds, and make DSpark."""
+"""A block draft guesses several tokens in one pass. We tune any kind, and make DSpark."""
 
 import re
 from pathlib import Path
@@ -10,19 +10,17 @@ from distill.decode.drafters import Drafter
 from distill.families.family import Config, Family
 from distill.families.shape import HeadShape, Shape
 from distill.formats.gguf_file import GGUFFile
-from distill.formats.run import Initialised, Trained
-from distill.formats.samples import Sample
 from distill.llamacpp import Model, Slot
-from distill.llamacpp.contexts.states import Outline
+from distill.llamacpp.bindings import architectures
+from distill.llamacpp.contexts.states import LAST_OUTPUT, Outline
 from distill.llamacpp.model import load_draft
 from distill.methods.dflash.drafter import drafters, target_mismatches
-from distill.methods.dflash.layout import FAMILY, DSparkShape, is_ours, shape_for
+from distill.methods.dflash.layout import FAMILY, BlockShape, shape_for
+from distill.methods.dflash.published import folder_family
 from distill.methods.head import Draft, HeadKind, HeadMethod
 from distill.methods.method import Candidate, Materials
-from distill.models.locating import how_to_convert
 from distill.models.weights import Read, Weights
 from distill.train.recipe import Recipe
-from distill.util.errors import Unsupported
 
 if TYPE_CHECKING:
     import torch
@@ -35,14 +33,21 @@ class DFlash(HeadKind):
     title = "a DFlash draft"
     spec_type = "draft-dflash"  # llama-server tells the variants apart by their tensors.
     reads_layers = True
+    tunable = True
+    past_the_last = LAST_OUTPUT, architectures.LAST_OUTPUT
 
     def recognises(self, config: Config) -> bool:
-        is_block = re.search("DFlash|DSpark", str(config.get("architectures")))
-        return bool(is_block) and not is_ours(config)
+        return bool(re.search("DFlash|DSpark", str(config.get("architectures"))))
 
     def family_of(self, folder: Path, target: Outline | None) -> Family:
-        fix = how_to_convert(str(folder), head=True)
-        raise Unsupported(f"{folder} holds {self.title}, which we can't convert. {fix}")
+        return FAMILY if folder.is_file() else folder_family(folder, target)
+
+    def learner_of(
+        self, head: Weights, device: "torch.device", target: Weights | None
+    ) -> "Learner":
+        from distill.methods.dflash.learner import BlockLearner
+
+        return BlockLearner(head, device, target)
 
     def load(self, path: Path, gpu_layers: int) -> Model:
         return load_draft(path, gpu_layers)
@@ -64,12 +69,6 @@ class DSpark(DFlash, HeadMethod):
     recipe = Recipe(1.5e-3)
     passes = 4
 
-    def recognises(self, config: Config) -> bool:
-        return is_ours(config)
-
-    def family_of(self, folder: Path, target: Outline | None) -> Family:
-        return FAMILY
-
     def shape(self, teacher: Shape) -> HeadShape:
         return shape_for(teacher)
 
@@ -79,18 +78,8 @@ class DSpark(DFlash, HeadMethod):
     def first_weights(self, shape: HeadShape, draft_ids: np.ndarray, materials: Materials) -> Read:
         from distill.methods.dflash.start import first_weights
 
-        assert isinstance(shape, DSparkShape)
+        assert isinstance(shape, BlockShape)
         return first_weights(shape, draft_ids, materials)
 
     def learner(self, folder: Path, device: "torch.device", frozen_layers: int) -> "Learner":
-        from distill.methods.dflash.learner import DSparkLearner
-
-        return DSparkLearner(Weights(folder, head=FAMILY), device)
-
-    def finish(
-        self, learner: "Learner", start: Initialised, held_out: list[Sample], result: Trained
-    ) -> None:
-        from distill.methods.dflash.learner import DSparkLearner
-
-        assert isinstance(learner, DSparkLearner)
-        learner.fit_confidence(held_out)
+        return self.learner_of(Weights(folder, head=FAMILY), device, None)

@@ -16,7 +16,7 @@ from distill.compute.attention import frequencies
 from distill.compute.block import Tensors
 from distill.compute.fitting import fit
 from distill.methods.basis import Basis, Noise, basis_for, noise_for, slow_pairs, still_channels
-from distill.methods.dflash.layout import DSparkShape
+from distill.methods.dflash.layout import BlockShape
 from distill.methods.method import Materials
 from distill.models.weights import Read
 
@@ -34,7 +34,7 @@ _SHARPNESS = 80.0
 _FIRM = 30.0  # These queries and keys are so large that training's noise does not move them.
 
 
-def first_weights(shape: DSparkShape, draft_ids: np.ndarray, materials: Materials) -> Read:
+def first_weights(shape: BlockShape, draft_ids: np.ndarray, materials: Materials) -> Read:
     width = shape.hidden
     still = still_channels(shape)
     basis = basis_for(shape, len(still) - 1, materials, flagged=True)
@@ -93,7 +93,7 @@ def _markov(basis: Basis, contents: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     return table @ right[:rank].T.to(table.device), _IN_MARKOV * kept
 
 
-def _fetching(shape: DSparkShape, from_state: Tensor, flag: int, noise: Noise) -> Tensors:
+def _fetching(shape: BlockShape, from_state: Tensor, flag: int, noise: Noise) -> Tensors:
     size, width = shape.head_size, shape.hidden
     q, k = (0.1 * noise(shape.heads * size, width).view(-1, size, width) for _ in "qk")
     pair = int((frequencies(shape)[0] / _TURN).log().abs().argmin())
@@ -109,7 +109,7 @@ def _fetching(shape: DSparkShape, from_state: Tensor, flag: int, noise: Noise) -
     return _attention(q, k, v, o, _SHARPNESS)
 
 
-def _copying(shape: DSparkShape, sharpness: float, flag: int, noise: Noise) -> Tensors:
+def _copying(shape: BlockShape, sharpness: float, flag: int, noise: Noise) -> Tensors:
     """Every head has the same query, and fetches its own part of the state."""
     size, width = shape.head_size, shape.hidden
     q, k = (0.1 * noise(shape.heads * size, width).view(-1, size, width) for _ in "qk")

@@ -6,8 +6,8 @@ from gguf import GGUFValue, GGUFValueType
 
 from distill.families import llama
 from distill.families.family import Capabilities, Config, Family, Stored, module
-from distill.families.shape import HeadShape, Shape
-from distill.formats.gguf_file import Dims, Metadata
+from distill.families.shape import HeadShape, Shape, head_fields
+from distill.formats.gguf_file import Dims, GGUFFile, Metadata
 from distill.formats.quant import BLOCK
 from distill.methods.head import draft_vocab, head_size, tapped_layers
 
@@ -16,7 +16,6 @@ from distill.methods.head import draft_vocab, head_size, tapped_layers
 class Eagle3Shape(HeadShape):
     norm_before_residual: bool = True
     norm_before_fc: bool = True
-    borrowed: tuple[str, ...] = ()  # It uses the target's own tables for these.
 
     def block_tensors(self) -> dict[str, Dims]:
         """Attention reads the token's embedding beside the state."""
@@ -26,13 +25,8 @@ class Eagle3Shape(HeadShape):
         }
 
     def outer_tensors(self) -> dict[str, Dims]:
-        tensors = super().outer_tensors() | {
-            "fc_norm.weight": (self.features,),
-            "fc.weight": (self.hidden, self.features),
-            "head.weight": (self.draft_vocab, self.hidden),
-        }
-        absent = self.borrowed + (() if self.norm_before_fc else ("fc_norm.weight",))
-        return {name: dims for name, dims in tensors.items() if name not in absent}
+        tensors = super().outer_tensors() | {"fc.weight": (self.hidden, self.features)}
+        return tensors | ({"fc_norm.weight": (self.features,)} if self.norm_before_fc else {})
 
     def metadata(self) -> Metadata:
         """Gives its GGUF keys beyond those that every family has."""
@@ -78,15 +72,20 @@ def _read_config(config: Config) -> Shape:
     )
 
 
+def _read_head(block: Shape, file: GGUFFile) -> Shape:
+    flags = ("norm_before_residual", "norm_before_fc")
+    return Eagle3Shape(**head_fields(file, block), **{x: file.setting(x, False) for x in flags})
+
+
 def _write_config(shape: Shape) -> Config:
-    assert isinstance(shape, HeadShape)
+    assert isinstance(shape, Eagle3Shape)
     return llama.write_config(shape, "llama") | {
         "architectures": ["LlamaForCausalLMEagle3"],
         "target_hidden_size": shape.target_hidden,
         "eagle_aux_hidden_state_layer_ids": list(shape.target_layers),
         "draft_vocab_size": shape.draft_vocab,
-        "norm_before_residual": True,
-        "norm_before_fc": True,
+        "norm_before_residual": shape.norm_before_residual,
+        "norm_before_fc": shape.norm_before_fc,
     }
 
 
@@ -122,4 +121,5 @@ FAMILY = Family(
     gguf_modules=_gguf_modules,
     capabilities=Capabilities(),
     free_heads=True,
+    read_head=_read_head,
 )

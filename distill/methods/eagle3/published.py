@@ -9,15 +9,24 @@ from distill.families.shape import Shape
 from distill.formats.safetensors_file import has_safetensors, map_shards
 from distill.llamacpp.contexts.states import Outline
 from distill.methods.eagle3.layout import FAMILY, HF_MODULES, Eagle3Shape
+from distill.models.weights import head_config
 from distill.util.errors import DistillError
 
 _LAYERS = "eagle_aux_hidden_state_layer_ids"
+_TABLES = {"embed_tokens.weight": "embed.weight", "lm_head.weight": "head.weight"}
 _IGNORED = ("fc_norm", "norm_output")
 
 
-def is_ours(config: Config) -> bool:
+def is_ours(folder: Path) -> bool:
+    """Says whether it has the tensors and the tokenizer that a new head of ours has."""
+    config = head_config(folder) or {}
     stated = ("norm_before_residual", "norm_before_fc", "target_hidden_size", _LAYERS)
-    return all(map(config.get, stated)) and "transformer_layer_config" not in config
+    has_all = (folder / "tokenizer.json").exists() and {*_TABLES} <= {*(_names(folder) or _TABLES)}
+    return has_all and all(map(config.get, stated)) and "transformer_layer_config" not in config
+
+
+def _names(folder: Path) -> list[str]:
+    return list(map_shards(folder)) if has_safetensors(folder) else []  # They may come later.
 
 
 def _target_layers(config: Config, depth: int) -> tuple[int, ...]:
@@ -34,9 +43,8 @@ def _target_layers(config: Config, depth: int) -> tuple[int, ...]:
 def published_family(folder: Path, target: Outline | None) -> Family:
     if not target:
         raise DistillError(f"{folder} is a head that depends on its target. Add --match TARGET.")
-    names = list(map_shards(folder)) if has_safetensors(folder) else []  # They may come later.
+    names = _names(folder)
     block = "midlayer" if any(name.startswith("midlayer.") for name in names) else "layers.0"
-    tables = {"embed_tokens.weight": "embed.weight", "lm_head.weight": "head.weight"}
 
     def read_config(config: Config) -> Shape:
         layers = _target_layers(config, target.depth)
@@ -55,7 +63,7 @@ def published_family(folder: Path, target: Outline | None) -> Family:
             draft_vocab=config["draft_vocab_size"] or shape.vocab,
             norm_before_residual=bool(config.get("norm_before_residual")),
             norm_before_fc=bool(config.get("norm_before_fc")),
-            borrowed=tuple(ours for name, ours in tables.items() if name not in names),
+            borrowed=tuple(ours for name, ours in _TABLES.items() if name not in names),
         )
 
     modules = [

@@ -8,7 +8,7 @@ from torch.nn import functional
 from distill.compute.attention import Rotation
 from distill.compute.block import Tensors, normalise, standardise
 from distill.compute.device import to_device
-from distill.families.shape import Shape
+from distill.methods.eagle3.layout import Eagle3Shape
 from distill.train.attention import attend, attend_within
 from distill.train.batches import Batch
 
@@ -19,10 +19,10 @@ class Unroll:
     """A slot is a row of the batch, and starts a chain of guesses after that row's token.
 
     A chain's later steps see the text up to its slot, and the chain's own earlier steps. The
-    gains of the two input norms must already be folded into `q`, `k` and `v`.
+    block's `input_gains` are those of the two input norms, less what `q`, `k` and `v` have.
     """
 
-    def __init__(self, shape: Shape, block: Tensors, batch: Batch) -> None:
+    def __init__(self, shape: Eagle3Shape, block: Tensors, batch: Batch) -> None:
         self._shape = shape
         self._block = block
         self._batch = batch
@@ -36,8 +36,11 @@ class Unroll:
         """Takes [slots, width], and gives the `wanted` rows. The first step has every slot."""
         shape, block, device = self._shape, self._block, states.device
         both = torch.cat([standardise(x.float(), shape) for x in (embedded, states)], -1)
-        x = both[:, shape.hidden :] * block["state_norm.weight"]
-        q, k, v = (both @ self._qkv.T).unflatten(-1, (3, shape.heads, -1)).unbind(1)
+        x = states.float()
+        if shape.norm_before_residual:
+            x = both[:, shape.hidden :] * block["state_norm.weight"]
+        qkv = (both * block["input_gains"] @ self._qkv.T).unflatten(-1, (-1, shape.head_size))
+        q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
         depth = len(self._chain) + bool(self._text)
         rotate = Rotation(shape, to_device(self._batch.positions[slots] + depth, device))
         q, k = (rotate(part).to(v.dtype) for part in (q, k))

@@ -37,6 +37,7 @@ class Donor(Method):
     generate_until = 0.45
     passes = 2
     loss_at_4_bits = 0.015
+    improves = True
 
     def candidates(self, request: DraftRequest) -> list[Candidate]:
         """A donor that the user names is transplanted first. A listed one keeps its own tokens."""
