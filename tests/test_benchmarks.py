@@ -21,6 +21,7 @@ from benchmarks import (
     passes,
     pruning,
     race,
+    random_start,
     schemas,
     siblings,
     soak,
@@ -189,6 +190,15 @@ def test_each_start_of_a_deep_cut_is_another_draft(
     lead = found["ours"]["agreement"][0] - found["random"]["agreement"][0]
     assert found["random"]["our lead"][0] == pytest.approx(lead, abs=0.002) and lead != 0
     assert found["targets"] == {"no worse than random": lead > 0}
+
+
+def test_a_rival_from_random_weights_trains_all_of_them(gguf_of, tmp_path):
+    teacher, run = str(gguf_of()), tmp_path / "run"
+    distill.run(teacher, size="40%", tokens="1k", out=run, until="generate")
+    random_start.write_random(tmp_path / "start", teacher, "40%")
+    random_start.main(run, teacher, "40%", "1e-2", tmp_path / "rival")
+    start, rival = Weights(tmp_path / "start"), Weights(tmp_path / "rival")
+    assert not any(np.allclose(start.read(n), rival.read(n)) for n in start.shape.tensors())
 
 
 def test_agreement_at_a_temperature_is_the_overlap_of_the_two_distributions(gguf_of, few_prompts):

@@ -37,9 +37,9 @@ class Prune(Method):
     name = "prune"
     first_step = "prune"
     title = "a pruned student"
-    recipe = Recipe(2e-3, far_rate=8e-3)
+    recipe = Recipe(2e-3, far_rate=8e-3, swaps=True)
     generate_until = 0.36
-    passes = 2
+    passes = 4
     loss_at_4_bits = 0.03
 
     def conflict(self, *, student: bool, size: bool, quant: Quant | None) -> str | None:
