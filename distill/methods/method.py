@@ -158,6 +158,10 @@ class Method(ABC):
     @abstractmethod
     def initialise(self, candidate: Candidate, materials: Materials) -> Untrained: ...
 
+    def frozen_layers(self, candidate: Candidate, start: Initialised) -> int:
+        """Says how many of the first layers are not trained."""
+        return candidate.frozen_layers
+
     def learner(self, folder: Path, device: torch.device, frozen_layers: int) -> Learner:
         from distill.train.model import ModelLearner
 

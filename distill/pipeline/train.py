@@ -51,13 +51,14 @@ def train(job: Job, run: RunDir, seconds_left: Callable[[], float]) -> Trained:
     assert state.stages.prune
     method, settings = job.candidate.method, job.config.train
     trains_all = checkpoint.format_of(run.folder / CHECKPOINT) == 1  # That release froze no layer.
+    frozen_layers = method.frozen_layers(job.candidate, state.stages.prune)
     config = TrainConfig(
         method=method,
         recipe=replace(method.recipe, settings=settings, halvings=state.divergences),
         folder=run.folder,
         start=start,
         initialised=state.stages.prune,
-        frozen_layers=0 if trains_all else job.candidate.frozen_layers,
+        frozen_layers=0 if trains_all else frozen_layers,
         text=replace(text_of(job, state), audition=audition_for(job, state, seconds_left())),
         accumulate=job.accumulate,
         placement=job.config.placement,

@@ -115,6 +115,10 @@ class Prune(Method):
         made = cut(Request(source, shape, samples, held_out, *where, materials.seed, draft=True))
         return Untrained(*in_vocabulary(target, source, made.shape, made.read), result=made.result)
 
+    def frozen_layers(self, candidate: Candidate, start: Initialised) -> int:
+        """Under LayerNorm, training the first layer breaks the copying circuit in the second."""
+        return int(bool(start.copying_channels) and candidate.shape.layer_norm)
+
     def finish(
         self, learner: "Learner", start: Initialised, held_out: list[Sample], result: Trained
     ) -> None:

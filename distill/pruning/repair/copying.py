@@ -2,7 +2,7 @@
 
 Teachers copy from their context with heads that depend on most of their layers, so a deep cut loses
 the skill, and a short training run can't bring it back. `circuit.py` writes it down instead. The
-result is an ordinary model, and training goes on to tune these weights like any others.
+result is an ordinary model, and training goes on to tune it.
 """
 
 from collections.abc import Iterable, Mapping
