@@ -22,7 +22,6 @@ _MOST_HELD_OUT = 24
 _HELD_OUT_EVERY = 5
 _RECORDED_HELD_OUT_EVERY = 8
 _CHOOSING_EVERY = 6
-_MOST_CHOOSING = 24
 _MOST_EXAMPLES = 1024
 
 
@@ -104,7 +103,7 @@ class Data:
 
         self.training = DiskPrompts(trainable())
         # A draft's weights and its quantisation are chosen on these.
-        self.choosing = hold_out(self.training, _choosing_rows(len(self.training)) * chooses)
+        self.choosing = _to_choose_on(self.training) if chooses else []
         if apart := {_normalised(prompt) for prompt in self.choosing}:
             self.training = DiskPrompts(p for p in self.training if not _leaks(p, apart))
         if copies:
@@ -158,10 +157,11 @@ def hold_out(prompts: Iterable[Prompt], count: int | None) -> list[Prompt]:
     return [first[key] for key in sorted(first)[:count]] if count > 1 else []
 
 
-def _choosing_rows(rows: int) -> int:
+def _to_choose_on(prompts: Iterable[Prompt]) -> list[Prompt]:
     """Under three rows would tell less than held-out answers to the others do."""
-    count = min(rows // _CHOOSING_EVERY, _MOST_CHOOSING)
-    return count if count >= 3 else 0
+    distinct = hold_out(prompts, _MOST_HELD_OUT * _HELD_OUT_EVERY)
+    count = len(distinct) // _CHOOSING_EVERY
+    return distinct[:count] if count >= 3 else []
 
 
 def _fingerprint(prompts: Iterable[Prompt]) -> str:

@@ -79,6 +79,10 @@ class HeadKind(ABC):
     def holds(self, file: GGUFFile) -> bool:
         return file.architecture == self.name
 
+    def sidecar_kind(self, file: GGUFFile) -> str:
+        """llama.cpp looks for this at the start of the file's name."""
+        return self.name
+
     def recognises(self, config: Config) -> bool:
         return config.get("model_type") == self.name
 

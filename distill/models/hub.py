@@ -39,10 +39,10 @@ _METADATA = [
 ]
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:[\w.-]+|/.+\.gguf)?")  # perhaps with one of its GGUFs
 _REVISION = re.compile(r"@([\w.-]+)")
-_HEADS = "mtp|eagle3|dflash|dspark"
-_SIDECAR = re.compile(rf"({_HEADS})-[^/]*$|(?i:(?:^|/)({_HEADS})/)|(?:^|[/.])imatrix[^/]*$")
+HEAD_KINDS = "mtp|eagle3|dflash|dspark"  # llama.cpp looks for these in a file's name.
+_SIDECAR = re.compile(rf"({HEAD_KINDS})-[^/]*$|(?i:(?:^|/)({HEAD_KINDS})/)|(?:^|[/.])imatrix[^/]*$")
 # In any other spelling, a head's kind may also mark a whole model that includes such a head.
-_LIKE_A_HEAD = re.compile(rf"(?<![a-z\d])({_HEADS}|assistant)(?![a-z\d])", re.IGNORECASE)
+_LIKE_A_HEAD = re.compile(rf"(?<![a-z\d])({HEAD_KINDS}|assistant)(?![a-z\d])", re.IGNORECASE)
 _PART = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 
 

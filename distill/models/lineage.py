@@ -62,7 +62,7 @@ def _search(repo: str) -> dict[str, str]:
     if repository(repo, "main").failure:  # Unlike a search, this gives up on a silent network.
         return {}
     stem = _FORM.sub("", repo.split("/")[1])
-    queries = (f"{stem} {kind}" for kind in ("eagle3", "dflash", "dspark", "gguf"))
+    queries = (f"{stem} {kind}" for kind in (*hub.HEAD_KINDS.split("|"), "gguf"))
     try:
         listed = [
             own

@@ -1,6 +1,6 @@
 """The last stage measures the draft beside its rivals. Every run then ends by reporting."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -33,7 +33,7 @@ def evaluate(job: Job, state: RunState, seconds: float | None) -> Evaluated:
     config = job.config
     inputs = eval_inputs(job, state)
     target = job.target.name, job.target
-    drafts = _drafts(job, state)
+    drafts = _drafts(replace(job, rivals=[*job.start, *job.rivals]), state)
     own = own_files(state)
     starts = [name for name in drafts if name not in own]
     if job.candidate.method.improves and job.candidate.source.name in starts:

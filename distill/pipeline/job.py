@@ -46,6 +46,7 @@ class Job:
     eval_config: EvalConfig
     accumulate: int | None
     trackers: tuple[str, ...] = ()
+    start: tuple[str, ...] = ()  # the draft that the run starts from, if that drafts as it comes
     shares: bool = False  # The user lets a private draft go into `share/`.
     rescores_recordings: bool = False  # Another file than the target wrote some.
     cache_key: str = ""  # It is known once the run's folder is open.
@@ -174,14 +175,9 @@ class Job:
         if self.student in self.config.donors:
             best_donor = [self.candidate.source.name]
         published = [head for head in self.config.published if head in self.plan.auditioned]
-        ready = [
-            *self._start(name, vocabulary),
-            *published,
-            *self._sibling(vocabulary),
-            *best_donor,
-        ]
-        rivals = [*ready, *self.rivals, LOOKUP]
-        return replace(self, prompts=prompts, rivals=list(dict.fromkeys(rivals)))
+        ready = [*published, *self._sibling(vocabulary), *best_donor]
+        rivals = list(dict.fromkeys([*ready, *self.rivals, LOOKUP]))
+        return replace(self, prompts=prompts, rivals=rivals, start=self._start(name, vocabulary))
 
     def fetch_weights(self) -> bool:
         """Says whether they show a shape other than their config's, which needs a new plan."""
@@ -192,17 +188,16 @@ class Job:
                 locate(rival)
         return any(reshaped)
 
-    def _start(self, target: str | Path, vocabulary: Vocabulary) -> list[str]:
-        """Names the draft that the run starts from, if that can draft as it comes."""
+    def _start(self, target: str | Path, vocabulary: Vocabulary) -> tuple[str, ...]:
         if not self.candidate.method.improves:
-            return []
+            return ()
         try:
             require_compatible(target, vocabulary, self.candidate.source.name)
         except WrongTarget:
             raise
         except DistillError:  # Its vocabulary is a near miss, which the run mends.
-            return []
-        return [self.candidate.source.name]
+            return ()
+        return (self.candidate.source.name,)
 
     def _sibling(self, vocabulary: Vocabulary) -> list[str]:
         if not (sibling := self.config.sibling):

@@ -12,6 +12,7 @@ from distill.formats.report import DraftReport, Report
 from distill.formats.rundir import DRAFT, SHARE
 from distill.methods import heads
 from distill.models.fingerprint import model_fingerprint
+from distill.models.hub import HEAD_KINDS
 from distill.models.licence import CARD, read_licence
 from distill.models.locating import short_name
 from distill.pipeline.job import Job
@@ -19,7 +20,7 @@ from distill.util.files import atomic
 from distill.util.progress import note
 
 _QUANT = re.compile(r"([-.:](I?Q\d\w*|B?F16|F32))?(-\d{5}-of-\d{5})?(\.gguf)?$", re.IGNORECASE)
-_SIDECAR = re.compile("(mtp|eagle3|dflash|dspark)-")  # llama.cpp finds these anywhere in a name.
+_SIDECAR = re.compile(f"({HEAD_KINDS})-")  # llama.cpp finds these anywhere in a name.
 
 
 def share(job: Job, report: Report, earlier: str | None) -> str | None:
@@ -58,7 +59,7 @@ def shared_name(model: str, draft: DraftReport, file: Path) -> str:
     quant = next(iter(tensor_types(file)))
     if draft.kind not in heads():
         return f"draft-{model}-{quant}.gguf"
-    kind = "dspark" if "markov_w1.weight" in GGUFFile(file).tensors else draft.kind
+    kind = heads()[draft.kind].sidecar_kind(GGUFFile(file))
     if "llama-server" not in draft.commands:
         return f"{model}-{quant}.{kind}.draftsmith.gguf"
     return f"{kind}-{model}-{quant}.gguf"

@@ -35,7 +35,6 @@ _TEACHER = "teacher"
 _LONG = 3 * 3600, 2_000_000  # seconds, or tokens
 _TEXT_WEIGHT = 0.75
 _EXAMPLES = 16
-_KINDS = {"dflash": "dspark"}  # Either name may be given for a block draft.
 _MOST_MEMORY = 0.8  # A target that takes a larger share is not loaded for an audition.
 
 
@@ -141,7 +140,7 @@ def run_config(
     weights = open_teacher(teacher)
     file = _target_file(target) if target else weights.path if weights.gguf else None
     head = open_head(student, file or weights.path) if student else None
-    if head and method in (AUTO, head[0].name, _KINDS.get(head[0].name)):
+    if head and (method == AUTO or isinstance(METHODS[method], type(head[0]))):
         method = Tune.name
     elif head and method != Tune.name:
         raise DistillError(

@@ -77,7 +77,8 @@ class Schedule:
         free = max((1 - self.rounding_share) * budget - self._reserved - self.fixed_seconds, 0)
         share = least = most = usual / _SHARED
         if not self.config.teacher_url:  # whose speed is not known
-            writing, each = self.text.mixed(), GIVEN * self._training
+            writing = self.text.mixed()
+            each = GIVEN * self._learning(max(round(free / writing), 1))
             least = writing / (writing + (self.config.train.passes or MOST_PASSES) * each)
             most = writing / (writing + each)
         until = min((self._convert.seconds + min(max(share, least), most) * free) / budget, 1)
@@ -149,7 +150,7 @@ class Schedule:
     def _train(self, written: int, spent: float) -> Duration:
         """Earlier stages and rounding have `spent` so much."""
         config, passes = self.config, self._passes
-        each = self._training + self.readings(written) / passes / self.reading_rate
+        each = self._learning(written)
         how = f"It trains on {show_rate(1 / each)} tokens a second, {self._rate_of_work}."
         whole = round(passes * GIVEN * written)
         if not config.seconds:
@@ -158,6 +159,10 @@ class Schedule:
         if config.train.passes:
             left = min(left, whole * each)
         return Duration(left, round(left / each), BUDGET, how)
+
+    def _learning(self, written: int) -> float:
+        """Gives the seconds to train on a token. For a head, the teacher may have to read it."""
+        return self._training + self.readings(written) / self._passes / self.reading_rate
 
     def _eval(self, exporting: float) -> Duration:
         config, step = self.config, self.timings.step

@@ -13,6 +13,8 @@ def why(best: Prediction, rows: list[Prediction], lookup: float, architecture: s
     )
     others = (row for row in rows if (row.method, row.source) != (best.method, best.source))
     rival = next(others, None)
+    obstacle = (head := heads().get(best.method)) and head.stock_obstacle(architecture)
+    limits = [f"Only our decoder will run it: {obstacle}."] if obstacle else []
     if best.speedup >= MARGIN * lookup:
         said = [f"{name} should give {best.speedup:.2f}x: {figures}"]
     elif rival and rival.speedup >= MARGIN * lookup:
@@ -20,10 +22,10 @@ def why(best: Prediction, rows: list[Prediction], lookup: float, architecture: s
     else:
         return [
             f"No draft model is likely to help here: lookup alone gives {lookup:.2f}x. "
-            f"With {name}, the best run, {figures}"
+            f"With {name}, the best run, {figures}",
+            *limits,
         ]
-    if (head := heads().get(best.method)) and (obstacle := head.stock_obstacle(architecture)):
-        said.append(f"Only our decoder will run it: {obstacle}.")
+    said += limits
     ready = next((row for row in rows if row.method == OFF_THE_SHELF), None)
     if ready and MARGIN * ready.speedup >= best.speedup:
         enough = (

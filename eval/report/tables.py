@@ -106,8 +106,7 @@ def run_card(report: Report) -> Rows:
         seconds |= {"round": rounding.seconds} | later
     times = (f"{name} {show_duration(spent)}" for name, spent in seconds.items())
     own = own_drafts(report)[-1]
-    rows = {"warning": run.warning} if run.warning else {}
-    rows |= {
+    rows = {
         "teacher": shape_line(run.teacher),
         "method": f"{run.method}, from {run.plan.source}",
         "student": f"{shape_line(run.student)}; {types}",

@@ -81,7 +81,7 @@ def test_a_machine_that_is_too_small(refused, folder_of, monkeypatch):
         patch.setattr(machine, "free_memory", lambda: 1000)
         refused("of memory", "run", "--teacher", folder_of(), plan=True)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
-    refused("of disk", "run", "--teacher", folder_of())
+    refused("of disk", "run", "--teacher", folder_of(), plan=True)
     refused("of disk", "export", folder_of(), "--out", "out.gguf")
 
 

@@ -37,8 +37,8 @@ def test_an_auditions_text_follows_how_its_prompts_are_rendered(gguf_of, cache, 
     first = audition.answers(model, 1, None)[0]["token"].tolist()
     assert audition.answers(model, 1, None)[0]["token"].tolist() == first
     assert len(list(cache.glob("auditions/*"))) == 1
-    encode = audition.Template.encode
-    monkeypatch.setattr(audition.Template, "encode", lambda *given: [7, *encode(*given)])
+    encode = audition.Template.encode_start
+    monkeypatch.setattr(audition.Template, "encode_start", lambda *given: [7, *encode(*given)])
     assert audition.answers(model, 1, None)[0]["token"][:2].tolist() == [7, first[0]]
 
 

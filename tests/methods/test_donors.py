@@ -36,7 +36,8 @@ def donors(tmp_path, monkeypatch):
         for name, layers in (("poor", 1), ("good", 2))
     ]
     (folders[1] / "README.md").write_text("---\nlicense: mit\n---\n")
-    monkeypatch.setattr(finding, "listed_for", lambda _: dict.fromkeys(map(str, folders), "mit"))
+    listed = dict.fromkeys(map(str, folders), "mit")
+    monkeypatch.setattr(finding, "listed_for", lambda teacher, own_text: listed)
     monkeypatch.setenv("DISTILL_CACHE", str(tmp_path / "cache"))
     return folders
 

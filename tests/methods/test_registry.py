@@ -9,6 +9,7 @@ import pytest
 
 import distill
 from distill.formats.gguf_file import GGUFFile
+from distill.formats.plan import OFF_THE_SHELF
 from distill.methods import METHODS, heads
 from tests.methods.toy import Toy
 
@@ -26,8 +27,13 @@ def test_a_method_is_planned_run_exported_and_decoded(
     options = {"method": name, "tokens": "3k", "prompts": few_prompts}
     if METHODS[name].conflict(student=False, size=False, quant=None):
         options["student"] = folder_of(num_hidden_layers=2)
+    kind = "eagle3" if name == "tune" else name
+    if kind != name:
+        distill.run(target, method=kind, tokens="1k", out=tmp_path / "start", until="train")
+        options["student"] = tmp_path / "start/student"
     plan = distill.plan_run(target, **options)
-    assert {row["method"] for row in plan["candidates"]} == {name} and plan["fits"]
+    starts = {OFF_THE_SHELF} if METHODS[name].improves else set()
+    assert {row["method"] for row in plan["candidates"]} == {name, *starts} and plan["fits"]
 
     flags = [f"--{key}={value}" for key, value in options.items()]
     code, shown, _ = command("run", "--teacher", target, "--out", out, *flags)
@@ -36,7 +42,7 @@ def test_a_method_is_planned_run_exported_and_decoded(
     own, run = report["drafts"][0], report["run"]
     assert run["student"] == plan["student"] and len(run["stages"]["export"]["tried"]) > 1
     assert len({point["kl"] for point in run["stages"]["train"]["curve"]}) > 1
-    assert own["kind"] == (METHODS[name].family.name if name in heads() else "model")
+    assert own["kind"] == (METHODS[kind].family.name if kind in heads() else "model")
     stock = distill.check_draft(target, out / "draft.gguf")["compatible"]
     assert stock == ("llama-server" in own["commands"]) == ("can't load" not in shown)
 
@@ -52,7 +58,7 @@ def test_a_method_is_planned_run_exported_and_decoded(
 def test_auto_weighs_a_new_method(with_toy, gguf_of):
     plan = distill.plan_run(gguf_of(), gpus="H100")
     assert plan["method"] == "toy"
-    assert {row["method"] for row in plan["candidates"]} == set(METHODS) - {"align"}
+    assert {row["method"] for row in plan["candidates"]} == set(METHODS) - {"align", "tune"}
 
 
 def test_an_unknown_kind_of_head_is_an_error(gguf_of, tmp_path, monkeypatch):

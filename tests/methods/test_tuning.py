@@ -106,6 +106,8 @@ def steady(source, path):
     for name, tensor in file.tensors.items():
         if name.endswith(("attn_output.weight", "ffn_down.weight", "ssm_out.weight")):
             tensors[name] = LazyTensor(tensor.dims, tensor.type, (tensor.floats() / 500).copy)
+        if name == "output_norm.weight":  # It is then sure of that token.
+            tensors[name] = LazyTensor(tensor.dims, tensor.type, (tensor.floats() * 8).copy)
     write_gguf(path, file.architecture, file.metadata, tensors)
     return path
 
@@ -116,8 +118,8 @@ def steady(source, path):
 def test_tuning_gains_and_keeps_the_format(converted, start, tmp_path):
     name = start.removesuffix(".gguf")
     target = steady(converted / f"{TARGETS[name]}.gguf", tmp_path / "target.gguf")
-    train = {"learning_rate": 0.03, "batch_tokens": 100, "passes": 4, "loss": "ce"}
-    options = {"tokens": "1500", "train": train, "until": "export", "quant": "F32"}
+    train = {"learning_rate": 0.02, "batch_tokens": 200, "passes": 5}
+    options = {"tokens": "3k", "train": train, "until": "export", "quant": "F32"}
     run = distill.run(
         target, student=converted / start, out=(tmp_path := tmp_path / "run"), **options
     )["run"]

@@ -63,6 +63,7 @@ def test_a_head_in_a_folder_or_with_a_suffix_is_not_the_model(hub_with):
     assert not hub.sidecars("owner/other")
 
 
+GEMMA_BLOCKS = {"architectures": ["Gemma4DSparkModel"]}
 EAGLE3 = {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
 EAGLE3 |= {"draft_vocab_size": 96}
 
@@ -80,7 +81,7 @@ EAGLE3 |= {"draft_vocab_size": 96}
         ("target", "config", {"quantization_config": {"quant_method": "awq"}}, "by awq"),
         ("target", "tokenizer", {"normalizer": {"type": "NFKC"}}, "normaliser, NFKC"),
         ("draft", "config", {"model_type": "lfm2"}, "--remote owner/name"),
-        ("draft", "config", {"architectures": ["DFlashDraftModel"]}, "owner/name --target-model"),
+        ("draft", "config", GEMMA_BLOCKS, "owner/name --target-model"),
         ("draft", "config", EAGLE3 | {"fc_norm": True}, "fc_norm"),
     ],
 )

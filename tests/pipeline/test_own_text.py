@@ -99,6 +99,7 @@ def test_the_start_is_kept_if_training_harms_it(
     monkeypatch.setattr("distill.train.divergence._MARGIN", 1e9)
     monkeypatch.setattr("distill.decode.timing.Timings.speedup", lambda *_: 1.2)  # lookup's floor
     student = shutil.copytree(folder_of(), tmp_path / "shallow")
+    student.chmod(0o755)  # A start that only its owner can read counts as private.
     tiny.edit(student / "config.json", num_hidden_layers=3)
     options = {"train": {"learning_rate": 1.0}, "prompts": few_prompts, "out": tmp_path / "run"}
     report = Report.model_validate(distill.run(gguf_of(), student=student, **options, **QUICK))

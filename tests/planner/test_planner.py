@@ -97,7 +97,7 @@ def test_a_family_without_hidden_states_gets_another_method(
 ):
     monkeypatch.setattr("distill.methods.head.UNSEEN_LAYERS", {"qwen2"})
     code, shown, _ = command("plan", "--teacher", folder_of("qwen2"), "--method", method)
-    assert code == 0 and re.search(r"DSpark draft is ruled out\. (prune|medusa) at", shown)
+    assert code == 0 and re.search(r"DSpark draft is ruled out\..* (prune|medusa) at", shown)
     assert "EAGLE-3 head is ruled out" in shown
 
 

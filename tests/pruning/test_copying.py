@@ -11,8 +11,11 @@ from distill.compute.block import Block, load_block, load_outer
 from distill.export.convert import convert, tensor_types
 from distill.export.student import write_student
 from distill.formats.quant import QUANTS
+from distill.formats.run import Initialised
 from distill.formats.samples import ROW, Role
 from distill.llamacpp import Model
+from distill.methods.method import Candidate
+from distill.methods.prune import Prune
 from distill.models.weights import Weights
 from distill.pruning import cut as cutting
 from distill.pruning.repair import copying
@@ -77,6 +80,14 @@ def test_it_repeats_unseen_text(made, gguf_of, tmp_path, quant):
     wrong = np.flatnonzero(logits.argmax(1)[103:-1] != text[2:]) + 2
     assert {*wrong} <= {50, 51}
     assert np.median(logits[103:-1].max(1)) > 6 * np.median(logits[3:100].max(1))
+
+
+def test_only_layer_norm_has_the_layer_that_feeds_the_circuit_frozen(made, request):
+    teacher, cut, _ = made
+    candidate = Candidate(method := Prune(), cut.shape, teacher)
+    has_layer_norm = request.node.callspec.params["made"] in ("falcon-40b", "pythia", "gpt2")
+    assert method.frozen_layers(candidate, cut.result) == has_layer_norm
+    assert not method.frozen_layers(candidate, Initialised())
 
 
 def test_the_host_computes_what_it_was_fitted_to(made):

@@ -154,7 +154,7 @@ def test_two_workers_give_one_workers_loss_by_every_other_method(folder_of, tmp_
     methods = [
         {"method": "dspark"},
         {"method": "medusa", "train": {"learning_rate": 0.02}},
-        {"student": small},
+        {"student": small, "train": {"learning_rate": 0.02}},
     ]
     common = {"teacher": str(folder_of()), "tokens": "3k", "quant": "Q8_0", "accumulate": 2}
     shared = []

@@ -148,8 +148,8 @@ def test_one_that_keeps_diverging_fails_and_leaves_a_sound_checkpoint(
     with pytest.raises(Diverged, match="not finite"):
         train(tmp_path, Allowance(tokens=tokens))
     assert capsys.readouterr().err.count("goes back") == 3
-    groups = checkpoint.load(tmp_path / "saved", set())[1]
-    assert all(tensor.isfinite().all() for group in groups.values() for tensor in group.values())
+    groups = [*map(checkpoint.load(tmp_path / "saved", set())[1], ("weights", "best", "adam"))]
+    assert all(group and all(x.isfinite().all() for x in group.values()) for group in groups)
     for line in (tmp_path / "metrics.jsonl").read_text().splitlines():
         json.loads(line, parse_constant=pytest.fail)
 

@@ -39,6 +39,9 @@ class DFlash(HeadKind):
     def recognises(self, config: Config) -> bool:
         return bool(re.search("DFlash|DSpark", str(config.get("architectures"))))
 
+    def sidecar_kind(self, file: GGUFFile) -> str:
+        return DSpark.name if "markov_w1.weight" in file.tensors else DFlash.name
+
     def family_of(self, folder: Path, target: Outline | None) -> Family:
         return FAMILY if folder.is_file() else folder_family(folder, target)
 
