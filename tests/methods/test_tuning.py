@@ -125,7 +125,9 @@ def test_tuning_gains_and_keeps_the_format(converted, start, tmp_path):
     )["run"]
     trained, untouched = run["stages"]["export"]["tried"]
     assert run["method"] == "tune" and untouched["start"]
-    assert trained["agreement"] > max(untouched["agreement"], 0.8)
+    assert run["stages"]["train"]["agreement"] > 0.9
+    # DFlash 2's selector has the last word in llama.cpp, and this one is random and stays so.
+    assert trained["agreement"] > max(untouched["agreement"], 0.5 if name == "dflash2" else 0.9)
     ours, theirs = GGUFFile(tmp_path / "draft.gguf"), GGUFFile(converted / f"{name}.gguf")
     assert_same_format(ours, theirs)
     frozen = [key for key in theirs.tensors if "conv" in key or "selector" in key]
