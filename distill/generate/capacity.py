@@ -12,6 +12,8 @@ MOST_ON_LLAMA_CPP = 128
 
 _TYPICALLY_WRITTEN = 600  # tokens in a conversation that nothing cuts short
 _FEWEST_CONVERSATIONS = 16
+_MANY_TOPICS = 2000
+_BRIEFEST = 128  # tokens in an answer
 _MOST_ON_CPU = 48
 _MOST_ON_GPU = 1024
 
@@ -26,8 +28,13 @@ def longest_conversation(tokens: int | None) -> int:
     return min(max(tokens // _FEWEST_CONVERSATIONS, SHORTEST), LONGEST) if tokens else LONGEST
 
 
-def typically_written(tokens: int | None) -> int:
-    return min(_TYPICALLY_WRITTEN, 3 * longest_conversation(tokens) // 4)
+def brief_answer(tokens: int) -> int:
+    """Gives the length of answer that spreads so many `tokens` over many topics."""
+    return max(tokens // _MANY_TOPICS, _BRIEFEST)
+
+
+def typically_written(tokens: int | None, answer: int = LONGEST) -> int:
+    return min(_TYPICALLY_WRITTEN, 3 * longest_conversation(tokens) // 4, 5 * answer // 4)
 
 
 def needed(tokens: int) -> int:

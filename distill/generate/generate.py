@@ -36,6 +36,7 @@ def fill_cache(
     template: Template | None = None,
     documents: int = 0,
     manner: Manner | None = None,
+    brief: int | None = None,
 ) -> Generated:
     """The user's prompts come first. The cache's features are the inputs of `layers`.
 
@@ -45,14 +46,15 @@ def fill_cache(
     writer = writer_for(teacher, target, placement, layers, server, allowance.tokens)
     usual = capacity.longest_conversation(allowance.tokens)
     template = template or Template(target)
-    scripts = Scripts(template, prompts, seed, writer.context, usual, documents, manner)
+    scripts = Scripts(template, prompts, seed, writer.context, usual, documents, manner, brief)
+    typical = capacity.typically_written(allowance.tokens, scripts.longest_answer)
     keeps = cache.row != ROW
 
     def script(number: int) -> Script:
         return replace(scripts[number], keeps_features=keeps)
 
     with progress("generate") as advance:
-        stream = Stream(writer, script, allowance, cache.scripts, cache.written, advance)
+        stream = Stream(writer, script, typical, allowance, cache.scripts, cache.written, advance)
         for shard in sharded(stream):
             cache.append(shard, stream.taken)
             allowance.saved()

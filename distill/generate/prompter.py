@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -30,8 +31,15 @@ _SLOT = "DRAFTSMITHTURN"
 
 
 class SelfPrompter:
-    def __init__(self, template: Template, *, for_a_draft: bool = True, request: str = "") -> None:
-        """A `request` ends each of the user's turns."""
+    def __init__(
+        self,
+        template: Template,
+        *,
+        for_a_draft: bool = True,
+        request: str = "",
+        brief: int | None = None,
+    ) -> None:
+        """A `request` ends each of the user's turns. Answers in plain chats stop at `brief`."""
         self._request = request and f"\n\n{request}"
         self._template = template
         # Most of a base model's greedy text is loops, so its draft must learn to follow them.
@@ -42,6 +50,8 @@ class SelfPrompter:
         self.opening = len(template.encode_start(self._around[0]))  # tokens
         thinks = bool(thinking_format(template.source)) and template.thinks is not False
         self._most = _LONGEST_THOUGHT if thinks else _LONGEST_ANSWER
+        # A brief thought would never come to its answer.
+        self.longest_answer = self._most if thinks or not brief else min(brief, self._most)
         texts = [template.model.text([token]) for token in range(template.model.vocab_size)]
         self._lists = lists_with(texts)
 
@@ -86,7 +96,7 @@ class SelfPrompter:
         if self._between is not None and rng.random() < _WITH_SYSTEM:
             system = [{"role": "system", "content": fill.pick(self._lists["system"])}]
             before, after = self._around_turn(system, []) or self._around
-        answer = self.answer(temperature)
+        answer = replace(self.answer(temperature), most=self.longest_answer)
         parts = [*self._turn(before, fill.pick(kind["tasks"]), after, first=True), answer]
         (count,) = rng.choices(list(_FOLLOW_UPS), list(_FOLLOW_UPS.values()))
         own = rng.sample(kind["follow_ups"], len(kind["follow_ups"]))

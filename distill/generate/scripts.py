@@ -20,13 +20,15 @@ _AGAIN_EVERY = 4  # conversations
 _GENERAL_EVERY = 8
 _ROOM_IN_A_LANGUAGE = 160  # tokens. The long prompts quote English text.
 _LEAST_ANSWER = 40  # tokens
+_ANSWERS = 5  # A conversation of the teacher's own has room for so many of its longest.
 _GROWTH = 48  # tokens of prompt for each script. A long one could take all of a short budget.
 
 
 class Scripts:
     """The user's prompts come first, and so many plain `documents` follow each conversation.
 
-    None is longer than the `context`, nor than `usual` unless a prompt needs that.
+    None is longer than the `context`, nor than `usual` unless a prompt needs that. Answers to the
+    teacher's general prompts may be `brief`, with so many tokens at most.
     """
 
     def __init__(
@@ -38,10 +40,14 @@ class Scripts:
         usual: int,
         documents: int = 0,
         manner: Manner | None = None,
+        brief: int | None = None,
     ) -> None:
         self._manner = manner = manner or Manner()
         self._template = template
-        self._prompter = SelfPrompter(template, for_a_draft=not documents, request=manner.request)
+        self._prompter = SelfPrompter(
+            template, for_a_draft=not documents, request=manner.request, brief=brief
+        )
+        self.longest_answer = self._prompter.longest_answer
         self._prompts = prompts
         self._seed = seed
         self._context = context
@@ -75,6 +81,7 @@ class Scripts:
                 parts = [*asked, self._prompter.answer(any_temperature(rng))]
             length = min(given + length, self._context)
         else:
+            length = min(length, self._prompter.opening + _ANSWERS * self.longest_answer)
             room = SHORTEST + _GROWTH * conversation
             room = min(room, _ROOM_IN_A_LANGUAGE) if self._manner.request else room
             ramp = self._prompter.opening + room

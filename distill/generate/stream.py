@@ -9,7 +9,6 @@ from math import ceil, inf
 from time import monotonic
 
 from distill.formats.samples import Sample, written
-from distill.generate import capacity
 from distill.generate.conversation import Script
 from distill.generate.writer import Finished, Writer
 from distill.util.budget import Allowance
@@ -26,12 +25,16 @@ _MOST_EMPTY = 64  # scripts in a row
 
 
 class Stream:
-    """It starts at script `taken`, in a cache that has so many `tokens` already."""
+    """It starts at script `taken`, in a cache that has so many `tokens` already.
+
+    A conversation is expected to add a `typical` number to them.
+    """
 
     def __init__(
         self,
         writer: Writer,
         script: Callable[[int], Script],
+        typical: int,
         allowance: Allowance,
         taken: int = 0,
         tokens: int = 0,
@@ -40,6 +43,7 @@ class Stream:
         self.taken = self._started = taken
         self._writer = writer
         self._script = script
+        self._typical = typical
         self._allowance = allowance
         self._advance = advance
         self._goal = inf if allowance.tokens is None else max(allowance.tokens, _LEAST)
@@ -99,7 +103,7 @@ class Stream:
         """Says how many conversations the rest of the allowance has room for."""
         allowance, total = self._allowance, self._total
         if allowance.tokens is not None:
-            return ceil((self._goal - total) / capacity.typically_written(allowance.tokens))
+            return ceil((self._goal - total) / self._typical)
         rate = (total - self._before) / (monotonic() - self._began + 1e-9)
         left = rate * (allowance.seconds - allowance.elapsed)
         left = min(left, (allowance.most_tokens or inf) - total)

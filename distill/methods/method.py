@@ -108,6 +108,7 @@ class Method(ABC):
     generate_until: float  # The teacher writes until this share of the budget is spent.
     passes: int  # A run that is sized by tokens trains on its text this many times.
     loss_at_4_bits: float  # Agreement falls by about this much.
+    brief_answers = False  # It learns more from many brief answers than from a few whole ones.
     falls_back = True  # If it is named and has an obstacle, the choice goes on as for `auto`.
     rounded = True  # Its draft is a language model, which can be fitted to 4-bit grids.
     improves = False  # Its source is a draft already, which the result must beat.

@@ -44,6 +44,7 @@ def score_writers_text(job: Job, cache: Cache, teacher: Teacher, allowance: Allo
             seed=job.eval_config.seed + tokens,  # A later round must not repeat the first.
             template=Template(job.tokenizer(), job.eval_config.thinking),
             manner=manner_of(config, job.data),
+            brief=job.brief_answer,
         )
     taken = sum(len(shard.lengths) for shard in cache.shards[shards:])
     with scoring.on_this_machine(teacher) as scorer:

@@ -108,6 +108,7 @@ def _write(job: Job, cache: Cache, teacher: Teacher, allowance: Allowance) -> Ge
         server=config.server,
         template=Template(target, job.eval_config.thinking),
         manner=manner,
+        brief=job.brief_answer,
     )
 
 

@@ -16,6 +16,7 @@ from distill.formats.plan import Plan
 from distill.formats.quant import quant_named
 from distill.formats.run import FORMAT, Fingerprints, RunState, Settings, Stages
 from distill.formats.states import StateFile
+from distill.generate import capacity
 from distill.llamacpp import Model
 from distill.llamacpp.vocabulary.matching import Vocabulary, is_foreign, mismatches
 from distill.methods import METHODS, open_head
@@ -76,6 +77,12 @@ class Job:
     @property
     def is_report_private(self) -> bool:
         return self.sources.are_private or bool(self.sources.prompts)
+
+    @property
+    def brief_answer(self) -> int | None:
+        if not self.candidate.method.brief_answers:
+            return None
+        return capacity.brief_answer(self.config.tokens or self.plan.teacher_tokens)
 
     @property
     def models(self) -> dict[str, Path | None]:

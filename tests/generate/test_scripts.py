@@ -5,6 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 
+from distill.data.prompts import Prompt
 from distill.export.tokenizer import tokenizer_of
 from distill.formats.cache import Cache
 from distill.formats.samples import TOP_K, Role
@@ -56,6 +57,15 @@ def test_scripts_have_several_turns_code_and_long_contexts(pretrained):
     assert min(turn.most for parts in made for turn in turns(parts)) >= 2048
     assert np.mean(["```" in text for text in texts]) > 0.05
     assert np.mean([len(given(parts)) > 2000 for parts in made]) > 0.003
+
+
+def test_brief_answers_leave_the_users_prompts_whole(gguf_of):
+    prompts = [Prompt.of("Hello")]
+    scripts = Scripts(Template(Model(gguf_of())), prompts, 0, 8192, 8192, brief=128)
+    assert [turn.most for turn in turns(scripts[0].parts)] == [2048]
+    made = [scripts[number] for number in range(1000, 1200)]
+    assert {turn.most for own in made for turn in turns(own.parts)} == {128}
+    assert max(own.length for own in made) < 1000
 
 
 def test_a_tools_result_follows_only_a_call_of_that_tool(folder_of):

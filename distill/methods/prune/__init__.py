@@ -40,6 +40,7 @@ class Prune(Method):
     recipe = Recipe(2e-3, far_rate=8e-3, swaps=True)
     generate_until = 0.36
     passes = 4
+    brief_answers = True
     loss_at_4_bits = 0.03
 
     def conflict(self, *, student: bool, size: bool, quant: Quant | None) -> str | None:
