@@ -18,13 +18,11 @@ class Recipe:
     """The loss is KL, and the learning rate peaks at `rate`.
 
     With a `far_rate`, a student that starts far from its teacher gets that rate instead, and
-    generalised cross-entropy. With `swaps`, its text also has rare words swapped. The user's
-    `settings` come before all of this.
+    generalised cross-entropy. The user's `settings` come before all of this.
     """
 
     rate: float
     far_rate: float = 0
-    swaps: bool = False
     keeps_least_kl: bool = False  # A draft keeps the weights that give the most tokens a step.
     needs_clear_gain: bool = False  # Training that gains only noise here loses on other text.
     settings: TrainSettings = field(default_factory=TrainSettings, hash=False)
@@ -34,9 +32,6 @@ class Recipe:
         loss = self.settings.loss or ("gce" if self.far_rate and first_kl > _FAR else "kl")
         rate = self.settings.learning_rate or (loss == "gce" and self.far_rate) or self.rate
         return TrainSettings(loss=loss, learning_rate=rate / 2**self.halvings)
-
-    def swaps_words(self, first_kl: float) -> bool:
-        return self.swaps and first_kl > _FAR
 
     def kept(self, curve: Sequence[Point], positions: int) -> int:
         """Says which point's weights to keep. The held-out text has so many `positions`.

@@ -8,14 +8,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from itertools import count, islice, pairwise
 
 import numpy as np
 
 from distill.compute import distributed
 from distill.formats.samples import Sample, Samples, joined
-from distill.train.swapping import rare_tokens, swapped
 
 _AHEAD = 2  # steps
 
@@ -52,26 +50,20 @@ class Stream:
         self._seed = seed
         self._ahead = ahead
 
-    def steps(
-        self, tokens: int, accumulate: int = 1, first: int = 0, *, swaps: bool = False
-    ) -> Iterator[Step]:
+    def steps(self, tokens: int, accumulate: int = 1, first: int = 0) -> Iterator[Step]:
         """A step has `accumulate` batches of about so many `tokens`. It starts at step `first`."""
         batches = enumerate(self._endless(tokens, first * accumulate), first * accumulate)
         steps = (list(islice(batches, accumulate)) for _ in count())
-        read = partial(self._read, rare=rare_tokens(self._samples) if swaps else None)
         if not self._ahead:
-            yield from map(read, steps)
+            yield from map(self._read, steps)
         with ThreadPoolExecutor(1, "reader") as reader:
-            coming = deque(reader.submit(read, step) for step in islice(steps, _AHEAD))
+            coming = deque(reader.submit(self._read, step) for step in islice(steps, _AHEAD))
             for step in steps:
-                coming.append(reader.submit(read, step))
+                coming.append(reader.submit(self._read, step))
                 yield coming.popleft().result()
 
-    def _joined(self, number: int, batch: Samples, rare: np.ndarray | None) -> list[Sample]:
+    def _joined(self, number: int, batch: Samples) -> list[Sample]:
         samples = list(batch)
-        if rare is not None:
-            rng = np.random.default_rng([self._seed, number])
-            samples = [swapped(sample, rare, rng) for sample in samples]
         return joined(samples, self._opening, self._context) if number % 2 else samples
 
     def _endless(self, tokens: int, first: int) -> Iterator[Samples]:
@@ -85,12 +77,12 @@ class Stream:
             for group in rng.permutation(len(bounds) - 1)[skipped * (epoch == start) :]:
                 yield self._samples[order[bounds[group] : bounds[group + 1]]]
 
-    def _read(self, batches: list[tuple[int, Samples]], rare: np.ndarray | None) -> Step:
+    def _read(self, batches: list[tuple[int, Samples]]) -> Step:
         workers = distributed.world_size()
         own: list[tuple[int | None, list[Sample]]] = []
         for turn in range(distributed.rank(), -(-len(batches) // workers) * workers, workers):
             number, lazy = batches[turn % len(batches)]
-            own.append((number if turn < len(batches) else None, self._joined(number, lazy, rare)))
+            own.append((number if turn < len(batches) else None, self._joined(number, lazy)))
         return Step(own, sum(lazy.rows for _, lazy in batches))
 
 

@@ -106,8 +106,7 @@ class Trainer:
         if self._metrics:
             self._metrics.rewind(state.step, settings.to_json())
         self._log([] if state.step else [{"step": 0} | _as_line(state.curve[0])])
-        swaps = self._recipe.swaps_words(state.curve[0]["kl"])
-        steps = self._stream.steps(settings.batch_tokens, state.accumulate, state.step, swaps=swaps)
+        steps = self._stream.steps(settings.batch_tokens, state.accumulate, state.step)
         schedule = Schedule(allowance, state.tokens, state.done)
         watch = Watch(state.recent_losses, state.curve[-1]["kl"])
         checked = 0.0

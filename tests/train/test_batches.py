@@ -37,18 +37,16 @@ def numbered(steps, count):
     return {n: [s["token"].tolist() for s in own] for n, own in batches if n is not None}
 
 
-@given(st.integers(1, 4), st.integers(1, 3), st.integers(0, 40), st.booleans(), st.booleans())
-def test_any_workers_go_on_from_any_step_with_the_same_batches(
-    accumulate, workers, first, ahead, swaps
-):
+@given(st.integers(1, 4), st.integers(1, 3), st.integers(0, 40), st.booleans())
+def test_any_workers_go_on_from_any_step_with_the_same_batches(accumulate, workers, first, ahead):
     stream = stream_of(conversations(0), ahead=ahead)
-    whole = numbered(stream.steps(150, accumulate, swaps=swaps), first + 3)
+    whole = numbered(stream.steps(150, accumulate), first + 3)
     found = {}
     for rank in range(workers):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(distributed, "world_size", lambda: workers)
             patch.setattr(distributed, "rank", lambda rank=rank: rank)
-            with closing(stream.steps(150, accumulate, first, swaps=swaps)) as steps:
+            with closing(stream.steps(150, accumulate, first)) as steps:
                 assert len(next(stream_of(conversations(0)).steps(150, accumulate)).batches) == -(
                     -accumulate // workers
                 )

@@ -37,9 +37,9 @@ class Prune(Method):
     name = "prune"
     first_step = "prune"
     title = "a pruned student"
-    recipe = Recipe(2e-3, far_rate=8e-3, swaps=True)
+    recipe = Recipe(2e-3, far_rate=8e-3)
     generate_until = 0.36
-    passes = 4
+    passes = 2
     brief_answers = True
     loss_at_4_bits = 0.03
 
