@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from distill.train.learner import Learner
 
 _USUAL_SIZE = "25%"
+_HARM_LEFT = 0.92  # by e times as much text, as for Pythia-410M cut to 70M
 
 
 class Prune(Method):
@@ -77,7 +78,7 @@ class Prune(Method):
             (0.9, 0.36) if source == teacher else (sibling_agreement(teacher, source), 0.72)
         )
         kept = candidate.trained_parameters / (source.layers * source.block_parameters)
-        return whole * kept ** (harm * 0.87**text)
+        return whole * kept ** (harm * _HARM_LEFT**text)
 
     def work(self, candidate: Candidate, written_tokens: int) -> Work:
         tokens = calibration_tokens(written_tokens, candidate.shape)
