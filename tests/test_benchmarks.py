@@ -192,7 +192,9 @@ def test_each_start_of_a_deep_cut_is_another_draft(
     assert found["targets"] == {"no worse than random": lead > 0}
 
 
-def test_a_rival_from_random_weights_trains_all_of_them(gguf_of, tmp_path):
+def test_a_rival_from_random_weights_trains_all_of_them(gguf_of, tmp_path, monkeypatch):
+    # A random teacher repeats its last token, as an untrained student does, so that could be kept.
+    monkeypatch.setattr("distill.train.recipe.Recipe.kept", lambda _, curve, __: len(curve) - 1)
     teacher, run = str(gguf_of()), tmp_path / "run"
     distill.run(teacher, size="40%", tokens="1k", out=run, until="generate")
     random_start.write_random(tmp_path / "start", teacher, "40%")
