@@ -9,7 +9,7 @@ from pathlib import Path
 import llama_cpp
 from gguf import GGMLQuantizationType
 
-from distill.formats.quant import QUANTS, Quant
+from distill.formats.quant import Quant
 from distill.llamacpp.bindings.library import last_error, prepare
 from distill.util.errors import DistillError
 
@@ -21,7 +21,7 @@ def quantise(
 
     The first `f16_layers` blocks are left unquantised.
     """
-    settings = source, out, quant.name, head.name if head else "", f16_layers
+    settings = source, out, quant.name, head.type.name if head else "", f16_layers
     command = [sys.executable, "-m", __name__, *map(str, settings)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
@@ -40,7 +40,7 @@ def _main(source: str, out: str, quant: str, head: str, f16_layers: str) -> None
     overrides = [override(pattern, GGMLQuantizationType.F16) for pattern in patterns]
     params.tt_overrides = (override * (len(overrides) + 1))(*overrides)  # ends in a null
     if head:
-        params.output_tensor_type = params.token_embedding_type = QUANTS[head].type
+        params.output_tensor_type = params.token_embedding_type = GGMLQuantizationType[head]
     if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(out), ctypes.byref(params)):
         sys.exit(last_error())
 
