@@ -4,6 +4,7 @@ Outside torchrun there is one worker, and every function here does the obvious.
 """
 
 import os
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
@@ -44,7 +45,7 @@ def lead_or_follow(lead: Callable[[], Result], placement: Placement) -> Result |
             return None
         result = lead()
         broadcast(None)
-        distributed.destroy_process_group()
+        _leave()
         return result
     finally:
         _joined = False
@@ -55,7 +56,13 @@ def _follow() -> None:
         while order := _next_order():
             order[0](*order[1])
             release_memory()  # The leader's next stage may offload to every GPU.
+    _leave()
+
+
+def _leave() -> None:
     distributed.destroy_process_group()
+    # gloo's threads need the GIL to free the last message, and abort if Python is ending by then.
+    time.sleep(0.2)
 
 
 def _next_order() -> Any:
