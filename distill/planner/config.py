@@ -221,7 +221,7 @@ def _writer(options: RunOptions, sibling: Weights | None) -> Weights | None:
         return None if options.teacher_url else sibling
     if options.writer != _TEACHER and options.teacher_url:
         raise DistillError("--writer and --teacher-url both say who writes. Give only one.")
-    return None if options.writer == _TEACHER else open_model(options.writer)
+    return None if options.writer == _TEACHER else open_model(run_student(options.writer))
 
 
 def _target_file(target: str | Path) -> Path:

@@ -162,7 +162,7 @@ def _auditioned(config: RunConfig) -> dict[str, Result]:
 
 
 def _forecast(option: Option, teacher: Shape, tokens: float) -> float:
-    """Predicts agreement after `tokens` of text, by rules of thumb from a few SmolLM2 runs."""
+    """Predicts agreement after `tokens` of text, by the method's rule of thumb."""
     method = option.candidate.method
     agreement = method.forecast(option.candidate, teacher, log(max(tokens, 1000) / 100_000))
     if 8 * option.quant.bytes_per_weight < 5:

@@ -20,7 +20,9 @@ from tests import tiny
 from tests.runs import interrupt_training
 
 
-def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, command):
+def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, command, monkeypatch):
+    # So short a text would hold out a single conversation, which is too little to judge by.
+    monkeypatch.setattr("distill.formats.cache._HELD_OUT_EVERY", 6)
     out = tmp_path / "run"
     (prompts := tmp_path / "p.txt").write_text("Why do cats purr?\nList three uses of a brick.\n")
     code, shown, _ = command(
@@ -43,12 +45,12 @@ def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, co
     train, own = report["run"]["stages"]["train"], report["drafts"][0]
     assert "--spec-type draft-simple" in own["commands"]["llama-server"]
     assert (own["commands"]["llama-server"] in shown) == (own["llama_server_estimate"] >= 1)
-    start, kept = train["curve"][0], train["curve"][train["kept"]]
-    assert kept["agreement"] > start["agreement"] and kept["kl"] < start["kl"]
-    assert train["copying_gain"] and train["agreement"] > kept["agreement"] - 0.01
-    # The held-out text is one conversation, and two prompts fix agreement only to within 0.13.
-    # So the floors are on the audition, whose prompts are the same in every run.
-    assert kept["audition_agreement"] > max(start["audition_agreement"] + 0.05, 0.38)
+    before, *after = (point["agreement"] for point in train["curve"])
+    assert max(after) > before
+    assert train["copying_gain"] > 1 and train["agreement"] > max(after)
+    assert train["curve"][-1]["kl"] < 0.9 * train["curve"][0]["kl"]
+    # Two prompts fix agreement only to within 0.13, so the floor is on the held-out text.
+    assert train["agreement"] > 0.2
     assert own["name"] == "draft.gguf" and own["agreement"] > report["drafts"][-1]["agreement"]
     assert (out / "report.html").read_text().count("<svg") == 7
     distill.export_gguf(out / "student", exact := tmp_path / "exact.gguf", quant="F32")
@@ -232,3 +234,13 @@ def test_rows_too_long_to_measure_on_are_still_trained_on(folder_of, tmp_path, c
     arguments = ["--data", data, "--context", 256, "--tokens", "1k", "--until", "generate"]
     code, _, said = command("run", "--teacher", folder_of(), *arguments, "--out", tmp_path / "run")
     assert code == 0 and "built-in prompts are used" in said
+
+
+def test_an_earlier_runs_student_writes_the_text(gguf_of, tmp_path):
+    options = {"size": "50%", "tokens": "1k", "quant": "Q8_0"}
+    distill.run(gguf_of(), out=(first := tmp_path / "first"), until="train", **options)
+    made = distill.run(
+        gguf_of(), writer=str(first), out=tmp_path / "r", until="generate", **options
+    )
+    written = made["run"]["stages"]["generate"]
+    assert f"what {first / 'student'} wrote" in written["engine"] and written["tokens"] >= 1000

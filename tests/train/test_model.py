@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from distill.formats.samples import Role
+from distill.methods.prune.gain import tune_gain
 from distill.train import model
 from distill.train.attention import attend_within
 from distill.train.model import ModelLearner
@@ -77,3 +78,16 @@ def test_attention_in_blocks_is_torchs(length, window):
         results.append([output, *torch.autograd.grad(output, given, slope)])
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).norm() <= 0.02 * theirs.norm() + 1e-3
+
+
+@pytest.mark.parametrize("gain", [1, 2, 4])
+def test_a_student_that_is_its_teacher_but_quieter_gets_its_gain_back(folder_of, gain):
+    text, channels = labelled([96] * 3), slice(8, 24)
+    for own in text:
+        own["top"][:, 0] = tiny.transformers_logits(folder_of(), own["token"].tolist()).argmax(-1)
+    student = ModelLearner(folder_of(), CPU)
+    teachers = student.final_gain.detach().clone()
+    with torch.no_grad():
+        student.final_gain[channels] /= gain
+    assert tune_gain(student, channels, text) == (gain, 1)
+    assert torch.equal(student.final_gain, teachers)
