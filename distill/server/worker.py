@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from distill.engine.engine import Engine
 from distill.engine.events import Echo, End, Event, Token
@@ -13,6 +14,8 @@ from distill.server.recorder import Recorder
 from distill.util.errors import DistillError
 
 Numbered = tuple[int, Event]  # with the index of its choice
+
+_LONGEST_WAIT = 0.5  # seconds. A signal that another thread receives does not end a wait.
 
 
 class Stopping(DistillError):
@@ -70,7 +73,8 @@ class Worker:
         """Runs the engine on this thread. It asks `until` after each step, and when it is woken."""
         while not until():
             if self._engine.is_idle or not self._inbox.empty():
-                self._inbox.get()()
+                with suppress(Empty):
+                    self._inbox.get(timeout=_LONGEST_WAIT)()
                 continue
             for sequence, event in self._engine.step():
                 self._pass_on(sequence, event)
