@@ -41,6 +41,14 @@ _GRANITE = _LLAMA | {
     "residual_multiplier": 0.6,
     "logits_scaling": 2.0,
 }
+_DENSE_GRANITE_4 = {
+    "layer_types": ["attention"] * 4,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 256,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 8,
+}
 _QWEN3_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 _GEMMA = _LLAMA | {
     "head_dim": 64,
@@ -68,6 +76,7 @@ CONFIGS = {
         "granitemoe",
         _GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": True},
     ),
+    "granite4": ("granitemoehybrid", _GRANITE | _DENSE_GRANITE_4),
     "gemma3": ("gemma3_text", _GEMMA),
     "falcon-7b": ("falcon", _COMMON | {"multi_query": True}),
     "falcon-40b": ("falcon", _COMMON | {"new_decoder_architecture": True, "num_kv_heads": 2}),

@@ -70,10 +70,12 @@ def usual_name(name: str) -> str:
 def _unpacked(name: str, tensor: Tensor) -> dict[str, Tensor]:
     """Granite 4 has its gate above its up matrix. So may Qwen3's experts, all in one tensor."""
     if _GATE_AND_UP in name and len(tensor.dims) == 2:
-        halves = zip(("gate", "up"), np.split(tensor.data.reshape(-1), 2), strict=True)
+        halves = zip(("gate", "up"), np.split(tensor.data, 2), strict=True)
         dims = tensor.dims[0] // 2, tensor.dims[1]
         return {
-            name.replace(_GATE_AND_UP, f"mlp.{part}_proj"): Tensor(dims, tensor.type, data)
+            name.replace(_GATE_AND_UP, f"mlp.{part}_proj"): Tensor(
+                dims, tensor.type, data, tensor.mapping
+            )
             for part, data in halves
         }
     if not (match := _PACKED.fullmatch(name)) or len(tensor.dims) != 3:
