@@ -97,7 +97,7 @@ def _streamed(
                 yield Row(stream.place_of_row, row)
                 stream.unread = 0
     except ValueError as error:
-        if str(error).endswith("operator ]") and not text.read(4096).strip(" \t\n}"):
+        if str(error).endswith("comma, got ]") and not text.read(4096).strip(" \t\n}"):
             return  # People leave a comma after the last row.
         if not (stream.ended or stream.failure):
             raise _invalid(stream.place, str(error).partition(" at index")[0]) from None
