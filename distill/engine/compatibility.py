@@ -23,7 +23,8 @@ def refusal(target: str | Path, draft: str | Path, problems: list[str], head: bo
 
 def vocabulary_problems(target: Vocabulary, draft: Vocabulary, head: bool) -> list[str]:
     """llama.cpp compares only a plain draft's. A head's ids need only mean what the target's do."""
-    return [] if head and not is_foreign(target, draft) else mismatches(target, draft)
+    is_alike = not (is_foreign(target, draft) and is_foreign(draft, target))
+    return [] if head and is_alike else mismatches(target, draft)
 
 
 def require_compatible(target: str | Path, vocabulary: Vocabulary, draft: str | Path) -> None:

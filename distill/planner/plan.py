@@ -47,6 +47,10 @@ def make_plan(
     """It reads no weights, unless a GGUF of the target is already here."""
     teacher = config.teacher.shape
     heard = {} if elsewhere else _auditioned(config)
+    if heard:  # A donor that could not be loaded for that can't be trained either.
+        lost = {donor.name for donor in config.donors} - heard.keys()
+        config = replace(config, donors=tuple(d for d in config.donors if d.name not in lost))
+        found = [one for one in found if one.source.name not in lost]
     found = [
         replace(one, agreement=heard[one.source.name].agreement)
         if one.source.name in heard

@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 
 import distill
 from distill.decode.timing import Timings
+from distill.engine.compatibility import vocabulary_problems
 from distill.engine.drafts import DraftSource
 from distill.eval import audition
 from distill.export.tokenizer import tokenizer_of, vocabulary_of
 from distill.formats.rundir import run_draft
 from distill.formats.samples import ROW, Role, Samples, opening_of
 from distill.llamacpp import Model
+from distill.llamacpp.vocabulary.matching import Vocabulary, is_foreign, same_language
 from distill.methods.align.donor import finding
 from distill.methods.align.donor.own_tokens import OwnTokens
 from distill.models import small
@@ -84,6 +86,26 @@ def test_a_run_starts_from_the_best_donor(
         run_draft(out, fastest=True)
     assert distill.run(teacher, **options)["run"]["plan"] == plan
     assert (out / own[-1]).exists()
+
+
+def test_a_donor_that_cannot_be_loaded_is_not_planned_for(donors, gguf_of, monkeypatch):
+    real = DraftSource.of
+
+    def source(name, *args):
+        if name == str(donors[1]):
+            raise distill.DistillError("the hub did not serve it")
+        return real(name, *args)
+
+    monkeypatch.setattr(DraftSource, "of", source)
+    sources = {row["source"] for row in distill.plan_run(gguf_of("smollm3"))["candidates"]}
+    assert str(donors[0]) in sources and str(donors[1]) not in sources
+
+
+@pytest.mark.parametrize(("size", "foreign"), [(780, True), (990, False), (1300, False)])
+def test_the_start_of_a_larger_vocabulary_is_another_one(size, foreign):
+    target, draft = (Vocabulary("bpe", [*map(str, range(n))], None, None) for n in (1000, size))
+    assert is_foreign(target, draft) == foreign != same_language(target.tokens, draft.tokens)
+    assert not vocabulary_problems(target, draft, head=True)
 
 
 def test_a_plan_without_weights_estimates_a_donors_agreement(donors, folder_of):

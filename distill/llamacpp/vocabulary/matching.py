@@ -6,6 +6,7 @@ import numpy as np
 
 MAX_SIZE_GAP = 128
 FIRST_COMPARED = 5  # llama.cpp ignores the text of lower ids
+_SHARED = 0.9  # of the target's tokens. Llama 3 has all of Granite 4's, and a quarter more.
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,16 @@ def mismatches(target: Vocabulary, draft: Vocabulary) -> list[str]:
 
 
 def is_foreign(target: Vocabulary, draft: Vocabulary) -> bool:
-    """Says whether most ids mean something else, so that only text can pass between the two."""
+    """Says whether the draft lacks many of the target's ids, so that only text can pass between."""
     if "none" in (target.kind, draft.kind):  # A dummy model has no tokenizer.
         return False
     same = sum(a == b for a, b in zip(target.tokens, draft.tokens, strict=False))
-    return same < 0.9 * min(len(target.tokens), len(draft.tokens))
+    return same < _SHARED * len(target.tokens)
 
 
 def same_language(target: list[str], draft: list[str]) -> bool:
     """Says whether two vocabularies are variants of one tokenizer."""
-    return len(set(target) & set(draft)) >= 0.9 * min(len(target), len(draft))
+    return len(set(target) & set(draft)) >= _SHARED * len(set(target))
 
 
 def source_rows(target: list[str], draft: list[str]) -> np.ndarray:

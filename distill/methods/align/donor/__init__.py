@@ -23,6 +23,7 @@ from distill.util.errors import DistillError
 # A donor's agreement is about this far behind that of a sibling of its size.
 _GAP_UNTRAINED = 0.07
 _GAP_TRAINED = 0.04
+_MOST_GAIN = 0.1  # A short run can't teach it a language that it lacks.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Donor(Method):
             return min(0.48 + 0.02 * text, 0.7)
         own = candidate.agreement or _untrained(teacher, candidate.shape)
         gap = max(sibling_agreement(teacher, candidate.shape) - _GAP_TRAINED - own, 0)
-        return own + gap * min(1 + 0.1 * text, 1)
+        return own + min(gap, _MOST_GAIN) * min(1 + 0.1 * text, 1)
 
     def initialise(self, candidate: Candidate, materials: Materials) -> Untrained:
         source = candidate.source
