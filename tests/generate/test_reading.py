@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from distill.compute.linear import exact_linear
 from distill.data.corpus import passages
-from distill.formats.samples import Role
+from distill.formats.samples import Role, states_of
 from distill.generate import reading
 from distill.llamacpp import Model
 from distill.models.weights import Weights
@@ -43,9 +43,11 @@ def test_its_distributions_and_states_are_transformers(
         assert np.abs(own - expected.topk(32).values.numpy()).max() < 0.05
         if layers:
             states = torch.cat([output.hidden_states[layer][0] for layer in layers], 1)
+            size = states.square().mean(1).sqrt().numpy()
             states = functional.rms_norm(states, states.shape[1:]).numpy()
-            for features in (scored["features"], reader.states(sample)):
-                assert tiny.error(features.astype(float), states) < 0.05
+            for features in (states_of(scored), reader.states(sample)):
+                assert tiny.error(features[:, :-1].astype(float), states) < 0.05
+                assert np.exp(features[:, -1].astype(float)) == pytest.approx(size, rel=0.05)
 
 
 DOCUMENTS = ["A first one, with a comma.", "Then a second.\nIt has two lines."]

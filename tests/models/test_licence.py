@@ -10,6 +10,7 @@ import distill
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import write_gguf
 from distill.models.licence import Licence, read_licence
+from distill.pipeline import export
 from tests import odd
 from tests.tiny import tuned
 
@@ -66,13 +67,19 @@ def test_every_route_in_turn(model, gguf_of, tmp_path):
         assert_kept(model)
 
 
-def test_a_runs_draft_has_its_students_and_its_teachers(model, folder_of, tmp_path):
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_runs_draft_has_its_teachers_too_once_it_is_trained(
+    model, folder_of, tmp_path, monkeypatch, is_trained
+):
+    choice = 0 if is_trained else -1  # The start is the last option.
+    monkeypatch.setattr(export, "remembered", lambda _, keys, __: choice % len(keys))
     student = shutil.copytree(folder_of(num_hidden_layers=1), tmp_path / "small")
     (student / "README.md").write_text("---\nlicense: mit\n---\n")
     options = {"tokens": "1k", "quant": "Q8_0", "until": "export", "out": tmp_path / "run"}
     distill.run(model, student=student, **options)
-    assert stated_in(draft := tmp_path / "run/draft.gguf") == STATED | {"license": "mit,other"}
-    assert read_licence(draft).files == FILES
+    stated = STATED | {"license": "mit,other"} if is_trained else {"license": "mit"}
+    assert stated_in(draft := tmp_path / "run/draft.gguf") == stated
+    assert read_licence(draft).files == (FILES if is_trained else {})
 
 
 def test_an_adapter_adds_its_own_to_its_bases(model, tmp_path):

@@ -32,7 +32,7 @@ def test_the_whole_job_on_a_real_model_raises_agreement(pretrained, tmp_path, co
         "--size",
         "36%",
         "--tokens",
-        "9k",
+        "15k",
         "--quant",
         "Q8_0",
         "--out",
