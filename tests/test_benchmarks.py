@@ -16,6 +16,7 @@ from benchmarks import (
     donors,
     falcon,
     fidelity,
+    fitted,
     heads,
     loading,
     passes,
@@ -70,6 +71,18 @@ def test_a_run_is_held_to_its_plan(figures, gguf_of, folder_of, few_prompts, tmp
     found = figures(donors.main, few_prompts, gguf_of(), tmp_path / "run")
     assert found["the plan"]["agreement"] > 0.3 > 0.2 > found["the run"]["agreement"]
     assert not found["targets"]["the plan's agreement"]
+
+
+def test_a_fitted_run_is_held_to_each_rival(figures, gguf_of, folder_of, few_prompts, tmp_path):
+    start, run = str(folder_of(num_hidden_layers=1)), str(tmp_path / "run")
+    distill.run(gguf_of(), student=start, tokens="1k", quant="Q8_0", until="export", out=run)
+    found = figures(fitted.main, few_prompts, gguf_of(), "1000", run, start, "lookup")
+    ours = found[run]
+    for rival in (start, "lookup"):
+        assert found[rival]["our ratio"] == pytest.approx(ours["speedup"] / found[rival]["speedup"])
+        assert not found["targets"][f"1000x over {rival}"]
+    error = abs(ours["planned agreement"] - ours["agreement"])
+    assert found["targets"]["the plan's agreement"] == (error <= 0.07)
 
 
 def test_a_run_races_the_best_stock_draft(
