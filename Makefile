@@ -27,8 +27,10 @@ $(INSTALLED): pyproject.toml
 		$(BIN)/pip install --quiet --no-cache-dir --editable '.[train,serve,dev]'
 	touch $@
 
+# Ten minutes teach a draft one task: here, a shop's replies to model-written complaints.
 demo: $(INSTALLED)
-	$(BIN)/distill run --teacher HuggingFaceTB/SmolLM2-360M-Instruct --budget 10m --out runs/demo --yes
+	$(BIN)/distill run --teacher HuggingFaceTB/SmolLM2-360M-Instruct --data examples/complaints.txt \
+		--budget 10m --out runs/demo --yes
 
 # Tests compare our GGUFs with those of llama.cpp's converter, which only its source has.
 $(UPSTREAM): $(INSTALLED)

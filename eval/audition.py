@@ -5,6 +5,7 @@ Its prompts are none of those that a report is measured on.
 
 import sys
 import tomllib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
@@ -51,14 +52,21 @@ class Result:
     speedup: float
 
 
+@dataclass(frozen=True)
+class Audition:
+    results: dict[str, Result]
+    lookup: float = 1  # its speed-up
+    shared_pairs: float = 0
+
+
 def audition(
     target: Path,
     drafts: Sequence[str],
     placement: Placement,
     thinking: bool | None,
     prompts: Sequence[Prompt] = (),
-) -> tuple[dict[str, Result], float]:
-    """Gives each draft's result, and lookup's speed-up. One that can't be loaded is left out.
+) -> Audition:
+    """A draft that can't be loaded is left out.
 
     Here and below, the user's `prompts` stand in for the built-in ones.
     """
@@ -83,7 +91,15 @@ def audition(
             files.items(), agreements, timings.drafts, strict=True
         )
     }
-    return results, timings.speedup(0, 0)
+    return Audition(results, timings.speedup(0, 0), shared_pairs(samples))
+
+
+def shared_pairs(samples: list[Sample]) -> float:
+    """Gives the share of the answers' pairs of tokens that another answer has too."""
+    rows = (sample[sample["role"] == Role.ANSWER] for sample in samples)
+    pairs = [[*zip(own["token"].tolist(), own["top"][:, 0].tolist(), strict=True)] for own in rows]
+    answers_with = Counter(pair for own in pairs for pair in set(own))
+    return float(np.mean([answers_with[pair] > 1 for own in pairs for pair in own]))
 
 
 def audition_prompts(key: str = "prompts") -> list[str]:

@@ -38,12 +38,13 @@ def _fastest(name: str | Path, target: Path, placement: Placement, thinking: boo
     )
 
     def choose() -> int:
-        results, alone = audition(target, drafts, placement, thinking)
+        heard = audition(target, drafts, placement, thinking)
+        results = heard.results
         for draft, result in results.items():
             note(
                 f"{draft} agrees on {result.agreement:.2f}, and should give {result.speedup:.2f}x."
             )
-        gaining = [name for name, own in results.items() if own.speedup > MARGIN * alone]
+        gaining = [name for name, own in results.items() if own.speedup > MARGIN * heard.lookup]
         if not gaining:
             return 0
         return 1 + drafts.index(gaining[fastest([results[name] for name in gaining])])

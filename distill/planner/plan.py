@@ -5,7 +5,7 @@ from math import log
 
 from distill.decode import cost
 from distill.decode.timing import Timings
-from distill.eval.audition import Result, audition
+from distill.eval.audition import Audition, Result, audition
 from distill.export.convert import tensor_types
 from distill.families.metadata import file_summary
 from distill.families.shape import Shape
@@ -39,6 +39,7 @@ _FIXED = ("convert", "prune", "export")  # No budget shortens these stages much.
 _BUDGETS = [3600.0 * hours for hours in (1, 2, 4, 8, 12, 24, 48, 96, 168, 336)]
 # Those stages take at most this share of a budget, and the teacher gives so many tokens.
 _OF_USE, _WELL_SPENT = (0.5, 4000), (0.25, 50_000)
+_USUALLY_SHARED = 0.1  # of the pairs of tokens, among answers to general prompts
 
 
 def make_plan(
@@ -46,8 +47,9 @@ def make_plan(
 ) -> tuple[Candidate, Plan]:
     """It reads no weights, unless a GGUF of the target is already here."""
     teacher = config.teacher.shape
-    heard = {} if elsewhere else _auditioned(config)
-    if heard:  # A donor that could not be loaded for that can't be trained either.
+    tried = Audition({}) if elsewhere else _auditioned(config)
+    narrowness = max(tried.shared_pairs - _USUALLY_SHARED, 0) if config.examples else 0
+    if heard := tried.results:  # A donor that could not be loaded for that can't be trained either.
         lost = {donor.name for donor in config.donors} - heard.keys()
         config = replace(config, donors=tuple(d for d in config.donors if d.name not in lost))
         found = [one for one in found if one.source.name not in lost]
@@ -66,7 +68,8 @@ def make_plan(
 
     def weighed(config: RunConfig) -> tuple[list[Schedule], list[RunPrediction], int]:
         schedules = [Schedule(config, hardware, o.candidate, timings, rate, is_timed) for o in ours]
-        runs = [_run(*each) for each in zip(ours, schedules, timings.drafts, strict=False)]
+        each = zip(ours, schedules, timings.drafts, strict=False)
+        runs = [_run(*own, narrowness) for own in each]
         fitting = [number for number, run in enumerate(runs) if not run.reasons] or range(len(runs))
         winner = fitting[cost.fastest([runs[number] for number in fitting])]
         return schedules, runs, winner
@@ -150,19 +153,22 @@ def _timings(
     return replace(timings, drafts=[*costs.values()]), rate, True
 
 
-def _run(option: Option, schedule: Schedule, share: float) -> RunPrediction:
+def _run(option: Option, schedule: Schedule, share: float, narrowness: float) -> RunPrediction:
+    """A draft learns what the answers to a narrow task have in common. A donor's rule has that."""
     needed = needs(schedule)
     worth = WRITERS_WORTH if schedule.text.writer else 1
     agreement = _forecast(option, schedule.config.teacher.shape, worth * needed.teacher_tokens)
+    if option.candidate.source not in schedule.config.donors:
+        agreement += (1 - agreement) * narrowness
     return RunPrediction(
         **dict(_predict(option, agreement, share, schedule.timings)), **dict(needed)
     )
 
 
-def _auditioned(config: RunConfig) -> dict[str, Result]:
+def _auditioned(config: RunConfig) -> Audition:
     if not ((names := config.audition) and (target := config.loadable)):
-        return {}
-    return audition(target, names, config.placement, config.thinking, for_the_plan(config))[0]
+        return Audition({})
+    return audition(target, names, config.placement, config.thinking, for_the_plan(config))
 
 
 def _forecast(option: Option, teacher: Shape, tokens: float) -> float:

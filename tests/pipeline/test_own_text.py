@@ -197,3 +197,20 @@ def test_thirty_examples_fill_any_budget(gguf_of):
     alike = [parts for parts in made if "user\nO" in model.text(parts[0])]
     assert len(alike) >= 175 and all(isinstance(parts[1], Write) for parts in alike)
     assert sum(model.text(parts[2]).startswith("\nBe brief.") for parts in alike) > 150
+
+
+def test_only_pairs_that_another_answer_has_are_shared():
+    answers = [5, 6, 5, 6], [5, 7, 8, 9]
+    samples = [audition._sample([1, 2], answer, frozenset()) for answer in answers]
+    assert audition.shared_pairs(samples) == 2 / 8
+
+
+def test_a_narrow_task_is_planned_with_a_higher_agreement(gguf_of, data, monkeypatch):
+    def planned(share, **options):
+        monkeypatch.setattr(audition, "shared_pairs", lambda samples: share)
+        student = gguf_of(num_hidden_layers=1)
+        return distill.plan_run(gguf_of(), student=student, **QUICK, **options)["agreement"]
+
+    usual = planned(0.1, data=data)
+    assert planned(0.6, data=data) == pytest.approx((1 + usual) / 2)
+    assert planned(0.6) == planned(0.1)
