@@ -100,7 +100,7 @@ class Capabilities:
     """These say what can be done with an architecture's GGUF. A wrong one aborts llama.cpp."""
 
     loads: bool = True  # llama.cpp can load and quantise it.
-    trimmable: bool = False  # Its embedding and its head have no scale or bias.
+    trimmable: bool = False  # It treats vectors as it does tokens, and its head has no bias.
     shareable: bool = False  # Every optional tensor has a neutral value, so `self` needs no copy.
 
 

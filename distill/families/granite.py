@@ -99,7 +99,7 @@ GRANITE = Family(
     write_config=_write_config,
     hf_modules=lambda shape: _multiplied(llama.HF_MODULES, shape),
     gguf_modules=lambda shape: _multiplied(llama.gguf_modules(shape) + gguf_experts(shape), shape),
-    capabilities=Capabilities(),
+    capabilities=Capabilities(trimmable=True),
     read_keys=_read_keys,
     write_keys=lambda shape: {key: shape.multipliers[name] for name, key in _MULTIPLIERS.items()},
 )

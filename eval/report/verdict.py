@@ -68,7 +68,7 @@ def _winner(report: Report, best: DraftReport, figure: str) -> str:
     rivals.sort(key=lambda draft: -draft.speedup)
     if tied := [draft for draft in rivals if report.leads[draft.name][0] <= 1]:
         return (
-            f"A tie. {best.name} gives {figure}, but its lead over {_listed(tied)} is within the "
+            f"A tie. {best.name} gives {figure}, but its gap to {_listed(tied)} is within the "
             f"noise of {report.prompts} prompts."
         )
     beaten = f" It beats {_listed(rivals)} beyond the noise." if rivals else ""

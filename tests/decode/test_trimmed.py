@@ -13,7 +13,7 @@ from distill.planner import quant_options
 from tests import tiny
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3", "falcon-40b", "gpt2"])
+@pytest.fixture(scope="module", params=["llama", "qwen3", "falcon-40b", "gpt2", "granite"])
 def trimmed(request, folder_of, tmp_path_factory):
     folder, path = folder_of(request.param), tmp_path_factory.mktemp("trimmed") / "draft.gguf"
     distill.export_gguf(folder, path, quant="F32", head_tokens=128)

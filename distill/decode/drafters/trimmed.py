@@ -57,8 +57,12 @@ class _Tables:
         table = self._table = tables[_TABLES[0]]
         self._embedded = lru_cache(_KEPT_ROWS)(lambda token: table.rows([token]).floats()[0])
         self.head = tables.get(_TABLES[1], table)
+        self._logit_scale = full.file.get(f"{full.file.architecture}.logit_scale") or 1
         self.common = common
         self.vocab_size = full.vocab_size
+
+    def head_rows(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+        return self.head.rows(tokens).floats() / self._logit_scale
 
     def vectors(self, tokens: Sequence[int]) -> np.ndarray:
         if len(tokens) > _FEW_ROWS:
@@ -71,8 +75,7 @@ class _TrimmedSlot(DraftSlot):
         super().__init__(slot)
         self.vocab_size = tables.vocab_size
         self._tables = tables
-        head = tables.head
-        self._rare = RareTokens(tables.common, head.dims[1], lambda new: head.rows(new).floats())
+        self._rare = RareTokens(tables.common, tables.head.dims[1], tables.head_rows)
 
     def read(
         self,
