@@ -6,6 +6,7 @@ import pytest
 
 from distill.decode import self_draft
 from distill.eval import audition, choosing
+from distill.eval.audition import Audition
 from distill.llamacpp import Model, place
 from distill.llamacpp.bindings import native
 
@@ -19,7 +20,7 @@ def cache(tmp_path, monkeypatch):
 def test_auto_chooses_again_for_another_head_or_placement(gguf_of, tmp_path, monkeypatch):
     head, heard = tmp_path / "head.gguf", []
     monkeypatch.setattr(choosing, "published_heads", lambda *_: [str(head)])
-    monkeypatch.setattr(choosing, "audition", lambda *given: heard.append(given) or ({}, 1))
+    monkeypatch.setattr(choosing, "audition", lambda *given: heard.append(given) or Audition({}))
 
     def auditions(**options):
         choosing.chosen_draft("auto", gguf_of(), gguf_of(), place(threads=1, **options), None)

@@ -116,7 +116,7 @@ def test_a_tie_goes_by_the_same_prompts_and_not_by_the_intervals(lead, least, mo
     "tied, opening, words",
     [
         ([], "Use b: 1.50x", "beats a (1.40x) and c (1.10x)"),
-        (["a"], "A tie. b", "over a (1.40x) is"),
+        (["a"], "A tie. b", "gap to a (1.40x) is"),
     ],
 )
 def test_the_verdict_leads_with_the_winner_or_the_tie(tied, opening, words):

@@ -159,9 +159,8 @@ def test_the_audition_is_the_targets_greedy_text(steady_target, tmp_path, monkey
     monkeypatch.setenv("DISTILL_CACHE", str(tmp_path))
     monkeypatch.setattr(audition, "_SECONDS", 0)
     placement = distill.llamacpp.place()
-    results, _ = audition.audition(
-        steady_target, [str(steady_target), "absent.gguf"], placement, None
-    )
+    drafts = [str(steady_target), "absent.gguf"]
+    results = audition.audition(steady_target, drafts, placement, None).results
     assert {name: result.agreement for name, result in results.items()} == {str(steady_target): 1}
 
 
