@@ -16,19 +16,25 @@ KEPT = "agreement", "agreement_ci95", "speedup", "identical"
 
 def main(prompts: str | Path, target: str | Path, least: str, run: str, *rivals: str) -> None:
     state = stored_run(Path(run))
-    if not (state and state.plan):
-        raise SystemExit(f"{run} holds no run.")
-    thinking = state.settings.thinking
-    report = distill.evaluate(target, [run, *rivals], prompts=prompts, thinking=thinking)
-    ours, *others = report["drafts"]
-    rows = {run: {key: ours[key] for key in KEPT} | {"planned agreement": state.plan.agreement}}
-    met = {"the plan's agreement": abs(state.plan.agreement - ours["agreement"]) <= AGREEMENT_ERROR}
-    for name, theirs in zip(rivals, others, strict=True):
+    if not (state and state.plan and rivals):
+        raise SystemExit(__doc__)
+    thinking, planned = state.settings.thinking, state.plan.agreement
+    rows, met = {}, {}
+    for name in rivals:  # A report has intervals only for its fastest draft's leads.
+        report = distill.evaluate(target, [run, name], prompts=prompts, thinking=thinking)
+        ours, theirs = report["drafts"]
         ratio = ours["speedup"] / theirs["speedup"]
         lead = report["leads"].get(theirs["name"]) if report["best"] == ours["name"] else None
-        rows[name] = {key: theirs[key] for key in KEPT} | {"our ratio": ratio, "ci95": lead}
+        rows[name] = {
+            "ours": {key: ours[key] for key in KEPT},
+            "theirs": {key: theirs[key] for key in KEPT},
+            "ratio": ratio,
+            "ci95": lead,
+            "steal": report["machine"]["steal"],
+        }
         met[f"{least}x over {name}"] = bool(lead) and lead[0] > 1 and ratio >= float(least)
-    conclude({"prompts": report["prompts"], "steal": report["machine"]["steal"]} | rows, met)
+        met["the plan's agreement"] = abs(planned - ours["agreement"]) <= AGREEMENT_ERROR
+    conclude({"planned agreement": planned} | rows, met)
 
 
 if __name__ == "__main__":

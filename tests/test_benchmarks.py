@@ -77,11 +77,11 @@ def test_a_fitted_run_is_held_to_each_rival(figures, gguf_of, folder_of, few_pro
     start, run = str(folder_of(num_hidden_layers=1)), str(tmp_path / "run")
     distill.run(gguf_of(), student=start, tokens="1k", quant="Q8_0", until="export", out=run)
     found = figures(fitted.main, few_prompts, gguf_of(), "1000", run, start, "lookup")
-    ours = found[run]
     for rival in (start, "lookup"):
-        assert found[rival]["our ratio"] == pytest.approx(ours["speedup"] / found[rival]["speedup"])
+        ours, theirs = found[rival]["ours"], found[rival]["theirs"]
+        assert found[rival]["ratio"] == pytest.approx(ours["speedup"] / theirs["speedup"])
         assert not found["targets"][f"1000x over {rival}"]
-    error = abs(ours["planned agreement"] - ours["agreement"])
+    error = abs(found["planned agreement"] - ours["agreement"])
     assert found["targets"]["the plan's agreement"] == (error <= 0.07)
 
 
