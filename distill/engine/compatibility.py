@@ -23,8 +23,9 @@ def refusal(target: str | Path, draft: str | Path, problems: list[str], head: bo
 
 def vocabulary_problems(target: Vocabulary, draft: Vocabulary, head: bool) -> list[str]:
     """llama.cpp compares only a plain draft's. A head's ids need only mean what the target's do."""
-    is_alike = not (is_foreign(target, draft) and is_foreign(draft, target))
-    return [] if head and is_alike else mismatches(target, draft)
+    if head and not (is_foreign(target, draft) and is_foreign(draft, target)):
+        return []
+    return mismatches(target, draft)
 
 
 def require_compatible(target: str | Path, vocabulary: Vocabulary, draft: str | Path) -> None:

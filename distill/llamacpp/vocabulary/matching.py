@@ -61,7 +61,8 @@ def is_foreign(target: Vocabulary, draft: Vocabulary) -> bool:
 
 def same_language(target: list[str], draft: list[str]) -> bool:
     """Says whether two vocabularies are variants of one tokenizer."""
-    return len(set(target) & set(draft)) >= _SHARED * len(set(target))
+    wanted = set(target)
+    return len(wanted.intersection(draft)) >= _SHARED * len(wanted)
 
 
 def source_rows(target: list[str], draft: list[str]) -> np.ndarray:
