@@ -7,7 +7,8 @@ from distill.export.tokenizer import TOKENS
 from distill.formats.gguf_file import Metadata
 
 # A token's use is taken to fall with its id. These are that guess's weight and its offset.
-_PRIOR = 0.1
+# The weight is small, since the early ids are English: a larger one crowds out another language.
+_PRIOR = 30
 _FLAT = 300
 _TILE = 32  # llama.cpp's fastest kernels need row counts that divide by this.
 
@@ -21,7 +22,7 @@ def common_tokens(
     """
     size = len(keys[TOKENS].value)
     uses = np.zeros(size) if uses is None else uses
-    score = uses + (_PRIOR * uses.sum() + 1) / (np.arange(size) + _FLAT)
+    score = uses + _PRIOR / (np.arange(size) + _FLAT)
     if kinds := keys.get("tokenizer.ggml.token_type"):
         score[np.flatnonzero(np.array(kinds.value) == TokenType.CONTROL)[: count // 16]] = np.inf
     count = min(max(count // multiple, 1) * multiple, size)
