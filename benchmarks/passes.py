@@ -8,7 +8,6 @@ Usage: python -m benchmarks.passes GGUF [ROUNDS]
 """
 
 import ctypes
-import mmap
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -26,8 +25,9 @@ from gguf import GGMLQuantizationType, GGUFReader
 from benchmarks.common import conclude
 from distill.families.llama import LLAMA
 from distill.families.shape import Shape
+from distill.kernel import layout
+from distill.kernel.building import entry
 from distill.llamacpp import Model, Slot, feed_each, kernel, open_apart, open_slot
-from distill.llamacpp.bindings.native import build
 from distill.planner.dummy_model import dummy_model
 from distill.util.machine import StealMeter, cores
 
@@ -37,10 +37,7 @@ PROMPT = 512
 SEQUENCES = 32
 MOST_STEAL = 0.03
 WORKS = (*SIZES, "prompt", "writing")
-TYPES = (
-    *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
-    *("IQ4_NL", "IQ4_XS", "MXFP4", "F16", "F32"),
-)
+TYPES = *layout.QUANTISED, *layout.FLOATS
 SHAPE = Shape(
     layers=1,
     hidden=2048,
@@ -58,23 +55,18 @@ SHAPE = Shape(
 
 class Limits:
     def __init__(self, kind: str) -> None:
-        self._library = build([Path(__file__).with_name("limits.c")], *kernel.flags(kind))
-        self._library.multiply_bytes.restype = ctypes.c_int64
-        memory = mmap.mmap(-1, 1 << 30, mmap.MAP_PRIVATE)
-        memory.madvise(mmap.MADV_HUGEPAGE)
-        self._shares = np.array_split(np.frombuffer(memory, np.uint8), cores())
-        for share in self._shares:
-            share[:] = 1
+        function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
+        self._read, self._multiply = (
+            function(entry(kind, "benchmarks.limits:", name))
+            for name in ("read_bytes", "multiply_bytes")
+        )
+        self._shares = np.array_split(np.ones(1 << 30, np.uint8), cores())
 
     def bytes_a_second(self) -> float:
-        def read(share: np.ndarray) -> int:
-            self._library.read_bytes(ctypes.c_void_p(share.ctypes.data), ctypes.c_int64(len(share)))
-            return len(share)
-
-        return self._rate(read)
+        return self._rate(lambda share: self._read(share.ctypes.data, len(share) // 64 * 64))
 
     def multiply_adds_a_second(self) -> float:
-        return self._rate(lambda _: self._library.multiply_bytes(ctypes.c_int64(10**7)))
+        return self._rate(lambda share: self._multiply(share.ctypes.data, 10**7))
 
     def _rate(self, work: Callable[[np.ndarray], int]) -> float:
         """The second time, since llama.cpp's threads spin for a while after a pass."""

@@ -99,7 +99,8 @@ class Model:
         params.vocab_only = vocab_only
         params.load_mtp = self.mtp
         on_kernel = own_kernel and not (vocab_only or self.gpu_layers)
-        self.store = kernel.store_for(self.file.parts) if on_kernel else None
+        cache_type = self.offload.ggml_cache_type.name
+        self.store = kernel.store_for(self.file, cache_type=cache_type) if on_kernel else None
         if self.store:
             kernel.leave_weights_alone(params)
             residence.read_unpacked(params, self.file)

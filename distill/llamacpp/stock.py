@@ -1,5 +1,6 @@
 """Exposes llama-cpp-python's classes, and the parts of `Llama` that a subclass must reach into."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial, wraps
@@ -30,6 +31,7 @@ from distill.llamacpp.devices.offload import Offload, experts_in_ram
 from distill.llamacpp.model import Model, cannot_load, stoppable
 from distill.llamacpp.vocabulary import tokenising
 from distill.util.errors import BadValue
+from distill.util.interrupts import held_back
 
 __all__ = ["NO_SEEDS", "LlamaDraftModel", "LlamaGrammar", "SharedLlama", "StockLlama", "exclusive"]
 
@@ -104,6 +106,8 @@ class SharedLlama(StockLlama):
         elif name == "_model" and (model := self._vocabulary):  # The context is made next.
             self._layout.configure(self.context_params, model)
             self._graph = graph_reader(self.context_params, model.file, self._layout)
+        elif name == "_ctx" and self._workspace:
+            value.decode = partial(_decode_on_kernel, weakref.proxy(value))
         elif name == "tokenizer_" and type(value) is LlamaTokenizer:
             value = _Tokenizer(self)
         elif name == "metadata" and not hasattr(self, name):
@@ -137,7 +141,8 @@ class SharedLlama(StockLlama):
         mapped = residence.maps_file(loading)
         self._file_watch = residence.Watch(file.parts if mapped else ())
         on_cpu = not (loading.vocab_only or offloaded)
-        if on_cpu and (store := kernel.store_for(file.parts, mapped=mapped)):
+        is_flash = params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        if on_cpu and (store := kernel.store_for(file, mapped=mapped, is_flash=is_flash)):
             kernel.leave_weights_alone(loading)
             residence.read_unpacked(loading, file)
             self._workspace = kernel.Workspace(store, max(self.n_threads, self.n_threads_batch))
@@ -223,6 +228,12 @@ class SharedLlama(StockLlama):
         self._workspace = None  # Its store holds a copy of the weights.
         if self._lent:
             self._lent.context.workspace = None
+
+
+def _decode_on_kernel(context: Any, batch: Any) -> None:
+    """The kernel calls back into Python, where a Ctrl-C would be lost."""
+    with held_back(), kernel.sharing_cores(context.ctx):
+        context.__class__.decode(context, batch)
 
 
 class _Tokenizer(LlamaTokenizer):

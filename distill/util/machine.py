@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from distill.util import cgroups
+from distill.util.core_kinds import performance_cores
 from distill.util.errors import DistillError
 from distill.util.units import show_bytes
 
@@ -18,10 +19,11 @@ def under_torchrun() -> bool:
 
 
 def cores() -> int:
-    """Counts the physical cores that we may use. Hyperthreads slow matrix kernels down."""
-    physical = psutil.cpu_count(logical=False) or 1
-    if hasattr(os, "sched_getaffinity"):
-        physical = min(physical, len(os.sched_getaffinity(0)))
+    """Counts the performance cores that we may use. Hyperthreads slow matrix kernels down."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    physical = performance_cores(allowed) or psutil.cpu_count(logical=False) or 1
+    if allowed:
+        physical = min(physical, len(allowed))
     return max(int(min(physical, cgroups.cpu_quota())), 1)
 
 

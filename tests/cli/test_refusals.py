@@ -87,7 +87,9 @@ def test_a_machine_that_is_too_small(refused, folder_of, monkeypatch):
 
 def test_a_missing_gpu(refused, gguf_of, monkeypatch):
     monkeypatch.setattr("distill.llamacpp.devices.placement.has_gpu", lambda: False)
-    refused("CMAKE_ARGS", "eval", "--target", gguf_of(), "--draft", "lookup", "--gpu-layers", 9)
+    refused(
+        "--extra-index-url", "eval", "--target", gguf_of(), "--draft", "lookup", "--gpu-layers", 9
+    )
 
 
 def test_someone_elses_folder(refused, folder_of, tmp_path):

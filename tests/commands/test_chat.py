@@ -39,7 +39,7 @@ def test_old_turns_make_way_in_a_long_conversation(gguf_of, command, monkeypatch
 @pytest.mark.parametrize("flag", ["--gpu-layers=-1", "--draft-gpu-layers=-1", "--device=cuda"])
 def test_a_missing_gpu_is_reported_with_the_install_command(gguf_of, command, flag):
     code, _, error = command("chat", "--target", gguf_of(), "--draft", gguf_of(), flag, "Hello")
-    assert code == 2 and 'CMAKE_ARGS="-DGGML_CUDA=on" pip install' in error
+    assert code == 2 and "llama-cpp-python/whl/cu124" in error
 
 
 def test_an_answer_that_the_locale_cannot_spell_is_still_printed(tmp_path, command):
@@ -59,3 +59,12 @@ def test_the_version_names_what_is_installed(command):
     code, out, _ = command("--version")
     assert code == 0 and version("draftsmith") in out and llama_cpp.__version__ in out
     assert "CPU" in out and (kernel.in_use() or "none") in out
+
+
+def test_the_version_says_what_would_be_faster(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "NVIDIA" not in (before := command("--version")[1]) and "unset" not in before
+    (tmp_path / "nvidia-smi").touch(0o755)
+    monkeypatch.setenv(kernel.SWITCH, "off")
+    out = command("--version")[1]
+    assert "whl/cu124" in out and ("unset $DISTILL_KERNEL" in out) == bool(kernel.suitable())

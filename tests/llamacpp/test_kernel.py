@@ -1,5 +1,6 @@
 """Whole models on the kernel: the same logits whatever the batch, and what it costs otherwise."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -24,9 +25,11 @@ from distill.families.family import Capabilities
 from distill.formats.gguf_file import GGUFFile
 from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.formats.quant import QUANTS
+from distill.kernel import building
 from distill.llamacpp import Model, kernel, open_slot
 from distill.llamacpp.bindings import amx
 from distill.llamacpp.bindings.quantiser import quantise
+from distill.llamacpp.kernel import trial
 from distill.llamacpp.layers.skipping import without_layers
 from distill.templates.template import Template
 from tests import tiny
@@ -199,17 +202,19 @@ def test_a_model_larger_than_memory_runs_from_its_file(gguf_of, tmp_path, monkey
 @pytest.mark.parametrize(
     "setting, cause",
     [
-        *(
-            (f"os.environ['CC'] = {name!r}", "Set $CC")
-            for name in ("no-such-compiler", "false", "'")
+        ("os.environ['DISTILL_CACHE'] = sys.argv[1]", "a folder that you can write to"),
+        ("os.environ['DISTILL_KERNEL'] = 'mmx'", "no kind 'mmx'"),
+        ("building.host_features = frozenset", "x86 CPU with AVX2"),
+        ("layout.OPERATIONS['CUSTOM'] -= 1", "another number for CUSTOM"),
+        (
+            "layout.TENSOR = layout.struct('new', **{n: f[0] for n, f in layout.TENSOR.fields.items()})",
+            "another layout",
         ),
-        ("os.environ['DISTILL_KERNEL'] = 'neon'", "no kind 'neon'"),
-        ("llama_cpp.llama_print_system_info = lambda: b'CPU : NEON = 1'", "x86 CPU"),
     ],
 )
 def test_without_the_kernel_it_says_why_once_and_goes_on(gguf_of, tmp_path, setting, cause):
     script = (
-        f"import os, sys, llama_cpp, distill; {setting};"
+        f"import os, sys, distill; from distill.kernel import building, layout; {setting};"
         "llama = distill.Llama(sys.argv[1], draft_model=sys.argv[1], verbose=False);"
         "print(llama('a', max_tokens=4, temperature=0)['usage']['completion_tokens'])"
     )
@@ -218,6 +223,36 @@ def test_without_the_kernel_it_says_why_once_and_goes_on(gguf_of, tmp_path, sett
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     said = " ".join(done.stderr.split())
     assert (done.stdout, said.count("will run slower"), cause in said) == ("4\n", 1, True)
+
+
+def test_only_what_a_model_needs_is_compiled_and_a_later_start_needs_no_numba(gguf_of, tmp_path):
+    script = "import sys, distill; distill.Llama(sys.argv[1], verbose=False).eval([5, 6]);"
+    command = [
+        sys.executable,
+        "-c",
+        f"{script} print('numba' in sys.modules)",
+        gguf_of(quant="Q8_0"),
+    ]
+    environment = os.environ | {"DISTILL_CACHE": str(tmp_path), "PATH": ""}
+    first, second = (
+        subprocess.run(command, env=environment, capture_output=True, text=True) for _ in "12"
+    )
+    assert (first.stderr.count("Compiling"), second.stderr, second.stdout) == (1, "", "False\n")
+    assert [path.stem.split("-")[-1] for path in tmp_path.rglob("*-typed-*.o")] == ["Q8_0"]
+
+
+def test_an_untimed_cpu_races_once_and_keeps_the_faster(monkeypatch, gguf_of, tmp_path, capsys):
+    monkeypatch.delenv(kernel.SWITCH, raising=False)
+    monkeypatch.setattr(trial, "is_timed", lambda kind: False)
+    measured = trial.speedup(kernel.suitable()[0])
+    (kept,) = building.folder().glob("trial-*.json")
+    assert measured > 0 and "Timing" in capsys.readouterr().err
+    for speedup in (0.8, 1.2):
+        kept.write_text(json.dumps({"speedup": speedup}))
+        trial.speedup.cache_clear()
+        assert bool(Model(gguf_of(quant="Q8_0")).store) == (speedup > 1)
+        assert "slower" not in (said := capsys.readouterr().err) and "Timing" not in said
+    trial.speedup.cache_clear()
 
 
 @pytest.mark.skipif(not amx.in_use(), reason="this llama.cpp uses no AMX")

@@ -13,9 +13,10 @@ from tests.llamacpp.graph import Graph
 SCALES = {
     **dict.fromkeys([Type.Q4_0, Type.Q5_0, Type.Q8_0, Type.IQ4_NL, Type.IQ4_XS], (0,)),
     **dict.fromkeys([Type.Q4_1, Type.Q5_1, Type.Q4_K, Type.Q5_K], (0, 2)),
+    **dict.fromkeys([Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S], (0,)),
     **{Type.Q2_K: (80, 82), Type.Q3_K: (108,), Type.Q6_K: (208,), Type.MXFP4: ()},
 }
-FLOATS = {Type.F32: np.float32, Type.F16: np.float16}
+FLOATS = Type.F32, Type.F16, Type.BF16
 
 every_type = pytest.mark.parametrize("quant", [*SCALES, *FLOATS], ids=lambda quant: quant.name)
 few = settings(max_examples=12)
@@ -30,7 +31,7 @@ class Matrix:
         self.quant, (block, size) = quant, gguf.GGML_QUANT_SIZES[quant]
         self.columns = blocks * max(block, 32)
         if quant in FLOATS:
-            self.data = rng.normal(0, 1, (*rows, self.columns)).astype(FLOATS[quant])
+            self.data = gguf.quantize(rng.normal(0, 1, (*rows, self.columns)).astype("f4"), quant)
         else:
             data = rng.integers(0, 256, (*rows, blocks, size), np.uint8)
             if fill is not None:

@@ -10,24 +10,28 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import llama_cpp
 import numpy as np
-from gguf import GGMLQuantizationType as Type
-from gguf import GGUFValue, GGUFValueType
+from gguf import GGMLQuantizationType
 
-from distill.formats.gguf_writer import LazyTensor, blank_vocabulary, write_gguf
-from distill.llamacpp.bindings.library import prepare
-from distill.llamacpp.bindings.native import build
+from distill.kernel.building import entry
+from distill.llamacpp.bindings.blank import write_blank
+from distill.llamacpp.bindings.ggml import on_threads
+from distill.llamacpp.bindings.library import library_fingerprint, prepare
 from distill.util.errors import DistillError
-from distill.util.files import cache_home, fingerprint, write_text
+from distill.util.files import cache_home, write_text
 from distill.util.progress import note
 
 _ASK_FOR_TILES = 158, 0x1023, 18  # arch_prctl; where it is refused, llama.cpp uses no AMX
 _WIDTH = 32
+_SHAPES = np.zeros(
+    64, np.uint8
+)  # as llama.cpp sets them: a palette, and each tile's bytes and rows
+_SHAPES[0], _SHAPES[16:32:2] = 1, (64, 64, 32, 32, 64, 64, 64, 64)
+_SHAPES[48:56] = 8, 8, 16, 16, 16, 16, 16, 16
 _TRIAL = """
 import os, sys, llama_cpp as l, resource
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -45,12 +49,12 @@ def avoid_if_unsafe(params: llama_cpp.llama_model_params) -> None:
 def restore_tiles(threads: int) -> None:
     """Call before each batch."""
     if in_use():
-        _restorer()(threads)
+        on_threads(_restorer(), _SHAPES.ctypes.data, threads)
 
 
 @cache
 def in_use() -> bool:
-    return _is_offered() and _restorer() is not None and not _is_miscompiled()
+    return _is_offered() and bool(_restorer()) and not _is_miscompiled()
 
 
 def _is_offered() -> bool:
@@ -60,14 +64,14 @@ def _is_offered() -> bool:
 
 
 @cache
-def _restorer() -> Any:
+def _restorer() -> int:
     with suppress(DistillError):  # the kernel fails alike, and says so
-        return build([Path(__file__).with_name("tiles.c")]).restore
+        return entry("vnni", "distill.kernel.amx:", "restore")
+    return 0
 
 
 def _is_miscompiled() -> bool:
-    libraries = sorted(Path(llama_cpp.llama_cpp._lib._name).parent.glob("libggml-cpu*"))
-    passed = cache_home() / "kernels" / f"amx-{fingerprint(libraries)}.passed"
+    passed = cache_home() / "kernels" / f"amx-{library_fingerprint()}.passed"
     if passed.exists():
         return False
     status = _trial()
@@ -85,21 +89,8 @@ def _is_miscompiled() -> bool:
 
 def _trial() -> int:
     """Gives the exit status of another process that runs a batch through a tiny model."""
-    norms = ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")
-    parts = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
-    layouts = dict.fromkeys(norms, ((_WIDTH,), Type.F32))
-    for name in ("token_embd", *(f"blk.0.{part}" for part in parts)):
-        layouts[name] = (_WIDTH, _WIDTH), Type.Q8_0  # type: ignore[assignment]
-    tensors = {
-        f"{name}.weight": LazyTensor.of_floats(dims, kind, partial(np.ones, dims, np.float32))
-        for name, (dims, kind) in layouts.items()
-    }
-    sizes = dict.fromkeys(("context_length", "embedding_length", "feed_forward_length"), _WIDTH)
-    sizes |= {"block_count": 1, "attention.head_count": 1}
-    metadata = {f"llama.{key}": GGUFValue(n, GGUFValueType.UINT32) for key, n in sizes.items()}
-    metadata["llama.attention.layer_norm_rms_epsilon"] = GGUFValue(1e-5, GGUFValueType.FLOAT32)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trial.gguf")
-        write_gguf(path, "llama", metadata | blank_vocabulary("llama", _WIDTH), tensors)
+        write_blank(path, _WIDTH, 1, GGMLQuantizationType.Q8_0)
         command = [sys.executable, "-c", _TRIAL, str(path)]
         return subprocess.run(command, capture_output=True, check=False).returncode

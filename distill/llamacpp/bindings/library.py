@@ -5,6 +5,7 @@ import os
 import re
 from collections import deque
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
@@ -12,6 +13,7 @@ from llama_cpp import _logger
 from llama_cpp._ctypes_extensions import load_shared_library
 
 from distill.util.errors import DistillError
+from distill.util.files import fingerprint
 
 _ERROR_LEVEL = 4
 _errors: deque[str] = deque(maxlen=3)
@@ -51,6 +53,11 @@ def symbol(name: str, *signature: Any) -> Any:
 def llama_cpp_version() -> str:
     version = symbol("llama_version", ctypes.c_char_p)().decode()
     return f"{version}, in llama-cpp-python {llama_cpp.__version__}"
+
+
+def library_fingerprint() -> str:
+    """Identifies this build of llama.cpp's CPU code."""
+    return fingerprint(sorted(Path(llama_cpp.llama_cpp._base_path).glob("*ggml-cpu*")))
 
 
 def prepare() -> None:

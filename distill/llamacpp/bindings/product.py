@@ -11,6 +11,7 @@ from distill.formats.gguf_file import Tensor
 from distill.llamacpp import kernel
 from distill.llamacpp.bindings.ggml import ContextParams, function
 from distill.llamacpp.devices.gpus import Gpu
+from distill.util.crowding import CROWDING
 from distill.util.errors import DistillError
 
 _GRAPH_BYTES = 1 << 18
@@ -52,15 +53,20 @@ class Product:
 class _OnCpu(Product):
     def __init__(self, matrix: Tensor, threads: int) -> None:
         super().__init__(matrix, function("ggml_backend_init_by_type")(_CPU, None))
-        function("ggml_backend_cpu_set_n_threads")(self._backend, threads)
+        self._threads = threads
         self._matrix = np.ascontiguousarray(matrix.data)
         self._weights.contents.data = self._matrix.ctypes.data
         self._input.contents.data = self._vector.ctypes.data
         self._output.contents.data = self._result.ctypes.data
-        if kind := kernel.in_use():
+        if (kind := kernel.in_use()) and (store := kernel.new_store(kind)):
             self._weights.contents.name = b"matrix.weight"
-            self._workspace = kernel.Workspace(kernel.Store(kind), threads)
+            self._workspace = kernel.Workspace(store, threads)
             self._workspace.take_over(self._output)
+
+    def _compute(self) -> None:
+        with CROWDING.threads(self._threads) as threads:
+            function("ggml_backend_cpu_set_n_threads")(self._backend, threads)
+            super()._compute()
 
 
 class _OnGpu(Product):

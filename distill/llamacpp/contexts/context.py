@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import llama_cpp
@@ -103,7 +104,10 @@ class Context:
             amx.restore_tiles(llama_cpp.llama_n_threads_batch(self.handle))
         self.taps.expect(all_logits=wanted == len(rows))
         try:
-            with held_back():
+            with (
+                held_back(),
+                kernel.sharing_cores(self.handle) if self.workspace else nullcontext(),
+            ):
                 status = self._batch.process(rows, np.vstack(vectors) if vectors else None, kind)
             if status:
                 fault = CacheFull if status == _NO_ROOM else DistillError

@@ -5,6 +5,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+import llama_cpp
+
 from distill.llamacpp.bindings.ggml import function
 
 _GPU = 1
@@ -37,6 +39,15 @@ def has_gpu() -> bool:
 def has_accelerator() -> bool:
     """A library such as BLAS joins every context, wherever its model is."""
     return bool(_handles(_ACCELERATOR))
+
+
+def wheel_command(index: str) -> str:
+    """Replaces llama-cpp-python by one of its maker's own builds, such as `cu124` or `metal`."""
+    return (
+        "pip install --force-reinstall --no-deps --only-binary :all: "
+        f"llama-cpp-python=={llama_cpp.__version__} "
+        f"--extra-index-url https://abetlen.github.io/llama-cpp-python/whl/{index}"
+    )
 
 
 def roomiest() -> Gpu:

@@ -1,5 +1,6 @@
 """The options that say where models run are resolved here, once for each command."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import llama_cpp
 from distill.formats.gguf_file import GGUFFile, gguf_bytes
 from distill.llamacpp.contexts.layout import ONE, Layout
 from distill.llamacpp.devices.fitting import Needs, fitted
-from distill.llamacpp.devices.gpus import gpus, has_gpu
+from distill.llamacpp.devices.gpus import gpus, has_gpu, wheel_command
 from distill.llamacpp.devices.offload import CACHE_TYPES, Offload
 from distill.llamacpp.model import Model
 from distill.util.errors import BadValue, DistillError
@@ -123,12 +124,10 @@ def gpu_layers_for(device: str, asked: int | None) -> int:
     """Unless a number was asked for, all layers are offloaded if a GPU may be used."""
     available = has_gpu()
     if not available and (asked or (asked is None and device in ("cuda", "mps"))):
-        backend = "METAL" if device == "mps" else "CUDA"
         raise DistillError(
             "a GPU was asked for, but this llama-cpp-python finds none. Leave the option out, and "
-            "torch will still train on any GPU that it has. Or rebuild it: "
-            f'CMAKE_ARGS="-DGGML_{backend}=on" pip install --force-reinstall '
-            f"--no-cache-dir llama-cpp-python=={llama_cpp.__version__}"
+            "torch will still train on any GPU that it has. Or install a build for it: "
+            + wheel_command("metal" if device == "mps" or sys.platform == "darwin" else "cu124")
         )
     if asked is not None:
         return asked

@@ -1,96 +1,82 @@
-"""Our CPU kernel for products and attention is built on first use, and is optional."""
+"""Chooses whether a model runs on our CPU kernel, which is compiled on first use."""
 
-import ctypes
 import os
-import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
-from typing import Any
 
 import llama_cpp
 
-from distill.formats.gguf_file import Tensor
-from distill.llamacpp.bindings.native import build
+from distill.formats.gguf_file import GGUFFile, Tensor
+from distill.kernel import building, layout
+from distill.kernel.kinds import SWITCH
 from distill.llamacpp.devices.gpus import device_list, has_accelerator
+from distill.llamacpp.kernel import trial
+from distill.llamacpp.kernel.matching import mismatch
+from distill.llamacpp.kernel.store import Store
+from distill.llamacpp.kernel.workspace import (
+    GRAPH,
+    PRODUCTS,
+    Workspace,
+    attention_unit,
+    product_unit,
+)
+from distill.util.crowding import CROWDING
 from distill.util.errors import DistillError
 from distill.util.machine import free_memory
-from distill.util.progress import note, note_once
+from distill.util.progress import note_once
 from distill.util.units import show_bytes
 
-SWITCH = "DISTILL_KERNEL"
-
-# Each has llama.cpp's names for what it needs, and the compiler's.
-_AVX2 = {"AVX2": "-mavx2", "FMA": "-mfma", "F16C": "-mf16c"}
-_AVX512 = _AVX2 | {"AVX512": "-mavx512bw"}
-# The best comes first. Each has its header, the floats in a vector, and its needs.
-KINDS = {
-    "vnni": ("avx512.h", 16, _AVX512 | {"AVX512_VNNI": "-mavx512vnni"}),
-    "avx512": ("avx512.h", 16, _AVX512),
-    "avx2-vnni": ("avx2.h", 8, _AVX2 | {"AVX_VNNI": "-mavxvnni"}),
-    "avx2": ("avx2.h", 8, _AVX2),
-}
-_PACKED = {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4"}
-_PACKED |= {f"Q{bits}_K" for bits in range(2, 7)}
-
-
-class Store:
-    """Holds a model's weights, packed for the kernel as they are first used."""
-
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
-        self.library = library(kind)
-        self.handle = _require(self.library.open_store())
-        weakref.finalize(self, self.library.close_store, self.handle).atexit = False
-
-
-class Workspace:
-    """Holds what one context needs to run on the kernel, and must outlive its last batch."""
-
-    def __init__(self, store: Store, threads: int) -> None:
-        self.store = store
-        self._handle = _require(store.library.open_workspace(store.handle, threads))
-        weakref.finalize(self, store.library.close_workspace, self._handle).atexit = False
-
-    def attach(self, params: llama_cpp.llama_context_params) -> None:
-        callback = llama_cpp.ggml_backend_sched_eval_callback
-        params.cb_eval = ctypes.cast(self.store.library.take_over, callback)
-        params.cb_eval_user_data = ctypes.c_void_p(self._handle)
-
-    def take_over(self, node: Any) -> None:
-        """Puts one node of a graph of our own on the kernel."""
-        self.store.library.take_over(node, True, self._handle)
-
+__all__ = ["SWITCH", "Store", "Workspace"]
 
 _stores: "weakref.WeakValueDictionary[object, Store]" = weakref.WeakValueDictionary()
 
 
-def store_for(parts: Sequence[Path], *, mapped: bool = True) -> Store | None:
+def store_for(
+    file: GGUFFile, *, mapped: bool = True, cache_type: str = "F16", is_flash: bool = True
+) -> Store | None:
     """Models that are open on the same files share one. None leaves them to llama.cpp's code."""
     if not (kind := in_use()):
-        if (reason := obstacle()) and os.environ.get(SWITCH) != "off":
-            note_once(f"Models will run slower, as our kernel {reason}.")
+        if os.environ.get(SWITCH) != "off" and not _loses():
+            note_once(f"Models will run slower, as our kernel {obstacle()}.")
         return None
-    stats = [part.stat() for part in parts]
+    stats = [part.stat() for part in file.parts]
     key = kind, *((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)
     if store := _stores.get(key):
         return store
     copies = 1 if mapped else 2  # Only a file's pages can be given back once they are packed.
     if (size := copies * sum(stat.st_size for stat in stats)) > free_memory():
         note_once(
-            f"{parts[0]} will run slower, on llama.cpp's own code: our kernel needs "
+            f"{file.parts[0]} will run slower, on llama.cpp's own code: our kernel needs "
             f"{show_bytes(size)} of free memory to hold it."
         )
         return None
-    store = _stores[key] = Store(kind)
+    matrices = {tensor.type.name for tensor in file.tensors.values() if len(tensor.dims) > 1}
+    units = [attention_unit(cache_type, cache_type, is_flash), *map(product_unit, sorted(matrices))]
+    store = new_store(kind, filter(None, units))
+    if store:
+        _stores[key] = store
     return store
+
+
+def new_store(kind: str, units: Iterable[str] = ()) -> Store | None:
+    """Compiles these units side by side. Any other is compiled when a graph first needs it."""
+    try:
+        building.build(kind, [*units, GRAPH, PRODUCTS])
+    except DistillError as cause:
+        note_once(
+            f"Models will run slower, as our kernel can't be built: {cause}. "
+            f"Set DISTILL_CACHE to a folder that you can write to, or {SWITCH}=off to do without."
+        )
+        return None
+    return Store(kind)
 
 
 def packs(name: str, tensor: Tensor) -> bool:
     """Says whether the kernel reads only its own copy of a tensor, as it does of most."""
     is_matrix = name.endswith(".weight") and len(tensor.dims) > 1
-    return is_matrix and tensor.type.name in _PACKED and "embd" not in name
+    return is_matrix and tensor.type.name in layout.QUANTISED and "embd" not in name
 
 
 def leave_weights_alone(params: llama_cpp.llama_model_params) -> None:
@@ -98,72 +84,62 @@ def leave_weights_alone(params: llama_cpp.llama_model_params) -> None:
     params.devices = device_list()  # A GPU would abort at our operations.
 
 
+@contextmanager
+def sharing_cores(context: llama_cpp.llama_context_p) -> Iterator[None]:
+    """Call around a pass on the kernel. Off it, fewer threads could change the logits."""
+    wanted = llama_cpp.llama_n_threads(context), llama_cpp.llama_n_threads_batch(context)
+    with CROWDING.threads(max(wanted)) as most:
+        if most == max(wanted):
+            yield
+            return
+        llama_cpp.llama_set_n_threads(context, *(min(count, most) for count in wanted))
+        try:
+            yield
+        finally:
+            llama_cpp.llama_set_n_threads(context, *wanted)
+
+
 def in_use() -> str | None:
     """Names the kind of kernel that new models get."""
-    asked = os.environ.get(SWITCH)
-    kind = next((kind for kind in suitable() if not asked or kind == asked), None)
-    return kind if kind and library(kind) else None
+    return None if obstacle() else os.environ.get(SWITCH) or suitable()[0]
 
 
 @cache
 def suitable() -> list[str]:
-    """Lists the kinds that use only instructions which this llama.cpp uses too."""
-    if _wrong_build():
-        return []
-    features = llama_cpp.llama_print_system_info().decode()
-    return [kind for kind, row in KINDS.items() if all(f" {n} = 1" in features for n in row[2])]
-
-
-@cache
-def library(kind: str) -> Any:
-    """Gives None if it can't be built."""
-    sources = sorted(Path(__file__).parent.glob("*.[ch]"))
-    try:
-        built = build(
-            sources, "-fvisibility=hidden", "-fno-schedule-insns2", "-pthread", *flags(kind)
-        )
-    except DistillError as cause:
-        note(
-            f"Models will run slower, as our kernel can't be built or loaded: {cause}. "
-            f"Set $CC to a C compiler, or {SWITCH}=off to do without."
-        )
-        return None
-    pointer = ctypes.c_void_p
-    built.open_store.restype = built.open_workspace.restype = pointer
-    built.close_store.argtypes = built.close_workspace.argtypes = [pointer]
-    built.open_workspace.argtypes = [pointer, ctypes.c_int]
-    built.take_over.argtypes = [pointer, ctypes.c_bool, pointer]
-    return built
-
-
-def flags(kind: str) -> list[str]:
-    """Only the multiply-adds that the source asks for are fused, so all tiles round alike."""
-    header, lanes, needs = KINDS[kind]
-    return [f'-DINSTRUCTIONS="{header}"', f"-DLANES={lanes}", "-ffp-contract=off", *needs.values()]
-
-
-def _wrong_build() -> str | None:
-    if sys.platform != "linux":
-        return "runs only on Linux"
-    if "LLAMA_CPP_LIB_PATH" in os.environ:
-        return "may not match the llama.cpp that LLAMA_CPP_LIB_PATH names"
-    if has_accelerator():  # It would abort at our operations.
-        return "is off where llama.cpp has a BLAS back end"
-    return None
+    """Lists the kinds that can run here, the best first."""
+    return [] if _wrong_build() else building.host_kinds()
 
 
 def obstacle() -> str | None:
-    """Says why no kernel is in use, unless building it failed and has said so."""
-    if not suitable():
-        return _wrong_build() or "needs an x86 CPU with AVX2, and a llama-cpp-python built for it"
-    if os.environ.get(SWITCH) == "off":
+    """Says why no kernel is in use."""
+    asked = os.environ.get(SWITCH)
+    if asked == "off":
         return f"is switched off by ${SWITCH}"
-    if (asked := os.environ.get(SWITCH)) and asked not in suitable():
-        return f"has no kind {asked!r} here. Set {SWITCH} to {' or '.join(suitable())}"
+    if not suitable():
+        return _wrong_build() or "needs an x86 CPU with AVX2, or an ARM CPU with dot products"
+    if asked:
+        choices = " or ".join(suitable())
+        return (
+            None
+            if asked in suitable()
+            else f"has no kind {asked!r} here. Set {SWITCH} to {choices}"
+        )
+    if trial.is_timed(suitable()[0]) or (speedup := trial.speedup(suitable()[0])) >= 1:
+        return None
+    if not speedup:
+        return f"failed its trial here. Set {SWITCH}=off to skip that"
+    return f"ran at {speedup:.2f} of the speed of llama.cpp's own code here"
+
+
+def _loses() -> bool:
+    if os.environ.get(SWITCH) or not suitable() or trial.is_timed(suitable()[0]):
+        return False
+    return 0 < trial.speedup(suitable()[0]) < 1
+
+
+def _wrong_build() -> str | None:
+    if has_accelerator():  # It would abort at our operations.
+        return "is off where llama.cpp has a BLAS back end"
+    if differs := mismatch():
+        return f"does not match this llama.cpp, which has another {differs}"
     return None
-
-
-def _require(handle: int | None) -> int:
-    if not handle:
-        raise MemoryError
-    return handle
