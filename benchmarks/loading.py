@@ -1,12 +1,15 @@
 """The time to a model's first token, and the memory that it then holds, beside the stock class's.
 
 Each load is a new process, with the file in the system's cache and the kernel already built.
+One more has an empty cache of ours, to time the kernel's compiling.
 
 Usage: python -m benchmarks.loading GGUF...
 """
 
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +29,18 @@ print(time.perf_counter() - began, psutil.Process().memory_info().rss / 2**20)
 """
 
 
-def load(module: str, path: Path) -> list[float]:
+def load(module: str, path: Path, **variables: str) -> list[float]:
     command = [sys.executable, "-c", _LOAD.format(module=module), str(path)]
-    return [float(word) for word in subprocess.check_output(command, text=True).split()]
+    said = subprocess.check_output(command, env=os.environ | variables, text=True)
+    return [float(word) for word in said.split()]
 
 
 def compare(path: Path) -> dict[str, Any]:
     rounds = [[load(module, path) for module in ("distill", "llama_cpp")] for _ in range(ROUNDS)]
     ours, stock = np.median(rounds, 0).tolist()
-    return {
+    with tempfile.TemporaryDirectory() as empty:
+        compiling = load("distill", path, DISTILL_CACHE=empty)[0] - ours[0]
+    return {"seconds of compiling": compiling} | {
         unit: {"ours": ours[n], "stock": stock[n], "ratio": ours[n] / stock[n]}
         for n, unit in enumerate(("seconds", "MiB"))
     }
@@ -46,6 +52,9 @@ def main(*models: Path) -> None:
         f"{name}: {unit} within {most}x": row[unit]["ratio"] <= most
         for name, row in figures.items()
         for unit, most in (("seconds", 2), ("MiB", 1.15))
+    }
+    targets |= {
+        f"{n}: compiles in 20 s": row["seconds of compiling"] <= 20 for n, row in figures.items()
     }
     conclude(figures, targets)
 

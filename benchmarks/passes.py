@@ -10,8 +10,9 @@ Usage: python -m benchmarks.passes GGUF [ROUNDS]
 import ctypes
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -77,8 +78,9 @@ class Limits:
         return rate
 
 
-def passes_of(model: Model, flash: bool) -> dict[int | str, Callable[[], float]]:
-    """Each gives the seconds that it took."""
+@contextmanager
+def attending(flash: bool) -> Iterator[None]:
+    """Gives the contexts that are opened in it this mode of attention."""
     make = llama_cpp.llama_init_from_model
 
     def with_flash(handle: object, params: llama_cpp.llama_context_params) -> object:
@@ -87,6 +89,12 @@ def passes_of(model: Model, flash: bool) -> dict[int | str, Callable[[], float]]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(llama_cpp, "llama_init_from_model", with_flash)
+        yield
+
+
+def passes_of(model: Model, flash: bool) -> dict[int | str, Callable[[], float]]:
+    """Each gives the seconds that it took."""
+    with attending(flash):
         one = open_slot(model, PROMPT, cores())
         many = open_apart(model, 256, cores(), SEQUENCES)
     text = np.random.default_rng(0).integers(model.vocab_size, size=PROMPT).tolist()

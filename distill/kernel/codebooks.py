@@ -45,17 +45,16 @@ def _codebook(quant: Any) -> Any:
     return primitive(first)(look_up)
 
 
-def _levels(quant: Any) -> Any:
+def _levels(quant: Any, offset: int) -> Any:
     sizes = np.resize(quant.grid_map, 8).tolist()
-    return levels([BYTE_OFFSET + sign * size for sign in (1, -1) for size in sizes])
+    return levels([offset + sign * size for sign in (1, -1) for size in sizes])
 
 
 _iq2_xxs, _iq2_xs, _iq2_s, _iq3_xxs, _iq3_s = map(
     _codebook, (quants.IQ2_XXS, quants.IQ2_XS, quants.IQ2_S, quants.IQ3_XXS, quants.IQ3_S)
 )
-_iq2_levels, _iq3_xxs_levels, _iq3_s_levels = map(
-    _levels, (quants.IQ2_S, quants.IQ3_XXS, quants.IQ3_S)
-)
+_iq2_levels = _levels(quants.IQ2_S, BYTE_OFFSET)
+_iq3_xxs_levels, _iq3_s_levels = _levels(quants.IQ3_XXS, BYTE_OFFSET), _levels(quants.IQ3_S, 16)
 
 
 @inline
@@ -117,14 +116,14 @@ def iq3_s(block: int, part: int, k: int) -> Four:
     return factored(values, scale_after(block, 27), 2 * field(word(block, 26), 4 * part, 4) + 1)
 
 
-def _type(unpack: Any, size: int, spans: int) -> Type:
+def _wide(unpack: Any, size: int, spans: int) -> Type:
     return Type(unpack, 256, size, spans, run=4, offset=BYTE_OFFSET, wide=True)
 
 
 TYPES = {
-    "IQ2_XXS": _type(iq2_xxs, 66, 1),
-    "IQ2_XS": _type(iq2_xs, 74, 2),
-    "IQ2_S": _type(iq2_s, 82, 2),
-    "IQ3_XXS": _type(iq3_xxs, 98, 1),
-    "IQ3_S": _type(iq3_s, 110, 1),
+    "IQ2_XXS": _wide(iq2_xxs, 66, 1),
+    "IQ2_XS": _wide(iq2_xs, 74, 2),
+    "IQ2_S": _wide(iq2_s, 82, 2),
+    "IQ3_XXS": _wide(iq3_xxs, 98, 1),
+    "IQ3_S": Type(iq3_s, 256, 110, run=4, offset=16),
 }

@@ -76,16 +76,21 @@ def _tile(
     sums, inputs = local(Floats, _TILE), local(Floats, _TOKENS)
     for n in unrolled(tokens * _ROWS):
         sums[n] = kept[n // _ROWS * _ITEM_ROWS + row + n % _ROWS] if start else splat(Floats, 0)
-    for column in range(start, end, LANES):
-        for t in unrolled(tokens):
-            inputs[t] = load(Floats, x[t] + 4 * column)
-        for r in unrolled(_ROWS):
-            place = w[row + r] + column * job.size
-            if ahead:
-                prefetch_far(place + ahead)
-            weights = job.read(place)
+    rows, column = local(int64, _ROWS), start
+    for r in unrolled(_ROWS):
+        rows[r] = w[row + r]
+    for fetches in unrolled(2):  # Each way has its own loop, with no branch in it.
+        while column < end and fetches == (ahead != 0):
             for t in unrolled(tokens):
-                sums[t * _ROWS + r] = fma(weights, inputs[t], sums[t * _ROWS + r])
+                inputs[t] = load(Floats, x[t] + 4 * column)
+            for r in unrolled(_ROWS):
+                place = rows[r] + column * job.size
+                if fetches:
+                    prefetch_far(place + ahead)
+                weights = job.read(place)
+                for t in unrolled(tokens):
+                    sums[t * _ROWS + r] = fma(weights, inputs[t], sums[t * _ROWS + r])
+            column += LANES
     for n in unrolled(tokens * _ROWS):
         kept[n // _ROWS * _ITEM_ROWS + row + n % _ROWS] = sums[n]
 

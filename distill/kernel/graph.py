@@ -92,6 +92,7 @@ def _take_product(node: Record, workspace: Record) -> None:
         return
     settings = _replace(node, workspace, route.operation)
     settings.panels, settings.quantise, settings.tile = route.panels, route.quantise, route.tile
+    settings.group = route.group
     # Nodes are shown in the order in which they will run, so we know what each will find.
     same = workspace.read_tokens == node.src1 and workspace.read_choices == node.src2
     settings.inputs_are_ready = same and workspace.read_type == weights.type

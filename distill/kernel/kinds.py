@@ -14,7 +14,7 @@ class Kind(NamedTuple):
 
 
 _AVX2 = "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"
-_AVX512 = *_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"
+_AVX512 = *_AVX2, "prfchw", "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"
 
 KINDS = {  # The best comes first.
     "vnni": Kind((*_AVX512, "avx512vnni"), "x86-64-v4", 16, 32, 32),

@@ -40,12 +40,12 @@ TENSOR = struct(
 )
 # A custom operation's parameters. ggml reads the first three, and leaves room for ours.
 PARAMETERS = struct(
-    "operation tasks workspace panels quantise tile", inputs_are_ready="i4",
+    "operation tasks workspace panels quantise tile", inputs_are_ready="i2", group="i2",
     scale="f4", max_bias="f4", cap="f4",
 )  # fmt: skip
 
 # How to run the products of one matrix, or one form of attention. With no operation, ggml does.
-ROUTE = struct("key operation panels quantise tile")
+ROUTE = struct("key operation panels quantise tile group")
 ROUTES = 1 << 12
 
 # One context's state.
@@ -56,15 +56,25 @@ WORKSPACE = struct(
 )
 PACKING = struct("workspace weights panels")
 
+LARGEST_GROUP = 96  # tokens
 PHASES = 3  # An operation has at most so many.
 COUNTER = 128  # bytes, so that each has a cache line of its own
 
+_CODEBOOKS = "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"
 QUANTISED = (
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4"),
-    *("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
+    *(*_CODEBOOKS, "IQ4_NL", "IQ4_XS"),
 )
 FLOATS = "F32", "F16", "BF16"
 CACHES = "F16", "Q8_0", "Q4_0"
+
+
+def group_for(name: str, lanes: int) -> int:
+    """So many tokens share one unpacking. More would outgrow the nearest cache.
+
+    Looking up a codebook costs far more than that does.
+    """
+    return LARGEST_GROUP if name in _CODEBOOKS else 256 // lanes
 
 
 def team_bytes(threads: int) -> int:

@@ -61,17 +61,16 @@ def call(builder: Any, kind: Any, address: Any, *values: Any) -> Any:
     return builder.call(builder.inttoptr(address, function.as_pointer()), values)
 
 
-@primitive(nothing)
-def prefetch(builder: Any, _: Any, address: Any) -> None:
-    pointer = builder.inttoptr(address, INT8.as_pointer())
-    intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
+def _prefetch(to_write: int, nearness: int) -> Any:
+    def emit(builder: Any, _: Any, address: Any) -> None:
+        pointer = builder.inttoptr(address, INT8.as_pointer())
+        settings = map(INT32, (to_write, nearness, 1))
+        intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *settings)
+
+    return primitive(nothing)(emit)
 
 
-@primitive(nothing)
-def prefetch_far(builder: Any, _: Any, address: Any) -> None:
-    """Fetches no nearer than the second cache."""
-    pointer = builder.inttoptr(address, INT8.as_pointer())
-    intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))
+prefetch, prefetch_far, prefetch_to_write = _prefetch(0, 3), _prefetch(0, 2), _prefetch(1, 3)
 
 
 @primitive(first)

@@ -7,6 +7,7 @@ from numba import float32
 from distill.kernel.groups import count_groups, entry, groups_bytes, input_of, output_of, sort_rows
 from distill.kernel.inputs import STRIPE_BYTES, token_bytes
 from distill.kernel.language import inline, unrolled
+from distill.kernel.layout import LARGEST_GROUP
 from distill.kernel.memory import (
     LINE,
     call,
@@ -15,13 +16,13 @@ from distill.kernel.memory import (
     load,
     local,
     prefetch,
-    prefetch_far,
+    prefetch_to_write,
     store,
 )
 from distill.kernel.records import Record, address_of
 from distill.kernel.team import OPERATION, join, share, share_last
 from distill.kernel.tensors import count_rows, parameters_of, tensor
-from distill.kernel.tile import BYTES_AHEAD, GROUP, SUMS
+from distill.kernel.tile import BYTES_AHEAD, SUMS
 from distill.kernel.vectors import ROWS, RowFloats
 
 _ITEM_BYTES = 1 << 14  # of weights in one item of work. Fewer would cost time in sharing.
@@ -40,7 +41,7 @@ class _Job(NamedTuple):
 
 @inline
 def _sort(job: _Job, item: int) -> None:
-    sort_rows(job.node, GROUP, job.groups)
+    sort_rows(job.node, parameters_of(job.node).group, job.groups)
 
 
 @inline
@@ -58,14 +59,14 @@ def _quantise(job: _Job, place: int) -> None:
 def _multiply(job: _Job, item: int) -> None:
     node, settings = job.node, parameters_of(job.node)
     group = entry(job.groups, item // job.items_per_group)
-    tokens, sums = group.count, address_of(local(RowFloats, GROUP))
+    tokens, sums = group.count, address_of(local(RowFloats, LARGEST_GROUP))
     inputs = job.inputs + group.first * token_bytes(job.columns)
     start = item % job.items_per_group * job.panels_per_item
     for panel in range(start, least(start + job.panels_per_item, job.panels)):
         for token in range(tokens):
             out = output_of(node, entry(job.groups, group.first + token).row) + panel * SUMS
             for line in unrolled(divide_up(SUMS, LINE)):
-                prefetch_far(out + line * LINE)
+                prefetch_to_write(out + line * LINE)
         weights = settings.panels + (group.expert * job.panels + panel) * job.panel_bytes
         call(settings.tile, weights, job.columns, inputs, tokens, sums)
         rows = node.ne0 - panel * ROWS

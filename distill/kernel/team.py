@@ -15,11 +15,13 @@ from numba import int32, int64, types
 from distill.kernel.instructions import relax
 from distill.kernel.language import inline
 from distill.kernel.layout import COUNTER, PHASES, WORKSPACE
-from distill.kernel.memory import atomic_add, atomic_load, call, least, store
+from distill.kernel.memory import atomic_add, atomic_load, call, divide_up, least, store
 from distill.kernel.records import Record, RecordOf, record
 
 OPERATION = types.void(int64, int32, int32, int64)  # a node, a thread, their number, and our data
 Workspace = RecordOf(WORKSPACE)
+# A claim takes one in so many of the items that are left. Each waits for all earlier writes.
+_CLAIMS = 3
 _SPINS_PER_YIELD = 1 << 10
 
 Work = Callable[[Any, int], None]  # a job, and the number of an item
@@ -48,11 +50,14 @@ def _take_items(me: Member, phase: int, count: int, work: Work, job: Any) -> int
         owner = (me.thread + turn) % me.threads
         taken = me.workspace.team + (1 + PHASES + owner * PHASES + phase) * COUNTER
         start, end = count * owner // me.threads, count * (owner + 1) // me.threads
-        while start + atomic_load(taken) < end:
-            item = start + atomic_add(taken, 1)
-            if item < end:
+        left = end - start - atomic_load(taken)
+        while left > 0:
+            some = divide_up(left, _CLAIMS)
+            first = start + atomic_add(taken, some)
+            for item in range(first, least(first + some, end)):
                 work(job, item)
                 done += 1
+            left = end - first - some
     return done
 
 

@@ -12,10 +12,10 @@ from distill.kernel.blocks import PART, Four, Type
 from distill.kernel.inputs import STRIPE, STRIPE_BYTES, correction_at, scale_at
 from distill.kernel.instructions import add_dots, add_wide_dots, scaled
 from distill.kernel.language import inline, unrolled
+from distill.kernel.layout import LARGEST_GROUP
 from distill.kernel.memory import LINE, divide_up, load, local, opaque, prefetch, store
-from distill.kernel.vectors import LANES, ROWS, RowFloats, RowInts, Vector, as_floats, fma, splat
+from distill.kernel.vectors import ROWS, RowFloats, RowInts, Vector, as_floats, fma, splat
 
-GROUP = 256 // LANES  # tokens
 SUMS = 4 * ROWS  # bytes for each token
 BYTES_AHEAD = 12288  # With much less, memory stands idle at times.
 _SPANS = 2 * STRIPE
@@ -90,7 +90,7 @@ def _prefetch_part(weights: int, part: int, size: int) -> None:
 
 @inline
 def tile(kind: Type, panel: int, columns: int, inputs: int, tokens: int, sums: int) -> None:
-    runs, part_bytes = local(RowInts, GROUP), kind.size * ROWS * PART // kind.columns
+    runs, part_bytes = local(RowInts, LARGEST_GROUP), kind.size * ROWS * PART // kind.columns
     if tokens < 1:  # LLVM then tests for that nowhere else.
         return
     for token in range(tokens):

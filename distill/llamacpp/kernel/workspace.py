@@ -75,6 +75,7 @@ class Workspace:
         if name in layout.QUANTISED:
             route["quantise"], route["tile"] = (self._entry(unit, n) for n in ("quantise", "tile"))
             route["panels"] = self.store.panels(weights, partial(self._pack, unit, address))
+            route["group"] = layout.group_for(name, KINDS[self.store.kind].lanes)
             route["operation"] = self._entry(PRODUCTS, "multiply")
         elif weights.ne[0] % KINDS[self.store.kind].lanes == 0:
             route["panels"], route["operation"] = 0, self._entry(unit, "multiply")
