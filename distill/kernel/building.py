@@ -13,6 +13,7 @@ from functools import cache, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from llvmlite import binding as llvm
@@ -22,6 +23,9 @@ from distill.util.errors import DistillError
 from distill.util.files import atomic, cache_home, digest
 from distill.util.machine import cores
 from distill.util.progress import note
+
+_loaded: dict[tuple[str, str], Any] = {}  # by kind and unit. Each of these engines owns its code.
+_loading = Lock()
 
 
 @cache
@@ -36,7 +40,8 @@ def host_kinds() -> list[str]:
 
 def build(kind: str, units: Iterable[str]) -> None:
     """Compiles those that the cache lacks, on all cores. A unit is written `module:variant`."""
-    missing = [unit for unit in dict.fromkeys(units) if not _path(kind, unit).exists()]
+    wanted = (unit for unit in dict.fromkeys(units) if (kind, unit) not in _loaded)
+    missing = [unit for unit in wanted if not _path(kind, unit).exists()]
     if not missing:
         return
     note(f"Compiling {len(missing)} of the kernel's parts for this CPU, once.")
@@ -50,7 +55,11 @@ def build(kind: str, units: Iterable[str]) -> None:
 
 def entry(kind: str, unit: str, name: str) -> int:
     """Gives the address of a C function, which stays valid until the process ends."""
-    return _loaded(kind, unit).get_function_address(name)
+    with _loading:
+        if (kind, unit) not in _loaded:
+            build(kind, [unit])
+            _loaded[kind, unit] = _load(_path(kind, unit))
+    return _loaded[kind, unit].get_function_address(name)
 
 
 def folder() -> Path:
@@ -86,16 +95,11 @@ def _compile(kind: str, units: list[str]) -> None:
             raise DistillError(cause or f"its compiler ended with {done.returncode}")
 
 
-_engines: list[Any] = []  # Each owns its code, which another thread may have been given.
-
-
-@cache
-def _loaded(kind: str, unit: str) -> Any:
-    build(kind, [unit])
+def _load(path: Path) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
-    _engines.append(engine := llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine))
-    engine.add_object_file(llvm.ObjectFileRef.from_data(_path(kind, unit).read_bytes()))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(path.read_bytes()))
     engine.finalize_object()
     return engine

@@ -86,6 +86,7 @@ class SharedLlama(StockLlama):
 
     def __init__(self, model_path: str, **options: Any) -> None:
         self._templates: dict[str, str] = {}
+        self._is_flash = bool(options.get("flash_attn"))
         prepare()
         with ExitStack() as self._loading:
             try:
@@ -141,8 +142,7 @@ class SharedLlama(StockLlama):
         mapped = residence.maps_file(loading)
         self._file_watch = residence.Watch(file.parts if mapped else ())
         on_cpu = not (loading.vocab_only or offloaded)
-        is_flash = params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        if on_cpu and (store := kernel.store_for(file, mapped=mapped, is_flash=is_flash)):
+        if on_cpu and (store := kernel.store_for(file, mapped=mapped, is_flash=self._is_flash)):
             kernel.leave_weights_alone(loading)
             residence.read_unpacked(loading, file)
             self._workspace = kernel.Workspace(store, max(self.n_threads, self.n_threads_batch))

@@ -39,7 +39,7 @@ def test_a_containers_limits_hold(tmp_path, monkeypatch, files):
 def write_all(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(f"{text}\n")
+        (folder / name).write_text(str(text))
 
 
 def test_intels_efficiency_cores_and_hyperthreads_are_left_out(tmp_path):
