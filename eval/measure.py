@@ -19,7 +19,7 @@ from distill.eval.report.verdict import commands
 from distill.eval.stock_estimate import LONGEST, batch_seconds, draft_seconds
 from distill.formats.record import Json
 from distill.formats.report import FORMAT, DraftReport, MeasuredMachine, Report
-from distill.llamacpp import Model, Placement, Slot, kernel, open_slot
+from distill.llamacpp import Model, Placement, Slot, open_slot
 from distill.llamacpp.contexts.passes import alone
 from distill.methods.head import Draft
 from distill.methods.mtp import OwnHead
@@ -160,7 +160,7 @@ def measure(
         machine=MeasuredMachine(
             cpu=machine.describe(),
             threads=threads,
-            kernel=None if model.gpu_layers else kernel.in_use(),
+            kernel=model.store.kind if model.store else None,
             gpu_layers=model.gpu_layers,
             verify=timings.verify,
             ceiling=ceiling(timings.verify),

@@ -12,6 +12,8 @@ from scipy.special import softmax
 
 import distill
 from benchmarks import (
+    context,
+    crowded,
     deep_cuts,
     donors,
     falcon,
@@ -34,7 +36,7 @@ from benchmarks.servers import ask, serving
 from benchmarks.watch import watched
 from distill.data.prompts import read_prompts
 from distill.formats.recording import Recording
-from distill.llamacpp import Model, kernel
+from distill.llamacpp import Model, kernel, open_slot
 from distill.models.weights import Weights
 from tests import tiny
 
@@ -162,6 +164,24 @@ def test_passes_are_timed_by_size_and_by_type(figures, gguf_of, monkeypatch):
     prompt = found["prompt"]
     assert prompt["speed-up"] == pytest.approx(prompt["llama.cpp's ms"] / prompt["ms"], abs=0.02)
     assert list(figures(passes.by_type, "Q4_0")["Q4_0"]) == list(map(str, passes.WORKS))
+
+
+@needs_the_kernel
+def test_a_long_context_is_timed_on_the_same_cache(figures, gguf_of, monkeypatch):
+    monkeypatch.setattr(passes, "MOST_STEAL", 1)
+    path = gguf_of("qwen3", head_dim=256)
+    row = figures(context.main, path, 300, 1)["q8_0"]
+    assert row["speed-up"] == pytest.approx(row["llama.cpp's ms"] / row["ms"])
+    ours, copy = (open_slot(Model(path), 64, 1) for _ in "ab")
+    ours.feed([5, 6, 7])
+    context.copy_cache(ours, copy)
+    assert np.array_equal(ours.feed([8]), copy.feed([8]))
+
+
+def test_the_slower_of_two_processes_counts(figures, gguf_of, monkeypatch):
+    monkeypatch.setattr(crowded, "ROUNDS", 1)
+    found = figures(crowded.main, gguf_of(), 0.2)
+    assert found["ratio"] == found["the slower of two"] / found["tokens a second alone"]
 
 
 def test_fidelity_tells_rounded_inputs_from_exact_ones(figures, gguf_of, tmp_path):

@@ -38,7 +38,11 @@ def _by_register(emit: Callable[..., Any]) -> Any:
             lanes = range(start, start + _Ints.count)
             pieces = (builder.bitcast(shuffle(builder, x, x, lanes), _Bytes) for x in vectors)
             results.append(builder.bitcast(emit(builder, *pieces), _Ints))
-        return results[0] if len(results) == 1 else shuffle(builder, *results, range(kind.count))
+        return (
+            results[0]
+            if len(results) == 1
+            else shuffle(builder, results[0], results[1], range(kind.count))
+        )
 
     return primitive(first)(whole)
 
@@ -88,6 +92,7 @@ def _paired_wide_dots(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any
     return builder.add(builder.bitcast(sums, _Ints), fours)
 
 
+_chosen: Sequence[Callable[..., Any]]
 if KIND.endswith("vnni"):
     BYTE_OFFSET, _chosen = 128, (_vnni_dots, _vnni_dots, _product, _negative)
 elif _ARM:

@@ -22,7 +22,7 @@ class RecordOf(types.Type):
     """A field of any whole type is read as an int64."""
 
     def __init__(self, fields: np.dtype) -> None:
-        self.fields: Any = fields.fields
+        self.fields = dict(fields.fields or {})
         self.size = fields.itemsize
         super().__init__("_".join(self.fields))
 

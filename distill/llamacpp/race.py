@@ -1,4 +1,4 @@
-"""Prints the kernel's speed over that of llama.cpp's own code, for a short prompt and its answer."""
+"""Prints the kernel's speed over llama.cpp's, for a short prompt and its answer."""
 
 import sys
 import tempfile

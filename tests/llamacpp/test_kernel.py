@@ -207,7 +207,8 @@ def test_a_model_larger_than_memory_runs_from_its_file(gguf_of, tmp_path, monkey
         ("building.host_features = frozenset", "x86 CPU with AVX2"),
         ("layout.OPERATIONS['CUSTOM'] -= 1", "another number for CUSTOM"),
         (
-            "layout.TENSOR = layout.struct('new', **{n: f[0] for n, f in layout.TENSOR.fields.items()})",
+            "kinds = {name: field[0] for name, field in layout.TENSOR.fields.items()};"
+            "layout.TENSOR = layout.struct('new', **kinds)",
             "another layout",
         ),
     ],
