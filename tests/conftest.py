@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from hypothesis import settings
 
 import distill
 from distill import cli
@@ -13,9 +12,6 @@ from distill.llamacpp.bindings import amx
 from distill.models.locating import locate
 from distill.models.repository import repository
 from tests import tiny, upstream
-
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,6 +17,7 @@ from threading import Lock
 from typing import Any
 
 from llvmlite import binding as llvm
+from numpy._core._multiarray_umath import __cpu_features__
 
 from distill.kernel.kinds import KINDS, SWITCH
 from distill.util.errors import DistillError
@@ -31,6 +32,8 @@ _loading = Lock()
 @cache
 def host_features() -> frozenset[str]:
     """Gives LLVM's names for what this CPU and its system can run."""
+    if not llvm.get_process_triple().startswith("x86_64"):  # LLVM misses ARM's dot products.
+        return frozenset(["dotprod"] if __cpu_features__.get("ASIMDDP") else [])
     return frozenset(name for name, has in llvm.get_host_cpu_features().items() if has)
 
 

@@ -2,12 +2,15 @@
 
 import gguf
 import numpy as np
+import pytest
 from gguf import GGMLQuantizationType as Type
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 
 from tests.llamacpp.graph import Graph, call
+
+pytestmark = pytest.mark.usefixtures("every_cache")
 
 
 def slopes(heads, max_bias):

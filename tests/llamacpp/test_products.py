@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from tests.llamacpp.graph import Graph
 
+pytestmark = pytest.mark.usefixtures("every_product")
+
 # Where each block has its float16 scales.
 SCALES = {
     **dict.fromkeys([Type.Q4_0, Type.Q5_0, Type.Q8_0, Type.IQ4_NL, Type.IQ4_XS], (0,)),

@@ -1,0 +1,6 @@
+"""Makes property tests repeatable. It is a plugin, so that it also holds without conftest.py."""
+
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
