@@ -10,7 +10,7 @@ from distill.formats.report import BreakEven
 
 _TIE = 1.01  # Timings can't tell closer speeds apart.
 LARGEST_BATCH = 16
-WIDTHS = (1, 2, 4, 8)  # of a step on a GPU, whose quantised products change kernel above 8 rows
+WIDTHS = range(1, LARGEST_BATCH + 1)  # of a step on a GPU
 COLD_STEPS = 2  # After a change of shape, a GPU runs a step kernel by kernel, and records the next.
 
 # What batches typically cost, in plain steps.

@@ -14,9 +14,10 @@ from distill.decode.proposers import Proposer, require_length
 from distill.decode.proposers.adaptive import Adaptive, Untimed
 from distill.decode.proposers.controller import Controller
 from distill.decode.proposers.fixed import FixedLength
-from distill.decode.proposers.steady import Steady, Unchanging
+from distill.decode.proposers.shapes import OneShape
 from distill.engine.drafts import TRANSLATED, kind_of
 from distill.engine.request import Request
+from distill.engine.widths import kept_shapes, setting_of
 from distill.llamacpp import Model, Slot
 from distill.llamacpp.contexts.draft import DraftSlot, open_draft
 from distill.llamacpp.vocabulary.token_bytes import TokenBytes
@@ -58,12 +59,13 @@ class Speculating(Drafting):
             partial(Costs, share),
             trees=bool(context.branches.ids) and not on_gpu,  # There each tree is another shape.
             even=context.model.is_recurrent,
-            steady=Steady if on_gpu else None,
+            shapes=partial(kept_shapes, setting_of(context.model, draft)) if on_gpu else None,
         )
         usual = AssumedCosts(
             share, ON_GPU if on_gpu else ON_KERNEL if context.workspace else ON_CPU
         )
-        untimed = partial(Controller, lambda _: usual, steady=Unchanging if on_gpu else None)
+        one_width = (lambda _: OneShape()) if on_gpu else None
+        untimed = partial(Controller, lambda _: usual, shapes=one_width)
         return cls(controller, drafters_for(draft, targets, threads) if draft else [], untimed)
 
     def proposer(self, slot: Slot, request: Request, history: History | None) -> Proposer:

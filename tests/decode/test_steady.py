@@ -10,13 +10,16 @@ from hypothesis import strategies as st
 
 from distill.decode import timing
 from distill.decode.cost import Costs, expected_steady_speedup
+from distill.decode.drafters.lookup import LookupDrafter
 from distill.decode.proposers import adaptive as adapting
 from distill.decode.proposers.controller import Controller
+from distill.decode.proposers.shapes import Shapes
 from distill.decode.proposers.steady import Steady
 from distill.decode.sampling import Sampler
 from distill.decode.tree import as_batch, chain
 from distill.engine import sequence
 from distill.engine.drafting import Drafting
+from distill.engine.widths import kept_shapes
 from distill.eval.race import answer
 from tests.decode.test_controller import VOCAB, guessing, mostly
 from tests.markov import (
@@ -35,11 +38,18 @@ CONFUSING = [*np.random.default_rng(2).integers(VOCAB, size=3000).tolist(), 0]
 
 
 class Gpu:
-    def __init__(self, monkeypatch, step, logits, draft_cost, row=0.03):
+    def __init__(self, monkeypatch, step, logits, draft_cost, row=0.03, jump=None):
+        """Above `jump` rows the card changes to a kernel that takes 1.6 times as long."""
         self.now, self.states, self._rng = 0.0, Counter(), np.random.default_rng(0)
         for module in (sequence, adapting, timing):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
-        verifying = self._device(lambda rows: step * (1 + row * (rows - 1)), 1, self.states)
+        self.rows = []
+
+        def replay(rows):
+            self.rows.append(rows)
+            return step * (1 + row * (rows - 1)) * (1.6 if rows > (jump or rows) else 1)
+
+        verifying = self._device(replay, 1, self.states)
         drafting = self._device(lambda rows: draft_cost * step * (1 + rows / 100), 0.3, Counter())
 
         def in_pairs(rows):  # as `DraftSlot` reads
@@ -62,8 +72,8 @@ class Gpu:
 
         return spend
 
-    def drafting(self, drafted=True, steady=Steady):
-        controller = Controller(partial(Costs, 0.15), trees=False, steady=steady)
+    def drafting(self, drafted=True, shapes=lambda _: Shapes()):
+        controller = Controller(partial(Costs, 0.15), trees=False, shapes=shapes)
         return adaptive(controller, self.model if drafted else None)
 
     def speed(self, proposer, prompt=(0,), tokens=2400):
@@ -81,7 +91,7 @@ def patchy(share):
 @pytest.mark.parametrize("step", STEPS)
 def test_choosing_a_size_in_every_step_loses(monkeypatch, step):
     gpu = Gpu(monkeypatch, step, mostly(0), 0.3)
-    assert gpu.speed(gpu.drafting(steady=None), CONFUSING, 1200) < 0.95 * gpu.speed(
+    assert gpu.speed(gpu.drafting(shapes=None), CONFUSING, 1200) < 0.95 * gpu.speed(
         Drafting(), CONFUSING
     )
 
@@ -113,6 +123,40 @@ def test_a_good_draft_is_within_a_tenth_of_the_best_fixed_width(
     gpu.states.clear()
     assert gpu.speed(gpu.drafting()) > 0.9 * best
     assert gpu.states["replay"] > 0.9 * gpu.states.total()
+
+
+@pytest.mark.parametrize("jump, share", [(3, 0.7), (5, 0.8), (6, 0.85), (12, 0.97)])
+def test_it_finds_the_width_at_which_a_card_changes_kernel(monkeypatch, jump, share):
+    gpu = Gpu(monkeypatch, 5, mostly(share), 0.02, row=0.01, jump=jump)
+    drafting = gpu.drafting()
+    gpu.speed(drafting)
+    gpu.speed(drafting)
+    best = gpu.speed(fixed(gpu.model, jump - 1, gpu.drafting().controller))
+    assert gpu.speed(drafting) > 0.93 * best
+
+
+def test_a_later_start_spends_its_first_answer_on_no_trial(monkeypatch, tmp_path):
+    monkeypatch.setenv("DISTILL_CACHE", str(tmp_path))
+    gpu, kept = Gpu(monkeypatch, 5, mostly(0.9), 0.05), partial(kept_shapes, "card")
+    first = gpu.speed(gpu.drafting(shapes=kept), tokens=150)
+    gpu.speed(gpu.drafting(shapes=kept))
+    gpu.rows.clear()
+    assert gpu.speed(gpu.drafting(shapes=kept), tokens=150) > 1.1 * first
+    assert len(set(gpu.rows[1:])) == 1
+    (path,) = tmp_path.glob("widths/*.json")
+    for damaged in ("", '{"usual": {"best": 99}}', '{"usual": []}'):
+        path.write_text(damaged)
+        assert kept(1).now.learnt == Steady().learnt
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("length, gain", [(150, 1.05), (20, 0.95)])
+def test_long_copies_get_a_wide_shape_and_short_ones_cost_little(monkeypatch, step, length, gain):
+    gpu = Gpu(monkeypatch, step, mostly(0.5), 0.1, row=0.05)
+    prompt = [n for n in range(VOCAB - 100) if n % 400 >= 400 - length] + [0]
+    two_shapes = gpu.speed(gpu.drafting(), prompt)
+    monkeypatch.setattr(LookupDrafter, "is_in_a_copy", lambda *_: False)
+    assert two_shapes > gain * gpu.speed(gpu.drafting(), prompt)
 
 
 def test_it_leaves_plain_decoding_when_the_text_gets_easy(monkeypatch):

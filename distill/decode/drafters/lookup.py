@@ -60,6 +60,12 @@ class LookupDrafter(Drafter):
             return earlier._replace(earlier=True)
         return own
 
+    def is_in_a_copy(self, context: list[int]) -> bool:
+        """Says whether its ending, at the longest that we match, has stood before."""
+        self._follow(context)
+        start = max(len(context) - 1 - _WINDOW, 0)
+        return self._text.rfind(self._text[-_LONGEST:], start, -1) >= 0
+
     def guess(self, context: list[int], sampler: Sampler) -> Passes[Guess | None]:
         match = self.match(context)
         return ready(Guess({match.token: 1.0}) if match and match.length > 1 else None)

@@ -36,6 +36,7 @@ class Proposal:
     required: int
     width: int = 0  # Where every step is padded, it asks for so many rows.
     effort: Effort | None = None  # It has none unless it goes by the controller's prices.
+    is_copying: bool = False  # Its text has long been repeating its context.
 
     @classmethod
     def of_all(cls, nodes: list[Node], width: int = 0) -> "Proposal":

@@ -69,8 +69,9 @@ class Adaptive(Proposer):
     ) -> Passes[Proposal]:
         self._align(context)
         root = tip = Node(context[-1])
+        is_copying = bool(self._controller.width) and self._lookup.is_in_a_copy(context)
         if self._controller.width == 1:
-            return Proposal([root], 1, effort=Effort())
+            return Proposal([root], 1, effort=Effort(), is_copying=is_copying)
         self._prices = self._controller.row_prices()[: room + 1]
         acceptance = self._controller.acceptance(sampler.greedy, sampler.draws)
         model = self._ready_model(context, left)
@@ -105,7 +106,8 @@ class Adaptive(Proposer):
         required = line[: drawn + 1]
         # No child is likelier than its parent, so parents come first.
         rest = sorted((n for n in drafted if n not in required), key=lambda n: -n.chance)
-        return Proposal((required + rest)[: len(self._prices)], len(required), effort=self._effort)
+        nodes = (required + rest)[: len(self._prices)]
+        return Proposal(nodes, len(required), effort=self._effort, is_copying=is_copying)
 
     @property
     def _branches(self) -> bool:

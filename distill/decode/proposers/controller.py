@@ -14,7 +14,7 @@ from distill.decode.cost import LARGEST_BATCH, Costs
 from distill.decode.proposers import Proposal
 from distill.decode.proposers.acceptance import AcceptanceModel
 from distill.decode.proposers.draft_stats import DraftStats
-from distill.decode.proposers.steady import Steady
+from distill.decode.proposers.shapes import Shapes
 from distill.decode.tree import Node
 
 _SMOOTHING = 0.015
@@ -34,13 +34,13 @@ class _Load:
     """Holds what was learnt with one number of sequences."""
 
     costs: Costs
-    steady: Steady | None
+    shapes: Shapes | None
     tokens_per_step: float  # of all sequences
     cost_per_step: float = 1.0
 
 
 class Controller:
-    """`costs` takes a number of sequences. `steady` makes what chooses their width, on a GPU.
+    """`costs` takes a number of sequences. So does `shapes`, which chooses their width on a GPU.
 
     With `even`, sequences must have as many rows as each other, or llama.cpp splits the pass.
     """
@@ -51,13 +51,13 @@ class Controller:
         *,
         trees: bool = True,
         even: bool = False,
-        steady: Callable[[], Steady] | None = None,
+        shapes: Callable[[int], Shapes] | None = None,
     ) -> None:
         self.stats = DraftStats()
         self.acceptance = cache(lambda greedy, drawn: AcceptanceModel(drawn))
-        self._loads = cache(lambda count: _Load(costs(count), steady and steady(), count))
+        self._loads = cache(lambda count: _Load(costs(count), shapes and shapes(count), count))
         self._trees = trees
-        self._even = even or bool(steady)
+        self._even = even or bool(shapes)
         self._count = 1
 
     def expect(self, sequences: int) -> None:
@@ -68,8 +68,8 @@ class Controller:
 
     def cool(self) -> None:
         """Call when the target has run a pass of another shape."""
-        if steady := self._load.steady:
-            steady.cool()
+        if shapes := self._load.shapes:
+            shapes.now.cool()
 
     @property
     def costs(self) -> Costs:
@@ -78,7 +78,7 @@ class Controller:
     @property
     def width(self) -> int:
         """On a GPU, each sequence has so many rows, and 1 is plain decoding. Elsewhere it is 0."""
-        return steady.width if (steady := self._load.steady) else 0
+        return shapes.now.width if (shapes := self._load.shapes) else 0
 
     @property
     def takes_trees(self) -> bool:
@@ -138,7 +138,7 @@ class Controller:
         read = sum(effort.tokens for effort in efforts)
         if passes := max(effort.passes for effort in efforts):
             load.costs.timed_draft(read, max(effort.seconds for effort in efforts), passes)
-        if load.steady and load.steady.is_cold:
+        if load.shapes and load.shapes.now.is_cold:
             return
         rows = [max(len(nodes), step.width) for nodes in step.nodes]
         uneven = min(rows) != max(rows)
@@ -158,8 +158,8 @@ class Controller:
 
     def stepped(self, step: Step, tokens: Sequence[int], seconds: float) -> None:
         """Learns what a whole step gave each sequence, and took, with its drafting and sampling."""
-        if (steady := self._load.steady) and all(p.effort for p in step.proposals):
-            steady.stepped(tokens, seconds)
+        if (shapes := self._load.shapes) and all(p.effort for p in step.proposals):
+            shapes.stepped(tokens, seconds, all(p.is_copying for p in step.proposals))
 
     @property
     def _load(self) -> _Load:
