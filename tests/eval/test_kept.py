@@ -1,5 +1,6 @@
 """What is kept in the cache is made again when anything that it came from changes."""
 
+import ctypes
 import shutil
 
 import pytest
@@ -7,8 +8,8 @@ import pytest
 from distill.decode import self_draft
 from distill.eval import audition, choosing
 from distill.eval.audition import Audition
-from distill.llamacpp import Model, place
-from distill.llamacpp.bindings import native
+from distill.kernel import building
+from distill.llamacpp import Model, kernel, place
 
 
 @pytest.fixture(autouse=True)
@@ -54,13 +55,16 @@ def test_self_is_searched_again_on_another_machine(gguf_of, monkeypatch):
         assert len(searches) == count
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
-def test_a_library_is_built_again_for_other_headers(tmp_path, monkeypatch):
-    (package := tmp_path / "llama_cpp").mkdir()
-    (package / "lib").symlink_to(native._PACKAGE / "lib")
-    (tmp_path / "include").mkdir()
-    (source := tmp_path / "a.c").write_text('#include "ggml.h"\nint number(void) { return N; }')
-    monkeypatch.setattr(native, "_PACKAGE", package)
+@pytest.mark.skipif(not kernel.suitable(), reason="the kernel is not used here")
+def test_machine_code_is_compiled_again_for_another_source(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.setattr(building, "_loaded", {})
     for number in (1, 2):
-        (tmp_path / "include/ggml.h").write_text(f"#define N {number}")
-        assert native.build([source]).number() == number
+        (tmp_path / "unit.py").write_text(
+            f"from numba import int64\ndef number(): return {number}\n"
+            "def entries(_): return {number: int64()}"
+        )
+        building._loaded.clear()
+        address = building.entry(kernel.suitable()[0], "unit:", "number")
+        assert ctypes.CFUNCTYPE(ctypes.c_int64)(address)() == number
