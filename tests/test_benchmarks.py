@@ -21,6 +21,7 @@ from benchmarks import (
     fitted,
     heads,
     loading,
+    padding,
     passes,
     pruning,
     race,
@@ -182,6 +183,13 @@ def test_the_slower_of_two_processes_counts(figures, gguf_of, monkeypatch):
     monkeypatch.setattr(crowded, "ROUNDS", 1)
     found = figures(crowded.main, gguf_of(), 0.2)
     assert found["ratio"] == found["the slower of two"] / found["tokens a second alone"]
+
+
+def test_a_padded_model_says_the_same_at_a_larger_cost(gguf_of, tmp_path):
+    small, large = gguf_of(quant="Q4_K_M", hidden_size=256), tmp_path / "large.gguf"
+    padding.pad(small, large, padding.Padding(7, 3))
+    assert Model(large).file.depth == 7 and large.stat().st_size > 3 * small.stat().st_size
+    assert tiny.error(tiny.llamacpp_logits(large), tiny.llamacpp_logits(small)) < 1e-5
 
 
 def test_fidelity_tells_rounded_inputs_from_exact_ones(figures, gguf_of, tmp_path):

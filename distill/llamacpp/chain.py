@@ -1,7 +1,6 @@
 """Applies llama.cpp's samplers to a row of logits, in llama-cpp-python's order."""
 
 import ctypes
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
+from distill.llamacpp.bindings.library import own
 from distill.llamacpp.model import Model
 from distill.util.errors import BadValue
 
@@ -49,7 +49,7 @@ class Chain:
         self._model = model  # A grammar reads its vocabulary.
         params = llama_cpp.llama_sampler_chain_default_params()
         self._handle = llama_cpp.llama_sampler_chain_init(params)
-        weakref.finalize(self, llama_cpp.llama_sampler_free, self._handle).atexit = False
+        own(self, llama_cpp.llama_sampler_free, self._handle)
         last = sampling.repeat_last_n
         self._add(
             llama_cpp.llama_sampler_init_penalties(model.vocab_size, last, *sampling.penalties)

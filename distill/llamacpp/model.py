@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
@@ -15,7 +14,7 @@ from distill.families.shape import DRAFT_IDS
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import kernel, residence
 from distill.llamacpp.bindings import amx
-from distill.llamacpp.bindings.library import last_error, prepare, windowed_layers
+from distill.llamacpp.bindings.library import last_error, own, prepare, windowed_layers
 from distill.llamacpp.devices.gpus import device_list, roomiest
 from distill.llamacpp.devices.offload import Offload, experts_in_ram
 from distill.llamacpp.vocabulary import tokenising
@@ -110,7 +109,7 @@ class Model:
         with stoppable(params):
             if not (handle := self._open(params)):
                 raise DistillError(cannot_load(self.name))
-            weakref.finalize(self, llama_cpp.llama_model_free, handle).atexit = False
+            own(self, llama_cpp.llama_model_free, handle)
         self.handle = handle
         self.watch = residence.Watch(self.file.parts if residence.maps_file(params) else ())
         self.windowed = windowed_layers()

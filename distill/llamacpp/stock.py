@@ -23,7 +23,7 @@ from llama_cpp.llama_tokenizer import LlamaTokenizer
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp import kernel, residence
 from distill.llamacpp.bindings import amx
-from distill.llamacpp.bindings.library import prepare
+from distill.llamacpp.bindings.library import close_at_exit, prepare
 from distill.llamacpp.contexts import Context, Layout, Slot, slots_of
 from distill.llamacpp.contexts.states import graph_reader
 from distill.llamacpp.devices.gpus import has_gpu
@@ -95,6 +95,7 @@ class SharedLlama(StockLlama):
                 if str(error).startswith("Failed to load model"):
                     raise BadValue(f"{error}. {cannot_load('it')}") from None
                 raise
+        close_at_exit(self)
         self.metadata.update(self._templates)
         self._load_templates(options.get("chat_format") or options.get("chat_handler"))
 

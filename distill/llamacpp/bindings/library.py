@@ -1,9 +1,13 @@
 """Handles the process-wide parts of llama.cpp: its start-up and its log."""
 
+import atexit
 import ctypes
 import os
 import re
+import sys
+import weakref
 from collections import deque
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +18,10 @@ from llama_cpp._ctypes_extensions import load_shared_library
 
 from distill.util.errors import DistillError
 from distill.util.files import fingerprint
+
+# Metal aborts at exit if any of its memory is still held. Elsewhere, freeing then is only a risk,
+# since another thread may be in a pass.
+FREES_AT_EXIT = sys.platform == "darwin"
 
 _ERROR_LEVEL = 4
 _errors: deque[str] = deque(maxlen=3)
@@ -48,6 +56,20 @@ def symbol(name: str, *signature: Any) -> Any:
         if hasattr(library := load_shared_library(part, llama_cpp.llama_cpp._base_path), name):
             return ctypes.CFUNCTYPE(*signature)((name, library))
     raise DistillError(f"this build of llama.cpp hides {name}. Install llama-cpp-python again.")
+
+
+def own(owner: object, free: Callable[..., Any], *handles: Any) -> Callable[[], Any]:
+    """Frees them when their owner goes, or when the result is called. At exit, the newest first."""
+    finalizer = weakref.finalize(owner, free, *handles)
+    finalizer.atexit = FREES_AT_EXIT
+    return finalizer
+
+
+def close_at_exit(owner: Any) -> None:
+    """Serves what frees itself, but perhaps never at exit."""
+    if FREES_AT_EXIT:
+        alive = weakref.ref(owner)
+        atexit.register(lambda: (still := alive()) and still.close())
 
 
 def llama_cpp_version() -> str:

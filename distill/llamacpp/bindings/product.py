@@ -3,13 +3,12 @@
 numpy has no quantised types, and its own threads would spin against llama.cpp's.
 """
 
-import weakref
-
 import numpy as np
 
 from distill.formats.gguf_file import Tensor
 from distill.llamacpp import kernel
 from distill.llamacpp.bindings.ggml import ContextParams, function
+from distill.llamacpp.bindings.library import own
 from distill.llamacpp.devices.gpus import Gpu
 from distill.util.crowding import CROWDING
 from distill.util.errors import DistillError
@@ -47,7 +46,7 @@ class Product:
         function("ggml_backend_graph_compute")(self._backend, self._graph)
 
     def _own(self, handle: int, free: str) -> None:
-        weakref.finalize(self, function(free), handle).atexit = False
+        own(self, function(free), handle)
 
 
 class _OnCpu(Product):

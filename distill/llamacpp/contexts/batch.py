@@ -1,12 +1,12 @@
 """Hands the rows of a pass to llama.cpp."""
 
 import ctypes
-import weakref
 from collections.abc import Sequence
 
 import llama_cpp
 import numpy as np
 
+from distill.llamacpp.bindings.library import own
 from distill.llamacpp.contexts.passes import Kind
 
 Row = tuple[int, int, Sequence[int], bool]  # a token, its position, its sequences, has logits
@@ -23,7 +23,7 @@ class Batch:
         self._batch = batch
         self._axes = (llama_cpp.llama_pos * 4)()  # M-RoPE reads all four.
         self._head = 0
-        weakref.finalize(self, llama_cpp.llama_batch_ext_free, batch).atexit = False
+        own(self, llama_cpp.llama_batch_ext_free, batch)
 
     def process(self, rows: Sequence[Row], vectors: np.ndarray | None, kind: Kind) -> int:
         """Returns llama.cpp's status."""

@@ -1,10 +1,9 @@
 """Has a GPU send back only a draft's best tokens, and not its whole vocabulary."""
 
-import weakref
-
 import llama_cpp
 import numpy as np
 
+from distill.llamacpp.bindings.library import own
 from distill.llamacpp.contexts.states import as_rows
 
 _BEST = 32  # tokens
@@ -37,5 +36,5 @@ class BestTokens:
     def _rank(self, slot: int) -> bool:
         chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
         llama_cpp.llama_sampler_chain_add(chain, llama_cpp.llama_sampler_init_top_k(_BEST))
-        weakref.finalize(self, llama_cpp.llama_sampler_free, chain).atexit = False
+        own(self, llama_cpp.llama_sampler_free, chain)
         return llama_cpp.llama_set_sampler(self._handle, slot, chain)

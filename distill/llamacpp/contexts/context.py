@@ -10,7 +10,7 @@ import numpy as np
 
 from distill.llamacpp import kernel
 from distill.llamacpp.bindings import amx
-from distill.llamacpp.bindings.library import last_error, prepare
+from distill.llamacpp.bindings.library import last_error, own, prepare
 from distill.llamacpp.contexts.batch import Batch
 from distill.llamacpp.contexts.best import BestTokens
 from distill.llamacpp.contexts.branches import Branches
@@ -120,9 +120,9 @@ class Context:
         outputs = []
         row = first = 0
         for feed in feeds:
-            own = slice(first, first := first + feed.outputs)
+            its = slice(first, first := first + feed.outputs)
             outputs.append(
-                Output(logits[own], slice(row, row := row + len(feed.tokens)), candidates[own])
+                Output(logits[its], slice(row, row := row + len(feed.tokens)), candidates[its])
             )
             feed.slot.took(feed, outputs[-1].rows)
         return outputs
@@ -167,8 +167,7 @@ class Context:
                     f"llama.cpp can't make a context for {self.model.name}: {last_error()}. "
                     "Try a smaller --context, fewer --gpu-layers or another --cache-type."
                 )
-            free = weakref.finalize(self, _free, handle, self.model)
-        free.atexit = False
+            free = own(self, _free, handle, self.model)
         if self.other:
             self.other._dependants.append(free)
         return handle
