@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import distill
 from distill.engine.answer import Answer
 from distill.llamacpp import kernel
+from distill.llamacpp.kernel import trial
 from tests import tiny
 
 TEXTS = st.text("ab é東🎉", min_size=1, max_size=8)
@@ -88,10 +89,14 @@ def test_a_stream_that_is_cut_into_says_so(llama):
         next(stream)
 
 
-def test_on_windows_a_model_runs_without_the_kernel(gguf_of, monkeypatch):
-    """There a symbol is found only in the library that defines it, and nothing is compiled."""
-    monkeypatch.setattr(kernel, "sys", SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(kernel, "suitable", kernel.suitable.__wrapped__)
-    monkeypatch.delattr(kernel, "build")
+@pytest.mark.skipif(not kernel.suitable(), reason="the kernel is not used here")
+def test_on_another_system_a_kernel_that_fails_its_trial_is_left_out(
+    gguf_of, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("DISTILL_CACHE", str(tmp_path))
+    monkeypatch.delenv(kernel.SWITCH, raising=False)
+    monkeypatch.setattr(trial, "sys", SimpleNamespace(platform="win32", executable="false"))
+    monkeypatch.setattr(trial, "speedup", trial.speedup.__wrapped__)
     llama = distill.Llama(gguf_of(), draft_model="lookup", verbose=False)
     assert llama("Say", max_tokens=3)["usage"]["total_tokens"] > 1 and not llama._workspace
+    assert "failed its trial" in kernel.obstacle()
