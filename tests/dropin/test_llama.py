@@ -215,7 +215,6 @@ class TestOnTinyModels:
             {"n_ubatch": 2},
             {"n_ctx": 8},
             {"n_ctx": 0},
-            {"flash_attn": True, "type_k": 8, "type_v": 8},
         ],
         ids=str,
     )
@@ -224,6 +223,22 @@ class TestOnTinyModels:
         ours = eager(distill.Llama(target, draft_model=target, **options))
         expected = self.greedy(StockLlama(target, **options), tokens=8)
         assert self.greedy(ours, tokens=8) == expected and ours.speculation.drafted
+
+    def test_a_quantised_cache_is_as_exact_as_in_the_stock_class(self, gguf_of):
+        """llama.cpp rounds the queries too, and our kernel does not, so a near-tie can differ."""
+        target, options = str(gguf_of("qwen2")), {"verbose": False, "logits_all": True}
+        exact = StockLlama(target, type_k=0, type_v=0, **options)
+        options |= {"flash_attn": True, "type_k": 8, "type_v": 8}
+        plain, stock = distill.Llama(target, **options), StockLlama(target, **options)
+        for llama in (exact, plain, stock):
+            llama.eval(tiny.TOKENS)
+        rows = slice(len(tiny.TOKENS))
+        ours, theirs = (tiny.error(x.scores[rows], exact.scores[rows]) for x in (plain, stock))
+        assert ours < 1.15 * theirs
+        plain.reset()
+        drafted = eager(distill.Llama(target, draft_model=target, **options))
+        assert self.greedy(drafted, tokens=8) == self.greedy(plain, tokens=8)
+        assert drafted.speculation.drafted
 
     def test_the_draft_can_be_replaced(self, gguf_of):
         ours = distill.Llama(gguf_of(), draft_max=2, verbose=False)
@@ -334,9 +349,9 @@ class TestOnTinyModels:
 
     @pytest.mark.skipif(llama_cpp.llama_supports_gpu_offload(), reason="there is a GPU")
     def test_a_missing_gpu_is_reported(self, gguf_of):
-        with pytest.warns(RuntimeWarning, match="GGML_CUDA=on"):
+        with pytest.warns(RuntimeWarning, match="whl/cu124"):
             distill.Llama(gguf_of(), n_gpu_layers=-1, verbose=False)
-        with pytest.raises(ValueError, match="GGML_CUDA=on"):
+        with pytest.raises(ValueError, match="whl/cu124"):
             distill.Llama(gguf_of(), draft_model=gguf_of(), draft_gpu_layers=-1, verbose=False)
 
 
