@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from math import inf
 
 import llama_cpp
 
@@ -38,7 +39,7 @@ def store_for(
 ) -> Store | None:
     """Models that are open on the same files share one. None leaves them to llama.cpp's code."""
     if not (kind := in_use()):
-        if os.environ.get(SWITCH) != "off" and not _loses():
+        if os.environ.get(SWITCH) != "off" and not 0 < _tried() < 1:
             note_once(f"Models will run slower, as our kernel {obstacle()}.")
         return None
     stats = [part.stat() for part in file.parts]
@@ -117,24 +118,20 @@ def obstacle() -> str | None:
         return f"is switched off by ${SWITCH}"
     if not suitable():
         return _wrong_build() or "needs an x86 CPU with AVX2, or an ARM CPU with dot products"
-    if asked:
-        choices = " or ".join(suitable())
-        return (
-            None
-            if asked in suitable()
-            else f"has no kind {asked!r} here. Set {SWITCH} to {choices}"
-        )
-    if trial.is_timed(suitable()[0]) or (speedup := trial.speedup(suitable()[0])) >= 1:
-        return None
-    if not speedup:
+    if asked and asked not in suitable():
+        return f"has no kind {asked!r} here. Set {SWITCH} to {' or '.join(suitable())}"
+    if (speedup := _tried()) == 0:
         return f"failed its trial here. Set {SWITCH}=off to skip that"
-    return f"ran at {speedup:.2f} of the speed of llama.cpp's own code here"
+    if speedup < 1:
+        return f"ran at {speedup:.2f} of the speed of llama.cpp's own code here"
+    return None
 
 
-def _loses() -> bool:
+def _tried() -> float:
+    """Gives its speed-up in the trial, or infinity where there is no call for one."""
     if os.environ.get(SWITCH) or not suitable() or trial.is_timed(suitable()[0]):
-        return False
-    return 0 < trial.speedup(suitable()[0]) < 1
+        return inf
+    return trial.speedup(suitable()[0])
 
 
 def _wrong_build() -> str | None:
