@@ -9,6 +9,8 @@ from distill.decode.cost import COLD_STEPS, WIDTHS
 from distill.decode.proposers.steady import Learnt, Mean, Steady
 
 _COPY_GOES_ON = 0.95
+# However cheap a change seems, so many steps are lost first. Most repeats are short.
+_STEPS_TO_ENTER, _STEPS_TO_LEAVE = 4, 1.5
 _FIRST_SAVE = 64  # steps. Each later save waits twice as long.
 
 Keep = Callable[[Learnt, Learnt | None], None]
@@ -43,7 +45,8 @@ class Shapes:
         else:
             waste = not is_copying
         self._lost = self._lost + waste * seconds if waste > 0 else 0
-        if self._lost > COLD_STEPS * self._cold_extra.value:
+        least = (_STEPS_TO_ENTER if now is self._usual else _STEPS_TO_LEAVE) * seconds
+        if self._lost > max(COLD_STEPS * self._cold_extra.value, least):
             self._change()
             if self.now.width != width:
                 self.now.cool()

@@ -119,6 +119,8 @@ class Steady:
         self._debt = max(self._debt, 0)
         rival = self._rival()
         self._left = _TRIAL if rival else _EPOCH
+        if rival:  # A trial that happens to lose nothing must not bring on the next at once.
+            self._debt += self._seconds[self.best].value / 2
         if (width := rival or self.best) != self.width:
             self._use(width)
 
