@@ -17,6 +17,7 @@ PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob
 CLI = typer.main.get_command(app)
 OTHER_PROGRAMS = {
     "llama.cpp": "--chat-template --spec-type --spec-draft-p-min",
+    "pip": "--only-binary --extra-index-url --force-reinstall --no-deps",
     "vLLM": "--max-logprobs --tensor-parallel-size",
     "torchrun": "--nproc-per-node --nnodes --rdzv-backend --rdzv-endpoint --rdzv-id",
     "Slurm": "--gpus-per-node --ntasks-per-node --exclusive --mem --time --requeue --parsable "

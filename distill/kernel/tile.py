@@ -44,7 +44,8 @@ def _add_part(
     for k in unrolled(8):
         four = _four(kind, weights, part, k)
         values[k], factors[k // 4] = four.values, four.factor
-    scale = _four(kind, weights, part, 0).scale
+    first = _four(kind, weights, part, 0)
+    minimum = as_floats(first.minimum) * first.minimum_scale
     for token in range(tokens):
         own = inputs + token * STRIPE_BYTES
         run = runs[token] if part % kind.run else splat(RowInts, 0)
@@ -57,26 +58,23 @@ def _add_part(
         else:
             place = sums + token * SUMS
             own_scale = load(float32, scale_at(own, part + 1 - kind.run))
-            store(place, fma(as_floats(run) * scale, own_scale, load(RowFloats, place)))
+            total = fma(as_floats(run) * first.scale, own_scale, load(RowFloats, place))
+            for span in unrolled(kind.spans if kind.has_minimum and kind.columns == PART else 0):
+                total = fma(minimum, load(float32, correction_at(own, part, span)), total)
+            store(place, total)
 
 
 @inline
-def _add_minimums(
-    kind: Type, weights: int, parts: int, inputs: int, tokens: int, sums: int
-) -> None:
-    minimums, is_small = local(RowFloats, _SPANS), kind.columns == PART
+def _add_minimums(kind: Type, weights: int, inputs: int, tokens: int, sums: int) -> None:
+    """Takes a stripe that is one block, whose minimums share a scale."""
+    minimums, scale = local(RowFloats, _SPANS), _four(kind, weights, 0, 0).minimum_scale
     for n in unrolled(STRIPE * kind.spans):
-        if n // kind.spans < parts:
-            four = _four(kind, weights, n // kind.spans, n % kind.spans * 4)
-            minimum = as_floats(four.minimum)
-            minimums[n] = minimum * four.minimum_scale if is_small else minimum
-    scale = splat(RowFloats, 1) if is_small else _four(kind, weights, 0, 0).minimum_scale
+        minimums[n] = as_floats(_four(kind, weights, n // kind.spans, n % kind.spans * 4).minimum)
     for token in range(tokens):
         total, place = splat(RowFloats, 0), sums + token * SUMS
         for n in unrolled(STRIPE * kind.spans):
-            if n // kind.spans < parts:
-                at = correction_at(inputs + token * STRIPE_BYTES, n // kind.spans, n % kind.spans)
-                total = fma(minimums[n], load(float32, at), total)
+            at = correction_at(inputs + token * STRIPE_BYTES, n // kind.spans, n % kind.spans)
+            total = fma(minimums[n], load(float32, at), total)
         store(place, fma(total, scale, load(RowFloats, place)))
 
 
@@ -102,7 +100,7 @@ def tile(kind: Type, panel: int, columns: int, inputs: int, tokens: int, sums: i
                 panel = opaque(panel)  # Reading a word again is cheaper than keeping it.
                 _prefetch_part(panel, part, part_bytes)
                 _add_part(kind, panel, part, inputs, tokens, runs, sums)
-        if kind.has_minimum:
-            _add_minimums(kind, opaque(panel), parts, inputs, tokens, sums)
+        if kind.has_minimum and kind.columns > PART:
+            _add_minimums(kind, opaque(panel), inputs, tokens, sums)
         panel += STRIPE * part_bytes
         inputs += tokens * STRIPE_BYTES
