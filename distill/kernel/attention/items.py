@@ -27,7 +27,7 @@ from distill.kernel.vectors import (
     splat,
 )
 
-_QUERIES, _KEY_HEADS = 48, 4  # An item has at most so many.
+_QUERIES, _KEY_HEADS = 48, 16  # An item has at most so many.
 _F16 = int(GGMLQuantizationType.F16)
 _HIDDEN = -float("inf")
 

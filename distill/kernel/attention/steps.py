@@ -96,8 +96,9 @@ def _sum_by_cell(cache: Cache, item: Record) -> None:
         _advance(item, v, first, values)
         n = 0
         while first >= item.first and n < item.count:
-            count = count_alike(item, n)
-            runs = Runs(cache.read, values, query_at(item, n).kv_head * v.nb2, v.ne0)
+            kv_head, count = query_at(item, n).kv_head, count_alike(item, n)
+            _prefetch_share(item, values, kv_head, v.nb2)  # A long context has left the caches.
+            runs = Runs(cache.read, values, kv_head * v.nb2, v.ne0)
             in_tiles(sum_tile, SUM_TILE, item, n, count, runs, first, VECTORS)
             if v.ne0 % (VECTORS * LANES):
                 in_tiles(sum_tile, SUM_TILE, item, n, count, runs, first, 1)
