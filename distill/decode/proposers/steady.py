@@ -16,7 +16,7 @@ from distill.decode.cost import COLD_STEPS, WIDTHS
 USUAL_WIDTH = 4
 
 _EPOCH = 32  # steps
-_TRIAL = 12
+_TRIAL, _SHORTEST_TRIAL = 12, 4
 _TRIAL_SHARE = 0.012  # of the time may be lost in trying other widths
 _FAR_BEHIND = 0.85
 _FREE_TRIALS = 5  # So many widths are timed at the start, whatever that costs.
@@ -104,7 +104,7 @@ class Steady:
 
     def _has_lost(self) -> bool:
         """A trial that is far behind ends early."""
-        is_timed = self.width != self.best and self._left <= _TRIAL - _STALE
+        is_timed = self.width != self.best and self._left <= _TRIAL - _SHORTEST_TRIAL
         return is_timed and self._tokens(self.width) / self.step_seconds < _FAR_BEHIND * self._rate
 
     @property

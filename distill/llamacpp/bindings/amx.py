@@ -27,9 +27,8 @@ from distill.util.progress import note
 
 _ASK_FOR_TILES = 158, 0x1023, 18  # arch_prctl; where it is refused, llama.cpp uses no AMX
 _WIDTH = 32
-_SHAPES = np.zeros(
-    64, np.uint8
-)  # as llama.cpp sets them: a palette, and each tile's bytes and rows
+# These are as llama.cpp sets them: a palette, and each tile's bytes and rows.
+_SHAPES = np.zeros(64, np.uint8)
 _SHAPES[0], _SHAPES[16:32:2] = 1, (64, 64, 32, 32, 64, 64, 64, 64)
 _SHAPES[48:56] = 8, 8, 16, 16, 16, 16, 16, 16
 _TRIAL = """

@@ -12,6 +12,7 @@ from distill.llamacpp.bindings.library import own
 from distill.llamacpp.devices.gpus import Gpu
 from distill.util.crowding import CROWDING
 from distill.util.errors import DistillError
+from distill.util.interrupts import held_back
 
 _GRAPH_BYTES = 1 << 18
 _CPU = 0
@@ -60,7 +61,8 @@ class _OnCpu(Product):
         if (kind := kernel.in_use()) and (store := kernel.new_store(kind)):
             self._weights.contents.name = b"matrix.weight"
             self._workspace = kernel.Workspace(store, threads)
-            self._workspace.take_over(self._output)
+            with held_back():
+                self._workspace.take_over(self._output)
 
     def _compute(self) -> None:
         with CROWDING.threads(self._threads) as threads:

@@ -19,7 +19,6 @@ from distill.kernel.kinds import KINDS
 from distill.llamacpp.bindings.ggml import RawTensor, on_threads
 from distill.llamacpp.kernel.store import Store, aligned
 from distill.util.errors import DistillError
-from distill.util.interrupts import held_back
 from distill.util.progress import note_once
 
 GRAPH, PRODUCTS = "distill.kernel.graph:", "distill.kernel.products:"
@@ -65,9 +64,8 @@ class Workspace:
         params.cb_eval_user_data = c_void_p(self._address)
 
     def take_over(self, node: Any) -> None:
-        """Puts one node of a graph of our own on the kernel."""
-        with held_back():
-            self._take_over(node, True, self._address)
+        """Puts one node of a graph of our own on the kernel. Call it with Ctrl-C held back."""
+        self._take_over(node, True, self._address)
 
     def _route_product(self, address: int, place: int) -> None:
         weights, route = RawTensor.from_address(address), self._route_at(place)
