@@ -51,15 +51,16 @@ $(LOOPBACK): tests/offload/loopback.c tests/offload/build | $(UPSTREAM)
 test-offload: $(INSTALLED) $(UPSTREAM) $(LOOPBACK)
 	GGML_BACKEND_PATH=$(abspath $(LOOPBACK)) LLAMA_CPP_SOURCE=$(UPSTREAM) $(BIN)/pytest tests/offload
 
-# The peer for tests is not timed. So it borrows the installed ggml, and the rest is not optimised.
+# Both peers borrow the installed ggml, whose GPU code is most of a build. That for tests is not
+# timed, so the rest of it is not optimised.
 PACKAGES = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
-$(VENV)/peer/bin/llama-server: BUILD = -DCMAKE_BUILD_TYPE=Release $(CMAKE_ARGS)
-$(VENV)/test-peer/bin/llama-server: BUILD = -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-DNDEBUG \
-	-DLLAMA_USE_SYSTEM_GGML=ON -DCMAKE_PREFIX_PATH=$(PACKAGES)
+$(VENV)/peer/bin/llama-server: BUILD = -DCMAKE_BUILD_TYPE=Release
+$(VENV)/test-peer/bin/llama-server: BUILD = -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-DNDEBUG
 
 $(VENV)/%/bin/llama-server: | $(UPSTREAM)
 	$(BIN)/pip install --quiet cmake
 	$(BIN)/cmake -S $(UPSTREAM) -B $(VENV)/$* $(BUILD) \
+		-DLLAMA_USE_SYSTEM_GGML=ON -DCMAKE_PREFIX_PATH=$(PACKAGES) \
 		-DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
 	$(BIN)/cmake --build $(VENV)/$* --target llama-server --parallel $$(getconf _NPROCESSORS_ONLN)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from gguf import TokenType
 
 from distill.formats.gguf_file import GGUFFile, Tensor
 from distill.formats.gguf_writer import LazyTensor, write_gguf
@@ -21,6 +22,7 @@ class Padding(NamedTuple):
     ffn_times: int
 
 
+_TOKENS, _TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 SIZES = {"8B": Padding(36, 4), "27B": Padding(64, 8)}
 
 
@@ -65,6 +67,29 @@ def pad(source: Path, out: Path, padding: Padding) -> None:
     metadata = file.metadata | {k: replace(file.metadata[k], value=n) for k, n in sizes.items()}
     with atomic(out) as scratch:
         write_gguf(scratch, "llama", metadata, padded_tensors(file, padding))
+
+
+def widen(source: Path, out: Path, vocab_size: int) -> None:
+    """Pads any model's or head's vocabulary with unused tokens, whose rows are zeros."""
+    file = GGUFFile(source)
+    own = len(file.get(_TOKENS))
+    added = vocab_size - own
+    longer = {
+        _TOKENS: [*file.get(_TOKENS), *(f"[PAD{n}]" for n in range(own, vocab_size))],
+        _TYPES: [*file.get(_TYPES), *[TokenType.UNUSED] * added],
+        f"{file.architecture}.vocab_size": vocab_size,
+    }
+    metadata = {k: replace(v, value=longer.get(k, v.value)) for k, v in file.metadata.items()}
+
+    def widened(tensor: Tensor) -> LazyTensor:
+        if len(tensor.dims) != 2 or tensor.dims[0] != own:
+            return LazyTensor(tensor.dims, tensor.type, partial(np.asarray, tensor.data))
+        data = partial(np.pad, tensor.data, [(0, added), (0, 0)])
+        return LazyTensor((vocab_size, tensor.dims[1]), tensor.type, data)
+
+    with atomic(out) as scratch:
+        tensors = {name: widened(tensor) for name, tensor in file.tensors.items()}
+        write_gguf(scratch, file.architecture, metadata, tensors)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from distill.decode.proposers.fixed import FixedLength
 from distill.engine.drafting import Drafting
 from distill.llamacpp import Layout
 from distill.llamacpp.contexts.draft import DraftSlot
+from distill.llamacpp.contexts.best import Ranking
 from distill.llamacpp.contexts.passes import Feed, Output, alone
 
 
@@ -25,13 +26,15 @@ class Markov:
     capacity = 512
     end_tokens = control_tokens = frozenset()
     gpu_layers = 0
+    suppressed = ()
+    ranking = Ranking(None, 1, 0, 0)
 
     def __init__(self, logits, spend=lambda rows: None, slots=1):
         self.model, self.spend, self.layout = self, spend, Layout(slots)
         self.logits, self.vocab_size = logits.astype(np.float32), len(logits)
         self.slots = [MarkovSlot(self, number) for number in range(slots)]
 
-    def run(self, feeds):
+    def run(self, feeds, meanwhile=None):
         self.spend(sum(len(feed.tokens) for feed in feeds))
         for feed in feeds:
             feed.slot.last = feed.tokens

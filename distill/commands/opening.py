@@ -13,7 +13,7 @@ from distill.export.tokenizer import vocabulary_of
 from distill.formats.rundir import run_draft, stored_run
 from distill.llamacpp import Layout, Model, Placement
 from distill.llamacpp.contexts import Context, slots_of
-from distill.llamacpp.contexts.layout import BATCH, KEPT_STATES, MOST_SLOTS
+from distill.llamacpp.contexts.layout import BATCH, KEPT_STATES, MOST_SLOTS, ranked_rows
 from distill.methods import require_readable
 from distill.models.locating import locate
 from distill.util.errors import DistillError
@@ -62,6 +62,8 @@ def open_engine(
         windowed=True,
         shows_layers=bool(source and source.is_head),
         kept_states=KEPT_STATES,
+        ranked_rows=ranked_rows(config.parallel, bool(source)),
+        one_head=True,
     )
     size = config.context or placement.largest_context(path, layout, lambda n: weights + n * cache)
     offload = placement.offload(path, size, max(weights, size * cache), layout)

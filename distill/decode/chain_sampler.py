@@ -45,6 +45,9 @@ class ChainSampler(Sampler):
         self._process = process
         self._biased = list(sampling.biases)
         self._biases = np.array(list(sampling.biases.values()), np.float32)
+        is_free = grammar is None and not (process or self._biased)
+        self.best_tokens = sampling.best_tokens * is_free
+        self.best_tokens += len(model.suppressed) * bool(self.best_tokens)
         self._allowed: np.ndarray | None = None  # after the guesses that it last looked at
 
     def look_ahead(self, guesses: list[int]) -> list[int] | None:
@@ -78,10 +81,15 @@ class ChainSampler(Sampler):
         self._constraint.accept(token)
         return token
 
-    def _chosen(self, logits: np.ndarray, draw: Draw | None) -> int:
+    def choose_among(self, tokens: np.ndarray, logits: np.ndarray, draw: Draw | None) -> int:
+        if not self._chain:
+            return super().choose_among(tokens, logits, draw)
+        return self._chosen(logits, draw, tokens)
+
+    def _chosen(self, logits: np.ndarray, draw: Draw | None, ids: np.ndarray | None = None) -> int:
         if not self._chain:
             return int(np.argmax(logits))
-        token, candidates = self._chain.apply(logits)
+        token, candidates = self._chain.apply(logits, ids)
         if draw:
             token = self._correct(draw, candidates["id"], candidates["p"])
         self._chain.accept(token)

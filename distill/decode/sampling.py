@@ -37,6 +37,7 @@ class Sampler:
         self.temperature = max(temperature, 1e-6)
         self.greedy = temperature == 0
         self.draws = not self.greedy  # whether the draft draws its token, or gives its favourite
+        self.best_tokens = int(self.greedy)  # It chooses among so many of the best, or all for 0.
         self._min_p = min_p
         self._rng = np.random.default_rng(seed)
 
@@ -81,6 +82,10 @@ class Sampler:
             return int(logits.argmax())
         p = self.probs(logits)
         return self._correct(draw, np.arange(len(p)), p) if draw else self._draw(p)
+
+    def choose_among(self, tokens: np.ndarray, logits: np.ndarray, draw: Draw | None) -> int:
+        """Chooses as `choose` would, given at least its `best_tokens`, in rising order."""
+        return int(tokens[logits.argmax()])
 
     def _correct(self, draw: Draw, ids: np.ndarray, p: np.ndarray) -> int:
         """The draft's token x is kept with probability min(1, p(x) / q(x))."""

@@ -207,7 +207,8 @@ class Llama(SharedLlama):
             self._sampler_for(slot, given, is_seeded, given["logits_processor"] and process),
             draft_max=self.draft_max,
             is_seeded=is_seeded,
-            logits=slot.context.last_logits() if is_read else None,
+            logits=slot.context.last_logits().copy() if is_read else None,
+            shows_logits=bool(given["stopping_criteria"]) or self._logits_all,
             **fields,
         )
         sequence = engine.submit(request)

@@ -11,7 +11,7 @@ from distill.engine.drafting import Drafting, Speculating
 from distill.engine.drafts import AUTO, LOOKUP, MTP, SELF, DraftSource
 from distill.eval.choosing import chosen_draft
 from distill.llamacpp import Layout, Model, Slot, place
-from distill.llamacpp.contexts.layout import KEPT_STATES, MOST_BRANCHES
+from distill.llamacpp.contexts.layout import KEPT_STATES, MOST_BRANCHES, WIDEST
 from distill.llamacpp.devices.gpus import has_gpu
 from distill.llamacpp.devices.placement import gpu_layers_for
 from distill.llamacpp.stock import LlamaDraftModel, StockLlama
@@ -38,6 +38,8 @@ def layout_for(options: dict[str, Any], drafted: bool) -> Layout:
         windowed=not options.get("swa_full"),
         shows_layers=drafted,
         kept_states=KEPT_STATES,
+        ranked_rows=WIDEST,  # It may be given a draft later.
+        one_head=True,
     )
 
 

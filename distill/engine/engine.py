@@ -52,6 +52,11 @@ class Engine:
     def is_idle(self) -> bool:
         return not (self._scheduler.running or self._scheduler.waiting)
 
+    @property
+    def verifies_next(self) -> bool:
+        """Says whether the next step has no prompt to read first."""
+        return not (self._scheduler.waiting or any(s.unread for s in self._scheduler.running))
+
     def submit(self, request: Request) -> Sequence:
         if not 0 < (length := len(request.prompt)) <= self.context.size:
             raise BadValue(f"the prompt has {length} tokens. Give 1 to {self.context.size}.")
@@ -66,13 +71,17 @@ class Engine:
                 history.add(sequence.answer)
         sequence.is_over = True
 
-    def step(self) -> Events:
-        """Each token is chosen only when it is asked for, so the caller can stop anywhere."""
-        for sequence, event in self._step():
+    def step(self, meanwhile: Callable[[], None] | None = None) -> Events:
+        """Each token is chosen only when it is asked for, so the caller can stop anywhere.
+
+        On a GPU, `meanwhile` is called while the target verifies.
+        """
+        for sequence, event in self._step(meanwhile):
             if isinstance(event, End):
                 self.cancel(sequence)
-            with self._clock.stopped():
-                yield sequence, event
+            began = self._clock()
+            yield sequence, event
+            self._clock.lost += self._clock() - began
 
     def events_of(self, sequence: Sequence) -> Iterator[Event]:
         """Steps until this sequence ends, for a caller that has no other. Its fault is raised."""
@@ -82,22 +91,27 @@ class Engine:
                     raise event.error
                 yield event
 
-    def _step(self) -> Events:
+    def _step(self, meanwhile: Callable[[], None] | None) -> Events:
         self._seat()
         controller = self.drafting.controller
         running = self._scheduler.running
+        if running:
+            needs = [sequence.best_tokens for sequence in running]
+            self.context.ranking.keep(min(needs) and max(needs))
         for sequence in sorted((s for s in running if s.unread), key=lambda s: s.unread):
             controller.expect(len(running))
             controller.cool()
             yield from ((sequence, event) for event in sequence.read(self._part))
         if writers := [sequence for sequence in running if not sequence.unread]:
             controller.expect(len(writers))
-            yield from self._speculate(writers)
+            yield from self._speculate(writers, meanwhile)
 
-    def _speculate(self, sequences: list[Sequence]) -> Events:
+    def _speculate(self, sequences: list[Sequence], meanwhile: Callable[[], None] | None) -> Events:
         """Each proposes, the rows are shared out, the target runs once, and each accepts."""
         controller = self.drafting.controller
         rows = min(1 + self._spare // len(sequences), self.context.capacity // len(sequences))
+        if (ranking := self.context.ranking).count:
+            rows = min(rows, ranking.rows)
         began = self._clock()
         try:
             with held_back():
@@ -106,14 +120,14 @@ class Engine:
                 proposed = self._clock()
                 width = min(step.width, rows)
                 trees = zip(sequences, step.nodes, strict=True)
-                outputs = self.context.run([s.tree(nodes, width) for s, nodes in trees])
+                outputs = self.context.run([s.tree(nodes, width) for s, nodes in trees], meanwhile)
         except Exception as error:
             yield from ((sequence, sequence.fail(error)) for sequence in sequences)
             return
         verifying = self._clock() - proposed
         before = [sequence.length for sequence in sequences]
         for sequence, nodes, output in zip(sequences, step.nodes, outputs, strict=True):
-            yield from ((sequence, event) for event in sequence.accept(nodes[0], output.logits))
+            yield from ((sequence, event) for event in sequence.accept(nodes[0], output))
         accepted = self._clock()
         self.context.settle()  # Taking back what was rejected is part of what that pass cost.
         controller.verified(step, verifying + self._clock() - accepted)

@@ -19,7 +19,7 @@ class Echo(NamedTuple):
 
 class Token(NamedTuple):
     id: int
-    logits: np.ndarray  # that it was chosen from; valid until the next event
+    logits: np.ndarray  # that it was chosen from, or the best of those; valid until the next event
 
 
 class Text(NamedTuple):

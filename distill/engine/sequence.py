@@ -1,7 +1,6 @@
 """A sequence is one answer in the making, with its tokens, its slot and its counts."""
 
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
 from time import perf_counter
 from typing import Literal
 
@@ -16,7 +15,7 @@ from distill.engine.request import Request
 from distill.engine.scoring import Scored, scored
 from distill.llamacpp import Slot
 from distill.llamacpp.contexts.checkpoints import TAIL
-from distill.llamacpp.contexts.passes import Feed, Passes, alone
+from distill.llamacpp.contexts.passes import Feed, Output, Passes, alone
 from distill.llamacpp.contexts.slot import ROWS_OF_LOGITS
 
 
@@ -24,16 +23,10 @@ class Clock:
     """It stands still while the caller has an event, so the caller's time is not counted."""
 
     def __init__(self) -> None:
-        self._lost = 0.0
+        self.lost = 0.0  # seconds
 
     def __call__(self) -> float:
-        return perf_counter() - self._lost
-
-    @contextmanager
-    def stopped(self) -> Iterator[None]:
-        began = perf_counter()
-        yield
-        self._lost += perf_counter() - began
+        return perf_counter() - self.lost
 
 
 class Sequence:
@@ -44,6 +37,7 @@ class Sequence:
         self.scores: list[Scored] = []  # of its answer, if the request asks for them
         self.slot: Slot | None = None  # It has none while it waits.
         self.is_over = False
+        self.best_tokens = request.best_tokens
         self._clock = clock
         self._since = 0.0  # its start, or its last token
         self._proposer = Proposer()
@@ -89,13 +83,13 @@ class Sequence:
         if self.is_over:
             return
         try:
-            logits = yield from self._read(most)
+            output = yield from self._read(most)
         except Exception as error:
             yield self.fail(error)
             return
-        if logits is not None and self.request.max_tokens:
-            yield from self.accept(Node(self.tokens[-1], row=0), logits)
-        elif logits is not None:
+        if output and self.request.max_tokens:
+            yield from self.accept(Node(self.tokens[-1], row=0), output)
+        elif output:
             self.counts.prompt_seconds = self._clock() - self._since
             yield End("length", self.counts)
 
@@ -117,16 +111,20 @@ class Sequence:
         count_step(self.counts, nodes)
         return self._slot.tree(*as_batch(nodes, min(width, self._slot.room)))
 
-    def accept(self, node: Node, logits: np.ndarray) -> Iterator[Event]:
+    def accept(self, node: Node, output: Output) -> Iterator[Event]:
         """Walks down from the root for as long as the target chooses what was drafted."""
+        sampler, candidates = self.request.sampler, output.candidates
         while not self.is_over and node.row is not None:
             if node.depth:
                 self._slot.follow(node.row)
-            row = logits[node.row]
+            row = output.logits[node.row]
             try:
                 if self._fault:
                     raise self._fault
-                node = node.reveal(self.request.sampler.choose(row, node.draw))
+                if candidates is None:
+                    node = node.reveal(sampler.choose(row, node.draw))
+                else:
+                    node = node.reveal(sampler.choose_among(candidates[node.row], row, node.draw))
             except Exception as error:
                 yield self.fail(error)
                 return
@@ -156,7 +154,7 @@ class Sequence:
     def _left(self) -> int:
         return min(self.request.max_tokens - self._written, self._slot.size + 1 - self.length)
 
-    def _read(self, most: int) -> Generator[Echo, None, np.ndarray | None]:
+    def _read(self, most: int) -> Generator[Echo, None, Output | None]:
         """Returns the logits after the prompt, once it has read all of it."""
         request, slot = self.request, self._slot
         start = len(slot.tokens)
@@ -168,16 +166,16 @@ class Sequence:
         if start < stop:
             part = self.tokens[start:stop]
             outputs = len(part) if echoes else int(is_last)
-            logits = alone(slot.read(part, outputs, more=stop < end)).logits
+            output = alone(slot.read(part, outputs, more=stop < end))
         else:
             assert request.logits is not None
-            logits = request.logits[None]
+            output = Output(request.logits[None], slice(0, 1))
         if echoes:
-            rows = [None] * (not start) + list(logits[: len(logits) - is_last])
+            rows = [None] * (not start) + list(output.logits[: len(output.logits) - is_last])
             for token, row in zip(self.tokens[start + bool(start) : stop + 1], rows, strict=True):
                 yield Echo(token, row, self._scored(token, row))
         alone(self._proposer.read(self.tokens if stop == end else self.tokens[:stop]))
-        return logits[-1:] if is_last else None
+        return output.part(slice(-1, None), output.rows) if is_last else None
 
     def _took(self, node: Node, logits: np.ndarray) -> Iterator[Event]:
         request = self.request

@@ -30,6 +30,7 @@ class _Follower(Sampler):
 
     def __init__(self, conversation: Conversation) -> None:
         super().__init__(0, 0)
+        self.best_tokens = 0
         self.conversation = conversation
         self.sequence: Sequence
 

@@ -39,6 +39,17 @@ class Sampling:
     def penalties(self) -> tuple[float, float, float]:
         return self.repeat_penalty, self.frequency_penalty, self.presence_penalty
 
+    @property
+    def best_tokens(self) -> int:
+        """Says among how many of the model's best tokens its choice must lie, or 0 for all."""
+        repeat, *others = self.penalties
+        raises = repeat < 1 or min(others) < 0 or self.repeat_last_n < 0
+        draws_any = self.temperature < 0 or self.mirostat or self.top_k <= 0
+        if raises or (self.temperature and draws_any):
+            return 0
+        lowered = self.repeat_last_n * (self.penalties != (1, 0, 0))
+        return lowered + (self.top_k if self.temperature else 1)
+
 
 class Chain:
     """It follows any `gbnf`. The penalties count the end of what was `said` before."""
@@ -66,21 +77,21 @@ class Chain:
             self._add(sampler)
         self._ids = np.arange(model.vocab_size, dtype=np.intc)
         self._candidates = np.zeros(model.vocab_size, _CANDIDATE)
+        self._tokens, self._logits = self._candidates["id"], self._candidates["logit"]
         self._address = self._candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
 
-    def apply(self, logits: np.ndarray) -> tuple[int, np.ndarray]:
-        """Gives its choice, and the candidates that it was left with."""
-        self._candidates["id"] = self._ids
-        self._candidates["logit"] = logits
+    def apply(self, logits: np.ndarray, tokens: np.ndarray | None = None) -> tuple[int, np.ndarray]:
+        """Chooses among `tokens`, or all. Also gives the candidates that it was left with."""
+        self._tokens[: len(logits)] = self._ids if tokens is None else tokens
+        self._logits[: len(logits)] = logits
         array: Any = llama_cpp.llama_token_data_array(self._address, len(logits), -1, False)
         llama_cpp.llama_sampler_apply(self._handle, ctypes.byref(array))
-        if ctypes.addressof(array.data.contents) != self._candidates.ctypes.data:
+        if ctypes.addressof(array.data.contents) != ctypes.addressof(self._address.contents):
             ctypes.memmove(self._address, array.data, array.size * _CANDIDATE.itemsize)
-        left = self._candidates[: array.size]
         # A grammar aborts the process when it is handed a token that it had ruled out.
-        if not (0 <= array.selected < array.size and left["logit"][array.selected] > -np.inf):
+        if not (0 <= array.selected < array.size and self._logits[array.selected] > -np.inf):
             raise BadValue(NO_TOKEN)
-        return int(left["id"][array.selected]), left
+        return int(self._tokens[array.selected]), self._candidates[: array.size]
 
     def accept(self, token: int) -> None:
         llama_cpp.llama_sampler_accept(self._handle, token)

@@ -232,6 +232,15 @@ class Model:
         return tokenising.guarded(tokenise, text, self.pre_tokenizer)
 
     def piece(self, token: int, special: bool = True) -> bytes:
+        if (found := self._pieces.get(key := (token, special))) is None:
+            found = self._pieces[key] = self._piece(token, special)
+        return found
+
+    @cached_property
+    def _pieces(self) -> dict[tuple[int, bool], bytes]:
+        return {}
+
+    def _piece(self, token: int, special: bool) -> bytes:
         if not 0 <= token < self.vocab_size:
             return b""
         size = -llama_cpp.llama_token_to_piece(

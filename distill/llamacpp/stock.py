@@ -178,6 +178,16 @@ class SharedLlama(StockLlama):
         if self._ctx.ctx is None:
             raise BadValue("this Llama is closed. Make a new one.")
 
+    @property
+    def ctx(self) -> llama_cpp.llama_context_p:
+        self._give_all_logits()
+        return super().ctx
+
+    def _give_all_logits(self) -> None:
+        """Anyone else who runs a pass expects them."""
+        if self._lent and self._ctx.ctx:
+            self._lent.context.ranking.keep(0)
+
     def _take_turn(self) -> None:
         self._require_open()
         if self._lent:
@@ -188,6 +198,7 @@ class SharedLlama(StockLlama):
     def eval(self, tokens: Sequence[int]) -> None:
         self._take_turn()
         self._file_watch.require_unchanged()
+        self._give_all_logits()
         if self._lent:
             self._lent.adopt(self._input_ids.tolist())
             self._lent.context.taps.expect(all_logits=False)
@@ -205,6 +216,8 @@ class SharedLlama(StockLlama):
     @exclusive
     def reset(self) -> None:
         self._take_turn()
+        if getattr(self, "chat_handler", None):  # One for pictures now runs passes of its own.
+            self._give_all_logits()
         super().reset()
 
     @exclusive
@@ -217,6 +230,7 @@ class SharedLlama(StockLlama):
     @exclusive
     def load_state(self, state: LlamaState) -> None:
         self._take_turn()
+        self._give_all_logits()
         super().load_state(state)
 
     @exclusive

@@ -76,11 +76,17 @@ class Worker:
                 with suppress(Empty):
                     self._inbox.get(timeout=_LONGEST_WAIT)()
                 continue
-            for sequence, event in self._engine.step():
+            # The other thread would hold up a GPU's next pass, so it is woken during that pass.
+            overlaps = self._engine.context.model.gpu_layers
+            for sequence, event in self._engine.step(self._send if overlaps else None):
                 self._pass_on(sequence, event)
-            for running in self._jobs.values():
-                if running.streams:
-                    running.send()
+            if not (overlaps and self._engine.verifies_next):
+                self._send()
+
+    def _send(self) -> None:
+        for running in self._jobs.values():
+            if running.streams:
+                running.send()
 
     def wake(self) -> None:
         """Any thread may call this, and so may a signal's handler."""

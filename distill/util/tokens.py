@@ -5,5 +5,7 @@ from collections.abc import Hashable, Sequence
 
 def shared_prefix(sequences: Sequence[Sequence[Hashable]]) -> int:
     """Counts the tokens at the start that are the same in all."""
-    columns = enumerate(zip(*sequences, strict=False))
-    return next((i for i, column in columns if len(set(column)) > 1), min(map(len, sequences)))
+    for count, column in enumerate(zip(*sequences, strict=False)):
+        if column.count(column[0]) < len(column):
+            return count
+    return min(map(len, sequences))

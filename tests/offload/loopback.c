@@ -12,7 +12,7 @@
 // The shell ends the server once its input closes, however this process ends.
 static const char *SERVER =
     "GGML_BACKEND_PATH='%1$s/libggml-rpc.so' '%1$s/ggml-rpc-server' --host 127.0.0.1 --port %2$d "
-    "--device CPU,CPU --threads 1 </dev/null >/dev/null 2>&1 & read line; kill $!";
+    "--device CPU,CPU --threads 1 </dev/null >>\"${RPC_LOG:-/dev/null}\" 2>&1 & read line; kill $!";
 
 static struct sockaddr_in free_address(void) {
     struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};

@@ -7,23 +7,28 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.special import softmax
+from scipy.special import log_softmax, softmax
 
 import distill
+from distill.decode.chain_sampler import ChainSampler
 from distill.decode.drafters.lookup import LookupDrafter
 from distill.decode.drafters.model import ModelDrafter
 from distill.decode.sampling import Sampler
+from distill.engine.drafting import Drafting
+from distill.engine.engine import Engine
+from distill.engine.request import Request
 from distill.eval.race import answer
 from distill.llamacpp import Model, kernel, open_slot
+from distill.llamacpp.chain import Sampling
 from distill.llamacpp.contexts.draft import open_draft
 from distill.llamacpp.contexts.passes import alone
 from distill.llamacpp.devices.gpus import gpus
 from distill.llamacpp.devices.offload import Offload
 from distill.llamacpp.model import load_draft
 from tests import tiny
+from tests.engines import assert_greedy, run, text
 from tests.engines import greedy as request
 from tests.engines import opened as engine_of
-from tests.engines import run, text
 from tests.markov import (
     fixed,
     pooled_p_value,
@@ -117,7 +122,7 @@ def test_a_draft_sends_back_its_best_logits_however_it_is_fed(on_gpu, feeds):
     for count, outputs in feeds:
         fed = list(islice(tokens, count))
         given = alone(draft.read(fed, min(outputs, count)))
-        best, whole = given.logits, plain.feed(fed, min(outputs, count))
+        best, whole = given.spread(512), plain.feed(fed, min(outputs, count))
         kept = np.isfinite(best)
         assert draft.slot.tokens == plain.tokens and (kept.sum(1) == 32).all()
         assert best[kept] == pytest.approx(whole[kept], abs=NEAR_TIE)
@@ -178,3 +183,90 @@ def test_several_requests_keep_their_answers_and_one_shape(pair):
         assert (logits.max(1) - logits[np.arange(150), sequence.answer]).max() < NEAR_TIE
     steps = max(sequence.counts.steps for sequence in sequences)
     assert llama_cpp.llama_perf_context(engine.context.handle).n_reused > 0.6 * steps
+
+
+@pytest.fixture(scope="module")
+def ranked(gguf_of):
+    return open_slot(Model(gguf_of(), offload=Offload(-1)), 64, 1)
+
+
+@given(
+    st.builds(
+        Sampling,
+        temperature=st.sampled_from([0, 0.7, 3, -1]),
+        top_k=st.sampled_from([0, 1, 5, 40, 300]),
+        repeat_penalty=st.sampled_from([1, 1, 3, 0.3]),
+        presence_penalty=st.sampled_from([0, 0, 9, -9]),
+        repeat_last_n=st.sampled_from([0, 12]),
+        mirostat=st.sampled_from([0, 0, 0, 2]),
+        biases=st.sampled_from([{}, {}, {77: 6.0}]),
+        seed=st.integers(0, 99),
+    )
+)
+def test_a_target_that_sends_its_best_tokens_chooses_as_it_does_from_all(ranked, sampling):
+    def said(**fields):
+        sampler = ChainSampler(ranked.model, sampling, repeatable=True, said=PROMPTS[0])
+        ranked.rewind(0)
+        engine = Engine([ranked], Drafting())
+        return run(engine, Request(PROMPTS[0], sampler, 12, **fields))[0].answer
+
+    whole = said(shows_logits=True)
+    assert not ranked.context.ranking.count
+    assert said() == whole
+    if sampling == Sampling(sampling.temperature, seed=sampling.seed) and sampling.temperature >= 0:
+        assert ranked.context.ranking.count
+
+
+def test_one_request_that_needs_all_logits_gets_them_beside_another(gguf_of):
+    engine = engine_of(gguf_of(), gguf_of(quant="Q4_0"), gpu_layers=-1, parallel=2, context=256)
+    prompt = text(0, 9)
+    plain, scored = run(engine, request(text(1, 9), 40), request(prompt, 8, logprobs=2))
+    assert engine.context.ranking.count  # once the other has ended
+    judge = open_slot(Model(gguf_of()), 64, 1)
+    logprobs = log_softmax(judge.feed(scored.tokens[:-1], 8), 1)[np.arange(8), scored.answer]
+    assert [score.logprob for score in scored.scores] == pytest.approx(logprobs, abs=NEAR_TIE)
+    assert_greedy(judge, plain.request.prompt, plain.answer)
+
+
+def test_the_stock_calls_get_all_logits_after_ours(gguf_of):
+    llama = opened((gguf_of(), "lookup"), -1, 0)
+    judge = open_slot(Model(gguf_of()), 64, 1).feed(PROMPTS[1])[0]
+    greedy(llama, PROMPTS[0], 5)
+    assert llama._lent.context.ranking.count
+    llama.reset()
+    llama.eval(PROMPTS[1])
+    logits = llama_cpp.llama_get_logits_ith(llama.ctx, -1)[:512]
+    assert logits == pytest.approx(judge.tolist(), abs=NEAR_TIE)
+
+
+def test_a_block_draft_reads_every_state_on_the_gpu(gguf_of, tmp_path, monkeypatch):
+    """The second prompt is read between the first's steps, and overwrites its rows."""
+    target = gguf_of(num_hidden_layers=8)  # With fewer, the draft would read one layer twice.
+    options = {"tokens": "2k", "quant": "F32", "until": "export", "device": "cpu"}
+    distill.run(target, method="dspark", out=tmp_path, **options)
+
+    def guessed(layers):
+        engine = engine_of(target, tmp_path, gpu_layers=layers, part=8, parallel=2, context=256)
+        requests = (request(text(n, 9 + 60 * n), 30, draft_max=3) for n in range(2))
+        sequences = run(engine, *requests)
+        drafters = engine.drafting.models
+        for drafter in drafters:
+            held = drafter._reading._held
+            assert held == list(range(len(held))) and len(held) > 30
+        return (
+            engine,
+            [
+                drafter.distributions([*drafter._target.tokens, 7], 1, Sampler(1, 0))[0]
+                for drafter in drafters
+            ],
+            [sequence.answer for sequence in sequences],
+        )
+
+    _, wanted, answers = guessed(0)
+    monkeypatch.delattr(llama_cpp, "llama_get_embeddings_layer_inp")
+    engine, got, same = guessed(-1)
+    assert engine.context.taps.on_gpu and same == answers
+    for own, other in zip(got, wanted, strict=True):
+        best = own > 0
+        assert best.sum() == 32
+        assert own[best] == pytest.approx(other[best] / other[best].sum(), rel=0.05)

@@ -47,8 +47,9 @@ class Drafter(ABC):
 
 def guess_from(output: Output, vocab_size: int, sampler: Sampler) -> Guess | None:
     """Guesses from the last row. Where few tokens have logits, it does not go through the rest."""
-    logits = output.logits[-1, :vocab_size]
-    if not output.candidates:
-        return sampler.guess(logits)
-    ids = output.candidates[-1][: output.candidates[-1].searchsorted(len(logits))]
-    return sampler.guess(logits[ids], ids) if len(ids) else None
+    if output.candidates is None:
+        return sampler.guess(output.logits[-1, :vocab_size])
+    logits, tokens = output.logits[-1], output.candidates[-1]
+    if tokens[-1] >= vocab_size:
+        logits, tokens = logits[tokens < vocab_size], tokens[tokens < vocab_size]
+    return sampler.guess(logits, tokens) if len(tokens) else None

@@ -54,7 +54,7 @@ class ModelDrafter(Drafter):
         size = self._slot.size
         seen = rows - max(len(context) - size, 0)
         if seen > 0 and (output := alone(self.output(context[:size], seen))):
-            logits = output.logits[:, : self._vocab]
+            logits = output.spread(self._vocab)
             probs[:seen, : logits.shape[1]] = sampler.probs(logits)
         return probs
 

@@ -3,6 +3,8 @@
 llama.cpp would spread each row over the whole vocabulary, which takes longer than the block does.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from distill.families.shape import DRAFT_IDS
@@ -24,6 +26,7 @@ class OutputMatrix:
     def __init__(self, file: GGUFFile, threads: int, name: str = "output.weight") -> None:
         matrix, ids = in_memory(file.tensors[name]), file.tensors.get(DRAFT_IDS)
         self.ids = ids.copy().view("<i8").ravel() if ids else np.arange(matrix.dims[0])
+        self._matrix = matrix
         self._product = product(matrix, threads, None)
 
     def write(self, hidden: np.ndarray, logits: np.ndarray) -> None:
@@ -32,3 +35,17 @@ class OutputMatrix:
 
     def add(self, hidden: np.ndarray, logits: np.ndarray) -> None:
         logits[self.ids] += self._product(hidden)
+
+    def of_tokens(self, hidden: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Scores only these few. One that has no row gets another's score."""
+        return self._floats[self._row_numbers.take(tokens, mode="clip")] @ hidden
+
+    @cached_property
+    def _floats(self) -> np.ndarray:
+        return self._matrix.floats()
+
+    @cached_property
+    def _row_numbers(self) -> np.ndarray:
+        numbers = np.zeros(self.ids.max() + 1, int)
+        numbers[self.ids] = np.arange(len(self.ids))
+        return numbers

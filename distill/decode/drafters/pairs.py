@@ -88,7 +88,7 @@ class PairDrafter(Drafter):
             output = alone(
                 self._ground(context, min(end + _CHUNK, len(context) - 1), wanted=_CHUNK)
             )
-            logits = output.logits[:, : probs.shape[1]]
+            logits = output.spread(probs.shape[1])
             row = rows - (len(context) - 1 - end)
             probs[row : row + len(logits), : logits.shape[1]] = sampler.probs(logits)
         return probs

@@ -6,7 +6,7 @@ import numpy as np
 
 from distill.llamacpp.contexts.checkpoints import CheckpointedSlot
 from distill.llamacpp.contexts.context import Context
-from distill.llamacpp.contexts.layout import Layout
+from distill.llamacpp.contexts.layout import WIDEST, Layout
 from distill.llamacpp.contexts.passes import Passes, together
 from distill.llamacpp.contexts.slot import Slot
 from distill.llamacpp.model import Model
@@ -22,7 +22,7 @@ def slots_of(context: Context) -> list[Slot]:
 
 def open_slot(model: Model, size: int, threads: int, *, shows_layers: bool = False) -> Slot:
     """Opens a context for one sequence, which can go back to any token."""
-    layout = Layout(speculates=True, shows_layers=shows_layers)
+    layout = Layout(speculates=True, shows_layers=shows_layers, ranked_rows=WIDEST)
     return slots_of(Context(model, size, threads, layout))[0]
 
 

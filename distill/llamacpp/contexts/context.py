@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import llama_cpp
@@ -11,8 +10,8 @@ import numpy as np
 from distill.llamacpp import kernel
 from distill.llamacpp.bindings import amx
 from distill.llamacpp.bindings.library import last_error, own, prepare
-from distill.llamacpp.contexts.batch import Batch
-from distill.llamacpp.contexts.best import BestTokens
+from distill.llamacpp.contexts.batch import Batch, Row
+from distill.llamacpp.contexts.best import Ranking
 from distill.llamacpp.contexts.branches import Branches
 from distill.llamacpp.contexts.layout import BATCH, ONE, Layout
 from distill.llamacpp.contexts.passes import Feed, Output
@@ -77,59 +76,75 @@ class Context:
         self.memory = memory
         self.capacity: int = llama_cpp.llama_n_batch(self.handle)  # rows of a pass
         self.taps = Taps(self.handle, model, graph)
-        self.best: BestTokens | None = None
+        ranked = layout.ranked_rows if model.gpu_layers else 0
+        self.ranking = Ranking(self.handle, layout.slots, ranked, model.vocab_size)
         self.branches = Branches(self.handle, layout.slots)
         self._batch = Batch(self.handle)
         slides = llama_cpp.llama_model_n_swa(llama_cpp.llama_get_model(self.handle))
         self.window: int = 0 if self.params.swa_full else slides  # all that some layers keep
-        self.unsettled: weakref.WeakSet[Slot] = weakref.WeakSet()  # These slots hold a tree.
+        self.unsettled: list[weakref.ref[Slot]] = []  # These slots hold a tree.
 
-    def run(self, feeds: Sequence[Feed]) -> list[Output]:
-        """Runs one pass over feeds of one kind, each for another slot."""
+    def run(
+        self, feeds: Sequence[Feed], meanwhile: Callable[[], None] | None = None
+    ) -> list[Output]:
+        """Runs one pass over feeds of one kind, each for another slot.
+
+        `meanwhile` is called as soon as a GPU has been given the pass, or a CPU has run it.
+        """
+        if len(feeds) == 1:
+            return self._run(feeds, meanwhile)
         # llama.cpp may split a pass by sequence, and its graph's rows are then in this order.
         ordered = sorted(feeds, key=lambda feed: feed.slot.number)
-        outputs = dict(zip(map(id, ordered), self._run(ordered), strict=True))
+        outputs = dict(zip(map(id, ordered), self._run(ordered, meanwhile), strict=True))
         return [outputs[id(feed)] for feed in feeds]
 
-    def _run(self, feeds: Sequence[Feed]) -> list[Output]:
+    def _run(self, feeds: Sequence[Feed], meanwhile: Callable[[], None] | None) -> list[Output]:
         self.settle()
-        rows = [row for feed in feeds for row in feed.slot.lay_out(feed)]
+        rows: list[Row] = []
+        wanted = 0
+        for feed in feeds:
+            rows += feed.slot.lay_out(feed)
+            wanted += feed.outputs
         if not 0 < len(rows) <= self.capacity:
             raise ValueError(f"a pass can't have {len(rows)} rows")
-        kind = feeds[0].kind
-        vectors = [feed.vectors for feed in feeds if feed.vectors is not None]
-        wanted = sum(feed.outputs for feed in feeds)
         self.model.watch.require_unchanged()
-        if not self.workspace:
-            amx.restore_tiles(llama_cpp.llama_n_threads_batch(self.handle))
-        self.taps.expect(all_logits=wanted == len(rows))
         try:
-            with (
-                held_back(),
-                kernel.sharing_cores(self.handle) if self.workspace else nullcontext(),
-            ):
-                status = self._batch.process(rows, np.vstack(vectors) if vectors else None, kind)
-            if status:
-                fault = CacheFull if status == _NO_ROOM else DistillError
-                raise fault(f"llama.cpp failed to decode (status {status}): {last_error()}")
+            self.taps.expect(all_logits=wanted == len(rows))
+            self._start(rows, feeds)
         except BaseException:  # Ctrl-C too, which arrives once the cache has the batch
             for feed in feeds:
                 feed.slot.undo()
             raise
-        logits, candidates = self._logits(0 if kind.encodes else wanted)
+        if meanwhile:
+            meanwhile()
+        whole = self._output(0 if feeds[0].kind.encodes else wanted, len(rows))
         outputs = []
         row = first = 0
         for feed in feeds:
-            its = slice(first, first := first + feed.outputs)
-            outputs.append(
-                Output(logits[its], slice(row, row := row + len(feed.tokens)), candidates[its])
-            )
-            feed.slot.took(feed, outputs[-1].rows)
+            own = slice(row, row := row + len(feed.tokens))
+            outputs.append(whole.part(slice(first, first := first + feed.outputs), own))
+            feed.slot.took(feed, own)
         return outputs
+
+    def _start(self, rows: list[Row], feeds: Sequence[Feed]) -> None:
+        vectors = feeds[0].vectors
+        if vectors is not None and len(feeds) > 1:
+            vectors = np.concatenate([feed.vectors for feed in feeds if feed.vectors is not None])
+        with held_back():
+            if self.workspace:
+                with kernel.sharing_cores(self.handle):
+                    status = self._batch.process(rows, vectors, feeds[0].kind)
+            else:
+                amx.restore_tiles(llama_cpp.llama_n_threads_batch(self.handle))
+                status = self._batch.process(rows, vectors, feeds[0].kind)
+        if status:
+            fault = CacheFull if status == _NO_ROOM else DistillError
+            raise fault(f"llama.cpp failed to decode (status {status}): {last_error()}")
 
     def settle(self) -> None:
         while self.unsettled:
-            self.unsettled.pop().settle()
+            if slot := self.unsettled.pop()():
+                slot.settle()
 
     def last_logits(self) -> np.ndarray:
         """Gives the row that the owner of a borrowed context has just computed."""
@@ -172,19 +187,21 @@ class Context:
             self.other._dependants.append(free)
         return handle
 
-    def _logits(self, count: int) -> tuple[np.ndarray, Sequence[np.ndarray]]:
+    def _output(self, count: int, rows: int) -> Output:
+        size, candidates = self.model.vocab_size, None
         if not count:
             llama_cpp.llama_synchronize(self.handle)
-            return np.empty((0, self.model.vocab_size), np.float32), ()
-        if self.best:
-            logits, candidates = self.best.of_rows(count)
-            return self._allowed(logits), candidates
-        pointer = llama_cpp.llama_get_logits(self.handle)
-        return self._allowed(as_rows(pointer, count, self.model.vocab_size, owner=self)), ()
+            logits = np.empty((0, size), np.float32)
+        elif self.ranking.count:
+            logits, candidates = self.ranking.best(count)
+        else:
+            logits = as_rows(llama_cpp.llama_get_logits(self.handle), count, size, owner=self)
+        return Output(self._allowed(logits, candidates), slice(0, rows), candidates)
 
-    def _allowed(self, logits: np.ndarray) -> np.ndarray:
-        if self.model.suppressed:
-            logits[:, self.model.suppressed] = -np.inf
+    def _allowed(self, logits: np.ndarray, candidates: np.ndarray | None = None) -> np.ndarray:
+        if banned := self.model.suppressed:
+            where = (slice(None), banned) if candidates is None else np.isin(candidates, banned)
+            logits[where] = -np.inf
         return logits
 
 

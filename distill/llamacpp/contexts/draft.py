@@ -10,7 +10,6 @@ import llama_cpp
 import numpy as np
 
 from distill.llamacpp.contexts import slots_of
-from distill.llamacpp.contexts.best import BestTokens
 from distill.llamacpp.contexts.context import Context
 from distill.llamacpp.contexts.layout import Layout
 from distill.llamacpp.contexts.passes import PLAIN, Kind, Output, Passes
@@ -19,6 +18,7 @@ from distill.llamacpp.contexts.states import as_rows
 from distill.llamacpp.model import Model
 
 _MOST_PASSES = 4  # A longer reading is faster in one batch, though that costs the graph.
+_BEST = 32  # tokens that a GPU sends back
 _GUESSES = 80  # cells that a slot may need beyond its target's tokens
 
 
@@ -39,17 +39,22 @@ class DraftSlot:
     ) -> Passes[Output]:
         if not (self.rows and outputs):
             return (yield from self.slot.read(tokens, outputs, vectors, kind))
+        if len(tokens) <= self.rows:
+            given = yield from self.padded(tokens, vectors, kind, wanted=True)
+            return given.part(slice(-outputs, None), given.rows)
         self.slot.check(tokens, outputs, kind)
         first = len(tokens) - outputs
         first *= first > (_MOST_PASSES - 1) * self.rows
         yield from self.slot.read(tokens[:first], 0, _part(vectors, 0, first), kind)
-        logits = []
+        logits, candidates = [], []
         for start in range(first, len(tokens), self.rows):
             own = _part(vectors, start, start + self.rows)
             last = yield from self.padded(tokens[start : start + self.rows], own, kind, wanted=True)
-            logits.append(last.logits.copy() if start + self.rows < len(tokens) else last.logits)
-        whole = np.concatenate(logits) if len(logits) > 1 else last.logits
-        return Output(whole[-outputs:], last.rows, last.candidates)
+            logits.append(last.logits.copy())
+            candidates += [] if last.candidates is None else [last.candidates]
+        tokens_of = np.concatenate(candidates) if candidates else None
+        whole = Output(np.concatenate(logits), last.rows, tokens_of)
+        return whole.part(slice(-outputs, None), last.rows)
 
     def padded(
         self, tokens: Sequence[int], vectors: np.ndarray | None, kind: Kind, *, wanted: bool
@@ -62,8 +67,7 @@ class DraftSlot:
         own = None if vectors is None else vectors.take(range(len(padded)), 0, mode="clip")
         given = yield from slot.read(padded, len(padded) * wanted, own, kind)
         slot.rewind(end)
-        rows = slice(given.rows.start, given.rows.start + count)
-        return Output(given.logits[:count], rows, given.candidates[:count])
+        return given.part(slice(count), slice(given.rows.start, given.rows.start + count))
 
     def own_states(self, output: Output) -> np.ndarray:
         """Gives a head's states in the rows of its last pass, if those were wanted."""
@@ -89,18 +93,17 @@ def open_draft(
     """Opens `count` slots, which share room for `size` tokens and for their guesses."""
     is_plain_recurrent = model.is_recurrent and not other
     rows *= bool(model.gpu_layers) and not is_plain_recurrent
-
-    def adjusted(context: Context) -> None:
-        context.params.n_outputs_max_per_seq = rows if only_best else 0
-        adjust(context)
-
     layout = Layout(
-        count, count * _GUESSES, apart, speculates=is_plain_recurrent, scores=scores, kept_states=0
+        count,
+        count * _GUESSES,
+        apart,
+        speculates=is_plain_recurrent,
+        scores=scores,
+        kept_states=0,
+        ranked_rows=rows * only_best,
     )
-    context = Context(model, size, threads, layout, other=other, adjust=adjusted)
-    if rows and only_best:
-        best = BestTokens(context.handle, count, rows, model.vocab_size)
-        context.best = best if best.works else None
+    context = Context(model, size, threads, layout, other=other, adjust=adjust)
+    context.ranking.keep(_BEST)
     return [DraftSlot(slot, rows) for slot in slots_of(context)]
 
 

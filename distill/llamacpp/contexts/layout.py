@@ -11,7 +11,9 @@ MOST_BRANCHES = 16
 MOST_SLOTS = 128
 KEPT_STATES = 1024  # are enough for a head, which reads each part of a prompt as the target does.
 SNAPSHOTS = 7  # of a recurrent state, in each slot. Each takes as much memory as the state itself.
+WIDEST = 16  # rows of a slot in a step on a GPU, unless a request asks for more
 
+_MOST_RANKED = 256  # rows
 _SMALL_WINDOW = 128  # tokens
 
 
@@ -27,11 +29,14 @@ class Layout:
     shows_layers: bool = False  # A head may read them, even where llama.cpp hides them.
     scores: bool = True  # Otherwise a pass ends before the output matrix, and its logits are junk.
     kept_states: int | None = None  # A slot keeps so many hidden states, or all.
+    ranked_rows: int = 0  # A GPU may send only the best tokens of up to so many rows of a slot.
+    one_head: bool = False  # No other reads its hidden states, so those may stay on a GPU.
 
     def configure(self, params: llama_cpp.llama_context_params, model: Model) -> None:
         """`params` has its `n_ctx` already."""
         window = model.setting("attention.sliding_window") or 0
         params.kv_unified = not self.apart
+        params.n_outputs_max_per_seq = self.ranked_rows
         params.swa_full = (
             not (self.windowed and window) or 0 < params.n_ctx <= self.slots * window + BATCH
         )
@@ -48,6 +53,12 @@ class Layout:
 
 
 ONE = Layout()
+
+
+def ranked_rows(slots: int, speculates: bool) -> int:
+    """Gives a target's. Its graph has nodes for each of them in each slot, used or not."""
+    rows = WIDEST if speculates else 1
+    return rows * (slots * rows <= _MOST_RANKED)
 
 
 def _has_small_windows(window: int) -> bool:

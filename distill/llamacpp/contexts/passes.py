@@ -19,7 +19,8 @@ class Kind(NamedTuple):
     """Only feeds of one kind can share a pass."""
 
     tokens: bool = True  # Otherwise the rows have only vectors.
-    vectors: Literal["token", "state"] = "token"  # what llama.cpp takes any vectors for
+    # llama.cpp takes any vectors for these. A "row" is the number of one in the target's last pass.
+    vectors: Literal["token", "state", "row"] = "token"
     encodes: bool = False  # It is an encoder's pass, which leaves nothing in the cache.
     head: int = 0  # which of several multi-token heads runs
     block: int = 0  # The model takes its batch apart in blocks of this many rows.
@@ -51,7 +52,20 @@ class Output:
 
     logits: np.ndarray
     rows: slice  # of the pass
-    candidates: Sequence[np.ndarray] = ()  # For each row, the only tokens that have logits, if any.
+    candidates: np.ndarray | None = None  # If a GPU ranked them, each logit's token, rising.
+
+    def part(self, which: slice, rows: slice) -> "Output":
+        """Keeps `which` logits, and says that they came from these `rows`."""
+        candidates = None if self.candidates is None else self.candidates[which]
+        return Output(self.logits[which], rows, candidates)
+
+    def spread(self, vocab_size: int) -> np.ndarray:
+        """Gives up to so many logits in each row, by token. Those left out are minus infinity."""
+        if self.candidates is None:
+            return self.logits[:, :vocab_size]
+        whole = np.full((len(self.logits), vocab_size + 1), -np.inf, np.float32)
+        np.put_along_axis(whole, self.candidates.clip(max=vocab_size), self.logits, 1)
+        return whole[:, :vocab_size]
 
 
 T = TypeVar("T")
@@ -60,6 +74,8 @@ Passes = Generator[Feed, Output, T]
 
 def together(work: Sequence[Passes[T]]) -> list[T]:
     """Runs each to its end, and gives their results. Feeds that are alike share a pass."""
+    if len(work) == 1:
+        return [alone(work[0])]
     results: dict[int, T] = {}
     waiting: dict[int, Feed] = {}
 
@@ -93,7 +109,17 @@ def together(work: Sequence[Passes[T]]) -> list[T]:
 
 
 def alone(passes: Passes[T]) -> T:
-    return together([passes])[0]
+    try:
+        feed = next(passes)
+        while True:
+            try:
+                (output,) = feed.slot.context.run([feed])
+            except CacheFull as error:
+                feed = passes.throw(error)
+            else:
+                feed = passes.send(output)
+    except StopIteration as done:
+        return done.value
 
 
 def ready(result: T) -> Passes[T]:

@@ -1,5 +1,6 @@
 """A slot holds one sequence of a context."""
 
+import weakref
 from collections.abc import Callable, Sequence
 
 import llama_cpp
@@ -8,9 +9,9 @@ import numpy as np
 from distill.llamacpp.contexts.batch import Row
 from distill.llamacpp.contexts.branches import lay_out
 from distill.llamacpp.contexts.context import Context
+from distill.llamacpp.contexts.kept import States
 from distill.llamacpp.contexts.layout import BATCH
 from distill.llamacpp.contexts.passes import PLAIN, Feed, Kind, Output, Passes, alone
-from distill.llamacpp.contexts.states import States
 from distill.util.errors import DistillError
 from distill.util.tokens import shared_prefix
 
@@ -33,7 +34,7 @@ class Slot:
         self.watch: Callable[[int, slice], None] | None = None
         self._tree: list[Row] = []  # the last one fed, until it is settled
         self._first_row = 0  # of that tree, in its pass
-        self._followed = 0
+        self._followed: list[int] = []  # rows of that pass
 
     @property
     def room(self) -> int:
@@ -52,6 +53,8 @@ class Slot:
         """Appends them, with logits after the last `outputs`. With `more`, the text goes on."""
         self.check(tokens, outputs, kind)
         step = self.context.capacity
+        if 0 < len(tokens) <= step:
+            return (yield Feed(self, tokens, outputs, vectors, kind))
         last = Output(np.empty((0, self.vocab_size), np.float32), slice(0, 0))
         earlier = []
         for start in range(0, len(tokens), step):
@@ -65,6 +68,8 @@ class Slot:
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> np.ndarray:
         """Reads them in passes of its own. The logits are valid until the context's next pass."""
+        if outputs:
+            self.context.ranking.keep(0)
         return alone(self.read(tokens, outputs)).logits
 
     def feed_for_states(self, tokens: Sequence[int]) -> None:
@@ -81,9 +86,10 @@ class Slot:
 
     def follow(self, row: int) -> None:
         """Keeps a child of the row that was last kept."""
-        self._keep(slice(self._first_row + row, self._first_row + row + 1))
+        if self.watch:
+            self.watch(len(self.tokens), slice(self._first_row + row, self._first_row + row + 1))
         self.tokens.append(self._tree[row][0])
-        self._followed = row
+        self._followed.append(self._first_row + row)
 
     def settle(self) -> None:
         """Drops what was not followed of the last tree."""
@@ -93,7 +99,8 @@ class Slot:
             return
         (_, start, sequences, _) = tree[0]
         end = len(self.tokens)
-        if (winner := tree[self._followed][2][0]) != self.number:
+        self.states.keep(self._followed, start, is_plain=len(tree) == 1)
+        if (winner := tree[self._followed[-1] - self._first_row][2][0]) != self.number:
             self._remove(start)
             llama_cpp.llama_memory_seq_cp(self.context.memory, winner, self.number, start, end)
         elif end - start < len(tree):
@@ -160,19 +167,25 @@ class Slot:
         if feed.parents is None:
             first = len(feed.tokens) - feed.outputs
             return [(t, start + i, (self.number,), i >= first) for i, t in enumerate(feed.tokens)]
+        if feed.parents == list(range(-1, len(feed.tokens) - 1)):  # A chain needs no branches.
+            own = (self.number,)
+            self._tree = [(token, at, own, True) for at, token in enumerate(feed.tokens, start)]
+            return self._tree
         leaves, positions = lay_out(feed.parents, start)
         ids = self.context.branches.lend(self.number, len(leaves[0]), start)
         rows = zip(feed.tokens, positions, leaves, strict=True)
-        self._tree = [(token, at, [ids[leaf] for leaf in own], True) for token, at, own in rows]
+        self._tree = [(token, at, [ids[leaf] for leaf in its], True) for token, at, its in rows]
         return self._tree
 
     def took(self, feed: Feed, rows: slice) -> None:
         if feed.parents is not None:
-            self.context.unsettled.add(self)
-            self._first_row = rows.start
+            self.context.unsettled.append(weakref.ref(self))
+            self._first_row, self._followed = rows.start, []
             self.follow(0)
         elif feed.position is None:
-            self._keep(rows)
+            self.states.keep(range(rows.start, rows.stop), len(self.tokens))
+            if self.watch:
+                self.watch(len(self.tokens), rows)
             self.tokens += feed.tokens
 
     def undo(self) -> None:
@@ -180,11 +193,6 @@ class Slot:
         self._tree = []
         self.context.branches.cut(self.number, 0)
         llama_cpp.llama_memory_seq_rm(self.context.memory, self.number, len(self.tokens), -1)
-
-    def _keep(self, rows: slice) -> None:
-        self.states.keep(rows, len(self.tokens))
-        if self.watch:
-            self.watch(len(self.tokens), rows)
 
     def _remove(self, start: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self.context.memory, self.number, start, -1):

@@ -1,8 +1,10 @@
-"""Keeps a model's hidden states, for drafts that read them."""
+"""Gives the hidden states of a model's last pass, for drafts that read them."""
 
 import ctypes
+import weakref
 from collections.abc import Container, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import llama_cpp
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from distill.formats.gguf_file import GGUFFile
 from distill.llamacpp.bindings import architectures
 from distill.llamacpp.contexts.layout import Layout
+from distill.llamacpp.contexts.passes import Passes, together
 from distill.llamacpp.model import Model
 from distill.util.errors import DistillError
 
@@ -30,6 +33,11 @@ class Outline(NamedTuple):
     architecture: str
     width: int
     depth: int
+
+
+class Reader(Protocol):
+    def catch_up(self) -> Passes[None]:
+        """Reads the states that the next pass will overwrite."""
 
 
 def outline_of(file: GGUFFile) -> Outline:
@@ -74,11 +82,19 @@ def unreadable_layers(
 
 def as_rows(pointer: Any, count: int, width: int, owner: object = None) -> np.ndarray:
     """Gives a view of llama.cpp's own memory, valid until its next batch."""
-    floats: Any = (ctypes.c_float * (count * width)).from_address(
-        ctypes.addressof(pointer.contents)
-    )
+    address = ctypes.addressof(pointer.contents)
+    return _view(address, count, width, owner) if owner else _kept_view(address, count, width)
+
+
+def _view(address: int, count: int, width: int, owner: object = None) -> np.ndarray:
+    floats: Any = _floats(count * width).from_address(address)
     floats.owner = owner  # whose memory it is, if the array must keep that alive
     return np.frombuffer(floats, np.float32).reshape(count, width)
+
+
+# Making either of these takes as long as a guess does.
+_floats = lru_cache(256)(lambda count: ctypes.c_float * count)
+_kept_view = lru_cache(256)(_view)
 
 
 class Taps:
@@ -97,10 +113,13 @@ class Taps:
         self.layers: dict[int, int] = {}  # the width of each that is watched
         self.final: int = model.file.depth
         self._final_shown = False
+        self.on_gpu = False  # The states stay there, and each pass overwrites them.
+        self.readers: weakref.WeakSet[Reader] = weakref.WeakSet()  # They read those in time.
 
     def watch(self, layers: Sequence[int]) -> None:
         """Takes effect from the next pass on."""
         model = self._model
+        self._leave_on_gpu(False)
         givers = {NEXTN: architectures.NEXTN, LAST_OUTPUT: architectures.LAST_OUTPUT}
         inner = (n for n in layers if n != self.final and not (self._graph and n > 0))
         needs = (givers.get(n, architectures.LAYER_INPUTS) for n in inner)
@@ -119,12 +138,27 @@ class Taps:
                 llama_cpp.llama_set_embeddings_layer_inp(self._handle, self._number(layer), True)
             self.layers[layer] = width
 
+    def hand_to(self, head: llama_cpp.llama_context_p, layers: list[int]) -> None:
+        """Leaves the states on the GPU, if this head can read them there, and reads them all."""
+        in_order = sorted(self.layers, key=self._number)
+        if layers == in_order and not self._graph and not {NEXTN, self.final} & set(layers):
+            self._leave_on_gpu(True)
+            self._leave_on_gpu(llama_cpp.llama_supports_embd_row(head))
+
+    def _leave_on_gpu(self, on_gpu: bool) -> None:
+        if on_gpu != self.on_gpu:
+            llama_cpp.llama_set_embeddings_layer_inp_dev(self._handle, on_gpu)
+            self.on_gpu = on_gpu
+            self.readers.clear()
+
     @property
     def needs_logits(self) -> bool:
         return self.final in self.layers
 
     def expect(self, all_logits: bool) -> None:
         """Call before each pass."""
+        if self.on_gpu:
+            together([reader.catch_up() for reader in self.readers])
         if self._graph:
             self._graph.clear()
         if self.needs_logits and all_logits != self._final_shown:
@@ -161,50 +195,3 @@ class Taps:
 
     def _number(self, layer: int) -> int:
         return self.final if layer == LAST_OUTPUT else layer
-
-
-class States:
-    """Keeps a slot's states for its draft, from position `first` on, in a ring of `size`."""
-
-    def __init__(self, taps: Taps, size: int) -> None:
-        self.first = self._end = 0
-        self._taps = taps
-        self._size = size
-        self._rings: dict[int, np.ndarray] = {}
-
-    @property
-    def bytes(self) -> int:
-        return sum(ring[: self._end].nbytes for ring in self._rings.values())
-
-    def at(self, layers: Sequence[int], start: int, end: int) -> np.ndarray:
-        """Gives [positions, layers x width]. A position that it does not have reads as zeros."""
-        positions = np.arange(start, end)
-        states = np.hstack([self._ring(layer)[positions % self._size] for layer in layers])
-        if start < self.first or end > self._end:
-            states[(positions < self.first) | (positions >= self._end)] = 0
-        return states
-
-    def keep(self, rows: slice, position: int) -> None:
-        """These rows of the last pass stand from `position` on."""
-        if not (self._size and self._taps.layers):
-            return
-        end = position + rows.stop - rows.start
-        for layer in self._taps.layers:
-            self._ring(layer)[np.arange(position, end) % self._size] = self._taps.rows(layer, rows)
-        first = self.first if self.first <= position <= self._end else position
-        self.first, self._end = max(first, end - self._size), end
-
-    def forget(self, start: int) -> None:
-        self.first, self._end = min(self.first, start), min(self._end, start)
-
-    def copy(self) -> "States":
-        made = States(self._taps, self._size)
-        made.first, made._end = self.first, self._end
-        for layer, ring in self._rings.items():
-            made._ring(layer)[: self._end] = ring[: self._end]
-        return made
-
-    def _ring(self, layer: int) -> np.ndarray:
-        if layer not in self._rings:
-            self._rings[layer] = np.zeros((self._size, self._taps.layers[layer]), np.float32)
-        return self._rings[layer]

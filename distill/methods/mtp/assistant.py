@@ -51,7 +51,7 @@ class AssistantDrafter(Drafter):
             self._target.rewind(end - 1)
             self._chain = None
             if output := alone(self._output(context[:end])):
-                logits = output.logits[0, : probs.shape[1]]
+                logits = output.spread(probs.shape[1])[0]
                 probs[row, : len(logits)] = sampler.probs(logits)
         self._target.feed_for_states(held[len(self._target.tokens) :])
         return probs
