@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from gguf import TokenType
 
+from distill.families.shape import DRAFT_IDS
 from distill.formats.gguf_file import GGUFFile, Tensor
 from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.util.files import atomic
@@ -81,14 +82,16 @@ def widen(source: Path, out: Path, vocab_size: int) -> None:
     }
     metadata = {k: replace(v, value=longer.get(k, v.value)) for k, v in file.metadata.items()}
 
-    def widened(tensor: Tensor) -> LazyTensor:
-        if len(tensor.dims) != 2 or tensor.dims[0] != own:
+    trimmed = ("output.weight", "markov_w2.weight") * (DRAFT_IDS in file.tensors)
+
+    def widened(name: str, tensor: Tensor) -> LazyTensor:
+        if len(tensor.dims) != 2 or tensor.dims[0] != own or name in trimmed:
             return LazyTensor(tensor.dims, tensor.type, partial(np.asarray, tensor.data))
         data = partial(np.pad, tensor.data, [(0, added), (0, 0)])
         return LazyTensor((vocab_size, tensor.dims[1]), tensor.type, data)
 
     with atomic(out) as scratch:
-        tensors = {name: widened(tensor) for name, tensor in file.tensors.items()}
+        tensors = {name: widened(name, tensor) for name, tensor in file.tensors.items()}
         write_gguf(scratch, file.architecture, metadata, tensors)
 
 

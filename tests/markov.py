@@ -11,8 +11,8 @@ from distill.decode.proposers.controller import Controller
 from distill.decode.proposers.fixed import FixedLength
 from distill.engine.drafting import Drafting
 from distill.llamacpp import Layout
-from distill.llamacpp.contexts.draft import DraftSlot
 from distill.llamacpp.contexts.best import Ranking
+from distill.llamacpp.contexts.draft import DraftSlot
 from distill.llamacpp.contexts.passes import Feed, Output, alone
 
 

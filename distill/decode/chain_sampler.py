@@ -84,6 +84,8 @@ class ChainSampler(Sampler):
     def choose_among(self, tokens: np.ndarray, logits: np.ndarray, draw: Draw | None) -> int:
         if not self._chain:
             return super().choose_among(tokens, logits, draw)
+        if self.greedy:  # It takes the first of equals.
+            logits, tokens = logits[order := tokens.argsort()], tokens[order]
         return self._chosen(logits, draw, tokens)
 
     def _chosen(self, logits: np.ndarray, draw: Draw | None, ids: np.ndarray | None = None) -> int:

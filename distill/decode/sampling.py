@@ -1,10 +1,16 @@
 """Speculative sampling is exact (Chen et al., arXiv 2302.01318). Greedy is its limit at zero."""
 
+from bisect import bisect
 from dataclasses import dataclass
+from itertools import accumulate, islice
+from math import exp, isfinite, log
+from operator import neg
 
 import numpy as np
 
-_LEAST_ODDS = 1e-3  # against the draft's favourite; rarer tokens are never proposed
+_LEAST = log(1e-3)  # against the draft's favourite; rarer tokens are never proposed
+_MOST_LIKELY = 256  # Nor are any beyond so many.
+_FEW = 64  # tokens
 _CANDIDATES = 3
 
 
@@ -13,8 +19,8 @@ class Draw:
     """Holds a token that the draft drew, and the distribution that it came from."""
 
     token: int
-    ids: np.ndarray
-    probs: np.ndarray
+    weights: dict[int, float]  # by token
+    total: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,21 +66,26 @@ class Sampler:
         return True
 
     def guess(self, logits: np.ndarray, tokens: np.ndarray | None = None) -> Guess | None:
-        """Makes a guess from the draft's logits, which may be for these sorted `tokens` alone."""
-        best = logits[logits.argmax()]
-        if not np.isfinite(best):
+        """Makes a guess from the draft's logits, which may be for these `tokens` alone."""
+        if tokens is None or len(tokens) > _FEW:
+            likely = _likely(logits)
+            logits, tokens = logits[likely], likely if tokens is None else tokens[likely]
+        # So few take less time in plain Python than numpy takes to start.
+        ranked = sorted(zip(logits.tolist(), tokens.tolist(), strict=True), reverse=True)
+        if not ranked or not isfinite(best := ranked[0][0]):
             return None
-        ids = np.flatnonzero(logits >= best + np.log(_LEAST_ODDS, dtype=np.float32))
-        odds = np.exp(logits[ids] - best, dtype=np.float64)
-        ids = ids if tokens is None else tokens[ids]
-        ranked = odds.argsort()[: -_CANDIDATES - 1 : -1].tolist()
-        draw = None
-        if self.draws:
-            weights = odds ** (1 / self.temperature) * (odds >= min(self._min_p, 1))
-            ranked.insert(0, self._draw(weights))
-            draw = Draw(int(ids[ranked[0]]), ids, weights / weights.sum())
-        shares = odds[ranked] / odds.sum()
-        return Guess(dict(zip(ids[ranked].tolist(), shares.tolist(), strict=True)), draw)
+        odds = {token: exp(logit - best) for logit, token in ranked if logit - best >= _LEAST}
+        named = list(islice(odds, _CANDIDATES))
+        draw = self._drawn(odds) if self.draws else None
+        total = sum(odds.values())
+        return Guess({t: odds[t] / total for t in ([draw.token, *named] if draw else named)}, draw)
+
+    def _drawn(self, odds: dict[int, float]) -> Draw:
+        least, power = min(self._min_p, 1), 1 / self.temperature
+        weights = {token: own**power for token, own in odds.items() if own >= least}
+        sums = list(accumulate(weights.values()))
+        token = list(weights)[bisect(sums, self._rng.random() * sums[-1], hi=len(sums) - 1)]
+        return Draw(token, weights, sums[-1])
 
     def choose(self, logits: np.ndarray, draw: Draw | None) -> int:
         """Chooses a token, which has the distribution of these logits whatever `draw` is."""
@@ -84,20 +95,33 @@ class Sampler:
         return self._correct(draw, np.arange(len(p)), p) if draw else self._draw(p)
 
     def choose_among(self, tokens: np.ndarray, logits: np.ndarray, draw: Draw | None) -> int:
-        """Chooses as `choose` would, given at least its `best_tokens`, in rising order."""
-        return int(tokens[logits.argmax()])
+        """Chooses as `choose` would, given at least its `best_tokens`, in any order."""
+        return -max(zip(logits.tolist(), map(neg, tokens.tolist()), strict=True))[1]
 
     def _correct(self, draw: Draw, ids: np.ndarray, p: np.ndarray) -> int:
         """The draft's token x is kept with probability min(1, p(x) / q(x))."""
-        q_drawn = draw.probs[draw.ids.searchsorted(draw.token)]
-        if self._rng.random() * q_drawn < p[ids == draw.token].sum():
+        q_drawn = draw.weights[draw.token] / draw.total
+        if self._rng.random() * q_drawn < sum(p[ids == draw.token].tolist()):
             return draw.token
-        at = draw.ids.searchsorted(ids).clip(max=len(draw.ids) - 1)
-        return int(ids[self._draw(residual(p, draw.probs[at] * (draw.ids[at] == ids)))])
+        if len(ids) <= _FEW:
+            q = np.array([draw.weights.get(token, 0) for token in ids.tolist()])
+        else:
+            by_token = np.zeros(max(ids.max(), *draw.weights) + 1)
+            by_token[list(draw.weights)] = list(draw.weights.values())
+            q = by_token[ids]
+        return int(ids[self._draw(residual(p, q / draw.total))])
 
     def _draw(self, weights: np.ndarray) -> int:
         cumulative = weights.cumsum(dtype=np.float64)
         return int(cumulative.searchsorted(self._rng.random() * cumulative[-1], "right"))
+
+
+def _likely(logits: np.ndarray) -> np.ndarray:
+    """Gives the places of the tokens that may be proposed."""
+    places = np.flatnonzero(logits >= logits[logits.argmax()] + np.float32(_LEAST))
+    if len(places) > _MOST_LIKELY:
+        return places[logits[places].argpartition(-_MOST_LIKELY)[-_MOST_LIKELY:]]
+    return places
 
 
 def residual(p: np.ndarray, q: np.ndarray) -> np.ndarray:

@@ -26,9 +26,10 @@ class Answer:
 
     def ready(self) -> Iterator[tuple[str, int]]:
         """Gives each new piece that can't be the start of a stop string, and its token count."""
-        unsent = len(self._bytes) - self._sent[1]
-        starts = (stop[:n] for stop in self._stops for n in range(1, min(len(stop), unsent + 1)))
-        held = max(map(len, filter(self._bytes.endswith, starts)), default=0)
+        unsent = self._bytes[self._sent[1] :]
+        stops = [stop for stop in self._stops if stop[:1] in unsent]
+        starts = [stop[:n] for stop in stops for n in range(1, min(len(stop), len(unsent) + 1))]
+        held = max(map(len, filter(unsent.endswith, starts)), default=0) if starts else 0
         while self._breaks and self._breaks[0][1] <= len(self._bytes) - held:
             yield self._piece(self._breaks.popleft())
 
@@ -46,6 +47,8 @@ class Answer:
 
 
 def _ends_whole(data: bytearray) -> bool:
+    if data[-1:].isascii():
+        return True
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
     decoder.decode(data[-4:])
     return not decoder.getstate()[0]

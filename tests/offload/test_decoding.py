@@ -127,7 +127,7 @@ def test_a_draft_sends_back_its_best_logits_however_it_is_fed(on_gpu, feeds):
         assert draft.slot.tokens == plain.tokens and (kept.sum(1) == 32).all()
         assert best[kept] == pytest.approx(whole[kept], abs=NEAR_TIE)
         assert (whole.max(1) == np.where(kept, whole, -np.inf).max(1)).all()
-        assert not outputs or given.candidates[-1].tolist() == np.flatnonzero(kept[-1]).tolist()
+        assert not outputs or sorted(given.candidates[-1]) == np.flatnonzero(kept[-1]).tolist()
 
 
 def test_sampling_has_transformers_distribution(folder_of, gguf_of):

@@ -50,6 +50,6 @@ def guess_from(output: Output, vocab_size: int, sampler: Sampler) -> Guess | Non
     if output.candidates is None:
         return sampler.guess(output.logits[-1, :vocab_size])
     logits, tokens = output.logits[-1], output.candidates[-1]
-    if tokens[-1] >= vocab_size:
+    if max(tokens.tolist()) >= vocab_size:
         logits, tokens = logits[tokens < vocab_size], tokens[tokens < vocab_size]
     return sampler.guess(logits, tokens) if len(tokens) else None

@@ -25,7 +25,6 @@ class Ranking:
         self._slots = slots
         self._vocab_size = vocab_size
         self._samplers: list[Callable[[], None]] = []  # Each of these frees one.
-        self._row_numbers = np.arange(slots * rows)[:, None]
 
     def keep(self, count: int) -> None:
         """Later passes give at least so many tokens, or all for 0. A change rebuilds the graph."""
@@ -40,16 +39,14 @@ class Ranking:
             free()
 
     def best(self, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """Gives the logits of the last pass's rows, and whose they are, by rising token."""
+        """Gives the logits of the last pass's rows, and whose they are, in no order."""
         handle, size = self._handle, self._vocab_size
         count = llama_cpp.llama_get_sampled_logits_count_ith(handle, -rows)
         logits = as_rows(llama_cpp.llama_get_sampled_logits_ith(handle, -rows), rows, size)
         if count == size:  # This back end can't rank so many.
             return logits.copy(), None
         ids = as_rows(llama_cpp.llama_get_sampled_candidates_ith(handle, -rows), rows, size)
-        tokens = ids.view(np.intc)[:, :count]
-        order = self._row_numbers[:rows], tokens.argsort()
-        return logits[order], tokens[order]
+        return logits[:, :count].copy(), ids[:, :count].copy().view(np.intc)
 
     def _rank(self, slot: int) -> bool:
         if not self.count:

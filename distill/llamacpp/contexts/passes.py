@@ -52,7 +52,7 @@ class Output:
 
     logits: np.ndarray
     rows: slice  # of the pass
-    candidates: np.ndarray | None = None  # If a GPU ranked them, each logit's token, rising.
+    candidates: np.ndarray | None = None  # If a GPU ranked them, each logit's token.
 
     def part(self, which: slice, rows: slice) -> "Output":
         """Keeps `which` logits, and says that they came from these `rows`."""

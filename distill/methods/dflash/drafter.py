@@ -180,9 +180,8 @@ class BlockDrafter(Drafter):
         earlier = lattice[place - 1, :count].astype(int).tolist() if place else [before]
         if before not in earlier:
             return None
-        tokens, order = np.unique(lattice[place, :count].astype(np.intc), return_index=True)
-        start = count * (1 + earlier.index(before))
-        return Output(lattice[None, place, start + order], slice(0), tokens[None])
+        row, start = lattice[None, place], count * (1 + earlier.index(before))
+        return Output(row[:, start : start + count], slice(0), row[:, :count].astype(np.intc))
 
     def _known(self, context: list[int]) -> int:
         return min(len(self._target.tokens), len(context) - 1)
