@@ -34,6 +34,7 @@ DEFAULT = "12k"  # tokens
 ANSWERED = 26  # prompts
 TUNING = Path(__file__).with_name("tuning.jsonl")  # model-written
 CHAT = 9000  # tokens for the ridge fit
+REPAIRED = 0.92
 MOST_SECONDS = {30: 120}  # by the teacher's depth; this is SmolLM2-135M's
 
 Row = dict[str, Any]
@@ -76,6 +77,7 @@ class Bench:
 
     def ours(self, flags: list[str], out: Path) -> Made:
         words = ["prune", "--teacher", self.teacher, "--layers", self.layers, "--out", out, *flags]
+        words.append("--no-compare")
         command = [sys.executable, "-m", "distill", *map(str, words), "--json"]
         began = time.monotonic()
         report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
@@ -160,11 +162,14 @@ def cut_gguf(bench: Bench, llama_server: str) -> NoReturn:
         "every n-th": bench.row("spaced", bench.spaced),
         "ours": bench.row("ours", partial(bench.ours, []), ".gguf"),
     }
+    rows["unrepaired"] = bench.row("plain", partial(bench.bypassing, rows["ours"]["plain_dropped"]))
     cut = bench.path("ours", ".gguf")
     with serving([llama_server, "-m", cut, *peer_flags(unseen.WINDOW)]) as url:
         reply = ask(url, [{"role": "user", "content": "Name three rivers of Europe."}], 0, 48)
     ours, simple = (rows[name]["perplexity"] for name in ("ours", "every n-th"))
     targets = {f"{kind}: it beats every n-th": ours[kind] < simple[kind] for kind in ours}
+    plain = rows["unrepaired"]["perplexity"]["text"]
+    targets[f"the repair leaves {REPAIRED} of the perplexity"] = ours["text"] <= REPAIRED * plain
     conclude(rows | {"answer": reply.text}, targets | {"llama-server runs it": bool(reply.text)})
 
 

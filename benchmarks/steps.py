@@ -73,6 +73,7 @@ def copies(given: argparse.Namespace, target: Path, draft: Path, prompts: list[M
     ours += ["--context", CONTEXT, "--draft-max", GUESSES, "--parallel", 1]
     peer = [given.llama_server, "-m", target, "-md", draft, *peer_flags(CONTEXT), "-ngl", 99]
     peer += ["--spec-type", kind, "--spec-draft-n-max", GUESSES, "--spec-draft-p-min", 0]
+    peer += ["--device", "RPC0,RPC1", "--device-draft", "RPC0"]  # Only these load the back end.
     servers = {"ours": ours, "peer": peer, "peer, sampling there": [*peer, "--backend-sampling"]}
     return {name: bytes_a_step(how, prompts, given.max_tokens) for name, how in servers.items()}
 

@@ -118,6 +118,7 @@ class DeviceOptions:
 class PlacementOptions(DeviceOptions):
     draft_gpu_layers: Annotated[int | None, Flag("The draft's layers to offload.")] = None
     n_cpu_moe: Annotated[int, Flag("Layers whose experts stay in RAM; -1 is all.")] = 0
+    moe_cache: Annotated[str | int | None, Flag("VRAM for the latest of those: 4GiB.")] = None
     cache_type: Annotated[str, Flag("Of the target's KV cache: f16, q8_0 or q4_0.")] = "f16"
 
     def place(self) -> "Placement":
@@ -185,16 +186,18 @@ class PruneOptions(TrainingOptions, DeviceOptions):
     teacher: Model
     out: Annotated[File, Flag("A new folder or GGUF.", "PATH")] = None
     _: KW_ONLY
-    size: Size = None
+    size: Annotated[str | int | None, Flag("Parameters or bytes: 7b, 70%, 12GiB.")] = None
     layers: Annotated[int | None, Flag("How many layers to keep.")] = None
+    experts: Annotated[int | None, Flag("How many experts to keep in each layer.")] = None
     drop: Annotated[str | Sequence[int] | None, Flag("Layers to drop, from 0: 13-18,25.")] = None
     width: Annotated[int | None, Flag("The hidden size to keep.")] = None
     heads: Annotated[int | None, Flag("How many attention heads to keep.")] = None
     kv_heads: Annotated[int | None, Flag("How many KV heads to keep.")] = None
     ffn: Annotated[int | None, Flag("How many neurons to keep in each FFN.")] = None
     repair: Annotated[bool, Flag("Refit what the cut harms.")] = True
+    compare: Annotated[bool, Flag("Measure what the result can still do.")] = True
     budget: Annotated[str | float | None, Flag("Distil it too, ending after: 20m, 2h.")] = None
-    analyse: Annotated[bool, Flag("Only measure the layers.", names=("--analyse", "--analyze"))] = (
+    analyse: Annotated[bool, Flag("Only measure its parts.", names=("--analyse", "--analyze"))] = (
         False
     )
     text: Annotated[File, Flag("A plain corpus to use.", "FILE")] = None
@@ -202,7 +205,7 @@ class PruneOptions(TrainingOptions, DeviceOptions):
     tokens: Annotated[str | int, Flag("How much text to fit the repair on.")] = "12k"
     seed: Seed = 0
 
-    rivals = ({"size", "layers", "drop"}, {"text", "data"})
+    rivals = ({"size", "layers", "drop"}, {"size", "experts"}, {"text", "data"})
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,15 @@ from rich.console import Console
 from rich.table import Table
 
 from distill.engine.compatibility import refusal
-from distill.eval.report import front_ends, plan_tables, pruning, tables, training, verdict
+from distill.eval.report import (
+    comparison,
+    front_ends,
+    plan_tables,
+    pruning,
+    tables,
+    training,
+    verdict,
+)
 from distill.formats.plan import Plan
 from distill.formats.pruning import Analysis, Pruned
 from distill.formats.report import Report
@@ -77,13 +85,23 @@ def show_pruning(result: dict[str, Any]) -> None:
     _say(f"student  {tables.shape_line(report.student)}", "")
     _say(f"Perplexity, KL and top-1 agreement on {pruning.scored_text(report)}:")
     _table(pruning.scores_table(report))
-    _say(*(f"warning: {warning}" for warning in report.warnings), f"Wrote {report.out}")
+    for title, rows in pruning.choices(report).items():
+        _say(f"{title}:")
+        _table(rows)
+    if compared := report.comparison:
+        _table(comparison.texts_table(compared))
+        _table(comparison.overview(compared))
+        _say(comparison.conditions(compared), *comparison.verdict(compared, report.name or ""))
+    _say(*(f"warning: {warning}" for warning in report.warnings))
+    _say(f"Wrote {report.out} and {report.page}", "Run it with:", f"  {report.command}")
 
 
 def show_analysis(result: dict[str, Any]) -> None:
     report = Analysis.model_validate(result)
     for losses in pruning.series(report).values():
         _table(pruning.losses_table(losses))
+    if report.expert_use:
+        _table(pruning.experts_table(report.expert_use))
     _say("KL is the divergence from the whole model, on held-out text. The bars are logarithmic.")
     _say(f"Wrote {report.out}" if report.out else "For a plot, add --out layers.svg")
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from distill.util.ridge import penalties
+
 _FLOOR = 0.01  # This share of the median variance is added to each, so that none is blown up.
 _SHRINKAGES = (0.01, 0.05, 0.25, 1.25, 6, 30)
 _DOUBT = 0.25  # a logistic weight's penalty, for each input
@@ -15,11 +17,7 @@ Batch = tuple[Tensor, Tensor, Tensor]  # inputs, outputs, and how much each row 
 
 
 class Ridge:
-    """Fits an [out, in] matrix, which stays near `prior` where the text says little.
-
-    `per_input` is the share of an input's penalty that follows its own energy, and the rest
-    follows the mean energy.
-    """
+    """Fits an [out, in] matrix, which stays near `prior` where the text says little."""
 
     def __init__(self, prior: Tensor, per_input: float = 0.5) -> None:
         width = prior.shape[1]
@@ -39,8 +37,7 @@ class Ridge:
         unexplained = self._products.addmm(self._gram, self._prior.T, alpha=-1).cpu().double()
         gram = self._gram.cpu().double()
         energy = gram.diagonal()
-        penalty = self._per_input * energy + (1 - self._per_input) * energy.mean()
-        energy += shrinkage * max(1, 8 * len(gram) / max(self._tokens, 1)) * penalty + 1e-20
+        energy += penalties(energy, self._tokens, shrinkage, self._per_input)
         gram = torch.linalg.cholesky(gram)
         change = torch.cholesky_solve(unexplained, gram)
         return self._prior + change.T.float().to(self._prior.device)

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import numpy as np
 
+from distill.formats.gguf_file import GGUFFile
 from distill.formats.report import BreakEven
 
 _TIE = 1.01  # Timings can't tell closer speeds apart.
@@ -20,6 +22,7 @@ ON_CPU = [1, 1.45, 1.9, 1.8, *np.linspace(2.5, 6, LARGEST_BATCH - 4).tolist()]
 
 _DRAFTS = slice(-2, None)  # A pass and a token read come after the batch sizes.
 _ROW = 0.2  # what one more row typically adds to a plain step of one sequence
+_NEW_EXPERTS = 0.7  # Adjacent tokens share more experts than random ones, so a row counts as less.
 _READING = 0.15  # what one more token typically adds to a pass of a draft
 _ALWAYS_TRIED = 4  # Batches up to this size look free until timed, as one may be oddly cheap.
 _FIRST_PLAIN_STEPS = 3
@@ -48,6 +51,32 @@ _OVERHEAD = 0.03  # of a step, outside llama.cpp
 _LAYER_BYTES = 50e6
 
 
+@dataclass(frozen=True)
+class Routing:
+    """In a mixture of experts each row brings experts of its own, which must be read too."""
+
+    share: float = 0.0  # of a plain step's bytes are experts'
+    used: float = 1.0  # A token uses this share of the experts.
+
+    @classmethod
+    def of(cls, file: GGUFFile) -> "Routing":
+        used = np.max(file.setting("expert_used_count", 1)) / (file.setting("expert_count") or 1)
+        experts = sum(t.data.nbytes for name, t in file.tensors.items() if "_exps" in name)
+        return cls(float(used * experts / file.step_bytes), float(used)) if experts else cls()
+
+    def added(self, rows: np.ndarray | int) -> np.ndarray:
+        """Gives what reading their further experts adds to a plain step."""
+        touched = 1 - (1 - self.used) ** (1 + _NEW_EXPERTS * (np.asarray(rows) - 1))
+        return np.asarray(self.share * (touched / self.used - 1))
+
+    def priced(self, verify: list[float]) -> list[float]:
+        """Adds that to the costs of a dense model's batches."""
+        return (verify + self.added(np.arange(len(verify)) + 1)).tolist()
+
+
+DENSE = Routing()
+
+
 class Costs:
     """Tracks log seconds with a Kalman filter, so a busy machine is not taken for a costly batch.
 
@@ -60,11 +89,12 @@ class Costs:
     read: float  # each further token that the draft reads in a pass
     widest = LARGEST_BATCH  # A sequence may have so many rows.
 
-    def __init__(self, draft_share: float, sequences: int = 1) -> None:
+    def __init__(self, draft_share: float, sequences: int = 1, routing: Routing = DENSE) -> None:
         """`draft_share` is a first guess at `draft`, with one sequence."""
-        plain = 1 + _ROW * (sequences - 1)
         drafted = np.arange(LARGEST_BATCH)
-        curve = np.log1p(_ROW * np.append(sequences * drafted, drafted) / plain)
+        rows = sequences + np.append(sequences * drafted, drafted)
+        usual = 1 + _ROW * (1 - routing.share / 2) * (rows - 1) + routing.added(rows)
+        curve = np.log(usual / (plain := usual[0]))
         passes = draft_share * np.array([1, _READING]) / plain
         self._mean = np.append(curve, np.log(passes))
         slope = np.append(0.6 * curve, [0, 0])
@@ -78,7 +108,7 @@ class Costs:
         self._drift = _SHARED_DRIFT**2 + _OWN_DRIFT**2 * own
         self._draft_passes = 0
         self._untried = set(range(2 * LARGEST_BATCH))
-        self._always_tried = range(_ALWAYS_TRIED if sequences == 1 else 0)
+        self._always_tried = range(_ALWAYS_TRIED if sequences == 1 and not routing.share else 0)
         self.widest = max(len(self._always_tried), 2)  # A wide step is reached by degrees.
         self._plain_steps = _FIRST_PLAIN_STEPS * (sequences == 1)
         self._since_plain = 0  # steps

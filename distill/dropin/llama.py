@@ -33,7 +33,8 @@ from distill.formats.gguf_file import split_parts
 from distill.llamacpp import Slot
 from distill.llamacpp.chain import Sampling
 from distill.llamacpp.contexts.slot import ROWS_OF_LOGITS
-from distill.llamacpp.devices.placement import require_cpu_moe
+from distill.llamacpp.devices.gpus import has_gpu
+from distill.llamacpp.devices.placement import moe_cache_bytes, require_cpu_moe
 from distill.llamacpp.stock import NO_SEEDS, LlamaGrammar, SharedLlama, StockLlama, exclusive
 from distill.templates.sandbox import LateTemplate
 from distill.util.errors import BadValue
@@ -55,7 +56,8 @@ class Llama(SharedLlama):
     `draft_max` fixes the draft length, and 0 turns drafting off; by default it follows the measured
     speed. It can be changed between calls. `draft_gpu_layers` offloads the draft, by default wholly
     if any of the target is. `n_cpu_moe` keeps the experts of the first so many layers in RAM, or
-    with -1 of all. `speculation` has the counts of the latest call.
+    with -1 of all, and `moe_cache` is VRAM for those that were used last. `speculation` has the
+    counts of the latest call.
 
     Calls from several threads take turns. A stream that another call cuts into raises ValueError.
     """
@@ -70,11 +72,13 @@ class Llama(SharedLlama):
         draft_max: int | None = None,
         draft_gpu_layers: int | None = None,
         n_cpu_moe: int = 0,
+        moe_cache: str | int | None = None,
         **options: Any,
     ) -> None:
         require_length(draft_max)
         require_cpu_moe(n_cpu_moe)
-        self._n_cpu_moe = n_cpu_moe
+        self._moe_cache = moe_cache_bytes(moe_cache, has_gpu() and options.get("n_gpu_layers", 0))
+        self._n_cpu_moe = n_cpu_moe or -bool(self._moe_cache)
         self.draft_max = draft_max
         self.speculation = Speculation()
         self._draft_gpu_layers = draft_gpu_layers
@@ -121,6 +125,7 @@ class Llama(SharedLlama):
             "draft_max": self.draft_max,
             "draft_gpu_layers": self._draft_gpu_layers,
             "n_cpu_moe": self._n_cpu_moe,
+            "moe_cache": self._moe_cache,
         }
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from distill.decode.cost import ON_CPU, ON_GPU, ON_KERNEL, AssumedCosts, Costs, step_work
+from distill.decode.cost import ON_CPU, ON_GPU, ON_KERNEL, AssumedCosts, Costs, Routing, step_work
 from distill.decode.drafters import Drafter
 from distill.decode.drafters.foreign import ForeignDrafter
 from distill.decode.drafters.lookup import History, LookupDrafter
@@ -55,15 +55,15 @@ class Speculating(Drafting):
         context = targets[0].context
         on_gpu = bool(context.model.gpu_layers)
         share = _share(draft, context.model) if draft else 1
+        routing = Routing.of(context.model.file)
         controller = Controller(
-            partial(Costs, share),
+            partial(Costs, share, routing=routing),
             trees=bool(context.branches.ids) and not on_gpu,  # There each tree is another shape.
             even=context.model.is_recurrent,
             shapes=partial(kept_shapes, setting_of(context.model, draft)) if on_gpu else None,
         )
-        usual = AssumedCosts(
-            share, ON_GPU if on_gpu else ON_KERNEL if context.workspace else ON_CPU
-        )
+        dense = ON_GPU if on_gpu else ON_KERNEL if context.workspace else ON_CPU
+        usual = AssumedCosts(share, routing.priced(dense))
         one_width = (lambda _: OneShape()) if on_gpu else None
         untimed = partial(Controller, lambda _: usual, shapes=one_width)
         return cls(controller, drafters_for(draft, targets, threads) if draft else [], untimed)

@@ -108,7 +108,7 @@ def _size(file: GGUFFile, name: str, default: int = 0) -> int:
 
 def file_summary(file: GGUFFile) -> ShapeSummary:
     """Describes any file, even a head without tables."""
-    return ShapeSummary(
+    summary = ShapeSummary(
         parameters=sum(prod(tensor.dims) for tensor in file.tensors.values()),
         layers=len({name.split(".")[1] for name in file.tensors if name.startswith("blk.")}),
         hidden=_size(file, "hidden"),
@@ -116,6 +116,9 @@ def file_summary(file: GGUFFile) -> ShapeSummary:
         kv_heads=_size(file, "kv_heads"),
         ffn=_size(file, "ffn"),
     )
+    if experts := _size(file, "expert_count"):
+        summary.experts = experts
+    return summary
 
 
 def active_shape(file: GGUFFile) -> Shape:

@@ -144,7 +144,8 @@ class Shape:
 
     def summary(self) -> ShapeSummary:
         names = ("parameters", "layers", "hidden", "heads", "kv_heads", "ffn")
-        return ShapeSummary(**{name: getattr(self, name) for name in names})
+        optional = ("experts",) * bool(self.experts)
+        return ShapeSummary(**{name: getattr(self, name) for name in (*names, *optional)})
 
     def metadata(self) -> Metadata:
         """Gives its GGUF keys beyond those that every family has."""

@@ -104,8 +104,9 @@ class Tensor:
         data = self.data.reshape(-1, self.data.shape[-1])
         return Tensor((len(data), self.dims[-1]), self.type, data, self.mapping)
 
-    def copy(self) -> np.ndarray:
-        data = self.data.copy()
+    def copy(self, parts: Sequence[int] | None = None) -> np.ndarray:
+        """Copies its bytes, or those of these `parts` of its outermost dimension."""
+        data = self.data.copy() if parts is None else self.data.reshape(self.dims[0], -1)[parts]
         self._let_go()
         return data
 

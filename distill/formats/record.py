@@ -39,3 +39,4 @@ class ShapeSummary(Record):
     heads: int
     kv_heads: int
     ffn: int
+    experts: int = 0  # in each layer

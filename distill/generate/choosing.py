@@ -10,9 +10,9 @@ import torch
 from distill.compute import distributed
 from distill.compute.device import compute_dtype, open_device, own_memory
 from distill.generate import capacity
-from distill.generate.capacity import LONGEST, MOST_ON_LLAMA_CPP
+from distill.generate.capacity import LONGEST
 from distill.generate.networks import Network, OwnNetwork, SpreadNetwork, gpu_room
-from distill.generate.on_engine import EngineWriter
+from distill.generate.on_engine import engine_writer
 from distill.generate.on_torch import TorchWriter
 from distill.generate.reading import torch_reads
 from distill.generate.served import ServedWriter
@@ -20,10 +20,7 @@ from distill.generate.server import Server
 from distill.generate.workers import SharedWriter
 from distill.generate.writer import Writer
 from distill.llamacpp import Model, Placement
-from distill.llamacpp.devices.fitting import SPARE
-from distill.llamacpp.devices.gpus import gpus
 from distill.models.weights import Weights, open_teacher
-from distill.util.machine import free_memory
 
 
 def writer_for(
@@ -65,9 +62,8 @@ def _local(
     elif torch_reads(layers) and _spreads(teacher, target, device):
         network = SpreadNetwork(teacher.path, device, max_memory=gpu_room())
     else:
-        on_gpu = bool(target.gpu_layers)
-        batch = capacity.batch(shape, _room(target), on_gpu, tokens, MOST_ON_LLAMA_CPP)
-        return EngineWriter(target, placement.threads, *batch, context, layers)
+        workers = distributed.local_world_size()
+        return engine_writer(target, shape, placement.threads, tokens, layers, workers)
     free = _free(device) if isinstance(network, OwnNetwork) else _on_all_gpus()
     batch = capacity.batch(shape, free * 2 // compute_dtype(device).itemsize, True, tokens)
     return TorchWriter(network, target, *batch, context, layers)
@@ -94,11 +90,3 @@ def _free(device: torch.device) -> int:
 def _on_all_gpus() -> int:
     """accelerate fills one after another, so the fullest may hold more than its share of layers."""
     return sum(gpu_room().values()) // 2
-
-
-def _room(target: Model) -> int:
-    """Gives the bytes that are free where llama.cpp's KV cache goes."""
-    if not target.gpu_layers:
-        return free_memory() // distributed.local_world_size()
-    spare = [max(gpu.free - SPARE, 0) for gpu in gpus()]
-    return len(spare) * min(spare)  # Each holds the cache of its own layers.

@@ -4,7 +4,6 @@ from collections.abc import Sequence as Layers
 from functools import cached_property, partial
 
 import numpy as np
-import torch
 
 from distill.decode.sampling import Draw, Sampler
 from distill.engine.drafting import Drafting
@@ -13,12 +12,16 @@ from distill.engine.events import End
 from distill.engine.request import Request
 from distill.engine.scoring import scored
 from distill.engine.sequence import Sequence
+from distill.families.shape import Shape
 from distill.formats.samples import TOP_K
+from distill.generate import capacity
 from distill.generate.conversation import Conversation
-from distill.generate.reading import as_features
 from distill.generate.writer import ConversationWriter
 from distill.llamacpp import Layout, Model, Slot, open_plain
 from distill.llamacpp.contexts import Context, slots_of
+from distill.llamacpp.devices.fitting import SPARE
+from distill.llamacpp.devices.gpus import gpus
+from distill.util.machine import free_memory
 
 # Up to so many given tokens are fed a step at a time. More are worth a pass of their own.
 _FEW = 8
@@ -122,6 +125,10 @@ class EngineWriter(ConversationWriter):
     def _keep_features(self) -> None:
         if not self._states:
             return
+        import torch  # Text without features is written without it.
+
+        from distill.generate.reading import as_features
+
         features = as_features(torch.from_numpy(np.vstack([own for *_, own in self._states])))
         for conversation, position, states in self._states:
             if position > conversation.featured:  # It shares its first cells with another.
@@ -133,6 +140,25 @@ class EngineWriter(ConversationWriter):
             conversation.keep(position, features[: len(states)])
             features = features[len(states) :]
         self._states = []
+
+
+def engine_writer(
+    target: Model,
+    shape: Shape,
+    threads: int,
+    tokens: int | None,
+    layers: Layers[int] = (),
+    workers: int = 1,
+) -> EngineWriter:
+    """It takes no more memory than so many `tokens` need. So many `workers` share the RAM."""
+    on_gpu = bool(target.gpu_layers)
+    room = free_memory() // workers
+    if on_gpu:  # Each holds the cache of its own layers.
+        room = len(cards := gpus()) * min(max(card.free - SPARE, 0) for card in cards)
+    batch = capacity.batch(shape, room, on_gpu, tokens, capacity.MOST_ON_LLAMA_CPP)
+    return EngineWriter(
+        target, threads, *batch, min(target.trained_context, capacity.LONGEST), layers
+    )
 
 
 def _is_invariant(target: Model, threads: int) -> bool:

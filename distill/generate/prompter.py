@@ -39,7 +39,7 @@ class SelfPrompter:
         request: str = "",
         brief: int | None = None,
     ) -> None:
-        """A `request` ends each of the user's turns. Answers in plain chats stop at `brief`."""
+        """A `request` ends each of the user's turns. Plain chats and texts stop at `brief`."""
         self._request = request and f"\n\n{request}"
         self._template = template
         # Most of a base model's greedy text is loops, so its draft must learn to follow them.
@@ -52,6 +52,7 @@ class SelfPrompter:
         self._most = _LONGEST_THOUGHT if thinks else _LONGEST_ANSWER
         # A brief thought would never come to its answer.
         self.longest_answer = self._most if thinks or not brief else min(brief, self._most)
+        self._document = replace(_DOCUMENT, most=brief) if brief else _DOCUMENT
         texts = [template.model.text([token]) for token in range(template.model.vocab_size)]
         self._lists = lists_with(texts)
 
@@ -86,7 +87,7 @@ class SelfPrompter:
     def document(self, rng: Random) -> Parts:
         """The teacher continues an opening as plain text, outside its chat template."""
         opening = Filler(self._lists, rng).pick(self._lists["document"])
-        return [self._template.encode_start(opening), _DOCUMENT]
+        return [self._template.encode_start(opening), self._document]
 
     def _chat(self, fill: Filler, temperature: float) -> Parts:
         rng = fill.rng

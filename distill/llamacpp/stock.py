@@ -27,7 +27,7 @@ from distill.llamacpp.bindings.library import close_at_exit, prepare
 from distill.llamacpp.contexts import Context, Layout, Slot, slots_of
 from distill.llamacpp.contexts.states import graph_reader
 from distill.llamacpp.devices.gpus import has_gpu
-from distill.llamacpp.devices.offload import Offload, experts_in_ram
+from distill.llamacpp.devices.offload import Offload, experts_in_ram, moe_cache_for
 from distill.llamacpp.model import Model, cannot_load, stoppable
 from distill.llamacpp.vocabulary import tokenising
 from distill.util.errors import BadValue
@@ -71,7 +71,7 @@ class SharedLlama(StockLlama):
     _workspace: kernel.Workspace | None = None
     _graph: Any = None  # It reads the layers that llama.cpp hides.
     _layout = Layout()
-    _n_cpu_moe = 0
+    _n_cpu_moe = _moe_cache = 0
     _vocabulary: Model | None = None  # It says what the model is, before that is loaded.
     _turn = 0  # changes whenever the cache changes hands
     _sandboxed: Callable[[str], Any]  # compiles a chat template
@@ -140,6 +140,8 @@ class SharedLlama(StockLlama):
         if offloaded and self._n_cpu_moe:
             loading.tensor_buft_overrides = experts_in_ram(self._n_cpu_moe)
         file = self._vocabulary.file if self._vocabulary else GGUFFile(Path(self.model_path))
+        offload = Offload(offloaded, moe_cache=self._moe_cache)
+        params.moe_cache_size = moe_cache_for(file, offload, self.model_path)
         mapped = residence.maps_file(loading)
         self._file_watch = residence.Watch(file.parts if mapped else ())
         on_cpu = not (loading.vocab_only or offloaded)

@@ -44,12 +44,16 @@ class Licence:
             keys[key] = GGUFValue(items, GGUFValueType.ARRAY, GGUFValueType.STRING)
         return keys
 
-    def write_card(self, folder: Path) -> None:
-        """Writes only the header of a model card. The hub takes a list only for `license`."""
+    def header(self) -> dict[str, Any]:
+        """Gives a model card's fields. The hub takes a list only for `license`."""
         fields: dict[str, Any] = self.stated()
         if len(several := self.fields.get("license", [])) > 1:
             fields["license"] = several
-        if fields:
+        return fields
+
+    def write_card(self, folder: Path) -> None:
+        """Writes only the header of a model card."""
+        if fields := self.header():
             write_text(folder / CARD, f"---\n{yaml.safe_dump(fields)}---\n")
 
     def write_files(self, folder: Path) -> None:

@@ -1,30 +1,37 @@
 """Cuts and repairs a model into a transformers folder, and distils it if there is a budget."""
 
 import time
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from distill.compute.device import open_device, release_memory
 from distill.export.cached import as_gguf
+from distill.export.convert import convert, tensor_types
 from distill.export.tokenizer import tokenizer_of
 from distill.families.shape import Shape
 from distill.formats.cache import Cache
-from distill.formats.pruning import FORMAT, Pruned, Score
+from distill.formats.pruning import FORMAT, Comparison, Pruned, Score
+from distill.formats.quant import Q8_0, QUANTS
 from distill.formats.run import TrainSettings
 from distill.formats.rundir import CHECKPOINT, LOGS, remove_checkpoint, require_same_training
-from distill.formats.samples import Role, Sample, first_tokens, opening_of
+from distill.formats.samples import Sample, opening_of
 from distill.generate.generate import fill_cache
 from distill.generate.given import store
 from distill.generate.reading import LlamaCppReader, Reader
 from distill.llamacpp import Model
 from distill.models.fingerprint import model_fingerprint
-from distill.models.licence import read_licence
 from distill.models.weights import Weights
+from distill.pipeline.prune_report import REPORT, compared, write_report
+from distill.pruning.choosing.gguf_cuts import Chooser, Cut
+from distill.pruning.choosing.gguf_judge import GGUFJudge
 from distill.pruning.choosing.judge import Judge
 from distill.pruning.cut import Request, cut
+from distill.pruning.dropping import Dropped
 from distill.pruning.job import PruneJob, warnings_for, workspace
 from distill.pruning.shapes import is_narrower
-from distill.pruning.students import Refitted, Shortened
+from distill.pruning.students import Refitted, Shortened, Thinned
 from distill.pruning.texts import as_sample, counted
 from distill.pruning.writing import write_cut
 from distill.train.divergence import Diverged
@@ -41,7 +48,6 @@ from distill.util.progress import note, progress
 _RATE = 2e-3
 _SEAM_RATE = 3.5e-3
 _TEXT_SHARE = 0.25  # of the time that is left after the cut
-_REPORT = "prune.json"
 
 
 def prune_folder(teacher: Weights, shape: Shape, job: PruneJob, out: Path) -> Pruned:
@@ -52,12 +58,12 @@ def prune_folder(teacher: Weights, shape: Shape, job: PruneJob, out: Path) -> Pr
             student = stages.distil(student, report, job.budget, out)
         before, *_, after = report.scores.values()
         more = "Give a larger --budget" if job.budget else "Distil it with --budget 20m or more"
-        report.out = str(out)
         report.perplexity = {"before": before.perplexity, "after": after.perplexity}
         report.warnings = warnings_for(before, after, f"{more}, or cut less.")
+        if job.compare:
+            report.comparison = stages.compare(student)
         with atomic(out, private=job.is_private) as result:
-            write_json(result / _REPORT, report.to_json())
-            read_licence(teacher.path).write_card(result)
+            write_report(report, job, teacher.path, out, out, result)
             for file in filter(Path.is_file, student.rglob("*")):
                 link_or_copy(file, result / file.relative_to(student))
     return report
@@ -77,7 +83,8 @@ class _Stages:
         text_key = digest(model_fingerprint(teacher.path), job.text_key)
         self._cache = Cache(work / text_key, text_key)
         self._cache.roll_back()
-        choices = shape.summary().to_json(), sorted(job.dropped or ()), job.repair, job.tokens
+        choices = [shape.summary().to_json(), sorted(job.dropped or ()), job.repair, job.tokens]
+        choices += filter(None, [job.size])
         self._folder = work / digest(text_key, *choices)
         self._folder.mkdir(exist_ok=True)
         self._clock = self._folder / "clock.json"
@@ -85,19 +92,19 @@ class _Stages:
 
     def cut(self) -> tuple[Path, Pruned]:
         folder = self._folder / "cut"
-        if (stored := self._folder / _REPORT).exists():
+        if (stored := self._folder / REPORT).exists():
             return folder, Pruned.model_validate(read_json(stored))
         job = self._job
         teacher = self._teacher
-        needs_text = job.repair or is_narrower(teacher.shape, self._shape)
+        needs_text = job.repair or job.size or is_narrower(teacher.shape, self._shape)
         samples, held_out = self._split(self._calibration() if needs_text else [])
+        base, shape, gone = teacher, self._shape, job.dropped
+        chosen: dict[str, Any] = {}
+        if job.size or shape.experts < teacher.shape.experts:
+            base, shape, gone, chosen = self._thinned(samples, held_out)
         where = self._device, self._folder
-        made = cut(
-            Request(
-                teacher, self._shape, samples, held_out, *where, job.seed, job.dropped, job.repair
-            )
-        )
-        write_cut(folder, teacher, made.student, self._tokenizer)
+        made = cut(Request(base, shape, samples, held_out, *where, job.seed, gone, job.repair))
+        write_cut(folder, base, made.student, self._tokenizer)
         written = Weights(folder)
         repaired = made.student is not made.plain
         models = {"plain": made.plain, "repaired": written} if repaired else {"plain": written}
@@ -111,7 +118,7 @@ class _Stages:
             format=FORMAT,
             out="",
             teacher=teacher.shape.summary(),
-            student=self._shape.summary(),
+            student=shape.summary(),
             **made.result.to_json(),
             repair="refitted" if merged else "bridged" if repaired else "none",
             dropped=sorted(job.dropped or (() if merged else dropped)),
@@ -122,10 +129,46 @@ class _Stages:
             perplexity={},
             trained_tokens=0,
             warnings=[],
+            **chosen,
         )
         write_json(stored, report.to_json())
         self._save_clock()
         return folder, report
+
+    def compare(self, student: Path) -> Comparison:
+        """The student is measured as a GGUF of the teacher's type, or both at Q8_0."""
+        vars(self).pop("_target", None)
+        release_memory()
+        teacher, path = as_gguf(self._teacher.name), self._folder / ".student.partial"
+        kind = next(iter(tensor_types(teacher))) if self._teacher.gguf else Q8_0.name
+        convert(student, path, next((q for q in QUANTS.values() if q.type.name == kind), Q8_0))
+        return compared(teacher, path, self._texts, self._job, self._folder)
+
+    def _thinned(
+        self, samples: list[Sample], held_out: list[Sample]
+    ) -> tuple[Weights, Shape, Dropped | None, dict[str, Any]]:
+        """Has llama.cpp choose the experts, and for a size the layers too.
+
+        Gives the teacher with only those experts, what is left to cut, and the report's fields.
+        """
+        job, teacher, shape = self._job, self._teacher, self._shape
+        judge = GGUFJudge(self._target, job.placement.threads, self._folder / "judged")
+        with progress("experts") as advance:
+            texts = self._within(self._texts.choosing), lambda: (samples, held_out)
+            chooser = Chooser(judge, *texts, job.seed, advance)
+            if job.size:
+                best = chooser.of_size(job.size)[0]
+                shape = replace(teacher.shape, layers=teacher.shape.layers - len(best.dropped))
+            else:
+                best = Cut(job.dropped or frozenset(), chooser.experts(shape.experts))
+        if best.experts:
+            write_cut(
+                self._folder / "thinned", teacher, Thinned(teacher, best.experts), self._tokenizer
+            )
+            teacher = Weights(self._folder / "thinned")
+        fields = {"experts": chooser.thinning(best), "candidates": chooser.candidates}
+        shape = replace(shape, experts=teacher.shape.experts)
+        return teacher, shape, best.dropped or None, fields
 
     def distil(self, start: Path, report: Pruned, budget: float, out: Path) -> Path:
         # Saving and scoring the result take about as long as this.
@@ -183,7 +226,7 @@ class _Stages:
         from distill.pruning.repair.seams import SeamLearner
         from distill.train.model import ModelLearner
 
-        if report.repair == "refitted" or is_narrower(self._teacher.shape, self._shape):
+        if report.repair == "refitted" or is_narrower(self._teacher.shape, Weights(start).shape):
             return ModelLearner(start, self._device), _RATE
         return SeamLearner(start, self._device, self._teacher, report.spans), _SEAM_RATE
 
@@ -194,8 +237,7 @@ class _Stages:
     def _calibration(self) -> list[Sample]:
         tokens = self._job.tokens
         if self._job.text:
-            pieces = self._texts.rest[: tokens // 64 + 1]
-            return first_tokens([as_sample(piece, self._tokenizer) for piece in pieces], tokens)
+            return self._job.corpus_samples(self._texts, self._tokenizer)
         if self._cache.written < 0.8 * tokens:
             self._more_text(Allowance(tokens=tokens, saved=self._save_clock))
         return list(self._cache.samples())
@@ -204,16 +246,15 @@ class _Stages:
         job = self._job
         if job.text:
             return self._score_corpus(allowance)
-        prompts = job.data.training
         fill_cache(
             self._teacher,
             self._target,
-            prompts,
+            job.data.training,
             self._cache,
             allowance,
             placement=job.placement,
             seed=job.seed,
-            documents=1 if len(prompts) else 2,
+            documents=1 if len(job.data.training) else 2,
         )
 
     def _reader(self) -> Reader:
@@ -226,10 +267,7 @@ class _Stages:
         store(([*map(reader.scored, own)] for own in samples), self._cache, allowance, "corpus")
 
     def _split(self, samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
-        """One of the teacher's conversations is held out too, so that chat has a say."""
-        held_out = self._texts.choosing
-        if not self._job.text and len(samples) > 1 and (samples[0]["role"] == Role.ANSWER).any():
-            held_out, samples = [*held_out, samples[0][:256]], samples[1:]
+        samples, held_out = self._job.split(self._texts, samples)
         return self._within(samples), self._within(held_out)
 
     def _within(self, samples: list[Sample]) -> list[Sample]:

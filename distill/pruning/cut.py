@@ -70,7 +70,14 @@ class Cut:
 
 def cut(request: Request) -> Cut:
     with progress("prune") as advance:
-        if is_narrower(request.teacher.shape, request.shape):
+        if request.shape == request.teacher.shape:
+            whole, kept = (
+                Shortened(request.teacher),
+                bounds(spans(request.shape.layers, frozenset())),
+            )
+            result = Initialised(layer_importance=[], spans=kept, copying_channels=None)
+            made = Cut(whole, whole, frozenset(), result)
+        elif is_narrower(request.teacher.shape, request.shape):
             made = narrowed(request, *survey(request, advance), advance)
         else:
             made = _cut_depth(request, advance)

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from distill.data.split import Data
 from distill.formats.pruning import Score
 from distill.formats.run import TrainSettings
+from distill.formats.samples import Role, Sample, first_tokens
 from distill.llamacpp import Model, Placement
 from distill.pruning.dropping import Dropped
-from distill.pruning.texts import Texts, own_passages, split_corpus
+from distill.pruning.texts import Texts, as_sample, own_passages, split_corpus
 from distill.util.files import digest, remove
 from distill.util.locking import LOCK, locked, remove_partials
 from distill.util.privacy import private_folder
@@ -20,10 +22,19 @@ from distill.util.progress import note
 _POOR = 1.5  # times the teacher's perplexity
 
 
+class Size(NamedTuple):
+    most: int
+    in_bytes: bool  # or else in parameters
+
+
 @dataclass(frozen=True)
 class PruneJob:
+    name: str  # of the teacher, as it was given
     dropped: Dropped | None
+    experts: int | None
+    size: Size | None  # A cut of this size is chosen among layers and experts.
     repair: bool
+    compare: bool
     data: Data
     text: Path | None
     corpus: list[str]  # of that text
@@ -37,6 +48,16 @@ class PruneJob:
 
     def texts(self, tokenizer: Model) -> Texts:
         return split_corpus(self.corpus, tokenizer) if self.text else own_passages(tokenizer)
+
+    def split(self, texts: Texts, samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+        """Gives the samples to fit on and to choose on. Chat has a say in the choice too."""
+        if self.text or len(samples) < 2 or not (samples[0]["role"] == Role.ANSWER).any():
+            return samples, texts.choosing
+        return samples[1:], [*texts.choosing, samples[0][:256]]
+
+    def corpus_samples(self, texts: Texts, tokenizer: Model) -> list[Sample]:
+        pieces = texts.rest[: self.tokens // 64 + 1]
+        return first_tokens([as_sample(piece, tokenizer) for piece in pieces], self.tokens)
 
     @property
     def is_private(self) -> bool:

@@ -1,10 +1,26 @@
 """The text, time, memory and disk that pruning takes are estimated here, from shapes alone."""
 
+from gguf import GGMLQuantizationType as Type
+
 from distill.compute.work import Work
 from distill.families.shape import Shape
+from distill.models.weights import Weights
 from distill.pruning.shapes import is_narrower
 
+DTYPES = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}
+
 _MOST_CALIBRATION = 1 << 16  # Each token takes 4 bytes of disk for every channel of every layer.
+
+
+def written_type(teacher: Weights) -> Type:
+    """A cut's folder has its teacher's type. A quantised teacher gives bfloat16."""
+    kind = teacher.stored("0.q.weight").type
+    return kind if kind in DTYPES else Type.BF16
+
+
+def bytes_a_weight(teacher: Weights) -> int:
+    """Weights that have not been fetched are taken to have 16 bits."""
+    return 4 if not teacher.missing_bytes and written_type(teacher) == Type.F32 else 2
 
 
 def pruning_work(teacher: Shape, student: Shape, tokens: int, *, repair: bool = True) -> Work:

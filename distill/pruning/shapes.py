@@ -20,7 +20,7 @@ _COPYING_HEADS = 3
 
 
 def student_shape(
-    family: Family, teacher: Shape, size: str | int, *, k_quant: bool = False
+    family: Family, teacher: Shape, size: str | int, *, k_quant: bool = False, at_most: bool = False
 ) -> Shape:
     """Width goes last: the embedding is inherited best whole. Depth goes faster than the FFN."""
     wanted = parse_size(size, teacher.parameters)
@@ -54,7 +54,8 @@ def student_shape(
             + len(awkward) * (1 if k_quant else 0.3)
         )
 
-    shapes = [s for s in _shapes_near(family, teacher, wanted) if s.parameters < teacher.parameters]
+    limit = wanted + 1 if at_most else teacher.parameters
+    shapes = [s for s in _shapes_near(family, teacher, wanted) if s.parameters < limit]
     if close := [s for s in shapes if abs(s.parameters / wanted - 1) <= _TOLERANCE]:
         return min(close, key=distance)
     nearest = min((s.parameters for s in shapes), key=lambda n: abs(n - wanted), default=0)
@@ -62,6 +63,22 @@ def student_shape(
         f"no student of this teacher has about {show_count(wanted)} parameters. "
         + (f"The nearest is --size {show_count(nearest)}." if nearest else "Use a larger teacher.")
     )
+
+
+def thinned_shape(teacher: Shape, parameters: int) -> Shape | None:
+    """Gives the teacher with fewer experts, if that alone can bring it down to this size."""
+    counts = range(max(teacher.used_experts, 2), teacher.experts)
+    shapes = (replace(teacher, experts=count) for count in reversed(counts))
+    is_smaller = parameters < teacher.parameters
+    return next((shape for shape in shapes if is_smaller and shape.parameters <= parameters), None)
+
+
+def kept_experts(teacher: Shape, asked: int | None) -> int:
+    least, most = max(teacher.used_experts, 2), teacher.experts - 1
+    if asked is not None and not least <= asked <= most:
+        fix = f"Give {least} to {most}." if least <= most else "Give --layers instead."
+        raise DistillError(f"--experts is {asked}, and the teacher has {teacher.experts}. {fix}")
+    return asked or teacher.experts
 
 
 def narrower(

@@ -1,5 +1,6 @@
 """These students are made of the teacher's own tensors, which are read only when asked for."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from distill.families.shape import Shape
 from distill.llamacpp.layers.cutting import kept_layers
+from distill.llamacpp.layers.experts import Kept
 from distill.models.weights import Weights
 from distill.pruning.choosing.selection import Selection, head_rows
 from distill.pruning.dropping import Dropped
@@ -82,6 +84,26 @@ class Sliced:
             return _rows(whole[..., channels], rows)
         places = [units[role].numpy(), channels][:: -1 if role in ("o", "down") else 1]
         return _rows(whole[np.ix_(*places)] if kind == "weight" else whole[places[0]], rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Thinned:
+    """This is the teacher with only these experts of each layer."""
+
+    teacher: Weights
+    kept: Kept
+
+    @property
+    def shape(self) -> Shape:
+        return replace(self.teacher.shape, experts=len(self.kept[0]))
+
+    def read(self, name: str, rows: np.ndarray | None = None) -> np.ndarray:
+        if expert := re.fullmatch(r"(\d+)\.(\w+)_(\d+)\.weight", name):
+            layer, part, number = expert.groups()
+            name = f"{layer}.{part}_{self.kept[int(layer)][int(number)]}.weight"
+        elif router := re.fullmatch(r"(\d+)\.router\.weight", name):
+            rows = _rows(np.array(self.kept[int(router[1])]), rows)
+        return self.teacher.read(name, rows)
 
 
 @dataclass(frozen=True, eq=False)

@@ -85,6 +85,15 @@ def counted(samples: list[Sample]) -> int:
     return sum(len(sample) - 1 for sample in samples)
 
 
+def batches(samples: list[Sample]) -> list[list[int]]:
+    """Gives their tokens in pieces that one pass can read. Each has its sample's first token."""
+    return [
+        [tokens[0], *tokens[start : start + _LONGEST - 1]]
+        for tokens in (sample["token"].tolist() for sample in samples)
+        for start in range(1, len(tokens), _LONGEST - 1)
+    ]
+
+
 def _pieces(path: Path) -> Iterator[str]:
     with opened(path) as text:
         while piece := text.read(_PIECE) + text.readline(_PIECE // 4):

@@ -2,27 +2,22 @@
 
 from pathlib import Path
 
-from gguf import GGMLQuantizationType as Type
-
 from distill.compute.block import Source
 from distill.export.student import student_config, student_tensors, write_folder
 from distill.families.family import Config
 from distill.formats.gguf_writer import LazyTensor
 from distill.llamacpp import Model
 from distill.models.weights import Weights
+from distill.pruning.needs import DTYPES, written_type
 from distill.pruning.students import Shortened
 from distill.util.files import read_json
 
-_DTYPES = {Type.F32: "float32", Type.F16: "float16", Type.BF16: "bfloat16"}
-
 
 def write_cut(folder: Path, teacher: Weights, student: Source, tokenizer: Model) -> None:
-    """A quantised teacher gives bfloat16."""
-    kind = teacher.stored("0.q.weight").type
-    kind = kind if kind in _DTYPES else Type.BF16
+    kind = written_type(teacher)
     family = teacher.family
     tensors = student_tensors(family, student.shape, student.read, kind)
-    config = student_config(family, student.shape, tokenizer) | {"dtype": _DTYPES[kind]}
+    config = student_config(family, student.shape, tokenizer) | {"dtype": DTYPES[kind]}
     if isinstance(student, Shortened) and not teacher.gguf:
         config = _own_config(student) or config
         for stored in family.hf_tensors(student.shape):

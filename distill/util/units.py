@@ -31,6 +31,11 @@ def parse_size(text: str | int, whole: int) -> int:
     return round(_parse(text, {**_COUNTS, "%": whole / 100}, "size", "7b, 135M or 25%"))
 
 
+def is_bytes(size: str | int) -> bool:
+    """Tells 12GB or 500MiB from a count of parameters, such as 7b."""
+    return bool(re.search(r"[kmgt]i?b$|g$", str(size).strip().lower()))
+
+
 def parse_count(text: str | int) -> int:
     if (count := round(_parse(text, _COUNTS, "count", "200k or 2M"))) < 1:
         raise DistillError(f"{text!r} is less than one. Write a count like 200k or 2M.")

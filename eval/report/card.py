@@ -1,19 +1,27 @@
 """Writes a run's model card, in the hub's form."""
 
-import json
-import re
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 
 from distill.eval.report import front_ends, tables, verdict
+from distill.eval.report.markdown import (
+    SEAL,
+    escaped,
+    file_name,
+    header_of,
+    line_of,
+    read_card,
+    sealed,
+    table_of,
+    terms_of,
+    write_sealed,
+)
 from distill.formats.report import Report
 from distill.models.hub import hub_id
-from distill.util.files import digest, write_text
-from distill.util.progress import note, printable
+from distill.util.files import write_text
+from distill.util.progress import printable
 
 _TAGS = ["gguf", "speculative-decoding", "draft-model"]
-_SEAL = re.compile(r"^<!-- Written by draftsmith\..*-->\n\n", re.MULTILINE)
 
 
 def write_card(
@@ -28,7 +36,7 @@ def write_card(
 
     A card that has been edited stays, and ours is written beside it.
     """
-    _write(path, _card(report, licence, source_licence), private)
+    write_sealed(path, _card(report, licence, source_licence), private)
 
 
 def write_shared_card(
@@ -41,66 +49,33 @@ def write_shared_card(
         header["license"] = several
     report = _without_folders(report)
     assert report.run
-    name = _text(report.run.name)
+    name = escaped(report.run.name)
     blocks = [
-        _header(header),
+        header_of(header),
         f"# A draft for {name}",
-        f"{_text(file)} proposes tokens for {name} to check, so that it answers sooner. "
+        f"{escaped(file)} proposes tokens for {name} to check, so that it answers sooner. "
         "It is not meant to write text on its own.",
-        f"It {_terms(licence.get('license'))}. That follows the models that it derives from.",
+        f"It {terms_of(licence.get('license'))}. That follows the models that it derives from.",
     ]
     if with_figures:
-        blocks += ["## Measured", *map(_text, verdict.gains(report)), *_measured(report)]
+        blocks += ["## Measured", *map(escaped, verdict.gains(report)), *_measured(report)]
     own = report.drafts[0]
     words = [file if word == own.name else word for word in shlex.split(own.commands["draftsmith"])]
     uses = {"draftsmith": [f"  {shlex.join(words)}"], **front_ends.steps(own, file)}
     for program, lines in uses.items():
-        blocks += [f"## In {program}", *map(_line, lines)]
-    _write(path, "\n\n".join(blocks) + "\n", private=False)
-
-
-def _line(line: str) -> str:
-    return (
-        "    " + " ".join(printable(line).strip().splitlines()) if line[:1] == " " else _text(line)
-    )
-
-
-def _write(path: Path, text: str, private: bool) -> None:
-    card = _sealed(text)
-    if not _is_replaceable(path):
-        edited, path = path, path.with_suffix(".new.md")
-        if not _is_replaceable(path):
-            note(f"{edited} and {path} may have your edits, so no model card is written.")
-            return
-        note(f"{edited} may have your edits, so it stays. This run's model card is {path}")
-    write_text(path, card, private=private)
+        blocks += [f"## In {program}", *map(line_of, lines)]
+    write_sealed(path, "\n\n".join(blocks) + "\n", private=False)
 
 
 def adopt_card(path: Path, report: Report, licence: str | None, source_licence: str | None) -> None:
     """Seals an older release's card, if it says just what its `report` does."""
-    text = _read(path)
+    text = read_card(path)
     report = report.model_copy(deep=True)
     if report.run and report.run.stages.train:
         report.run.stages.train.kept = -1  # No older card warns of an untrained start.
     card = _card(report, licence, source_licence)
-    if _SEAL.search(text) and _SEAL.sub("", text, 1) == card:
-        write_text(path, _sealed(card))
-
-
-def _sealed(card: str) -> str:
-    """The comment goes after the header, which the hub wants first."""
-    header, _, body = card.partition("\n\n")
-    seal = f"<!-- Written by draftsmith. It replaces only an unedited card: {digest(card)} -->"
-    return f"{header}\n\n{seal}\n\n{body}"
-
-
-def _is_replaceable(path: Path) -> bool:
-    text = _read(path)
-    return not path.exists() or text == _sealed(_SEAL.sub("", text, 1))
-
-
-def _read(path: Path) -> str:
-    return path.read_text("utf-8", "replace") if path.is_file() else ""
+    if SEAL.search(text) and SEAL.sub("", text, 1) == card:
+        write_text(path, sealed(card))
 
 
 def _card(report: Report, licence: str | None, source_licence: str | None) -> str:
@@ -111,40 +86,35 @@ def _card(report: Report, licence: str | None, source_licence: str | None) -> st
     name = report.run.name
     own = report.drafts[0]
     header = {"base_model": base_model, "license": licence, "tags": _TAGS}
-    terms = f"The target {_terms(licence)}. This draft derives from it"
+    terms = f"The target {terms_of(licence)}. This draft derives from it"
     if (source := report.run.plan.source) != name:
-        terms += f", and from {_text(source)}, which {_terms(source_licence)}"
+        terms += f", and from {escaped(source)}, which {terms_of(source_licence)}"
     runs = "and in stock" if "llama-server" in own.commands else "but not in stock"
     lines = (f"# {where}\n{command}" for where, command in verdict.offered(own).items())
     commands = printable("\n".join(lines)).split("\n")
     blocks = [
-        _header(header),
-        f"# A draft for {_text(name)}",
+        header_of(header),
+        f"# A draft for {escaped(name)}",
         *([f"**{report.run.warning}**"] if report.run.warning else []),
-        f"`draft.gguf` proposes tokens for {_text(name)} to check, in draftsmith's decoder "
+        f"`draft.gguf` proposes tokens for {escaped(name)} to check, in draftsmith's decoder "
         f"{runs} llama.cpp. It is not meant to write text on its own.",
         f"{terms}. Check the terms before you share it.",
         "## Measured",
-        *map(_text, verdict.gains(report)),
+        *map(escaped, verdict.gains(report)),
         *_measured(report),
         "## Method",
-        _table([["", ""], *tables.run_card(report)]),
+        table_of([["", ""], *tables.run_card(report)]),
         "## Use",
         "\n".join(f"    {line}" for line in commands),
     ]
     return "\n\n".join(blocks) + "\n"
 
 
-def _header(fields: Mapping[str, object]) -> str:
-    lines = (f"{name}: {json.dumps(value)}" for name, value in fields.items() if value)
-    return "\n".join(["---", *lines, "---"])
-
-
 def _measured(report: Report) -> list[str]:
     return [
-        _text(verdict.verdict(report)),
-        _table(tables.drafts_table(report)),
-        _text(" ".join([tables.conditions(report), *verdict.cautions(report)])),
+        escaped(verdict.verdict(report)),
+        table_of(tables.drafts_table(report)),
+        escaped(" ".join([tables.conditions(report), *verdict.cautions(report)])),
     ]
 
 
@@ -152,9 +122,9 @@ def _without_folders(report: Report) -> Report:
     """A card is for sharing, so it calls each file by its name alone."""
     report = report.model_copy(deep=True)
     assert report.run
-    report.run.name = _file_name(report.run.name)
-    report.run.plan.source = _file_name(report.run.plan.source)
-    short = [_file_name(draft.name) for draft in report.drafts]
+    report.run.name = file_name(report.run.name)
+    report.run.plan.source = file_name(report.run.plan.source)
+    short = [file_name(draft.name) for draft in report.drafts]
     names = {
         draft.name: f"{name} ({number + 1})" if name in short[:number] else name
         for number, (draft, name) in enumerate(zip(report.drafts, short, strict=True))
@@ -166,23 +136,5 @@ def _without_folders(report: Report) -> Report:
     for draft in report.drafts:
         draft.name = names[draft.name]
         for program, command in draft.commands.items():
-            draft.commands[program] = shlex.join(map(_file_name, shlex.split(command)))
+            draft.commands[program] = shlex.join(map(file_name, shlex.split(command)))
     return report
-
-
-def _file_name(word: str) -> str:
-    """A hub id stays whole."""
-    return word if hub_id(word) else Path(word).name or word
-
-
-def _terms(licence: str | None) -> str:
-    return f"is under the licence {_text(licence)}" if licence else "states no licence"
-
-
-def _text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|#&~$])", r"\\\1", " ".join(printable(text).split()))
-
-
-def _table(rows: tables.Rows) -> str:
-    lines = [f"| {' | '.join(map(_text, row))} |" for row in rows]
-    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])

@@ -16,17 +16,25 @@ from distill.util.units import show_count
 _MARK = '<meta name="generator" content="draftsmith">'
 
 
+def is_ours(path: Path) -> bool:
+    return path.is_file() and _MARK.encode() in path.read_bytes()
+
+
 def require_replaceable(path: Path) -> None:
-    if path.exists() and (path.is_dir() or _MARK.encode() not in path.read_bytes()):
+    if path.exists() and not is_ours(path):
         raise DistillError(f"{path} exists and is not a report of ours. Choose another --report.")
 
 
-def write_page(report: Report, path: Path, *, private: bool = False) -> None:
+def template_named(name: str) -> jinja2.Template:
+    loader = jinja2.FunctionLoader(lambda own: (files(__package__) / own).read_text("utf-8"))
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
     environment.filters["tick"] = lambda value: show_count(value) if value >= 1000 else f"{value:g}"
-    template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
+    return environment.get_template(name)
+
+
+def write_page(report: Report, path: Path, *, private: bool = False) -> None:
     drafts = report.drafts
     stages = report.run.stages if report.run else Stages()
     by_position = {d.name: list(enumerate(d.acceptance_by_position, 1)) for d in drafts}
@@ -36,7 +44,7 @@ def write_page(report: Report, path: Path, *, private: bool = False) -> None:
         by_text = [(done.teacher_tokens, done.agreement) for done in report.run.rounds]
         by_text.append((stages.generate.tokens, stages.train.agreement))
     fastest = max(min(d.speedup_ci95[1], 1.5 * d.speedup) for d in drafts)
-    page = template.render(
+    page = template_named("page.html").render(
         report=report,
         verdict=verdict,
         tables=tables,

@@ -42,7 +42,8 @@ def scores_table(report: Pruned) -> Rows:
 
     names = {
         "teacher": "the teacher",
-        "plain": f"plain cut{without(report.plain_dropped)}",
+        "plain": f"plain cut{without(report.plain_dropped)}"
+        + (f", with {report.experts.after} experts" if report.experts else ""),
         "repaired": f"{report.repair}{without(report.dropped)}",
         "distilled": f"then distilled on {show_count(report.trained_tokens)} tokens",
     }
@@ -52,6 +53,29 @@ def scores_table(report: Pruned) -> Rows:
             [names[name], f"{score.perplexity:,.2f}", f"{score.kl:.3f}", f"{score.agreement:.3f}"]
             for name, score in report.scores.items()
         ),
+    ]
+
+
+def choices(report: Pruned) -> dict[str, Rows]:
+    """Gives what was tried on held-out text, under a title for each table."""
+    found = {}
+    if len(report.candidates or ()) > 1:
+        rows = ([str(c.layers), str(c.experts), f"{c.kl:.3f}"] for c in report.candidates or ())
+        found["Cuts of that size, before any repair"] = [["layers", "experts", "KL"], *rows]
+    if experts := report.experts:
+        ranked = sorted(experts.kl.items(), key=lambda pair: pair[1])
+        rows = ([name, f"{kl:.3f}"] for name, kl in ranked)
+        found[f"The experts were chosen by {experts.ranking}"] = [["ranking", "KL"], *rows]
+    return found
+
+
+def experts_table(use: list[list[float]]) -> Rows:
+    """Gives the share of each layer's output that its strongest experts make."""
+    counts = sorted({max(len(use[0]) * quarters // 4, 1) for quarters in (1, 2, 3)})
+    ranked = ((layer, sorted(own, reverse=True)) for layer, own in enumerate(use) if any(own))
+    return [
+        ["layer", *(f"its best {count} experts" for count in counts)],
+        *([str(n), *(f"{sum(own[:count]):.0%}" for count in counts)] for n, own in ranked),
     ]
 
 
@@ -87,7 +111,8 @@ def write_plot(report: Analysis, path: Path) -> None:
         charts.append((title, x, y, [*zip(losses.items(), heights, strict=True)]))
     source = (files(__package__) / "importance.svg").read_text("utf-8")
     template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
-    write_text(path, template.render(charts=charts, frame=plots))
+    use = [sorted(enumerate(own), key=lambda pair: -pair[1]) for own in report.expert_use or ()]
+    write_text(path, template.render(charts=charts, use=use, frame=plots))
 
 
 def _logarithms(values: list[float]) -> list[float]:

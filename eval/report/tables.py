@@ -74,7 +74,7 @@ def shape_line(shape: ShapeSummary) -> str:
     return (
         f"{show_count(shape.parameters)} parameters: {shape.layers} layers, width "
         f"{shape.hidden}, heads {shape.heads}/{shape.kv_heads}, FFN {shape.ffn}"
-    )
+    ) + f", {shape.experts} experts" * bool(shape.experts)
 
 
 def _text_line(text: Generated) -> str:

@@ -180,6 +180,8 @@ def commands(
         ours.append("--thinking" if asked else "--no-thinking")
     if offload.cpu_moe:
         ours += ["--n-cpu-moe", offload.cpu_moe]
+    if offload.moe_cache:
+        ours += ["--moe-cache", f"{offload.moe_cache >> 20}MiB"]
     if offload.quantises_cache:
         ours += ["--cache-type", offload.cache_type]
     found = {"draftsmith": ours + (["--draft-max", fixed] if fixed else [])}
@@ -191,6 +193,8 @@ def commands(
             stock += ["--spec-draft-n-max", fixed or length, "--spec-draft-p-min", 0]
         if offload.cpu_moe:
             stock += ["--cpu-moe"] if offload.cpu_moe < 0 else ["--n-cpu-moe", offload.cpu_moe]
+        if offload.moe_cache:
+            stock += ["--moe-cache-mib", offload.moe_cache >> 20]
         if offload.quantises_cache:
             stock += ["-ctk", offload.cache_type, "-ctv", offload.cache_type]
         if thinks is False:  # Left alone, it thinks wherever it can.

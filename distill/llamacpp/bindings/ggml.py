@@ -59,6 +59,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "ggml_op_name": (c_char_p, c_int),
     "ggml_blck_size": (c_int64, c_int),
     "ggml_type_size": (c_size_t, c_int),
+    "ggml_quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p),
     "ggml_nbytes": (c_size_t, c_void_p),
     "ggml_new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
     "ggml_graph_compute_with_ctx": (c_int, c_void_p, c_void_p, c_int),

@@ -16,6 +16,7 @@ from distill.llamacpp.contexts.branches import Branches
 from distill.llamacpp.contexts.layout import BATCH, ONE, Layout
 from distill.llamacpp.contexts.passes import Feed, Output
 from distill.llamacpp.contexts.states import Taps, as_rows, graph_reader
+from distill.llamacpp.devices.offload import moe_cache_for
 from distill.llamacpp.model import Model
 from distill.util.errors import CacheFull, DistillError
 from distill.util.interrupts import held_back
@@ -165,6 +166,7 @@ class Context:
         params.ctx_other = self.other.handle if self.other else None
         params.offload_kqv = params.op_offload = model.gpu_layers != 0
         params.type_k = params.type_v = model.offload.ggml_cache_type
+        params.moe_cache_size = moe_cache_for(model.file, model.offload, model.name)
         if self.workspace:
             self.workspace.attach(params)
         # Only flash attention spares a sequence the other slots' cells.
@@ -180,7 +182,8 @@ class Context:
             if not (handle := llama_cpp.llama_init_from_model(self.model.handle, self.params)):
                 raise DistillError(
                     f"llama.cpp can't make a context for {self.model.name}: {last_error()}. "
-                    "Try a smaller --context, fewer --gpu-layers or another --cache-type."
+                    "Try a smaller --context, fewer --gpu-layers, or another --cache-type or "
+                    "--moe-cache."
                 )
             free = own(self, _free, handle, self.model)
         if self.other:

@@ -63,7 +63,8 @@ class Needs:
         ends = np.cumsum(free) / max(sum(free), 1)
         owners = ends.searchsorted(np.arange(len(sizes)) / max(len(sizes), 1), "right")
         used = np.bincount(owners.clip(max=len(free) - 1), sizes, len(free))
-        return used + self._working * (used > 0)
+        cached = offload.moe_cache * np.divide(free, max(sum(free), 1))
+        return used + (self._working + cached) * (used > 0)
 
     def share(self, offload: Offload) -> float:
         """Says how much of the weights is on GPUs."""

@@ -14,9 +14,10 @@ from distill.llamacpp.devices.fitting import Needs, fitted
 from distill.llamacpp.devices.gpus import gpus, has_gpu, wheel_command
 from distill.llamacpp.devices.offload import CACHE_TYPES, Offload
 from distill.llamacpp.model import Model
-from distill.util.errors import BadValue, DistillError
+from distill.util.errors import BadValue, DistillError, as_bad_value
 from distill.util.machine import cores, describe, free_memory
 from distill.util.progress import note_once
+from distill.util.units import parse_bytes
 
 _DEVICES = ("auto", "cpu", "cuda", "mps")
 _MOST_LAYERS = 1024
@@ -97,6 +98,7 @@ def place(
     draft_gpu_layers: int | None = None,
     n_cpu_moe: int = 0,
     cache_type: str = "f16",
+    moe_cache: str | int | None = None,
 ) -> Placement:
     if device not in _DEVICES:
         raise DistillError(f"--device {device} is unknown. Use {', '.join(_DEVICES)}.")
@@ -105,7 +107,11 @@ def place(
     require_cpu_moe(n_cpu_moe)
     if cache_type.lower() not in CACHE_TYPES:
         raise DistillError(f"--cache-type {cache_type} is unknown. Use {', '.join(CACHE_TYPES)}.")
-    wanted = Offload(gpu_layers_for(device, gpu_layers), n_cpu_moe, cache_type.lower())
+    layers = gpu_layers_for(device, gpu_layers)
+    cached = moe_cache_bytes(moe_cache, layers)
+    # A cache serves the experts that stay in RAM, so by default all do.
+    cpu_moe = n_cpu_moe or -bool(cached)
+    wanted = Offload(layers, cpu_moe, cache_type.lower(), moe_cache=cached)
     return Placement(
         device=device,
         threads=threads or cores(),
@@ -118,6 +124,13 @@ def place(
 def require_cpu_moe(count: int) -> None:
     if count not in range(-1, _MOST_LAYERS + 1):
         raise BadValue(f"--n-cpu-moe is {count}. Give a number of layers, or -1 for all.")
+
+
+def moe_cache_bytes(size: str | int | None, gpu_layers: int) -> int:
+    if size and not gpu_layers:
+        raise BadValue("--moe-cache keeps experts on a GPU, and none is in use. Leave it out.")
+    with as_bad_value():
+        return parse_bytes(size) if size else 0
 
 
 def gpu_layers_for(device: str, asked: int | None) -> int:

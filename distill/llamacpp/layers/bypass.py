@@ -1,69 +1,83 @@
-"""Runs a model of any architecture as if some of its layers were gone, without a copy of it.
+"""Runs a model of any architecture as if some layers or experts were gone, without a copy of it.
 
-Those layers still run, and the stream that leaves them is replaced by the one that entered.
+Those layers still run, and the stream that leaves them is replaced by the one that entered. Those
+experts get a score with which the router never picks them.
 """
 
-import ctypes
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-import llama_cpp
 import numpy as np
 
-from distill.llamacpp.bindings import ggml
-from distill.llamacpp.contexts import Context, Slot
-from distill.llamacpp.contexts.layout import BATCH
+from distill.llamacpp.layers.experts import Kept
+from distill.llamacpp.layers.watching import Handler, Node, Watched, Watcher
 from distill.llamacpp.model import Model
 from distill.util.errors import DistillError
 
-_OUTPUTS = (b"l_out-", b"l_last-")
-_FIRST_NORMS = (b"norm-0", b"attn_norm-0")  # The stream that enters layer 0 has no fixed name.
+LAYER_OUTPUTS = ("l_out", "l_last")
+
+_FIRST_NORMS = ("norm-0", "attn_norm-0")  # The stream that enters layer 0 has no fixed name.
+_SCORES = ("ffn_moe_logits", "ffn_moe_logits_biased", "ffn_moe_probs_biased")
+_NEVER = -1e30
 
 
 class Bypass:
     def __init__(self, model: Model, threads: int) -> None:
-        self._dropped: Collection[int] = ()
-        self._streams: dict[int, bytes] = {}  # by the layer that each left
-        self._callback = llama_cpp.ggml_backend_sched_eval_callback(self._watch)
-        # Python would swallow a Ctrl-C that arrived in a callback on the main thread.
-        self._worker = ThreadPoolExecutor(1)
-        self._slot = Slot(Context(model, BATCH, threads, adjust=self._attach), 0)
+        self.model = model
+        self._watched = Watched(model, threads)
 
-    def logits(self, tokens: list[int], dropped: Collection[int] = ()) -> np.ndarray:
+    def logits(
+        self,
+        tokens: list[int],
+        dropped: Collection[int] = (),
+        experts: Kept | None = None,
+        *others: Watcher,
+    ) -> np.ndarray:
         """Gives a row for each token, valid until the next call."""
-        self._slot.rewind(0)
-        self._dropped = dropped
-        self._streams.clear()
-        logits = self._worker.submit(self._slot.feed, tokens, len(tokens)).result()
-        if missed := [layer for layer in dropped if layer not in self._streams]:
+        skipping = _Skipping(dropped)
+        watchers = [*others, *[skipping] * bool(dropped), *([_Masking(experts)] if experts else [])]
+        logits = self._watched.logits(tokens, *watchers)
+        if missed := [layer for layer in dropped if layer not in skipping.streams]:
             raise DistillError(
                 f"llama.cpp does not show what enters and leaves layer {min(missed)} of a "
-                f"{self._slot.model.file.architecture}, so it can't be dropped. Use another model."
+                f"{self.model.file.architecture}, so it can't be dropped. Use another model."
             )
         return logits
 
-    def _attach(self, context: Context) -> None:
-        self._workspace = context.workspace
-        context.params.cb_eval = self._callback
 
-    def _watch(self, address: int, asking: bool, _: object) -> bool:
-        node: Any = ctypes.cast(address, ctypes.POINTER(ggml.RawTensor))
-        name = node.contents.name
-        if asking and self._workspace:
-            self._workspace.take_over(node)
-        if name in _FIRST_NORMS and 0 in self._dropped and -1 not in self._streams:
-            if not asking:
-                self._streams[-1] = ggml.download(node.contents.src[0])
-            return True
-        number = name.rpartition(b"-")[2]
-        if not (name.startswith(_OUTPUTS) and number.isdigit()):
-            return False
-        layer = int(number)
-        if asking:
-            return layer in self._dropped or layer + 1 in self._dropped
-        if layer not in self._dropped:
-            self._streams[layer] = ggml.download(address)
-        elif (entered := self._streams.get(layer - 1)) and ggml.upload(address, entered):
-            self._streams[layer] = entered
-        return True
+class _Skipping:
+    def __init__(self, dropped: Collection[int]) -> None:
+        self.streams: dict[int, np.ndarray] = {}  # by the layer that each left
+        self._dropped = dropped
+
+    def handler(self, node: Node) -> Handler | None:
+        if node.name in _FIRST_NORMS and 0 in self._dropped and -1 not in self.streams:
+            return self._entered
+        if node.kind not in LAYER_OUTPUTS or node.layer is None:
+            return None
+        return self._left if {node.layer, node.layer + 1} & set(self._dropped) else None
+
+    def _entered(self, node: Node) -> None:
+        if source := node.source(0):
+            self.streams[-1] = source.read()
+
+    def _left(self, node: Node) -> None:
+        assert node.layer is not None
+        if node.layer not in self._dropped:
+            self.streams[node.layer] = node.read()
+        elif (entered := self.streams.get(node.layer - 1)) is not None and node.write(entered):
+            self.streams[node.layer] = entered
+
+
+class _Masking:
+    def __init__(self, kept: Kept) -> None:
+        self._kept = kept
+
+    def handler(self, node: Node) -> Handler | None:
+        return self._mask if node.kind in _SCORES and node.layer in self._kept else None
+
+    def _mask(self, node: Node) -> None:
+        assert node.layer is not None
+        scores, kept = node.read(), list(self._kept[node.layer])
+        masked = np.full_like(scores, _NEVER)
+        masked[..., kept] = scores[..., kept]
+        node.write(masked)

@@ -1,11 +1,11 @@
-"""Writes a GGUF without some of its layers.
+"""Writes a GGUF without some of its layers or experts.
 
 llama.cpp derives much from a layer's number, and some things from the depth. The keys here restate
 what can be restated.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from math import lcm
 from pathlib import Path
@@ -15,6 +15,7 @@ from gguf import GGUFValue, GGUFValueType
 from distill.formats.gguf_file import GGUFFile, Metadata, Tensor
 from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.llamacpp.bindings.architectures import ROPELESS_EVERY
+from distill.llamacpp.layers.experts import Kept, restated, thinned
 
 _PERIODS = ("interleave_moe_layer_step", "moe_every_n_layers", "rescale_every_n_layers")
 BLOCK = re.compile(r"blk\.(\d+)\.(.*)")
@@ -27,10 +28,18 @@ def period_of(file: GGUFFile) -> int:
 
 
 def write_without(
-    file: GGUFFile, windowed: Collection[int], dropped: Collection[int], path: Path
+    file: GGUFFile,
+    windowed: Collection[int],
+    dropped: Collection[int],
+    path: Path,
+    experts: Kept | None = None,
+    changed: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """Every tensor that stays is copied byte for byte. The `windowed` layers keep sliding."""
-    metadata, tensors = kept_parts(file, dropped)
+    """What stays is copied byte for byte, unless `changed`. The `windowed` layers keep sliding."""
+    metadata, names = _kept_names(file, dropped)
+    metadata = restated(file, metadata, experts or {})
+    sources = file.tensors | dict(changed or {})
+    tensors = {new: thinned(file, old, sources[old], experts or {}) for new, old in names.items()}
     kept = kept_layers(file.setting("block_count"), dropped)
 
     def restate(key: str, flags: list[bool]) -> None:
@@ -47,7 +56,7 @@ def write_without(
         restate("attention.recurrent_layers", recurrent)
     if dense := metadata.get(key := f"{file.architecture}.leading_dense_block_count"):
         metadata[key] = GGUFValue(sum(layer < dense.value for layer in kept), dense.type)
-    write_gguf(path, file.architecture, metadata, lazy_tensors(tensors))
+    write_gguf(path, file.architecture, metadata, tensors)
 
 
 def kept_layers(depth: int, dropped: Collection[int]) -> list[int]:
@@ -55,6 +64,12 @@ def kept_layers(depth: int, dropped: Collection[int]) -> list[int]:
 
 
 def kept_parts(file: GGUFFile, skipped: Collection[int]) -> tuple[Metadata, dict[str, Tensor]]:
+    metadata, names = _kept_names(file, skipped)
+    return metadata, {new: file.tensors[old] for new, old in names.items()}
+
+
+def _kept_names(file: GGUFFile, skipped: Collection[int]) -> tuple[Metadata, dict[str, str]]:
+    """Gives the keys, and each tensor's old name under its new one."""
     count = f"{file.architecture}.block_count"
     kept = kept_layers(file.get(count), skipped)
     metadata = file.metadata | {count: GGUFValue(len(kept), file.metadata[count].type)}
@@ -63,13 +78,13 @@ def kept_parts(file: GGUFFile, skipped: Collection[int]) -> tuple[Metadata, dict
         if is_list and len(field.value) in (file.get(count), file.depth) and "sections" not in key:
             own = [field.value[layer] for layer in kept if layer < len(field.value)]
             metadata[key] = GGUFValue(own, field.type, field.sub_type)
-    tensors = {}
-    for name, tensor in file.tensors.items():
+    names = {}
+    for name in file.tensors:
         if not (match := BLOCK.fullmatch(name)):
-            tensors[name] = tensor
+            names[name] = name
         elif int(match[1]) in kept:
-            tensors[f"blk.{kept.index(int(match[1]))}.{match[2]}"] = tensor
-    return metadata, tensors
+            names[f"blk.{kept.index(int(match[1]))}.{match[2]}"] = name
+    return metadata, names
 
 
 def lazy_tensors(tensors: dict[str, Tensor]) -> dict[str, LazyTensor]:

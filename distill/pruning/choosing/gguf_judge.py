@@ -1,6 +1,6 @@
 """Scores cuts of a GGUF through llama.cpp, without torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from distill.formats.samples import Sample
 from distill.llamacpp import Model
 from distill.llamacpp.layers.bypass import Bypass
 from distill.llamacpp.layers.cutting import period_of
+from distill.llamacpp.layers.experts import Kept
+from distill.llamacpp.layers.watching import Watcher
 from distill.pruning.choosing.search import Search, excerpts, require_finite
 from distill.pruning.dropping import Dropped, show_layers
 from distill.pruning.texts import counted
@@ -26,7 +28,7 @@ class GGUFJudge:
     def __init__(self, teacher: Model, threads: int, folder: Path) -> None:
         self._teacher = teacher
         self._folder = folder
-        self._bypass = Bypass(teacher, threads)
+        self.bypass = Bypass(teacher, threads)
 
     def search(self, held_out: list[Sample], advance: Advance) -> Search:
         losses = partial(self.losses, samples=excerpts(held_out), advance=advance)
@@ -53,13 +55,25 @@ class GGUFJudge:
                 write_json(stored, known)
         return [known[show_layers(dropped)] for dropped in drops]
 
-    def score(self, dropped: Dropped, samples: list[Sample]) -> Score:
+    def score(
+        self,
+        dropped: Dropped,
+        samples: list[Sample],
+        experts: Kept | None = None,
+        *changes: Watcher,
+    ) -> Score:
+        """Scores the teacher as if it had been cut so."""
+        is_whole = not (dropped or experts or changes)
+        cut = partial(self._logits, dropped, experts, changes)
+        return self.score_of(self._wanted if is_whole else cut, samples)
+
+    def score_of(self, model: Callable[[list[int]], np.ndarray], samples: list[Sample]) -> Score:
         sums = np.zeros(3)
         for sample in samples:
             tokens = sample["token"].tolist()
             wanted = self._wanted(tokens)
             require_finite(self._teacher.name, float(wanted.sum()))
-            given = self._bypass.logits(tokens, dropped) if dropped else wanted
+            given = model(tokens)
             # Row by row, they stay in the CPU's cache.
             for teacher, logits, token in zip(wanted, given, tokens[1:], strict=False):
                 own = log_softmax(logits)
@@ -67,10 +81,15 @@ class GGUFJudge:
                 sums += -own[token], kl, own.argmax() == teacher.argmax()
         return Score.of(*sums / counted(samples))
 
+    def _logits(
+        self, dropped: Dropped, experts: Kept | None, changes: Sequence[Watcher], tokens: list[int]
+    ) -> np.ndarray:
+        return self.bypass.logits(tokens, dropped, experts, *changes)
+
     def _wanted(self, tokens: list[int]) -> np.ndarray:
         if not (path := self._folder / f"{digest(tokens)}.npy").exists():
             with atomic(path) as scratch, scratch.open("wb") as file:
-                np.save(file, np.stack([*map(log_softmax, self._bypass.logits(tokens))]))
+                np.save(file, np.stack([*map(log_softmax, self.bypass.logits(tokens))]))
         return np.asarray(np.load(path, mmap_mode="r"))
 
 

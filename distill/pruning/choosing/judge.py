@@ -68,7 +68,7 @@ class Judge:
     @torch.no_grad()
     def scores(self, students: Sequence[Source], samples: list[Sample]) -> list[Score]:
         """Tokens count where the one before has a role."""
-        shortened = [student for student in students if isinstance(student, Shortened)]
+        shortened = [s for s in students if isinstance(s, Shortened) and s.teacher is self._teacher]
         chunks = list(chunks_of(samples, self._teacher.shape, self._device))
         wanted, finals = self._together(shortened, chunks)
         finals |= {s: self._alone(s, samples) for s in students if s not in finals}

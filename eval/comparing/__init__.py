@@ -1,0 +1,1 @@
+"""Compares a cut model with its teacher, by what each can do."""
