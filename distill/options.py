@@ -249,6 +249,7 @@ class ServeOptions(PlacementOptions):
     draft: Draft = None
     _: KW_ONLY
     draft_max: int | None = None
+    alias: Annotated[str | None, Flag("The model's name in replies.", "NAME")] = None
     host: Annotated[str, Flag()] = "127.0.0.1"
     port: Annotated[int, Flag()] = 8000
     api_key: Annotated[

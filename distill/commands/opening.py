@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distill.engine.compatibility import require_compatible
-from distill.engine.drafting import Drafting, Speculating
+from distill.engine.drafting import Speculating
 from distill.engine.drafts import DraftSource, is_fileless
 from distill.engine.engine import Engine
 from distill.eval.choosing import chosen_draft
@@ -70,10 +70,10 @@ def open_engine(
     model = Model(path, offload=offload, mtp=bool(source and source.is_own_head))
     model.require_causal()
     slots = slots_of(Context(model, size, placement.threads, layout))
-    drafting = Drafting()
-    if source:
-        loaded = source.load_for(model, placement.threads)
-        drafting = Speculating.of(loaded, slots, placement.threads)
+    loaded = source.load_for(model, placement.threads) if source else None
+    drafting = Speculating.of(loaded, slots, placement.threads)
+    drafting.needs_prediction = not source
+    drafting.name = str(source.origin) if source else "only a request's own prediction"
     # Others wait for each part of a prompt, and so does a client that leaves.
     part = min(max(_PART_BYTES // model.step_bytes // 32 * 32, _SMALLEST_PART), BATCH)
     return Engine(

@@ -83,11 +83,12 @@ def serve(options: ServeOptions) -> None:
         defaults = Defaults(
             options.seed, options.draft_max, options.reasoning_format, records=bool(recorder)
         )
-        answering = Answering(template, short_name(options.target), size, defaults)
+        answering = Answering(template, options.alias or short_name(options.target), size, defaults)
         worker = Worker(engine, recorder)
         app = make_app(answering, worker, Access(keys, origins, options.public))
         shown = f"[{address}]" if ":" in address else address
         note(f"Up to {options.parallel} requests at once share a context of {size} tokens.")
+        note(f"The draft is {engine.drafting.name}.")
         ready = f"Serving {options.target} at http://{shown}:{port}/v1"
         running.run(app, worker, listener, partial(note, ready), stack.close)
 

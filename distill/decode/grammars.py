@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import lru_cache
 
 from llguidance import LLMatcher
 
@@ -30,18 +31,38 @@ class Grammar:
     written: tuple[int, ...] = ()  # The prompt ends in these tokens of the answer.
 
 
-def json_grammar(schema: Schema) -> Grammar:
-    return Grammar(f"start: {json_rule(schema)}")
+def json_grammar(schema: Schema, *, strict: bool = True) -> Grammar:
+    return Grammar(f"start: {json_rule(schema, strict=strict)}")
 
 
-def json_rule(schema: Schema, *, lenient: bool = False, name: str = "the JSON schema") -> str:
-    """Unless it is `lenient`, a keyword that can't be enforced is refused."""
+def json_rule(schema: Schema, *, strict: bool = True, name: str = "the JSON schema") -> str:
+    """A keyword that can't be enforced is refused if it is `strict`, and otherwise ignored."""
     require_few_rules(len({str(part["$ref"]) for part in _parts(schema) if "$ref" in part}), name)
-    rule = "%json " + json.dumps(_tightened(schema) | {"x-guidance": _STYLE | {"lenient": lenient}})
-    if fault := LLMatcher.validate_grammar(f"start: {rule}"):
-        cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", first_line(fault))
-        raise BadValue(f"{name} can't be enforced: {cause}. Take that out of it.")
-    return rule
+    for looser in [schema] if strict else _ever_looser(schema):
+        options = {"x-guidance": _STYLE | {"lenient": not strict}}
+        if not (fault := _fault_of(rule := "%json " + json.dumps(_tightened(looser) | options))):
+            return rule
+    cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", first_line(fault))
+    raise BadValue(f"{name} can't be enforced: {cause}. Take that out of it.")
+
+
+@lru_cache(4096)  # An agent sends the same tools in every request.
+def _fault_of(rule: str) -> str:
+    return LLMatcher.validate_grammar(f"start: {rule}")
+
+
+def _ever_looser(schema: Schema) -> Iterator[Schema]:
+    """llguidance can ignore a keyword, but fails at a pattern or a reference that it can't use."""
+    yield schema
+    schema = deepcopy(schema)
+    for part in _parts(schema):
+        if "pattern" in part:
+            alone = json.dumps({"type": "string", "pattern": part["pattern"]})
+            if _fault_of(f"%json {alone}"):
+                del part["pattern"]
+    yield schema
+    yield {"type": schema["type"]} if "type" in schema else {}
+    yield {}
 
 
 def require_few_rules(count: int, name: str) -> None:

@@ -19,6 +19,8 @@ class Speculation:
     drafted: int = 0
     accepted: int = 0
     model_steps: int = 0  # steps in which a draft model ran
+    prediction_drafted: int = 0  # of those, from the client's prediction
+    prediction_accepted: int = 0
     drafted_at: Counter[int] = field(default_factory=Counter, repr=False)  # steps, by depth
     accepted_at: Counter[int] = field(default_factory=Counter, repr=False)
 
@@ -55,6 +57,7 @@ class Speculation:
 def count_step(counts: Speculation, nodes: list[Node]) -> None:
     counts.steps += 1
     counts.drafted += len(nodes) - 1
+    counts.prediction_drafted += sum(node.is_predicted for node in nodes)
     counts.model_steps += any(node.asked for node in nodes)
     for depth in range(max(node.depth for node in nodes)):
         counts.drafted_at[depth + 1] += 1
@@ -65,4 +68,5 @@ def count_token(counts: Speculation, node: Node, seconds: float) -> None:
     counts.seconds += seconds
     if node.row is not None:
         counts.accepted += 1
+        counts.prediction_accepted += node.is_predicted
         counts.accepted_at[node.depth] += 1

@@ -15,6 +15,7 @@ class Node:
     children: dict[int, "Node"] = field(default_factory=dict)
     draw: Draw | None = None  # of the next token
     asked: bool = False  # whether a draft model guessed the next token
+    is_predicted: bool = False  # The client's prediction has this token here.
     observers: list[Callable[[int], None]] = field(default_factory=list)  # told the next token
 
     def grow(self, token: int, chance: float = 1.0) -> "Node":

@@ -2,11 +2,14 @@
 
 import codecs
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 
 class Answer:
-    def __init__(self, stops: Iterable[str]) -> None:
+    def __init__(
+        self, stops: Iterable[str], cut: Callable[[bytearray], int | None] | None = None
+    ) -> None:
+        self._cut = cut
         self.stopped = False
         self._stops = [stop.encode() for stop in stops]
         self._count = 0  # tokens
@@ -17,7 +20,9 @@ class Answer:
     def add(self, token: bytes) -> None:
         self._count += 1
         self._bytes += token
-        starts = (self._bytes.find(stop, self._sent[1]) for stop in self._stops)
+        starts = [self._bytes.find(stop, self._sent[1]) for stop in self._stops]
+        if self._cut and (end := self._cut(self._bytes)) is not None:
+            starts.append(max(end, self._sent[1]))
         if found := [at for at in starts if at >= 0]:
             del self._bytes[min(found) :]
             self.stopped = True

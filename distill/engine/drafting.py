@@ -9,6 +9,7 @@ from distill.decode.drafters import Drafter
 from distill.decode.drafters.foreign import ForeignDrafter
 from distill.decode.drafters.lookup import History, LookupDrafter
 from distill.decode.drafters.model import ModelDrafter
+from distill.decode.drafters.predicted import Prediction
 from distill.decode.drafters.trimmed import is_trimmed, open_trimmed
 from distill.decode.proposers import Proposer, require_length
 from distill.decode.proposers.adaptive import Adaptive, Untimed
@@ -30,6 +31,8 @@ _OVERHEAD = 1.3  # A small model takes longer than its size suggests.
 class Drafting:
     """This one drafts nothing."""
 
+    name = "none"
+
     def __init__(self, controller: Controller | None = None) -> None:
         self.controller = controller or Controller(partial(Costs, 1))
 
@@ -42,6 +45,8 @@ class Drafting:
 
 class Speculating(Drafting):
     """Has n-grams, and any `models`, one for each slot. `untimed` serves a seeded request."""
+
+    needs_prediction = False  # It drafts only for a request that has one.
 
     def __init__(
         self, controller: Controller, models: Sequence[Drafter], untimed: Callable[[], Controller]
@@ -73,12 +78,15 @@ class Speculating(Drafting):
         require_length(request.draft_max)
         lookup = LookupDrafter(slot.vocab_size)
         model = self.models[slot.number] if self.models else None
+        given = request.prediction
+        prediction = Prediction(given, len(request.prompt)) if given else None
+        if request.draft_max == 0 or (self.needs_prediction and not prediction):
+            return Proposer()
         if request.draft_max is not None:
-            length = int(request.draft_max)
-            return FixedLength(model or lookup, length) if length else Proposer()
+            return FixedLength(model or lookup, int(request.draft_max), prediction)
         if request.is_seeded and not request.sampler.greedy:
-            return Untimed(self._untimed(), lookup, model, branches=False)
-        return Adaptive(self.controller, lookup, model, history, branches=not request.is_seeded)
+            return Untimed(self._untimed(), lookup, model, None, False, prediction)
+        return Adaptive(self.controller, lookup, model, history, not request.is_seeded, prediction)
 
     def forget(self, slot: Slot, kept: list[int]) -> None:
         if self.models:

@@ -53,6 +53,11 @@ class Engine:
         return not (self._scheduler.running or self._scheduler.waiting)
 
     @property
+    def load(self) -> tuple[int, int]:
+        """Counts the sequences that run, and those that wait."""
+        return len(self._scheduler.running), len(self._scheduler.waiting)
+
+    @property
     def verifies_next(self) -> bool:
         """Says whether the next step has no prompt to read first."""
         return not (self._scheduler.waiting or any(s.unread for s in self._scheduler.running))
@@ -96,7 +101,8 @@ class Engine:
         controller = self.drafting.controller
         running = self._scheduler.running
         if running:
-            needs = [sequence.best_tokens for sequence in running]
+            is_wide = self.context.ranking.rows > 1  # Without a draft, it ranks only one row.
+            needs = [s.best_tokens * (is_wide or not s.request.prediction) for s in running]
             self.context.ranking.keep(min(needs) and max(needs))
         for sequence in sorted((s for s in running if s.unread), key=lambda s: s.unread):
             controller.expect(len(running))

@@ -28,6 +28,7 @@ class Text(NamedTuple):
     text: str
     scores: Sequence[Scored]
     was_drafted: bool  # its last token
+    tokens: int = 1
 
 
 class End(NamedTuple):

@@ -1,6 +1,6 @@
 """A request says all that the engine needs to know of one answer."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,8 @@ class Request:
     ends: frozenset[int] = frozenset()  # These tokens end the answer.
     spell: Callable[[int], bytes] | None = None  # It is given each token once. None makes no text.
     stops: tuple[str, ...] = ()
+    cut: Callable[[bytearray], int | None] | None = None  # It may say where the text is to end.
+    prediction: Sequence[int] = ()  # The client expects much of this in the answer.
     draft_max: int | None = None  # None follows the measured speed.
     is_seeded: bool = False
     logprobs: int | None = None  # Each token is scored, with so many alternatives.

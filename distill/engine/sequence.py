@@ -41,7 +41,7 @@ class Sequence:
         self._clock = clock
         self._since = 0.0  # its start, or its last token
         self._proposer = Proposer()
-        self._text = Answer(request.stops)
+        self._text = Answer(request.stops, request.cut)
         self._scores_sent = 0
         self._fault: Exception | None = None
         self._is_refused = False
@@ -198,7 +198,7 @@ class Sequence:
         if ends or self._text.stopped:
             reason = "stop"
         for text, count in self._text.rest() if reason else self._text.ready():
-            yield Text(text, self._unsent_scores(count), node.row is not None)
+            yield Text(text, self._unsent_scores(count), node.row is not None, count)
         if reason:
             yield End(reason, self.counts, self._unsent_scores(len(self.scores)))
 

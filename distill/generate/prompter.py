@@ -10,8 +10,9 @@ from typing import Any
 from distill.formats.samples import Role
 from distill.generate.conversation import Parts, Write
 from distill.generate.seeds import SEEDS, Filler, lists_with
+from distill.templates.deriving import ID_LENGTH
 from distill.templates.formats import thinking_format
-from distill.templates.prompting import ID_LENGTH, Prompter
+from distill.templates.prompting import Prompter
 from distill.templates.template import Messages, Template
 from distill.util.errors import DistillError
 
@@ -113,8 +114,7 @@ class SelfPrompter:
         tools = list(map(_declared, names))
         if not (around := self._around_turn([], tools)):
             return []
-        form = self._prompter.format
-        markers = "|".join(map(re.escape, form.markers))
+        markers = "|".join(map(re.escape, self._prompter.require_format().markers))
         parts: Parts = []
         for name in rng.sample(names, 1 if self._between is None else min(len(names), 2)):
             tool = SEEDS["tools"][name]

@@ -16,6 +16,7 @@ NO_TOKEN = "no token is allowed next. Loosen the grammar or the logit bias."
 
 _CANDIDATE = np.dtype([("id", np.intc), ("logit", np.single), ("p", np.single)])
 _MIROSTAT_TOKENS = 100
+_INFILL_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repeat_last_n: int = 64
+    infill: bool = False  # It merges tokens that start alike, and ends where it is unsure.
     mirostat: int = 0
     mirostat_tau: float = 5.0
     mirostat_eta: float = 0.1
@@ -73,7 +75,7 @@ class Chain:
             if not (grammar := llama_cpp.llama_sampler_init_grammar(vocab, gbnf.encode(), b"root")):
                 raise BadValue("llama.cpp can't parse the grammar. Give GBNF with a root rule.")
             self._add(grammar)
-        for sampler in _choosers(sampling, model.vocab_size):
+        for sampler in _choosers(sampling, model):
             self._add(sampler)
         self._ids = np.arange(model.vocab_size, dtype=np.intc)
         self._candidates = np.zeros(model.vocab_size, _CANDIDATE)
@@ -100,8 +102,8 @@ class Chain:
         llama_cpp.llama_sampler_chain_add(self._handle, sampler)
 
 
-def _choosers(sampling: Sampling, vocab_size: int) -> Iterator[Any]:
-    seed = sampling.seed
+def _choosers(sampling: Sampling, model: Model) -> Iterator[Any]:
+    seed, vocab_size = sampling.seed, model.vocab_size
     mirostat = seed, sampling.mirostat_tau, sampling.mirostat_eta
     if sampling.temperature < 0:
         yield llama_cpp.llama_sampler_init_dist(seed)
@@ -116,5 +118,8 @@ def _choosers(sampling: Sampling, vocab_size: int) -> Iterator[Any]:
         yield llama_cpp.llama_sampler_init_typical(sampling.typical_p, 1)
         yield llama_cpp.llama_sampler_init_top_p(sampling.top_p, 1)
         yield llama_cpp.llama_sampler_init_min_p(sampling.min_p, 1)
+        if sampling.infill:  # It compares every pair of tokens.
+            yield llama_cpp.llama_sampler_init_top_k(_INFILL_TOKENS)
+            yield llama_cpp.llama_sampler_init_infill(llama_cpp.llama_model_get_vocab(model.handle))
         yield llama_cpp.llama_sampler_init_temp(sampling.temperature)
         yield llama_cpp.llama_sampler_init_dist(seed)

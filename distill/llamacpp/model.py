@@ -167,6 +167,13 @@ class Model:
         tokens = [getattr(llama_cpp, f"llama_vocab_fim_{part}")(self._vocab) for part in parts]
         return tokens if min(tokens) >= 0 else None
 
+    @property
+    def repository_tokens(self) -> tuple[int, int]:
+        """Gives those that come before the name of a repository, and of a file in it, or -1."""
+        return llama_cpp.llama_vocab_fim_rep(self._vocab), llama_cpp.llama_vocab_fim_sep(
+            self._vocab
+        )
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
         if not self.has_tokenizer:  # llama.cpp would abort

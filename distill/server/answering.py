@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 
 from distill.decode.chain_sampler import ChainSampler
@@ -11,6 +12,7 @@ from distill.engine.request import Request
 from distill.formats.recording import Turns as Said
 from distill.formats.samples import TOP_K
 from distill.server.chat.turn import Turns
+from distill.server.infill import Infill, InfillReply, LineLimits, infill_prompt
 from distill.server.replies import ChatReply, CompletionReply, Reply
 from distill.server.requests import Chat, Completion, Settings
 from distill.server.responses import ResponseReply, Responses
@@ -63,12 +65,22 @@ class Answering:
     def complete(self, asked: Completion, client: int = 0) -> Job:
         given = asked.prompts(self.model.vocab_size)
         prompts = [self.model.tokenize(p, added=True) if isinstance(p, str) else p for p in given]
-        schema = asked.answer_schema()
-        grammar = None if schema is None else json_grammar(schema)
-        shown = self._shown(asked, [])
+        if asked.suffix:
+            plain = partial(self.model.tokenize, special=False)
+            prefixes = (plain(own) if isinstance(own, str) else own for own in given)
+            prompts = [infill_prompt(self.model, own, plain(asked.suffix), []) for own in prefixes]
+        grammar, shown = _grammar_of(asked), self._shown(asked, [])
         echo = asked.echo and asked.logprobs is not None
         requests = self._requests(asked, client, prompts, grammar, shown, echo=echo)
         return Job(requests, CompletionReply(asked, self.model, self.name, shown))
+
+    def infill(self, asked: Infill, client: int = 0) -> Job:
+        prompt, is_cut = asked.tokens(self.model, self.context)
+        requests = self._requests(
+            asked, client, [prompt], _grammar_of(asked), self._shown(asked, [])
+        )
+        limited = (replace(request, cut=LineLimits(asked)) for request in requests)
+        return Job(limited, InfillReply(asked, self.name, is_truncated=is_cut))
 
     def chat(self, asked: Chat, client: int = 0) -> Job:
         turn = self.turns.next_of(asked)
@@ -115,6 +127,9 @@ class Answering:
         # A model may spell out its end token in a chat.
         spelt_end = filter(None, [model.text([model.eos])] * isinstance(asked, Chat))
         stops = (*asked.stops, *spelt_end)
+        prediction = (
+            model.tokenize(asked.prediction.text, special=False) if asked.prediction else []
+        )
 
         def request(prompt: list[int], number: int) -> Request:
             own = replace(sampling, seed=_ANY_SEED if seeds is None else (seeds + number) % 2**32)
@@ -129,6 +144,7 @@ class Answering:
                 spell=lambda token: model.piece(token, token in shown),
                 stops=stops,
                 draft_max=None if length == "auto" else length,
+                prediction=prediction,
                 is_seeded=is_seeded,
                 logprobs=TOP_K if defaults.records else asked.alternatives,
                 echo=echo,
@@ -138,3 +154,8 @@ class Answering:
 
         requests = (request(prompt, number) for prompt in prompts for number in range(asked.n))
         return chain([next(requests)], requests)
+
+
+def _grammar_of(asked: Settings) -> Grammar | None:
+    schema = asked.answer_schema()
+    return None if schema is None else json_grammar(schema, strict=asked.is_strict)

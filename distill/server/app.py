@@ -3,7 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from typing import Any
@@ -18,19 +19,31 @@ from starlette.middleware.cors import CORSMiddleware
 
 from distill.server.answering import Answering, ContextFull, Job
 from distill.server.guard import Access, Guard, error_body, refusal
+from distill.server.infill import Infill
 from distill.server.log import Log
-from distill.server.replies import Json
-from distill.server.requests import Chat, Completion, Detokenize, Tokenize, describe, require_known
+from distill.server.metrics import CONTENT_TYPE
+from distill.server.replies import Json, Reply
+from distill.server.requests import (
+    Chat,
+    Completion,
+    Detokenize,
+    Settings,
+    Tokenize,
+    describe,
+    require_known,
+)
 from distill.server.responses import Responses
-from distill.server.worker import Stopping, Worker
+from distill.server.worker import Numbered, Stopping, Worker
 from distill.util.errors import BadValue, DistillError, FileChanged
+
+Steps = AsyncGenerator[list[Numbered], None]
 
 GRACE = 10  # seconds for open connections to close
 
 _LEAST_BODY = 1 << 20  # bytes
 _BODY_PER_TOKEN = 64  # bytes
 _MOST_WAITING = 256
-_PATIENCE = 10  # seconds that a stream holds its status back, in case it starts with a fault
+_HEARTBEAT = 5  # seconds
 
 
 def make_app(answering: Answering, worker: Worker, access: Access) -> fastapi.FastAPI:
@@ -58,24 +71,23 @@ def _routes(answering: Answering, worker: Worker) -> fastapi.FastAPI:
     preparer = ThreadPoolExecutor(1, "preparer")  # A template serves one thread at a time.
 
     async def reply(
-        prepare: Callable[[Any, int], Job],
-        asked: Completion | Chat | Responses,
-        http: fastapi.Request,
+        prepare: Callable[[Any, int], Job], asked: Settings | Responses, http: fastapi.Request
     ) -> Response:
         if worker.waiting >= _MOST_WAITING:
             return refusal(429, f"{_MOST_WAITING} requests are waiting. Try again later.")
-
-        async def parts() -> AsyncGenerator[list[Json], None]:
-            job = await asyncio.wrap_future(preparer.submit(prepare, asked, http.state.client))
-            http.state.usage = job.reply.usage
-            async with aclosing(worker.events(job, streams=asked.stream)) as steps:
-                async for events in steps:
-                    chunks = [chunk for event in events for chunk in job.reply.chunks(*event)]
-                    if asked.stream and chunks:
-                        yield chunks
-            yield list(job.reply.last_chunks()) if asked.stream else [job.reply.whole()]
-
-        return await _response(parts(), asked, http)
+        try:
+            with worker.counted():
+                worker.require_ready()
+                job = await asyncio.wrap_future(preparer.submit(prepare, asked, http.state.client))
+        except Exception as error:
+            return _refused(error, http)
+        http.state.usage = job.reply.usage
+        steps = worker.events(job, streams=asked.stream)
+        return (
+            _stream(job.reply, steps, http)
+            if asked.stream
+            else await _whole(job.reply, steps, http)
+        )
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
@@ -85,6 +97,20 @@ def _routes(answering: Answering, worker: Worker) -> fastapi.FastAPI:
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         return {"object": "list", "data": [listed]}
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        if name == answering.name:
+            return JSONResponse(listed)
+        return refusal(404, f"the only model here is {answering.name}. Ask for that.")
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(worker.metrics(), media_type=CONTENT_TYPE)
+
+    @app.post("/infill")
+    async def infill(request: Infill, connection: fastapi.Request) -> Response:
+        return await reply(answering.infill, request, connection)
 
     @app.post("/v1/completions")
     async def complete(request: Completion, connection: fastapi.Request) -> Response:
@@ -130,47 +156,65 @@ def _routes(answering: Answering, worker: Worker) -> fastapi.FastAPI:
     return app
 
 
-async def _response(
-    parts: AsyncGenerator[list[Json], None],
-    asked: Completion | Chat | Responses,
-    http: fastapi.Request,
-) -> Response:
-    """A client that hangs up stops the work, whether or not its reply has begun."""
+async def _whole(reply: Reply, steps: Steps, http: fastapi.Request) -> Response:
+    """A client that hangs up stops the work."""
+
+    async def answer() -> Json:
+        async with aclosing(steps):
+            async for events in steps:
+                for event in events:
+                    deque(reply.chunks(*event), 0)
+        return reply.whole()
 
     async def hang_up() -> None:
         while (await http.receive())["type"] != "http.disconnect":
             pass
 
+    answering, gone = asyncio.ensure_future(answer()), asyncio.ensure_future(hang_up())
+    await asyncio.wait([answering, gone], return_when=asyncio.FIRST_COMPLETED)
+    if not gone.cancel():
+        answering.cancel()
+        await asyncio.wait([answering])
+        return Response(status_code=499)  # nginx's code for a client that left
+    error = answering.exception()
+    return _refused(error, http) if error else JSONResponse(answering.result())
+
+
+def _stream(reply: Reply, steps: Steps, http: fastapi.Request) -> Response:
+    """Its headers go at once, and heartbeats follow, so that a slow start is not a dead one."""
+
     async def stream() -> AsyncGenerator[bytes | ServerSentEvent, None]:
         try:
-            yield _encoded(await first)
-            async for part in parts:
-                yield _encoded(part)
+            yield _encoded(reply.first_chunks())
+            async for events in steps:
+                if chunks := [chunk for event in events for chunk in reply.chunks(*event)]:
+                    yield _encoded(chunks)
+            yield _encoded(reply.last_chunks())
         except Exception as error:
-            yield _encoded([_explained(error, http)])
-        if not isinstance(asked, Responses):  # That protocol ends in an event of its own.
+            yield _encoded(reply.failure(_explained(error, http)))
+        if reply.ends_in_done:
             yield ServerSentEvent("[DONE]", sep="\n")
 
-    async def close() -> None:
-        first.cancel()
-        await asyncio.wait([first])
-        await parts.aclose()
+    def heartbeat() -> ServerSentEvent:
+        chunk = reply.heartbeat()
+        return _event(chunk) if chunk else ServerSentEvent(comment="working", sep="\n")
 
-    first = asyncio.ensure_future(anext(parts))
-    gone = asyncio.ensure_future(hang_up())
-    patience = _PATIENCE if asked.stream else None
-    await asyncio.wait([first, gone], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-    if not gone.cancel():
-        await close()
-        return Response(status_code=499)  # nginx's code for a client that left
-    if first.done() and (error := first.exception()):
-        body = _explained(error, http)
-        return JSONResponse(body, body["error"]["code"])
-    if not asked.stream:
-        return JSONResponse(first.result()[0], background=BackgroundTask(close))
+    async def close() -> None:
+        await steps.aclose()
+
     return EventSourceResponse(
-        stream(), sep="\n", background=BackgroundTask(close), shutdown_grace_period=GRACE / 2
+        stream(),
+        sep="\n",
+        ping=_HEARTBEAT,
+        ping_message_factory=heartbeat,
+        background=BackgroundTask(close),
+        shutdown_grace_period=GRACE / 2,
     )
+
+
+def _refused(error: BaseException, http: fastapi.Request) -> Response:
+    body = _explained(error, http)
+    return JSONResponse(body, body["error"]["code"])
 
 
 def _explained(error: BaseException, http: fastapi.Request) -> Json:
@@ -184,9 +228,12 @@ def _explained(error: BaseException, http: fastapi.Request) -> Json:
     return error_body(500, str(error) if isinstance(error, DistillError) else repr(error))
 
 
-def _encoded(chunks: list[Json]) -> bytes:
-    events = (ServerSentEvent(json.dumps(c), event=c.get("type"), sep="\n") for c in chunks)
-    return b"".join(event.encode() for event in events)
+def _encoded(chunks: Iterable[Json]) -> bytes:
+    return b"".join(_event(chunk).encode() for chunk in chunks)
+
+
+def _event(chunk: Json) -> ServerSentEvent:
+    return ServerSentEvent(json.dumps(chunk), event=chunk.get("type"), sep="\n")
 
 
 def _shown(piece: bytes) -> str | list[int]:

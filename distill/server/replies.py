@@ -25,11 +25,16 @@ class Usage:
 
     def __init__(self) -> None:
         self.prompt = self.cached = self.written = 0
+        self.predicted: Counter[str] = Counter()  # It is empty without a prediction.
         self.timings: dict[str, float] = {}  # of the choice that ended last
 
     def add(self, end: End, asked: Settings, index: int) -> None:
         self.timings = end.counts.timings()
         self.written += end.counts.tokens + 1 if asked.most_tokens else 0
+        if asked.prediction:
+            right, drafted = end.counts.prediction_accepted, end.counts.prediction_drafted
+            self.predicted["accepted_prediction_tokens"] += right
+            self.predicted["rejected_prediction_tokens"] += drafted - right
         if not index % asked.n:  # The other choices have the same prompt.
             self.prompt += end.counts.reused_tokens + end.counts.prompt_tokens
             self.cached += end.counts.reused_tokens
@@ -41,11 +46,24 @@ class Usage:
             "total_tokens": self.prompt + self.written,
             "prompt_tokens_details": {"cached_tokens": self.cached},
         }
-        return {"usage": usage, "timings": self.timings}
+        details = {"completion_tokens_details": dict(self.predicted)} if self.predicted else {}
+        return {"usage": usage | details, "timings": self.timings}
 
 
 class Reply(ABC):
     usage: Usage
+    ends_in_done = True  # Its stream's last line says so.
+
+    def first_chunks(self) -> Iterator[Json]:
+        """Gives what a stream sends before the prompt is read."""
+        return iter(())
+
+    def heartbeat(self) -> Json | None:
+        """Gives what keeps a client waiting, if a comment would not."""
+        return None
+
+    def failure(self, body: Json) -> Iterator[Json]:
+        yield body
 
     @abstractmethod
     def chunks(self, index: int, event: Event) -> Iterator[Json]:

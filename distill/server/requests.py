@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, StrictBool, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, StrictBool, model_validator
 
 from distill.data.reading.rows import DEEPEST_ROW, is_too_deep
 from distill.decode.grammars import Schema
@@ -14,7 +14,7 @@ from distill.decode.proposers import LONGEST_DRAFT
 from distill.llamacpp import Model
 from distill.llamacpp.chain import Sampling
 from distill.server.unsupported import refuse_unsupported
-from distill.templates.messages import Conversation, Fields, Function, Tool
+from distill.templates.messages import Conversation, Fields, Function, TextPart, Tool
 from distill.util.errors import BadValue
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -37,6 +37,29 @@ _IN_THE_FILE = {
     "repeat_last_n": "penalty_last_n",
 }
 _SAMPLING = {*_IN_THE_FILE, "typical_p", "presence_penalty", "frequency_penalty"}
+# These are llama-server's samplers that we have, in their order, with the values that do nothing.
+_OFF: dict[str, dict[str, float]] = {
+    "penalties": {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+    "top_k": {"top_k": 0},
+    "typ_p": {"typical_p": 1},
+    "top_p": {"top_p": 1},
+    "min_p": {"min_p": 0},
+    "infill": {},
+    "temperature": {"temperature": 1},
+}
+_ALIASES = {"typical_p": "typ_p", "typical": "typ_p", "nucleus": "top_p", "temp": "temperature"}
+_IDLE = ("dry", "top_n_sigma", "xtc", "")  # Their settings are refused unless they do nothing.
+
+
+def _in_our_order(given: object) -> list[str]:
+    names = map(str, given) if isinstance(given, list) else str(given).split(";")
+    samplers = [_ALIASES.get(name, name) for name in names if name not in _IDLE]
+    if samplers != [name for name in _OFF if name in samplers]:
+        raise BadValue(f"samplers can only be in the order {', '.join(_OFF)}. Leave it out.")
+    return samplers
+
+
+Samplers = Annotated[list[str], BeforeValidator(_in_our_order)]
 
 
 def describe(errors: Sequence[Any]) -> str:
@@ -55,7 +78,7 @@ class Body(Fields):
         if is_too_deep(given):
             raise BadValue(f"it is nested over {DEEPEST_ROW} deep, the limit. Flatten it.")
         if isinstance(given, dict):
-            refuse_unsupported(given)
+            refuse_unsupported(given, cls.model_fields)
             json.dumps(given, ensure_ascii=False).encode()  # raises at half of a surrogate pair
         return given
 
@@ -66,11 +89,23 @@ class StreamOptions(Fields):
 
 class WithSchema(Fields):
     given: Schema = Field({"type": "object"}, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(WithSchema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: WithSchema | None = None
+
+
+class Prediction(Fields):
+    type: Literal["content"] = "content"
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        return (
+            self.content if isinstance(self.content, str) else "".join(p.text for p in self.content)
+        )
 
 
 class Settings(Body):
@@ -93,6 +128,8 @@ class Settings(Body):
     # llama-server also takes pairs, a text for its tokens, and false for a ban.
     logit_bias: dict[Word, Bias] | list[tuple[Word, Bias]] = Field({})
     ignore_eos: bool = False
+    samplers: Samplers | None = None  # Those that it leaves out do nothing.
+    prediction: Prediction | None = None
     seed: int | None = None
     stop: str | Annotated[list[str], Field(max_length=64)] = Field([])
     skip_special_tokens: bool = True
@@ -132,12 +169,23 @@ class Settings(Body):
             return (form.json_schema or form).given
         return self.json_schema
 
+    @property
+    def is_strict(self) -> bool:
+        """Only OpenAI's form of a schema has this switch, and there it is off by default."""
+        form = self.response_format
+        return not form or form.type != "json_schema" or (form.json_schema or form).strict
+
     def sampling(self, model: Model, context: int) -> Sampling:
         values = self.model_dump(include=_SAMPLING)
         for name, key in _IN_THE_FILE.items():
             default = model.file.get(f"general.sampling.{key}")
             if name not in self.model_fields_set and isinstance(default, int | float):
                 values[name] = type(values[name])(default)
+        if (samplers := self.samplers) is not None:
+            values |= {
+                k: v for own, off in _OFF.items() if own not in samplers for k, v in off.items()
+            }
+            values["infill"] = "infill" in samplers
         biases = self._biases(model)
         banned = dict.fromkeys(model.end_tokens if self.ignore_eos else (), -math.inf)
         last = values.pop("repeat_last_n")
@@ -166,6 +214,7 @@ class Completion(Settings):
     max_tokens: int = Field(16, ge=-1, validation_alias=_TOKEN_LIMIT)
     logprobs: Alternatives | None = None
     echo: bool = False
+    suffix: str = ""
 
     @property
     def alternatives(self) -> int | None:
@@ -177,6 +226,8 @@ class Completion(Settings):
         prompts = [given] if is_one else given
         if self.echo and self.stream:
             raise BadValue("echo can't be streamed. Leave one of them out.")
+        if self.echo and self.suffix:
+            raise BadValue("echo can't go with a suffix. Leave one of them out.")
         for prompt in prompts:
             require_known([] if isinstance(prompt, str) else prompt, vocab_size, "the prompt")
         return prompts

@@ -1,8 +1,10 @@
 """OpenAI's Responses protocol is answered as a chat. Nothing is stored between requests."""
 
+import json
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 from typing import Annotated, Any, Literal
 
@@ -13,7 +15,8 @@ from distill.server.chat.parsing import Part
 from distill.server.chat.turn import new_call_id
 from distill.server.replies import ChatReply, Json, Reply
 from distill.server.requests import Body, Chat, describe
-from distill.templates.items import FlatTool, Item, turns_of
+from distill.server.response_tools import Offered, offered
+from distill.templates.items import Item, full_name, turns_of
 from distill.util.errors import BadValue
 
 _ITEMS = {"thoughts": "reasoning", "content": "message"}
@@ -28,21 +31,24 @@ class Responses(Body):
     input: str | Annotated[list[Item], Field(min_length=1)]
     instructions: str = ""
     max_output_tokens: int | None = None
-    tools: list[FlatTool] = Field([])
-    tool_choice: Literal["none", "auto", "required"] | FlatTool = "auto"
-    text: dict[Literal["format"], dict[str, Any]] = Field({})
+    tools: list[dict[str, Any]] = Field([])
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    text: dict[str, Any] = Field({})  # Its verbosity is a hint, which no template takes.
     reasoning: dict[str, str | None] = Field({})
     prompt: None = None
     n: Literal[1] = 1
     stream: bool = False
 
     def as_chat(self) -> Chat:
-        choice = self.tool_choice
+        choice: Any = self.tool_choice
+        if isinstance(choice, dict):
+            name = full_name(str(choice.get("namespace") or ""), str(choice.get("name")))
+            choice = {"function": {"name": name}}
         own = {
             "messages": turns_of(self.input, self.instructions),
             "max_completion_tokens": self.max_output_tokens,
-            "tools": [{"function": tool.model_dump()} for tool in self.tools],
-            "tool_choice": choice if isinstance(choice, str) else {"function": choice.model_dump()},
+            "tools": [{"function": tool.function} for tool in offered(self.tools).values()],
+            "tool_choice": choice,
             "response_format": self.text.get("format"),
             "reasoning_effort": self.reasoning.get("effort"),
             "reasoning_format": "deepseek",
@@ -58,12 +64,15 @@ class Responses(Body):
 class ResponseReply(Reply):
     """`chat` parses the answer, and counts its tokens."""
 
+    ends_in_done = False
+
     def __init__(self, asked: Responses, chat: ChatReply) -> None:
         self.usage = chat.usage
         self._chat = chat
         self._items: list[_Item] = []
         self._numbers = count()
-        self._has_begun = False
+        self._tools = offered(asked.tools)
+        self._thought = 0  # tokens
         self._response = asked.model_dump(include={"tools", "tool_choice"}, exclude_none=True) | {
             "id": _new_id("resp"),
             "object": "response",
@@ -76,19 +85,39 @@ class ResponseReply(Reply):
 
     def chunks(self, index: int, event: Event) -> Iterator[Json]:
         events = self._events(event) if isinstance(event, Text | End) else ()
-        return (one | {"sequence_number": next(self._numbers)} for one in events)
+        return map(self._numbered, events)
+
+    def first_chunks(self) -> Iterator[Json]:
+        yield self._about("created", self._response)
+        yield self._about("in_progress", self._response)
+
+    def heartbeat(self) -> Json:
+        """Codex waits for an event, and takes a comment for none."""
+        return self._about("in_progress", self._response)
 
     def last_chunks(self) -> Iterator[Json]:
-        whole = self.whole()
-        kind = f"response.{whole['status']}"
-        yield {"type": kind, "response": whole, "sequence_number": next(self._numbers)}
+        yield self._about(self._status, self.whole())
+
+    def failure(self, body: Json) -> Iterator[Json]:
+        """Codex reads the first of these, and OpenAI's client raises at the second."""
+        code = "server_error" if body["error"]["code"] >= 500 else "invalid_prompt"
+        error = {"code": code, "message": body["error"]["message"]}
+        yield self._about("failed", self._response | {"status": "failed", "error": error})
+        yield self._numbered({"type": "error", "param": None} | error | body)
+
+    def _about(self, kind: str, response: Json) -> Json:
+        return self._numbered({"type": f"response.{kind}", "response": response})
+
+    def _numbered(self, event: Json) -> Json:
+        return event | {"sequence_number": next(self._numbers)}
 
     def whole(self) -> Json:
         usage = self.usage
         counts = {
             "input_tokens": usage.prompt,
-            "input_tokens_details": {"cached_tokens": usage.cached},
+            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
             "output_tokens": usage.written,
+            "output_tokens_details": {"reasoning_tokens": self._thought},
             "total_tokens": usage.prompt + usage.written,
         }
         ended: Json = {"status": self._status, "output": [item.whole() for item in self._items]}
@@ -102,17 +131,16 @@ class ResponseReply(Reply):
 
     def _events(self, event: Text | End) -> Iterator[Json]:
         items = self._items
-        if not self._has_begun:
-            self._has_begun = True
-            yield {"type": "response.created", "response": self._response}
-            yield {"type": "response.in_progress", "response": self._response}
         for part in self._chat.parts(0, event):
             if not items or items[-1].kind != _ITEMS[part.kind] or part.kind == "call":
                 yield from items[-1].close("completed") if items else ()
-                items.append(_Item(part, len(items)))
+                tool = self._tools[part.text] if part.kind == "call" else None
+                items.append(_Item(part, len(items), tool))
                 yield from items[-1].open()
             if part.kind != "call":
                 yield from items[-1].add(part.text)
+        if isinstance(event, Text) and items and items[-1].kind == "reasoning":
+            self._thought += event.tokens
         if isinstance(event, End) and items:
             yield from items[-1].close(self._status)
 
@@ -120,14 +148,17 @@ class ResponseReply(Reply):
 class _Item:
     """This is one part of the output: thoughts, a message or a call."""
 
-    def __init__(self, first: Part, index: int) -> None:
+    def __init__(self, first: Part, index: int, tool: Offered | None) -> None:
         kind = self.kind = _ITEMS[first.kind]
         self._pieces: list[str] = []
         self._fields: Json = {"type": kind, "id": _new_id(kind), "status": "in_progress"}
         self._place: Json = {"item_id": self._fields["id"], "output_index": index}
-        if self._is_call:
-            self._fields |= {"call_id": new_call_id(), "name": first.text}
-            self._stream = "function_call_arguments"
+        self._is_custom = bool(tool and tool.is_custom)
+        self._key = "input" if self._is_custom else "arguments"
+        if tool:
+            kind = "custom_tool_call" if self._is_custom else kind
+            self._fields |= {"type": kind, "call_id": new_call_id()} | tool.called
+            self._stream = f"{kind}_{self._key}"
         else:
             own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
             self._fields |= own
@@ -135,20 +166,26 @@ class _Item:
             self._stream = "output_text" if kind == "message" else "reasoning_text"
 
     def open(self) -> Iterator[Json]:
-        empty: Json = {"arguments": ""} if self._is_call else {"content": []}
+        empty: Json = {self._key: ""} if self._is_call else {"content": []}
         yield self._event("output_item.added", item=self._fields | empty)
         if not self._is_call:
             yield self._event("content_part.added", part=self._part())
 
     def add(self, text: str) -> Iterator[Json]:
         self._pieces.append(text)
-        yield self._event(f"{self._stream}.delta", delta=text, logprobs=[])
+        if not self._is_custom:
+            yield self._event(f"{self._stream}.delta", delta=text, logprobs=[])
 
     def close(self, status: str) -> Iterator[Json]:
         self._fields["status"] = status
+        if self._is_custom:
+            written, self._pieces = self._text, []
+            with suppress(ValueError):  # It may have been cut short.
+                self._pieces = [json.loads(written)["input"]]
+            yield self._event(f"{self._stream}.delta", delta=self._text)
         if self._is_call:
-            name = self._fields["name"]
-            yield self._event(f"{self._stream}.done", arguments=self._text, name=name)
+            whole = {self._key: self._text, "name": self._fields["name"]}
+            yield self._event(f"{self._stream}.done", **whole)
         else:
             yield self._event(f"{self._stream}.done", text=self._text, logprobs=[])
             yield self._event("content_part.done", part=self._part())
@@ -156,7 +193,7 @@ class _Item:
 
     def whole(self) -> Json:
         return self._fields | (
-            {"arguments": self._text} if self._is_call else {"content": [self._part()]}
+            {self._key: self._text} if self._is_call else {"content": [self._part()]}
         )
 
     @property

@@ -1,5 +1,6 @@
 """These fields of other servers would change an answer, so they are refused instead of ignored."""
 
+from collections.abc import Container
 from typing import Any
 
 from distill.util.errors import BadValue
@@ -13,7 +14,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "function_call": ("none",),
     "modalities": (["text"],),
     "audio": (),
-    "verbosity": ("medium",),
     "web_search_options": (),
     "previous_response_id": (),
     "conversation": (),
@@ -48,20 +48,25 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["structured_outputs", "regex", "ebnf"], ()),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
 }
-# The order of llama-server's samplers that we have, with their other names.
-_ORDER = ["penalties", "top_k", "typ_p", "top_p", "min_p", "temperature"]
-_ALIASES = {"typical_p": "typ_p", "typical": "typ_p", "nucleus": "top_p", "temp": "temperature"}
-_IDLE = ("dry", "top_n_sigma", "xtc")  # Their settings are refused unless they do nothing.
+_MEDIA = {
+    **dict.fromkeys(["image_url", "input_image", "image", "computer_screenshot"], "a picture"),
+    **dict.fromkeys(["input_audio", "audio_url"], "a sound"),
+    **dict.fromkeys(["file", "input_file"], "a file"),
+}
 
 
-def refuse_unsupported(given: dict[str, Any]) -> None:
-    if (samplers := given.get("samplers")) is not None and _order_of(samplers) != _ORDER:
-        raise BadValue(f"samplers can only be in the order {', '.join(_ORDER)}. Leave it out.")
+def refuse_unsupported(given: dict[str, Any], known: Container[str]) -> None:
+    """A route may take some of these fields, which are then `known`."""
     for name, value in given.items():
-        if name in _NEUTRAL and value is not None and value not in _NEUTRAL[name]:
+        if name in _NEUTRAL and name not in known and value not in (None, *_NEUTRAL[name]):
             raise BadValue(f"{name} would change the answer, and is not supported. Leave it out.")
+    for turn in _dicts(given.get("messages", given.get("input"))):
+        for part in _dicts(turn.get("content", turn.get("output"))):
+            if kind := _MEDIA.get(str(part.get("type"))):
+                raise BadValue(
+                    f"this server reads only text, and the request has {kind}. Leave it out."
+                )
 
 
-def _order_of(samplers: object) -> list[str]:
-    names = map(str, samplers) if isinstance(samplers, list) else str(samplers).split(";")
-    return [_ALIASES.get(name, name) for name in names if name not in _IDLE]
+def _dicts(given: object) -> list[dict[str, Any]]:
+    return [own for own in given if isinstance(own, dict)] if isinstance(given, list) else []

@@ -1,15 +1,17 @@
 """One thread runs the engine. The server's own thread hands it jobs, and gets their events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from distill.decode.speculation import Speculation
 from distill.engine.engine import Engine
 from distill.engine.events import Echo, End, Event, Token
 from distill.engine.sequence import Sequence
 from distill.server.answering import Job
+from distill.server.metrics import exposition
 from distill.server.recorder import Recorder
 from distill.util.errors import DistillError
 
@@ -49,6 +51,7 @@ class _Running:
 class Worker:
     def __init__(self, engine: Engine, recorder: Recorder | None) -> None:
         self.waiting = 0  # jobs, with those that are running
+        self.totals = Speculation(), 0  # of the answers that have ended, and how many began
         self._engine = engine
         self._recorder = recorder
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -58,16 +61,23 @@ class Worker:
     async def events(self, job: Job, *, streams: bool) -> AsyncGenerator[list[Numbered], None]:
         """Closing it stops the work."""
         running = _Running(job, streams)
-        self.waiting += 1
         self._inbox.put(partial(self._start, running))
         try:
-            while events := await running.queue.get():
-                if isinstance(events, Exception):
-                    raise events
-                yield events
+            with self.counted():
+                while events := await running.queue.get():
+                    if isinstance(events, Exception):
+                        raise events
+                    yield events
+        finally:
+            self._inbox.put(partial(self._end, running))
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        self.waiting += 1
+        try:
+            yield
         finally:
             self.waiting -= 1
-            self._inbox.put(partial(self._end, running))
 
     def run(self, until: Callable[[], bool]) -> None:
         """Runs the engine on this thread. It asks `until` after each step, and when it is woken."""
@@ -87,6 +97,14 @@ class Worker:
         for running in self._jobs.values():
             if running.streams:
                 running.send()
+
+    def require_ready(self) -> None:
+        if self._is_stopping:
+            raise Stopping
+        self._engine.context.model.watch.require_unchanged()
+
+    def metrics(self) -> str:
+        return exposition(*self.totals, *self._engine.load)
 
     def wake(self) -> None:
         """Any thread may call this, and so may a signal's handler."""
@@ -135,5 +153,7 @@ class Worker:
 
     def _drop(self, running: _Running, sequence: Sequence) -> None:
         del running.sequences[sequence], self._jobs[sequence]
+        counts, answers = self.totals
+        self.totals = counts + sequence.counts, answers + bool(sequence.answer)
         if self._recorder and sequence.scores:
             self._recorder.keep(*running.job.said, sequence.request.prompt, sequence.scores)

@@ -59,7 +59,7 @@ class Function(Fields):
     name: str = Field(min_length=1)
     description: str = ""
     parameters: Schema = {"type": "object", "properties": {}}
-    strict: bool | None = None  # With False, keywords that can't be enforced are let through.
+    strict: bool | None = None  # Unless it is true, what can't be enforced is let through.
 
 
 class Tool(Fields):

@@ -2,47 +2,66 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from hashlib import sha256
 from itertools import takewhile
 from typing import Any
 
-from distill.templates.formats import HERMES, CallFormat, call_format
-from distill.templates.lark import quoted
-from distill.templates.template import PROBE_TOOL, SYSTEM, Template
+from distill.templates.deriving import ID_LENGTH, NAME, TEXT, TOOL, calling, derived_format
+from distill.templates.formats import HERMES, CallFormat, unshown_format
+from distill.templates.template import SYSTEM, Template
 from distill.util.errors import BadValue, DistillError
 
 Turn = dict[str, Any]
 
-ID_LENGTH = 9  # Mistral's templates take no other.
-
 _INSTRUCTIONS = """You can call these tools:
 {tools}
 
-To call one, write this and then stop. Its result will come in a <tool_response>.
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
-</tool_call>"""
+To call one, write this and then stop.{result}
+{call}"""
+_RESULT = " Its result will come in a <tool_response>."
+_EXAMPLE = "the tool's name", {"an argument": "its value"}
 
 
 class Prompter:
-    """Where we can't parse a template's calls, the model is told our own format instead."""
+    """A model that knows of no tools is told a format. One with its own is never told another."""
 
     def __init__(self, template: Template) -> None:
         self._template = template
-        self._known = call_format(template.source_with_tools)
 
     @cached_property
-    def has_tools(self) -> bool:
-        return bool(self._known) and "probe" in self._probe(0)
+    def format(self) -> CallFormat | None:
+        """Gives None if the model has a format that we can't read."""
+        source = self._template.source_with_tools
+        if not self._knows_tools:
+            return HERMES
+        known, shown = unshown_format(source), derived_format(self._template)
+        if known and shown:
+            return replace(known, betweens=known.betweens or shown.betweens)
+        describes = not self._shows_calls and "<tool_call>" in source and '"arguments' in source
+        return known or shown or (HERMES if describes else None)
 
     @property
-    def format(self) -> CallFormat:
-        return self._known if self._known and self.has_tools else HERMES
+    def has_tools(self) -> bool:
+        """Says whether the model was taught calls that we can read."""
+        return self._knows_tools and bool(self.format)
+
+    def require_format(self) -> CallFormat:
+        if not self.format:
+            raise BadValue(
+                f"we can't read the format in which {self._template.model.name} calls tools. "
+                "Leave the tools out, or serve it with another template as --chat-template-file."
+            )
+        return self.format
 
     def render(self, turns: list[Turn], tools: list[Turn], values: dict[str, Any]) -> str:
-        try:
+        with suppress(DistillError):
             return self._template.render(*self._adapted(turns, tools), **values)
+        try:  # gpt-oss's template joins an enum's default to a text, whatever its type.
+            return self._template.render(
+                *self._adapted(turns, _with_text_defaults(tools)), **values
+            )
         except DistillError as error:
             raise BadValue(error) from None
 
@@ -50,58 +69,72 @@ class Prompter:
         turns = [_completed(turn, turns) for turn in turns]
         if not tools and not any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
             return turns, []
-        if self.format.short_ids:
+        if not self._takes_any_id:
             turns = list(map(_with_short_ids, turns))
         if not self._shows_calls:
             turns = list(map(self._with_calls_as_text, turns))
-        elif "argument1" not in self._probe_of_two:
+        elif not self._shows_two_calls:
             turns = _one_call_a_turn(turns)
-        if self.has_tools:
+        if self._lists_tools:
             return turns, tools
-        turns = _with_results_as_text(turns)
+        if not self._shows_calls:
+            turns = _with_results_as_text(turns)
         if tools:
-            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+            text = _INSTRUCTIONS.format(
+                tools="\n".join(json.dumps(t["function"], ensure_ascii=False) for t in tools),
+                result=_RESULT * (not self._shows_calls),
+                call=self.require_format().write([_EXAMPLE]),
+            )
             system = [turns.pop(0)["content"]] if turns and turns[0]["role"] in SYSTEM else []
-            text = "\n\n".join([*system, _INSTRUCTIONS.format(tools=listed)])
-            turns.insert(0, {"role": "system", "content": text})
+            turns.insert(0, {"role": "system", "content": "\n\n".join([*system, text])})
         return turns, []
 
     @cached_property
-    def _shows_calls(self) -> bool:
-        return self.has_tools and "argument0" in self._probe(1)
+    def _knows_tools(self) -> bool:
+        fails = "tool_calls" in self._template.source_with_tools and not self._probe(1)
+        return self._lists_tools or self._shows_calls or fails
 
     @cached_property
-    def _probe_of_two(self) -> str:
-        return self._probe(2)
+    def _lists_tools(self) -> bool:
+        return NAME in self._probe(0)
 
-    def _probe(self, count: int) -> str:
+    @cached_property
+    def _shows_calls(self) -> bool:
+        return f"{TEXT}0" in self._probe(1)
+
+    @cached_property
+    def _shows_two_calls(self) -> bool:
+        return f"{TEXT}1" in self._probe(2)
+
+    @cached_property
+    def _takes_any_id(self) -> bool:
+        return bool(self._probe(1, ID_LENGTH + 1)) or not self._shows_calls
+
+    def _probe(self, count: int, id_length: int = ID_LENGTH) -> str:
         """Renders so many calls of one tool, with their results."""
-        calls = [
-            {"id": str(n) * ID_LENGTH, "type": "function"}
-            | {"function": {"name": "probe", "arguments": {"x": f"argument{n}"}}}
-            for n in range(count)
-        ]
-        turns: list[Turn] = [{"role": "user", "content": "Hello"}]
-        if calls:
-            turns.append({"role": "assistant", "content": "", "tool_calls": calls})
-            turns += ({"role": "tool", "content": "x", "tool_call_id": c["id"]} for c in calls)
+        turns = calling(*({"qza": f"{TEXT}{n}"} for n in range(count)), id_length=id_length)
+        calls = turns[-1].get("tool_calls", [])
+        turns += ({"role": "tool", "content": "x", "tool_call_id": call["id"]} for call in calls)
         with suppress(DistillError):
-            return self._template.render(turns, [PROBE_TOOL])
+            return self._template.render([_completed(turn, turns) for turn in turns], [TOOL])
         return ""
 
     def _with_calls_as_text(self, turn: Turn) -> Turn:
         if not (calls := turn.get("tool_calls")):
             return turn
-        form = self.format
-        functions = (call["function"] for call in calls)
-        written = (form.heads_of(f["name"])[0] + _as_json(f["arguments"]) for f in functions)
-        text = (form.tail + (form.between or "")).join(written)
-        text = form.markers[0] + form.start + text + form.tail + form.end
+        functions = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+        text = self.require_format().write(functions)
         return {"role": turn["role"], "content": "\n".join(filter(None, [turn["content"], text]))}
 
 
-def _as_json(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else quoted(arguments)
+def _with_text_defaults(part: Any) -> Any:
+    if isinstance(part, list):
+        return list(map(_with_text_defaults, part))
+    if not isinstance(part, dict):
+        return part
+    is_other = "enum" in part and not isinstance(part.get("default", ""), str)
+    default = {"default": json.dumps(part["default"])} if is_other else {}
+    return {key: _with_text_defaults(value) for key, value in part.items()} | default
 
 
 def _completed(turn: Turn, turns: list[Turn]) -> Turn:

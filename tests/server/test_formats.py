@@ -144,6 +144,67 @@ def test_calls_that_the_template_writes_are_allowed_and_read_back(engine, name, 
     assert streamed(turn, written[: written.index("count") + 3], size)[3] == "length"
 
 
+SHOWN = [
+    path.stem for path in sorted(Path(upstream.SOURCE or "", "models/templates").glob("*.jinja"))
+]
+HARD = {
+    "path": {"type": "string", "minLength": 1},
+    "limit": {"type": "integer"},
+    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "timeZone": {"$ref": "#/$defs/zone"},
+    "deep": {"type": "boolean"},
+    "steps": {"type": "array", "items": {"$ref": "#/$defs/step"}},
+}
+STEP = {"type": "object", "properties": {"do": {"type": "string"}, "at": {"type": "integer"}}}
+READ = tool("read", {name: own | {"description": "x"} for name, own in HARD.items()}, ["path"])
+READ["function"]["parameters"]["$defs"] = {"zone": {"enum": ["east", "west"]}, "step": STEP}
+ARGUMENTS = {"timeZone": "west", "path": 'a/"b"\n.py', "steps": [{"at": 1, "do": "x"}]}
+ARGUMENTS |= {"note": "it's 3 < 4", "deep": True, "limit": 20}
+REFUSED = (
+    *("Apriel-1.6", "ByteDance", "Cohere", "GigaChat3-", "IFM", "Kimi", "LFM2", "MiniMax-M3"),
+    *("llama-cpp-deepseek", "meetkai-functionary-medium-v3.2", "muse", "openbmb", "thinking"),
+    "upstage",
+)
+UNSHOWN = (
+    *("HuggingFaceTB", "Qwen3-ASR", "deepseek-ai-DeepSeek-R1-Distill-Llama", "google-gemma-2"),
+    *("llama-cpp-rwkv", "microsoft", "ibm-granite-granite-3.3"),
+)
+
+
+@pytest.mark.parametrize("name", SHOWN)
+def test_every_templates_own_call_is_allowed_and_read_back_or_its_model_is_refused(engine, name):
+    try:
+        template = template_of(engine, name)
+        template.render([ASK])
+    except distill.DistillError:
+        pytest.skip("it renders no plain chat")
+    turns, request = Turns(template, "deepseek"), Chat(messages=[ASK], tools=[READ])
+    if name.startswith(REFUSED):
+        with pytest.raises(distill.DistillError, match=r"read the format in which .*model.gguf"):
+            turns.next_of(request)
+        return
+    turn = turns.next_of(request)
+    form, answer = turn.layout.calls, calling(("read", ARGUMENTS))
+    answer["tool_calls"][0]["id"] = "abcdefghi"
+    text = template.render([ASK, answer], [READ], add_generation_prompt=False)
+    text = text.rpartition(ASK["content"])[2]
+    assert ("west" in text) != name.startswith(UNSHOWN)
+    text = text if "west" in text else form.write([("read", ARGUMENTS)])
+    written = text[min(text.find(start) for start in form.starts if start in text) :]
+    ends = range(len(written), written.rindex("20"), -1)
+    whole = next((written[:end] for end in ends if follows(engine, turn, written[:end])), None)
+    assert whole, written
+    for size in (1, 7):
+        _, content, ((called, arguments),), reason = streamed(turn, whole, size)
+        assert (content, called, json.loads(arguments), reason) == (
+            "",
+            "read",
+            ARGUMENTS,
+            "tool_calls",
+        )
+    assert not follows(engine, turn, whole.replace("west", "north"))
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_random_model_makes_valid_calls_and_is_shown_their_results(engine, name):
     answering = Answering(template_of(engine, name), "m", 4096, Defaults(reasoning_format="none"))
@@ -240,3 +301,101 @@ def test_a_grammars_answer_is_content_though_the_template_opens_the_thinking(eng
     request = Chat(messages=[ASK], enable_thinking=True, grammar='root ::= "yes"')
     turn = Turns(template_of(engine, "Qwen3.5-4B"), "deepseek").next_of(request)
     assert streamed(turn, "yes")[:2] == ("", "yes")
+
+
+def with_tool(engine, name, parameters, **fields):
+    function = {"name": "f", "description": "x", "parameters": parameters} | fields
+    request = Chat(messages=[ASK], tools=[{"function": function}], enable_thinking=True)
+    return Turns(template_of(engine, name), "deepseek").next_of(request)
+
+
+def in_xml(**arguments):
+    listed = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
+    return f"<tool_call>\n<function=f>\n{listed}</function>\n</tool_call>"
+
+
+@given(st.permutations(["a", "b", "c", "d"]), st.integers(0, 4), st.booleans())
+def test_arguments_come_in_any_order_each_once_and_with_the_required(engine, names, count, twice):
+    schema = {"properties": dict.fromkeys("abcd", {"type": "integer"}), "required": ["c"]}
+    turn = with_tool(engine, "Qwen-Qwen2.5-7B-Instruct", schema)
+    given = names[:count] + names[:count][:twice]
+    arguments = ", ".join(f'"{name}": 1' for name in given)
+    text = f'<tool_call>\n{{"name": "f", "arguments": {{{arguments}}}}}\n</tool_call>'
+    assert follows(engine, turn, text) == ("c" in given and not twice)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": ["string", "null"]}, "a b", "a b"),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"type": "string"}, "null", "null"),
+        ({"type": "string", "format": "uri-reference"}, "../a", "../a"),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "12", 12),
+        ({"type": "string", "pattern": "^(?!x)[a-z/]+$"}, "a/b", "a/b"),
+        ({"type": "array", "uniqueItems": True, "items": {"type": "integer"}}, "[1, 2]", [1, 2]),
+        ({"$ref": "#/properties/other"}, "True", True),
+        ({"type": "object", "propertyNames": {"pattern": "a"}}, '{"a": 1}', {"a": 1}),
+    ],
+)
+def test_an_ordinary_schema_is_taken_and_written_as_the_model_writes(
+    engine, schema, written, value
+):
+    properties = {"x": schema, "other": {"type": "boolean"}}
+    turn = with_tool(
+        engine, "Qwen3-Coder", {"$id": "a", "type": "object", "properties": properties}
+    )
+    assert follows(engine, turn, in_xml(x=written))
+    assert streamed(turn, in_xml(x=written))[2] == [["f", json.dumps({"x": value})]]
+
+
+def test_only_a_strict_schema_is_refused_and_any_other_is_enforced_in_part(engine):
+    unique = {"type": "array", "uniqueItems": True, "items": {"type": "integer"}}
+    schema = {"properties": {"x": unique, "y": {"type": "string", "maxLength": 2}}}
+    with pytest.raises(distill.DistillError, match="uniqueItems"):
+        with_tool(engine, "Qwen3-Coder", schema, strict=True)
+    turn = with_tool(engine, "Qwen3-Coder", schema)
+    assert follows(engine, turn, in_xml(y="ab"))
+    assert not any(follows(engine, turn, in_xml(**own)) for own in ({"x": '["a"]'}, {"y": "abc"}))
+
+
+def test_a_tool_that_lists_no_properties_takes_any(engine):
+    turn = with_tool(engine, "Qwen3-Coder", {"additionalProperties": {"type": "integer"}})
+    assert follows(engine, turn, in_xml(b=1, a=2)) and not follows(engine, turn, in_xml(b="x"))
+    assert streamed(turn, in_xml(b=1, a=2))[2] == [["f", '{"b": 1, "a": 2}']]
+
+
+def test_a_call_may_end_the_thinking(engine):
+    turn = with_tool(engine, "Qwen3.5-4B", {"properties": {"x": {"type": "integer"}}})
+    text = "Let me see.\n" + in_xml(x=1)
+    assert follows(engine, turn, text)
+    assert streamed(turn, text) == ("Let me see.", "", [["f", '{"x": 1}']], "tool_calls")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>analysis to=functions.f <|constrain|>json",
+        "<|channel|>commentary to=functions.f<|constrain|>json",
+        " to=functions.f<|channel|>analysis",
+    ],
+)
+def test_gpt_oss_has_several_headers(engine, header):
+    turn = with_tool(engine, "openai-gpt-oss-120b", {"properties": {}})
+    assert follows(engine, turn, text := header + "<|message|>{}")
+    assert streamed(turn, text) == ("", "", [["f", "{}"]], "tool_calls")
+    final = "<|channel|>final <|constrain|>json<|message|>[1]"
+    assert follows(engine, turn, final) and streamed(turn, final)[1] == "[1]"
+
+
+def test_gpt_oss_takes_an_enum_of_numbers_with_a_default(engine):
+    schema = {"properties": {"x": {"type": "integer", "enum": [1, 2], "default": 2}}}
+    turn = with_tool(engine, "openai-gpt-oss-120b", schema)
+    assert "default: 2" in engine.context.model.text(turn.prompt)
+
+
+def test_a_models_own_tags_for_thinking_are_found(engine):
+    turn = Turns(template_of(engine, "ByteDance-Seed-OSS"), "deepseek").next_of(
+        Chat(messages=[ASK])
+    )
+    assert streamed(turn, "<seed:think>Hm.</seed:think>Yes.")[:2] == ("Hm.", "Yes.")

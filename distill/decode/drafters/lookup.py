@@ -1,6 +1,6 @@
 """Drafts with no model, from what followed the last few tokens when they were last seen."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from distill.decode.drafters import Drafter
 from distill.decode.sampling import Guess, Sampler, one_hot
 from distill.llamacpp.contexts.passes import Passes, alone, ready
 
-_LONGEST = 16
+LONGEST_MATCH = 16
 _WINDOW = 16384  # tokens searched, which bounds the cost of a step
 _BREAK = chr(0x10FFFF)  # No token has this number, so it parts two answers.
 
@@ -18,7 +18,7 @@ class Match(NamedTuple):
     length: int  # of the longest ending of the context that was seen before
     seen: int  # how often it was
     followed: int  # how often by this token
-    earlier: bool = False  # whether that was in an earlier answer
+    source: Literal["context", "history", "prediction"] = "context"
 
 
 class History:
@@ -51,20 +51,20 @@ class LookupDrafter(Drafter):
     def match(self, context: list[int], history: History | None = None) -> Match | None:
         """An earlier answer counts only where it matches further back than the context does."""
         self._follow(context)
-        ending = self._text[-_LONGEST:]
+        ending = self._text[-LONGEST_MATCH:]
         own = _longest_match(ending, self._text, max(len(context) - 1 - _WINDOW, 0), 1)
         if not history:
             return own
         earlier = _longest_match(ending, history.text, 0, own.length + 1 if own else 1)
         if earlier and earlier.token < self._vocab:
-            return earlier._replace(earlier=True)
+            return earlier._replace(source="history")
         return own
 
     def is_in_a_copy(self, context: list[int]) -> bool:
         """Says whether its ending, at the longest that we match, has stood before."""
         self._follow(context)
         start = max(len(context) - 1 - _WINDOW, 0)
-        return self._text.rfind(self._text[-_LONGEST:], start, -1) >= 0
+        return self._text.rfind(self._text[-LONGEST_MATCH:], start, -1) >= 0
 
     def guess(self, context: list[int], sampler: Sampler) -> Passes[Guess | None]:
         match = self.match(context)

@@ -10,6 +10,7 @@ from distill.decode.tree import Node
 
 # Where learning starts: fits to SmolLM2-135M drafting for the 1.7B on benchmarks/tuning.jsonl.
 _LOOKUP = (-2.7, 1.0, 1.9, 0.35)
+_PREDICTED = (-2.7, 1.3, 1.9, 0)  # A long run is surer than an n-gram can be.
 # Each has one row for lookup's token, and one for the model's others.
 _FAVOURITE = (0.35, 1.3, 0.15, 0.1, 0.3), (0.1, 1.15, 0.15, 0.35, 0.3)
 _DRAWN = (-0.85, 0.9, 1.15, 0.15, 0.3), (-1.05, 0.7, 1.75, 0.2, 0.3)
@@ -44,8 +45,8 @@ class AcceptanceModel:
     """Serves one way of sampling. Each method also learns from the token that follows `node`."""
 
     def __init__(self, drawn: bool) -> None:
-        self._in_context = Logistic(_LOOKUP)
-        self._in_history = Logistic(_LOOKUP)
+        self._copies = {source: Logistic(_LOOKUP) for source in ("context", "history")}
+        self._copies["prediction"] = Logistic(_PREDICTED)
         self._reviewed, self._model = map(Logistic, _DRAWN if drawn else _FAVOURITE)
 
     def of_match(self, node: Node, match: Match) -> float:
@@ -55,8 +56,7 @@ class AcceptanceModel:
             match.followed / match.seen,
             math.log(match.followed),
         )
-        regression = self._in_history if match.earlier else self._in_context
-        return _chance(regression, features, node, match.token)
+        return _chance(self._copies[match.source], features, node, match.token)
 
     def of_guess(self, node: Node, guess: Guess, copied: dict[int, float]) -> dict[int, float]:
         """Weighs the model's guess together with lookup's token and its chance, if it has one.

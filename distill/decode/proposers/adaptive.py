@@ -7,7 +7,8 @@ from time import perf_counter
 
 from distill.decode.cost import LARGEST_BATCH
 from distill.decode.drafters import Drafter
-from distill.decode.drafters.lookup import History, LookupDrafter
+from distill.decode.drafters.lookup import LONGEST_MATCH, History, LookupDrafter, Match
+from distill.decode.drafters.predicted import Prediction
 from distill.decode.proposers import Effort, Proposal, Proposer
 from distill.decode.proposers.acceptance import AcceptanceModel
 from distill.decode.proposers.controller import Controller
@@ -34,7 +35,9 @@ class Adaptive(Proposer):
         model: Drafter | None,
         history: History | None = None,
         branches: bool = True,
+        prediction: Prediction | None = None,
     ) -> None:
+        self._prediction = prediction
         self._controller = controller
         self._stats = controller.stats
         self._lookup = lookup
@@ -69,7 +72,7 @@ class Adaptive(Proposer):
     ) -> Passes[Proposal]:
         self._align(context)
         root = tip = Node(context[-1])
-        is_copying = bool(self._controller.width) and self._lookup.is_in_a_copy(context)
+        is_copying = bool(self._controller.width) and self._is_in_a_copy(context)
         if self._controller.width == 1:
             return Proposal([root], 1, effort=Effort(), is_copying=is_copying)
         self._prices = self._controller.row_prices()[: room + 1]
@@ -82,7 +85,7 @@ class Adaptive(Proposer):
         while tip.depth < (deepest := min(left, len(self._prices)) - 1) and tip.chance > _HOPELESS:
             forced = sampler.look_ahead(context[self._settled :])
             chances = dict.fromkeys(forced or (), 1.0)
-            match = self._lookup.match(context, self._history) if forced is None else None
+            match = self._match(context) if forced is None else None
             if match and sampler.allows(match.token):
                 chances = {match.token: acceptance.of_match(tip, match)}
             if model and forced is None and (copied := sum(chances.values())) < _SURE:
@@ -99,6 +102,8 @@ class Adaptive(Proposer):
                 break
             ranked = sorted(chances, key=chances.__getitem__, reverse=True)
             children = [tip.grow(t, chances[t]) for t in ranked[: None if self._branches else 1]]
+            if match and match.source == "prediction" and match.token in tip.children:
+                tip.children[match.token].is_predicted = True
             drafted += children
             line.append(tip := children[0])
             context.append(tip.token)
@@ -113,7 +118,24 @@ class Adaptive(Proposer):
     def _branches(self) -> bool:
         return self._may_branch and self._controller.takes_trees
 
+    def _is_in_a_copy(self, context: list[int]) -> bool:
+        predicted = self._prediction.match(context) if self._prediction else None
+        return bool(predicted and predicted.length >= LONGEST_MATCH) or self._lookup.is_in_a_copy(
+            context
+        )
+
+    def _match(self, context: list[int]) -> Match | None:
+        predicted = self._prediction.match(context) if self._prediction else None
+        if predicted and predicted.length >= LONGEST_MATCH:
+            return predicted
+        found = self._lookup.match(context, self._history)
+        return (
+            predicted if predicted and predicted.length >= (found.length if found else 0) else found
+        )
+
     def _align(self, context: list[int]) -> None:
+        if self._prediction:
+            self._prediction.align(self._settled)
         self._lookup.align(context, self._settled)
         if self._model:
             self._model.align(context, self._settled)

@@ -1,53 +1,64 @@
 """Writes the grammar of a whole answer: any thinking, and then text, JSON or tool calls."""
 
-from functools import partial
+from collections.abc import Callable, Sequence
 
 from distill.decode.grammars import Schema, json_rule
 from distill.server.chat.layout import Layout
 from distill.templates.lark import Lark, either
-from distill.templates.messages import Function
+from distill.templates.parameters import Parameters
 
 
 def answer_grammar(layout: Layout, special: dict[str, int]) -> str:
-    lark = Lark(special)
-    lead = lark.literal(layout.thinking.lead)
+    used = " ".join(layout.markers)
+    lark = Lark({text: token for text, token in special.items() if text and text in used})
+    lead = lark.one_of(layout.thinking.leads)
     options = []
+    thoughts_and_calls = []
     if layout.schema is not None and not layout.must_call:
-        options.append(f"{lead} {lark.rule(json_rule(layout.schema))}")
+        options.append(f"{lead} {lark.rule(json_rule(layout.schema, strict=layout.is_strict))}")
     if layout.tools:
         form = layout.calls
-        calls = _calls(lark, layout)
-        options.append(f"{either(map(lark.literal, form.markers))} {calls}")
+        calls = _calls(lark, layout, ("",) if form.markers else form.starts)
+        starts = [f"{lark.text_until(m)} {lark.one_of(rest)}" for m, rest in form.markers.items()]
+        options.append(f"SPACE? {lark.one_of(form.starts)} {calls}" if starts else calls)
+        thoughts_and_calls = [f"{either(starts)} {calls}"] * bool(starts)
         if layout.schema is None and not layout.must_call:
-            if form.after_text:
-                text = either(map(lark.text_until, form.markers))
-                options += [f"{lead} TEXT", f"{lead} {text} {calls}"]
-            else:
-                options.append(f"{lead} {lark.text_not_starting(layout.openings)}")
-    thoughts = f"{lark.text_until(layout.thinking.closing)} SPACE?"
-    if not layout.is_thinking:
-        opening = lark.literal(layout.thinking.opening)
-        thoughts = f"({opening} {thoughts})?" if layout.may_think else ""
-    return lark.grammar(f"{thoughts} {either(options)}")
+            text = "TEXT" if starts else lark.text_not_starting(layout.openings)
+            options += (f"{lead} {option}" for option in (text, *thoughts_and_calls))
+    answer = lark.rule(either(options))
+    # Some models begin a call without closing their thinking.
+    closed = f"{lark.text_until(layout.thinking.closing)} SPACE? {answer}"
+    thought = either([closed, *thoughts_and_calls])
+    if layout.is_thinking:
+        return lark.grammar(thought)
+    opened = f"{lark.literal(layout.thinking.opening)} {thought}"
+    return lark.grammar(either([answer, *[opened] * layout.may_think]))
 
 
-def _calls(lark: Lark, layout: Layout) -> str:
-    """Gives all that follows the marker."""
+def _calls(lark: Lark, layout: Layout, starts: Sequence[str]) -> str:
+    """A start, a name and what surely follows are one lexeme, since text may start alike."""
     form = layout.calls
-    call = lark.rule(either(_call(lark, layout, tool) for tool in layout.tools.values()))
-    more = f"({lark.literal(form.between)} {call})*" if form.between and layout.several else ""
-    return lark.rule(f"{lark.literal(form.start)} {call} {more} {lark.literal(form.end)}")
+    sure = form.sure_middle
+    middle = lark.one_of(own.removeprefix(sure) for own in form.middles)
+    rests = {
+        name: f"{middle} {form.encoding.rule(lark, tool, _in_json(lark, tool))}"
+        for name, tool in layout.tools.items()
+    }
+
+    def after(starts: Sequence[str]) -> str:
+        heads = {name: lark.one_of(start + name + sure for start in starts) for name in rests}
+        return lark.rule(either(f"{heads[name]} {rest}" for name, rest in rests.items()))
+
+    first, call = after(starts), after([""])
+    several = form.betweens and layout.several
+    more = f"(SPACE? {lark.one_of(form.betweens)} {call})*" if several else ""
+    return lark.rule(f"{first} {more} {'SPACE?' * any(form.ends)} {lark.one_of(form.ends)}")
 
 
-def _call(lark: Lark, layout: Layout, tool: Function) -> str:
-    form = layout.calls
-    schema: Schema = {"type": "object"} | (tool.parameters or {"properties": {}})
-    rule = partial(json_rule, lenient=tool.strict is False, name=f"the schema of {tool.name}")
-    rule(schema)  # Every notation can then count on a sound schema.
-    shared = {word: schema[word] for word in ("$defs", "definitions") if word in schema}
-
-    def in_json(part: Schema) -> str:
-        return lark.rule(rule(part | shared))
-
-    head = either(map(lark.literal, form.heads_of(tool.name)))
-    return f"{head} {form.encoding.rule(lark, schema, in_json)} {lark.literal(form.tail)}"
+def _in_json(lark: Lark, tool: Parameters) -> Callable[[Schema], str]:
+    name = f"the schema of {tool.name}"
+    if tool.is_strict:
+        json_rule(tool.root, name=name)
+    return lambda part: lark.rule(
+        json_rule(tool.standalone(part), strict=tool.is_strict, name=name)
+    )

@@ -5,8 +5,7 @@ from functools import cached_property
 
 from distill.decode.grammars import Schema
 from distill.templates.formats import CallFormat, ThinkingFormat
-from distill.templates.lark import markers_in
-from distill.templates.messages import Function
+from distill.templates.parameters import Parameters
 
 
 @dataclass(frozen=True)
@@ -15,10 +14,11 @@ class Layout:
     may_think: bool
     is_thinking: bool  # The prompt has opened the thinking.
     calls: CallFormat
-    tools: dict[str, Function]  # that may be called
+    tools: dict[str, Parameters]  # that may be called
     must_call: bool
     several: bool
     schema: Schema | None
+    is_strict: bool  # A schema that can't be enforced in full is refused.
 
     @property
     def is_constrained(self) -> bool:
@@ -30,7 +30,7 @@ class Layout:
 
     @property
     def markers(self) -> list[str]:
-        """Lists what the parser must see, though it may be a token that has no text."""
-        form = self.calls
-        parts = [*vars(self.thinking).values(), *self.openings]
-        return markers_in(" ".join([*parts, form.tail, form.encoding.markers]))
+        """Lists the texts that the parser must see, though a token in them may have no text."""
+        thinking = self.thinking
+        calls = self.calls.texts if self.tools else []
+        return [thinking.opening, thinking.closing, *thinking.leads, *calls]

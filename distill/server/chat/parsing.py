@@ -47,55 +47,46 @@ class Parser:
                 self._emit("marked thoughts", spaces + stream.take(len(form.opening)))
             else:
                 stream.unread = spaces + stream.unread
-        if thinks:
-            yield from self._thoughts(form.closing)
-        if lead := (yield from stream.peek([form.lead])):
-            stream.take(len(lead))
-        elif stream.may_become([form.lead]):
-            return
-        if (yield from self._content()):
-            yield from self._calls()
+        if not (thinks and (yield from self._thoughts(form.closing))):
+            if lead := (yield from stream.peek(form.leads)):
+                stream.take(len(lead))
+            elif stream.may_become(form.leads):
+                return
+            if not (yield from self._content()):
+                return
+        self.is_cut_short = not (yield from layout.calls.read(stream, layout.tools, self._emit))
 
-    def _thoughts(self, closing: str) -> Reading[None]:
+    def _thoughts(self, closing: str) -> Reading[bool]:
+        """Says whether a call ended them."""
+
         def emit(text: str) -> None:
             self._emit("marked thoughts", text)
             self._emit_trimmed("thoughts", text)
 
         stream = self._stream
         self._emit("marked thoughts", (yield from stream.spaces()))
-        if (yield from stream.until([closing], emit)):
+        markers = list(self._layout.calls.markers if self._layout.tools else ())
+        has_ended = yield from stream.until([closing, *markers], emit)
+        if is_closed := stream.unread.startswith(closing):
             self._emit("marked thoughts", stream.take(len(closing)))
             self._emit("marked thoughts", (yield from stream.spaces()))
         self._spaces = ""
+        return has_ended and not is_closed
 
     def _content(self) -> Reading[bool]:
         """Says whether calls follow."""
         layout, stream = self._layout, self._stream
-        if layout.tools and layout.calls.after_text and layout.schema is None:
-            markers = layout.calls.markers
+        if layout.tools and (markers := layout.calls.markers):
+            if layout.schema is not None:  # Its JSON may have a marker in a string.
+                yield from stream.spaces()
+                if not ((yield from stream.peek(markers)) or stream.may_become(markers)):
+                    markers = {}
             calls = yield from stream.until(markers, lambda t: self._emit_trimmed("content", t))
             self._emit("content", "" if calls else self._spaces)
             return calls
         if (yield from stream.peek(layout.openings)) or stream.may_become(layout.openings):
             return bool(stream.unread)
         return (yield from stream.until([], lambda text: self._emit("content", text)))
-
-    def _calls(self) -> Reading[None]:
-        layout, stream = self._layout, self._stream
-        form = layout.calls
-        heads = {head: name for name in layout.tools for head in form.heads_of(name)}
-        self.is_cut_short = True
-        yield from stream.skip(len((yield from stream.peek(form.markers)) or "") + len(form.start))
-        while (head := (yield from stream.peek(heads))) and not stream.may_become(heads):
-            stream.take(len(head))
-            self._emit("call", name := heads[head])
-            schema = layout.tools[name].parameters
-            yield from form.encoding.read(stream, schema, lambda t: self._emit("arguments", t))
-            self.is_cut_short = False
-            while not form.between or (form.tail + form.end).startswith(stream.unread):
-                yield from stream.more()
-            self.is_cut_short = True
-            yield from stream.skip(len(form.tail + form.between))
 
     def _emit(self, kind: Kind, text: str) -> None:
         if not text:

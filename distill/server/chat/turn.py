@@ -11,8 +11,10 @@ from distill.server.chat.grammar import answer_grammar
 from distill.server.chat.layout import Layout
 from distill.server.chat.parsing import Parser, Part
 from distill.server.requests import Chat
-from distill.templates.formats import USUAL_THINKING, thinking_format
-from distill.templates.prompting import ID_LENGTH, Prompter
+from distill.templates.deriving import ID_LENGTH
+from distill.templates.formats import HERMES, USUAL_THINKING, thinking_format
+from distill.templates.parameters import Parameters
+from distill.templates.prompting import Prompter
 from distill.templates.template import Template
 
 
@@ -40,6 +42,8 @@ class Turns:
     def next_of(self, request: Chat) -> Turn:
         turns = [message.for_template() for message in request.messages]
         continued = turns.pop()["content"] if request.continues else ""
+        if request.callable_tools():
+            self._prompter.require_format()
         text = self._prompter.render(turns, request.listed_tools(), request.template_values())
         reasoning = request.reasoning_format or self._reasoning_format
         layout = self._layout(request, text)
@@ -49,7 +53,7 @@ class Turns:
         if continued or spoils or request.grammar:  # A grammar holds from the first token.
             text += thinking.closing * layout.is_thinking
             layout = replace(layout, may_think=False, is_thinking=False)
-        begun = thinking.lead + continued if continued else ""
+        begun = thinking.leads[0] + continued if continued else ""
         if layout.must_call and len(layout.tools) == 1 and not layout.may_think:
             begun = layout.openings[0].rstrip(" ")  # This counts for nothing in `max_tokens`.
         grammar = None
@@ -68,16 +72,17 @@ class Turns:
             several = self._prompter.has_tools
         # A model whose template says nothing of thinking is not expected to, but may.
         may_think = bool(self._thinking) or not (tools or schema is not None)
-        has_thought = prompt.rstrip().endswith(thinking.closing) and not thinking.lead
+        has_thought = prompt.rstrip().endswith(thinking.closing) and not any(thinking.leads)
         return Layout(
             thinking=thinking,
             may_think=may_think and not has_thought,
             is_thinking=prompt.rstrip().endswith(thinking.opening),
-            calls=self._prompter.format,
-            tools=tools,
+            calls=self._prompter.require_format() if tools else HERMES,
+            tools={name: Parameters(tool) for name, tool in tools.items()},
             must_call=request.must_call,
             several=several and isinstance(request.tool_choice, str),
             schema=schema,
+            is_strict=request.is_strict,
         )
 
     @cached_property
