@@ -88,6 +88,16 @@ TARGETS = {
     ),
     "mamba": ("mamba", {"tie_word_embeddings": True}),
     "gemma4": ("gemma4_text", _GEMMA4),
+    "grouped": (
+        "dots1",
+        {
+            **{"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2},
+            **{"moe_intermediate_size": 32, "n_shared_experts": 1, "first_k_dense_replace": 1},
+            "num_key_value_heads": 4,
+            "scoring_func": "sigmoid",
+            "layer_types": ["full_attention"] * 4,
+        },
+    ),
 }
 
 # The converter knows a pre-tokenizer only by its hash, and expects Gemma's own tokenizer.
@@ -162,6 +172,9 @@ def _random(model_type, options):
 
 
 def _shaken(model):
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.1)
     for name, weight in model.named_parameters():
         if weight.dim() > 1 and "A_log" not in name:
             weight.data.normal_(0, 0.3 if "conv" in name and weight.dim() > 2 else 0.12)

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from distill.generate.reading import LlamaCppReader, Reader
 from distill.llamacpp import Model
 from distill.models.fingerprint import model_fingerprint
 from distill.models.weights import Weights
-from distill.pipeline.prune_report import REPORT, compared, write_report
+from distill.pipeline.prune_report import REPORT, compare, compared, write_report
 from distill.pruning.choosing.gguf_cuts import Chooser, Cut
 from distill.pruning.choosing.gguf_judge import GGUFJudge
 from distill.pruning.choosing.judge import Judge
@@ -61,7 +61,7 @@ def prune_folder(teacher: Weights, shape: Shape, job: PruneJob, out: Path) -> Pr
         report.perplexity = {"before": before.perplexity, "after": after.perplexity}
         report.warnings = warnings_for(before, after, f"{more}, or cut less.")
         if job.compare:
-            report.comparison = stages.compare(student)
+            compare(report, partial(stages.compared, student))
         with atomic(out, private=job.is_private) as result:
             write_report(report, job, teacher.path, out, out, result)
             for file in filter(Path.is_file, student.rglob("*")):
@@ -135,7 +135,7 @@ class _Stages:
         self._save_clock()
         return folder, report
 
-    def compare(self, student: Path) -> Comparison:
+    def compared(self, student: Path) -> Comparison:
         """The student is measured as a GGUF of the teacher's type, or both at Q8_0."""
         vars(self).pop("_target", None)
         release_memory()

@@ -1,5 +1,6 @@
 """Cuts a GGUF into a GGUF, and writes its report beside it. None of this needs torch."""
 
+from functools import partial
 from pathlib import Path
 
 from distill.families.metadata import active_shape
@@ -10,7 +11,12 @@ from distill.formats.samples import Sample
 from distill.generate.filling import fill_with
 from distill.generate.on_engine import engine_writer
 from distill.llamacpp import Model
-from distill.pipeline.prune_report import compared, require_replaceable_report, write_report
+from distill.pipeline.prune_report import (
+    compare,
+    compared,
+    require_replaceable_report,
+    write_report,
+)
 from distill.pruning.choosing.gguf_cuts import Chooser
 from distill.pruning.choosing.gguf_judge import GGUFJudge
 from distill.pruning.job import PruneJob, workspace
@@ -34,7 +40,7 @@ def prune_gguf(file: GGUFFile, layers: int, job: PruneJob, out: Path) -> Pruned:
     with workspace(out) as work:
         report, texts = _cut(teacher, layers, job, work, cut := work / ".cut.partial")
         if job.compare:
-            report.comparison = compared(teacher, cut, texts, job, work)
+            compare(report, partial(compared, teacher, cut, texts, job, work))
         if job.is_private and report.repair != "none":
             make_private(cut)
         write_report(report, job, teacher, out, folder, folder)

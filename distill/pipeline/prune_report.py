@@ -2,6 +2,7 @@
 
 import gc
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 from distill.eval.comparing.sheets import Paper
@@ -40,6 +41,14 @@ def compared(teacher: Path, cut: Path, texts: Texts, job: PruneJob, scratch: Pat
     remove(path)
     prompts = [prompt.messages[-1]["content"] for prompt in paper.shown]
     return Comparison(machine=job.placement.machine(), prompts=prompts, **sheets, rival=rival)
+
+
+def compare(report: Pruned, comparison: Callable[[], Comparison]) -> None:
+    """A cut that has been made is not lost because it can't be measured."""
+    try:
+        report.comparison = comparison()
+    except DistillError as error:
+        report.warnings.append(f"The cut is not compared with its teacher: {error}")
 
 
 def write_report(

@@ -1,6 +1,5 @@
 """Cuts the layers and experts of a GGUF of any architecture, into a GGUF."""
 
-from functools import partial
 from pathlib import Path
 
 from distill.families.metadata import file_summary
@@ -19,6 +18,7 @@ from distill.util.errors import DistillError
 from distill.util.progress import Advance
 
 _WAY_OUT = "Cut less, or cut it into a folder, which takes a --budget."
+_WORTH_KEEPING = 0.95  # of the plain cut's KL. A smaller gain may not hold on other text.
 _SHRINKAGES = (0.1, 0.5, 2.5)
 
 
@@ -100,9 +100,8 @@ def _repair(chooser: Chooser, cut: Cut, advance: Advance) -> dict[str, Tensor]:
         key=lambda own: judge.score(cut.dropped, excerpts(held_out), cut.experts, own).kl,
     )
     changed = bridges.tensors(best)
-    score = partial(judge.score, cut.dropped, held_out, cut.experts)
-    plain, repaired = score(), score(Changes.between(file, changed))
-    return changed if repaired.kl < plain.kl and repaired.perplexity < plain.perplexity else {}
+    score = judge.score(cut.dropped, held_out, cut.experts, Changes.between(file, changed))
+    return changed if score.kl < _WORTH_KEEPING * chooser.loss(cut) else {}
 
 
 def _write_first_sound(teacher: Model, cuts: list[Cut], path: Path) -> Cut:

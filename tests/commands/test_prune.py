@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+from functools import partial
 from xml.etree import ElementTree
 
 import numpy as np
@@ -17,6 +18,8 @@ from distill.pipeline import prune_folder
 from distill.train.trainer import Trainer
 from distill.util.files import read_json
 from tests import tiny
+
+prune = partial(distill.prune_model, compare=False)
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +37,7 @@ def test_a_gguf_is_cut_into_a_folder(gguf_of, tmp_path, command):
     options = "--layers", 2, "--out", out, "--tokens", "1k"
     code, shown, _ = command("prune", "--teacher", gguf_of("qwen3", quant="Q8_0"), *options)
     assert code == 0 and all(word in shown for word in ("importance", "plain cut", "KL", "warning"))
+    assert "copies" in shown and shown.endswith(f"distill chat --target {out}\n")
     assert Weights(out).shape.layers == 2 and np.isfinite(tiny.transformers_logits(out)).all()
     assert distill.check_draft(gguf_of("qwen3"), out)["compatible"]
     assert [path.name for path in tmp_path.iterdir()] == ["student"]
@@ -45,7 +49,7 @@ def test_a_gguf_is_cut_into_a_folder(gguf_of, tmp_path, command):
 )
 def test_no_repair_changes_nothing_else(folder_of, corpus, tmp_path, kind, dtype):
     teacher = folder_of(kind, dtype=dtype)
-    report = distill.prune_model(teacher, tmp_path, drop="0,2", repair=False, text=corpus)
+    report = prune(teacher, tmp_path, drop="0,2", repair=False, text=corpus)
     renamed = {
         name.replace("layers.1.", "layers.0.").replace("layers.3.", "layers.1."): tensor
         for name, tensor in tensors_in(teacher).items()
@@ -62,7 +66,7 @@ def test_no_repair_changes_nothing_else(folder_of, corpus, tmp_path, kind, dtype
 def test_widths_are_as_asked(folder_of, corpus, tmp_path, repair):
     asked = {"width": 64, "heads": 2, "kv_heads": 1, "ffn": 96, "drop": [2]}
     teacher = folder_of("llama-biased", dtype=torch.bfloat16)
-    report = distill.prune_model(teacher, tmp_path, **asked, repair=repair, text=corpus)
+    report = prune(teacher, tmp_path, **asked, repair=repair, text=corpus)
     shape = Weights(tmp_path).shape
     assert (shape.hidden, shape.heads, shape.kv_heads, shape.ffn, shape.layers) == (64, 2, 1, 96, 3)
     assert {tensor.dtype for tensor in tensors_in(tmp_path).values()} == {torch.bfloat16}
@@ -76,10 +80,9 @@ def test_a_corpus_reads_the_same_however_it_was_saved(folder_of, corpus, tmp_pat
     (tmp_path / "windows.TXT").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     (tmp_path / "packed.txt.gz").write_bytes(gzip.compress(text.encode()))
     clean, *others = (
-        distill.prune_model(folder_of(), None, analyse=True, text=path)
-        for path in (corpus, *tmp_path.iterdir())
+        prune(folder_of(), None, analyse=True, text=path) for path in (corpus, *tmp_path.iterdir())
     )
-    assert others == [clean] * 2 and clean != distill.prune_model(folder_of(), None, analyse=True)
+    assert others == [clean] * 2 and clean != prune(folder_of(), None, analyse=True)
 
 
 def test_an_analysis_is_the_same_from_a_folder_and_a_gguf(folder_of, gguf_of, tmp_path, command):
@@ -104,7 +107,7 @@ def test_a_budget_distils_and_resumes(folder_of, corpus, tmp_path, monkeypatch, 
     options = {"drop": "2", "tokens": "1k", "text": corpus if with_corpus else None}
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(prune_folder._Stages, "distil", interrupt)
-        distill.prune_model(teacher, tmp_path / "cut", budget="1h", **options)
+        prune(teacher, tmp_path / "cut", budget="1h", **options)
     assert not (tmp_path / "cut").exists()
     assert (tmp_path / ".cut.pruning").stat().st_mode & 0o777 == 0o700
     monkeypatch.setattr(prune_folder, "cut", None)
@@ -112,7 +115,7 @@ def test_a_budget_distils_and_resumes(folder_of, corpus, tmp_path, monkeypatch, 
     train = Trainer.train
     few = prune_folder.Allowance(tokens=12_000)
     monkeypatch.setattr(Trainer, "train", lambda self, _, *rest: train(self, few, *rest))
-    report = distill.prune_model(teacher, tmp_path / "cut", budget="1h", **options)
+    report = prune(teacher, tmp_path / "cut", budget="1h", **options)
     teachers, *_, repaired, distilled = (score["kl"] for score in report["scores"].values())
     assert teachers < 1e-4 and distilled < repaired and report["trained_tokens"] >= 12_000
     assert {tensor.dtype for tensor in tensors_in(tmp_path / "cut").values()} == {torch.bfloat16}
@@ -132,7 +135,7 @@ def scaled(folder, copy, part, factor):
 @pytest.mark.parametrize("cut", [("--ffn", 128), ("--layers", 3)])
 def test_layers_of_zeros_matter_least(folder_of, corpus, tmp_path, command, part, cut):
     teacher = scaled(folder_of(), tmp_path / "model", part, 0)
-    options = "--text", corpus, "--tokens", "1k", "--out", tmp_path / "cut"
+    options = "--text", corpus, "--tokens", "1k", "--out", tmp_path / "cut", "--no-compare"
     assert command("prune", "--teacher", teacher, *cut, *options)[0] == 0
     importance = read_json(tmp_path / "cut/prune.json")["layer_importance"]
     assert np.isfinite(importance).all() and importance[2] == min(importance)
@@ -144,7 +147,7 @@ def test_a_teacher_that_is_not_finite_is_refused(folder_of, corpus, tmp_path):
     distill.export_gguf(folder, file := tmp_path / "m.gguf", quant="F32")
     for teacher, cut in ((folder, {"ffn": 128}), (folder, {"layers": 3}), (file, {"layers": 3})):
         with pytest.raises(distill.DistillError, match="not finite"):
-            distill.prune_model(teacher, tmp_path / f"cut{teacher.suffix}", text=corpus, **cut)
+            prune(teacher, tmp_path / f"cut{teacher.suffix}", text=corpus, **cut)
 
 
 @pytest.mark.parametrize(
@@ -169,5 +172,5 @@ def test_a_request_that_cannot_work_is_refused(folder_of, tmp_path, monkeypatch,
     for name in (names := {"short.txt", "rows.jsonl", "theirs.svg"}):
         (tmp_path / name).write_text("{}")
     with pytest.raises(distill.DistillError, match=cause):
-        distill.prune_model(folder_of("smollm3"), **{"out": "cut"} | options)
+        prune(folder_of("smollm3"), **{"out": "cut"} | options)
     assert {path.name for path in tmp_path.iterdir()} == names

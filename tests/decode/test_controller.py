@@ -8,13 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distill.decode.cost import Costs
+from distill.decode.cost import Costs, Routing
 from distill.decode.drafters.lookup import LookupDrafter
 from distill.decode.proposers import adaptive as adapting
 from distill.decode.proposers.controller import Controller
 from distill.decode.sampling import Sampler
 from distill.engine import sequence
 from distill.eval.race import answer
+from distill.formats.gguf_file import GGUFFile
 from tests.markov import (
     adaptive,
     fixed,
@@ -171,3 +172,10 @@ def test_lookup_continues_the_latest_of_the_longest_matches(context):
     assert (found and (found.length, found.token)) == (
         (max(matches)[0], context[max(matches)[1]]) if matches else None
     )
+
+
+def test_rows_are_first_priced_by_the_experts_that_they_bring(gguf_of):
+    routing = Routing.of(GGUFFile(gguf_of("granite-moe", num_local_experts=8)))
+    assert routing.used == 0.25 and Routing.of(GGUFFile(gguf_of())).share == 0
+    assert routing.added(1) == 0 and routing.added(4) / routing.share == pytest.approx(1.4, abs=0.1)
+    assert Costs(1, routing=routing).verify[3] > 1.5 > Costs(1).verify[3]

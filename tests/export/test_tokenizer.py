@@ -103,7 +103,9 @@ def test_an_inexact_tokenizer_serves_only_a_matched_draft(folder, gguf_of, tmp_p
     for use in [
         *[lambda: distill.chat(folder, prompt="Hi")] * 2,
         lambda: distill.export_gguf(folder, tmp_path / "m.gguf"),
-        lambda: distill.prune_model(folder, tmp_path / "cut", drop="1", repair=False),
+        lambda: distill.prune_model(
+            folder, tmp_path / "cut", drop="1", repair=False, compare=False
+        ),
         lambda: distill.run(folder, size="50%", tokens="1k", out=tmp_path / "run"),
     ]:
         with pytest.raises(distill.DistillError, match=f"{cause}.*--match TARGET"):
@@ -136,7 +138,7 @@ def test_a_gguf_is_not_cut_into_a_folder_with_another_tokenizer(gguf_of, tmp_pat
         gguf_of(), tmp_path / "m.gguf", keys={"tokenizer.ggml.pre": "chameleon"}
     )
     with pytest.raises(distill.DistillError, match=r"tokenizer\.json can't be made"):
-        distill.prune_model(teacher, tmp_path / "cut", drop="1", repair=False)
+        distill.prune_model(teacher, tmp_path / "cut", drop="1", repair=False, compare=False)
 
 
 @pytest.mark.parametrize("listed_in", ["generation_config.json", "config.json"])
@@ -154,7 +156,9 @@ def test_a_cut_keeps_end_tokens_templates_and_added_tokens(
     keys = vocabulary_keys(teacher)
     if from_gguf:
         distill.export_gguf(teacher, teacher := tmp_path / "m.gguf")
-    distill.prune_model(teacher, cut := tmp_path / "cut", ffn=128, repair=False, text=odd.__file__)
+    distill.prune_model(
+        teacher, cut := tmp_path / "cut", ffn=128, repair=False, compare=False, text=odd.__file__
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(cut)
     assert set(model.generation_config.eos_token_id) >= set(ends)
     words = transformers.AutoTokenizer.from_pretrained(cut)

@@ -139,6 +139,6 @@ def test_a_head_of_its_own_is_found_once_the_weights_come(hub_with, snapshots, f
     hub_with([file.name for file in folder.iterdir()], snapshots(folder))
     options = {"size": "50%", "tokens": "1k", "until": "prune"}
     distill.run("owner/name", out=tmp_path / "run", **options)
-    distill.prune_model("owner/name@v2", out=tmp_path / "cut", layers=3, tokens="1k")
+    distill.prune_model("owner/name@v2", out=tmp_path / "cut", layers=3, tokens="1k", compare=False)
     for made in ("run/untrained", "cut"):
         assert '"tie_word_embeddings": false' in (tmp_path / made / "config.json").read_text()

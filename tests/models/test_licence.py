@@ -53,7 +53,7 @@ def test_every_route_in_turn(model, gguf_of, tmp_path):
     other = odd.rewritten(
         gguf_of(foreign=True), tmp_path / "t.gguf", keys={"general.license": "mit"}
     )
-    cut = {"drop": "1", "repair": False}
+    cut = {"compare": False, "drop": "1", "repair": False}
     steps = [
         (distill.prune_model, "a", cut),
         (distill.export_gguf, "b.gguf", {"quant": "F16"}),

@@ -131,3 +131,24 @@ def test_the_search_for_a_self_draft_writes_no_copies(gguf_of, monkeypatch):
     draft = DraftSource(SELF, -1).load_for(Model(path, offload=Offload(-1)), 1)
     assert draft.gpu_layers == -1 and len(written) == 1 and on_cpu.shares_weights
     assert open_slot(draft, 32, 1).feed(tiny.TOKENS[:4]).shape == (1, 512)
+
+
+@pytest.mark.parametrize("size", ["1MiB", "3MiB", "64MiB"])
+def test_a_cache_of_experts_keeps_the_answer(gguf_of, logged, size):
+    def said(**options):
+        llama = distill.Llama(
+            gguf_of("qwen3-moe"), n_gpu_layers=-1, draft_model="lookup", **options
+        )
+        return llama(tiny.TOKENS, max_tokens=30, temperature=0)["choices"][0]["text"]
+
+    assert said(moe_cache=size, verbose=False) == said(verbose=False)
+    lines = logged(
+        lambda: distill.chat(gguf_of("qwen3-moe"), None, "Hi", max_tokens=2, moe_cache=size)
+    )
+    assert any("MoE cache" in line for line in lines)
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("llama", "has none"), ("qwen3-moe", "too small")])
+def test_a_cache_of_experts_that_cannot_work_is_refused(gguf_of, kind, cause):
+    with pytest.raises(distill.DistillError, match=cause):
+        distill.chat(gguf_of(kind), None, "Hi", max_tokens=2, moe_cache="1KiB")

@@ -62,8 +62,10 @@ def test_a_page_is_private_if_it_was_measured_on_the_users_prompts(small_run):
 
 def test_a_model_that_is_cut_with_the_users_text_is_private(folder_of, tmp_path):
     (text := tmp_path / "corpus.txt").write_text(tiny.TEXT[:9000])
-    distill.prune_model(folder_of(), tmp_path / "own", layers=3, text=text, tokens="1k")
-    distill.prune_model(folder_of(), tmp_path / "plain", layers=3, tokens="1k")
+    distill.prune_model(
+        folder_of(), tmp_path / "own", layers=3, text=text, tokens="1k", compare=False
+    )
+    distill.prune_model(folder_of(), tmp_path / "plain", layers=3, tokens="1k", compare=False)
     assert {".", "config.json"} < private(tmp_path / "own") and not private(tmp_path / "plain")
 
 

@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def learner_without_layer_4(teacher, out):
-    report = distill.prune_model(teacher, out, drop="4", repair=False)
+    report = distill.prune_model(teacher, out, drop="4", repair=False, compare=False)
     return seams.SeamLearner(out, CPU, Weights(teacher), report["spans"])
 
 

@@ -18,6 +18,8 @@ from tests.scripted import scripted
 from tests.server.serving import KEY, serving
 from tests.server.test_clients import LLAMA_SERVER, post
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{{ m.content }}{% for call in m.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n"

@@ -175,9 +175,9 @@ UNSHOWN = (
 def test_every_templates_own_call_is_allowed_and_read_back_or_its_model_is_refused(engine, name):
     try:
         template = template_of(engine, name)
-        template.render([ASK])
+        template.render([ASK], [READ])
     except distill.DistillError:
-        pytest.skip("it renders no plain chat")
+        pytest.skip("it renders no chat")
     turns, request = Turns(template, "deepseek"), Chat(messages=[ASK], tools=[READ])
     if name.startswith(REFUSED):
         with pytest.raises(distill.DistillError, match=r"read the format in which .*model.gguf"):
@@ -316,7 +316,7 @@ def in_xml(**arguments):
 
 @given(st.permutations(["a", "b", "c", "d"]), st.integers(0, 4), st.booleans())
 def test_arguments_come_in_any_order_each_once_and_with_the_required(engine, names, count, twice):
-    schema = {"properties": dict.fromkeys("abcd", {"type": "integer"}), "required": ["c"]}
+    schema = {"properties": {name: {"type": "integer"} for name in "abcd"}, "required": ["c"]}
     turn = with_tool(engine, "Qwen-Qwen2.5-7B-Instruct", schema)
     given = names[:count] + names[:count][:twice]
     arguments = ", ".join(f'"{name}": 1' for name in given)
