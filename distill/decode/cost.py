@@ -12,6 +12,7 @@ from distill.formats.report import BreakEven
 
 _TIE = 1.01  # Timings can't tell closer speeds apart.
 LARGEST_BATCH = 16
+LONGEST_RUN = 64  # rows, for a lone sequence on a CPU. Those past the largest batch cost alike.
 WIDTHS = range(1, LARGEST_BATCH + 1)  # of a step on a GPU
 COLD_STEPS = 2  # After a change of shape, a GPU runs a step kernel by kernel, and records the next.
 
@@ -23,6 +24,7 @@ ON_CPU = [1, 1.45, 1.9, 1.8, *np.linspace(2.5, 6, LARGEST_BATCH - 4).tolist()]
 _DRAFTS = slice(-2, None)  # A pass and a token read come after the batch sizes.
 _ROW = 0.2  # what one more row typically adds to a plain step of one sequence
 _NEW_EXPERTS = 0.7  # Adjacent tokens share more experts than random ones, so a row counts as less.
+_FURTHER = 0.8  # It is a little low at first, so that such runs are tried.
 _READING = 0.15  # what one more token typically adds to a pass of a draft
 _ALWAYS_TRIED = 4  # Batches up to this size look free until timed, as one may be oddly cheap.
 _FIRST_PLAIN_STEPS = 3
@@ -88,6 +90,7 @@ class Costs:
     draft: float  # one pass of the draft
     read: float  # each further token that the draft reads in a pass
     widest = LARGEST_BATCH  # A sequence may have so many rows.
+    _further = 0.0  # A row past the largest batch costs this share of one within it, on average.
 
     def __init__(self, draft_share: float, sequences: int = 1, routing: Routing = DENSE) -> None:
         """`draft_share` is a first guess at `draft`, with one sequence."""
@@ -107,6 +110,7 @@ class Costs:
         self._spread = 100 + shared + np.diag(alone**2)
         self._drift = _SHARED_DRIFT**2 + _OWN_DRIFT**2 * own
         self._draft_passes = 0
+        self._further = _FURTHER * (sequences == 1)
         self._untried = set(range(2 * LARGEST_BATCH))
         self._always_tried = range(_ALWAYS_TRIED if sequences == 1 and not routing.share else 0)
         self.widest = max(len(self._always_tried), 2)  # A wide step is reached by degrees.
@@ -118,6 +122,20 @@ class Costs:
         """All is priced by the plain step, which a draft that always has a guess never takes."""
         is_stale = _PLAIN_SHARE * self._since_plain > max(speedup - 1, _LEAST_GAIN)
         return is_stale or self._plain_steps < _FIRST_PLAIN_STEPS
+
+    @property
+    def runs(self) -> list[float]:
+        """Gives `verify`, which goes on to longer runs once the largest batch has been timed."""
+        if not self._further or LARGEST_BATCH - 1 in self._untried:
+            return self.verify
+        last, row = self.verify[-1], self._further * self.verify[-1] / LARGEST_BATCH
+        return self.verify + [last + row * n for n in range(1, LONGEST_RUN - LARGEST_BATCH + 1)]
+
+    def timed_run(self, drafted: int, seconds: float) -> None:
+        """A longer run says more about what its further rows cost."""
+        further = drafted + 1 - LARGEST_BATCH
+        share = (seconds / math.exp(self._mean[LARGEST_BATCH - 1]) - 1) * LARGEST_BATCH / further
+        self._further += (min(max(share, 0.05), 1.5) - self._further) * further / (4 * LONGEST_RUN)
 
     def timed_verify(self, drafted: int, seconds: float, *, uneven: bool = False) -> None:
         size = drafted + LARGEST_BATCH * uneven

@@ -83,6 +83,8 @@ class Adaptive(Proposer):
         drawn = 0
         self._effort = Effort()
         while tip.depth < (deepest := min(left, len(self._prices)) - 1) and tip.chance > _HOPELESS:
+            if tip.depth >= LARGEST_BATCH - 1 and tip.chance < self._prices[-1] - self._prices[-2]:
+                break
             forced = sampler.look_ahead(context[self._settled :])
             chances = dict.fromkeys(forced or (), 1.0)
             match = self._match(context) if forced is None else None

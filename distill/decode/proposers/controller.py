@@ -105,12 +105,14 @@ class Controller:
         costs = self.costs
         if self.width or costs.is_plain_due(self._speed / self._count):
             return [0.0] * (self.width or 1)
-        prices = [(cost - costs.verify[0]) / self._count for cost in costs.verify]
+        prices = [(cost - costs.verify[0]) / self._count for cost in costs.runs]
         if self._count > 1 and not self._even:
             prices = [
                 min(p, u - costs.verify[0]) for p, u in zip(prices, costs.uneven, strict=True)
             ]
-        return [self._speed * price for price in prices[: costs.widest]]
+        widest = costs.widest if costs.widest < LARGEST_BATCH else None
+        speed = self._speed
+        return [speed * price for price in prices[:widest]]
 
     def share_out(self, proposals: Sequence[Proposal]) -> Step:
         """Gives the rows to the guesses that are worth most, whichever sequence they are of."""
@@ -142,10 +144,14 @@ class Controller:
             return
         rows = [max(len(nodes), step.width) for nodes in step.nodes]
         uneven = min(rows) != max(rows)
-        if (drafted := sum(rows) - len(rows) if uneven else rows[0] - 1) >= LARGEST_BATCH:
+        drafted = sum(rows) - len(rows) if uneven else rows[0] - 1
+        if drafted >= len(load.costs.uneven if uneven else load.costs.runs):
             return
-        load.costs.timed_verify(drafted, seconds, uneven=uneven)
-        cost = (load.costs.uneven if uneven else load.costs.verify)[drafted]
+        if drafted < LARGEST_BATCH:
+            load.costs.timed_verify(drafted, seconds, uneven=uneven)
+        else:
+            load.costs.timed_run(drafted, seconds)
+        cost = (load.costs.uneven if uneven else load.costs.runs)[drafted]
         cost += (
             passes * load.costs.draft
             + min(read - passes, LARGEST_BATCH * len(rows)) * load.costs.read
@@ -172,10 +178,10 @@ class Controller:
 
     def _even_shares(self, proposals: Sequence[Proposal], least: int) -> list["_Option"]:
         """A sequence that has too few guesses is padded."""
-        speed, verify = self._speed, self.costs.verify
+        speed, verify = self._speed, self.costs.runs
         tokens = [list(accumulate(node.chance for node in p.nodes)) for p in proposals]
         options = []
-        for width in range(least, min(max(map(len, tokens)), LARGEST_BATCH) + 1):
+        for width in range(least, min(max(map(len, tokens)), len(verify)) + 1):
             worth = sum(own[min(width, len(own)) - 1] for own in tokens) - speed * verify[width - 1]
             options.append((worth, [width] * len(proposals), width))
         return options
