@@ -1,7 +1,7 @@
 """Times a coding agent's work in `distill serve`, and in llama-server at its best.
 
 Usage: python -m benchmarks.agents GGUF LLAMA_SERVER
-The files are from Python's own library. The peer's settings first run heats on another file.
+The files are from Python's own library. In each task, the peer's fastest setting counts.
 """
 
 import argparse
@@ -10,7 +10,6 @@ import sys
 import time
 from contextlib import ExitStack
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from benchmarks.common import SIBLING, conclude
@@ -23,7 +22,6 @@ from distill.util.progress import note
 CONTEXT = 6144
 REWRITING, SESSION = 2, 1.7  # times the peer's speed
 # Each has a module, the line from which 100 are taken, and a name to change in them.
-HEAT = "sched", 50, "priority"
 FILES = (("colorsys", 66, "maxc"), ("queue", 227, "maxsize"), ("fnmatch", 10, "result"))
 
 _SYSTEM = (
@@ -69,17 +67,15 @@ def session(url: str) -> dict[str, float]:
     return {"seconds": time.perf_counter() - began, "written": written, "tokens": tokens}
 
 
-def peer_settings(draft: Path) -> dict[str, list[object]]:
-    def ngrams(match: int, length: int, kinds: str = "ngram-simple") -> list[object]:
-        sizes = ["--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", length]
-        return ["--spec-type", kinds, *sizes]
+def peer_settings() -> dict[str, list[object]]:
+    """Shorter and longer n-grams, and a draft model beside them, are slower at these tasks."""
 
-    both = [*ngrams(4, 15, "ngram-simple,draft-simple"), "-md", draft, "--spec-draft-n-max", 3]
-    return {
-        **{f"n-gram {n}+{m}": ngrams(n, m) for n, m in ((4, 7), (4, 15), (8, 31), (12, 48))},
-        "ngram-mod": ["--spec-type", "ngram-mod"],
-        "n-gram 4+15, with the draft": both,
-    }
+    def ngrams(match: int, length: int) -> list[object]:
+        sizes = ["--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", length]
+        return ["--spec-type", "ngram-simple", *sizes]
+
+    settings = {f"n-gram {n}+{m}": ngrams(n, m) for n, m in ((4, 15), (8, 31))}
+    return settings | {"ngram-mod": ["--spec-type", "ngram-mod"]}
 
 
 def main() -> None:
@@ -99,13 +95,8 @@ def main() -> None:
         "--context",
         CONTEXT,
     ]
-    settings, heats = peer_settings(draft), {}
-    for name, flags in settings.items():
-        with serving([*peer, *flags]) as url:
-            heats[name] = speed(ask(url, rewriting(*HEAT)[0], 0, 200))
-        note(f"heat: {name}, {heats[name]:.1f}")
-    best = max(heats, key=heats.__getitem__)
-    commands = {"peer": [*peer, *settings[best]], "lookup": [*ours, "--draft", "lookup"]}
+    peers = {name: [*peer, *flags] for name, flags in peer_settings().items()}
+    commands = peers | {"lookup": [*ours, "--draft", "lookup"]}
     commands |= {"predicted": [*ours, "--draft", "lookup"], "draft": [*ours, "--draft", draft]}
     replies: dict[str, list[Reply]] = {name: [] for name in commands if name != "draft"}
     with ExitStack() as stack:
@@ -116,11 +107,12 @@ def main() -> None:
                 fields = {"prediction": {"content": text}} if name == "predicted" else {}
                 own.append(ask(urls[name], messages, 0, 1200, seed=-1, **fields))
                 note(f"{file[0]}, {name}: {own[-1].tokens} tokens at {speed(own[-1]):.1f}")
-        sessions = {name: session(urls[name]) for name in ("peer", "lookup", "draft")}
-    figures: dict[str, Any] = {"heats": heats, "sessions": sessions}
-    figures["tokens a second"] = {name: speed(*own) for name, own in replies.items()}
-    figures |= {name: compare(replies[name], replies["peer"]) for name in ("lookup", "predicted")}
-    gain = sessions["peer"]["seconds"] / sessions["draft"]["seconds"]
+        sessions = {name: session(urls[name]) for name in (*peers, "lookup", "draft")}
+    speeds = {name: speed(*own) for name, own in replies.items()}
+    best = replies[max(peers, key=speeds.__getitem__)]
+    gain = min(sessions[name]["seconds"] for name in peers) / sessions["lookup"]["seconds"]
+    figures: dict[str, Any] = {"tokens a second": speeds, "sessions": sessions, "a session": gain}
+    figures |= {name: compare(replies[name], best) for name in ("lookup", "predicted")}
     targets = {f"rewriting is {REWRITING}x": figures["predicted"]["ratio"] >= REWRITING}
     conclude(figures, targets | {f"a session is {SESSION}x": gain >= SESSION})
 

@@ -25,6 +25,7 @@ _DRAFTS = slice(-2, None)  # A pass and a token read come after the batch sizes.
 _ROW = 0.2  # what one more row typically adds to a plain step of one sequence
 _NEW_EXPERTS = 0.7  # Adjacent tokens share more experts than random ones, so a row counts as less.
 _FURTHER = 0.8  # It is a little low at first, so that such runs are tried.
+_DEAREST = 4  # One slow step must not rule them out for good.
 _READING = 0.15  # what one more token typically adds to a pass of a draft
 _ALWAYS_TRIED = 4  # Batches up to this size look free until timed, as one may be oddly cheap.
 _FIRST_PLAIN_STEPS = 3
@@ -135,7 +136,9 @@ class Costs:
         """A longer run says more about what its further rows cost."""
         further = drafted + 1 - LARGEST_BATCH
         share = (seconds / math.exp(self._mean[LARGEST_BATCH - 1]) - 1) * LARGEST_BATCH / further
-        self._further += (min(max(share, 0.05), 1.5) - self._further) * further / (4 * LONGEST_RUN)
+        self._further += (
+            (min(max(share, 0.05), _DEAREST) - self._further) * further / (4 * LONGEST_RUN)
+        )
 
     def timed_verify(self, drafted: int, seconds: float, *, uneven: bool = False) -> None:
         size = drafted + LARGEST_BATCH * uneven

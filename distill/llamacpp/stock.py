@@ -94,6 +94,9 @@ class SharedLlama(StockLlama):
             except ValueError as error:
                 if str(error).startswith("Failed to load model"):
                     raise BadValue(f"{error}. {cannot_load('it')}") from None
+                if self._moe_cache and str(error).startswith("Failed to create llama_context"):
+                    cause = "moe_cache may be too small for one token's experts, or too large"
+                    raise BadValue(f"{error}. {cause} for the GPU. Try another size.") from None
                 raise
         close_at_exit(self)
         self.metadata.update(self._templates)

@@ -179,3 +179,20 @@ def test_rows_are_first_priced_by_the_experts_that_they_bring(gguf_of):
     assert routing.used == 0.25 and Routing.of(GGUFFile(gguf_of())).share == 0
     assert routing.added(1) == 0 and routing.added(4) / routing.share == pytest.approx(1.4, abs=0.1)
     assert Costs(1, routing=routing).verify[3] > 1.5 > Costs(1).verify[3]
+
+
+@pytest.mark.parametrize(("row", "is_long"), [(0.02, True), (0.9, False)])
+def test_a_long_copy_goes_past_16_rows_only_where_that_repays(monkeypatch, row, is_long):
+    machine = Machine(monkeypatch, mostly(0), 1)
+
+    def read(rows):
+        machine.sizes[rows] += 1
+        machine._spend(1 + 0.05 * min(rows - 1, 15) + row * max(rows - 16, 0))
+
+    target = markov(mostly(1), read)
+    drafting = adaptive(Controller(partial(Costs, 1)))
+    for _ in range(2):
+        machine.sizes.clear()
+        answer(target, [*range(2400), 0], 2300, Sampler(0, 0), drafting)
+    long = sum(count for rows, count in machine.sizes.items() if 16 < rows <= 64)
+    assert (long > machine.sizes.total() / 2) == is_long

@@ -133,7 +133,7 @@ def test_the_search_for_a_self_draft_writes_no_copies(gguf_of, monkeypatch):
     assert open_slot(draft, 32, 1).feed(tiny.TOKENS[:4]).shape == (1, 512)
 
 
-@pytest.mark.parametrize("size", ["1MiB", "3MiB", "64MiB"])
+@pytest.mark.parametrize("size", ["2MiB", "3MiB", "64MiB"])
 def test_a_cache_of_experts_keeps_the_answer(gguf_of, logged, size):
     def said(**options):
         llama = distill.Llama(
@@ -151,4 +151,6 @@ def test_a_cache_of_experts_keeps_the_answer(gguf_of, logged, size):
 @pytest.mark.parametrize(("kind", "cause"), [("llama", "has none"), ("qwen3-moe", "too small")])
 def test_a_cache_of_experts_that_cannot_work_is_refused(gguf_of, kind, cause):
     with pytest.raises(distill.DistillError, match=cause):
-        distill.chat(gguf_of(kind), None, "Hi", max_tokens=2, moe_cache="1KiB")
+        distill.chat(gguf_of(kind), None, "Hi", max_tokens=2, moe_cache="1MiB")
+    with pytest.raises(distill.DistillError, match=cause):
+        distill.Llama(gguf_of(kind), n_gpu_layers=-1, moe_cache="1MiB", verbose=False)

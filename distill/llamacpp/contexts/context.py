@@ -166,7 +166,8 @@ class Context:
         params.ctx_other = self.other.handle if self.other else None
         params.offload_kqv = params.op_offload = model.gpu_layers != 0
         params.type_k = params.type_v = model.offload.ggml_cache_type
-        params.moe_cache_size = moe_cache_for(model.file, model.offload, model.name)
+        if not self.other:  # A head's context would set a second cache aside.
+            params.moe_cache_size = moe_cache_for(model.file, model.offload, model.name)
         if self.workspace:
             self.workspace.attach(params)
         # Only flash attention spares a sequence the other slots' cells.
