@@ -120,7 +120,9 @@ def make_all(root):
     torch.manual_seed(0)
     jobs = {}
     for name, (model_type, options) in TARGETS.items():
-        _save(_random(model_type, options), root / name)
+        # Other weights for the heads would have near-ties, which llama-server rounds its own way.
+        with torch.random.fork_rng(enabled=name == "grouped"):
+            _save(_random(model_type, options), root / name)
         jobs[name] = []
     _add_mtp(root / "qwen35")
     # transformers renames these, and the converter knows only the published names.

@@ -7,6 +7,7 @@ from llguidance import LLMatcher
 
 from distill.decode.grammars import Grammar, first_line
 from distill.llamacpp import Model
+from distill.llamacpp.chain import NO_TOKEN
 from distill.llamacpp.vocabulary.guidance import guidance_tokenizer
 from distill.util.errors import BadValue
 from distill.util.tokens import shared_prefix
@@ -22,6 +23,8 @@ class Constraint:
         self._require_sound()
         if self._matcher.try_consume_tokens(list(grammar.written)) < len(grammar.written):
             raise BadValue("the last turn does not start as the schema says. Change one of them.")
+        if not self.mask().any():  # A stream can be refused only before it starts.
+            raise BadValue(NO_TOKEN)
 
     def mask(self, guesses: Sequence[int] = ()) -> np.ndarray:
         """Marks the tokens that may follow the answer so far and then these guesses."""

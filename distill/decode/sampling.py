@@ -9,7 +9,7 @@ from operator import neg
 import numpy as np
 
 _LEAST = log(1e-3)  # against the draft's favourite; rarer tokens are never proposed
-_MOST_LIKELY = 256  # Nor are any beyond so many.
+_MOST_LIKELY = 1024  # Nor are any beyond so many.
 _FEW = 64  # tokens
 _CANDIDATES = 3
 

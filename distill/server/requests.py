@@ -63,7 +63,8 @@ Samplers = Annotated[list[str], BeforeValidator(_in_our_order)]
 
 
 def describe(errors: Sequence[Any]) -> str:
-    return "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in errors[:3])
+    said = ((e["loc"], e["msg"].removeprefix("Value error, ")) for e in errors[:3])
+    return "; ".join(f"{'.'.join(map(str, place))}: {fault}" for place, fault in said)
 
 
 def require_known(tokens: Sequence[int], vocab_size: int, name: str) -> None:

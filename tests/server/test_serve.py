@@ -151,7 +151,7 @@ def test_a_client_that_leaves_stops_its_work(client, during):
         ({"messages": [{"role": "user", "content": "x" * 2**20}]}, 413, "over 1048576 bytes"),
         ({"tools": json.loads("[" * 99 + "]" * 99)}, 400, "nested over 64"),
         ({"messages": []}, 400, "messages"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "a picture"),
         ({"draft_max": 65}, 400, "draft_max"),
         ({"temperature": -1}, 400, "temperature"),
         ({"n": 0}, 400, "n: "),
