@@ -31,7 +31,7 @@ BLOCKS = [name for name in TARGETS if name.startswith("d")]
 
 
 class Logits(Sampler):
-    def guess(self, logits):
+    def guess(self, logits, tokens=None):
         self.last = logits.copy()
         return Guess({0: 1.0})
 
