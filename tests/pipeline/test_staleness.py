@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import distill
 from distill.data import split
 from distill.data.prompts import Prompt
-from distill.eval.report import card
+from distill.eval.report import card, markdown
 from distill.formats.report import Report
 from distill.methods.medusa.learner import MedusaLearner
 from distill.train.recipe import Recipe
@@ -103,7 +103,7 @@ def test_a_card_is_replaced_only_while_it_is_as_we_wrote_it(small_run):
     report.run.stages.train.kept = 1
     ours.unlink()
     card.write_card(ours, report, None, None)
-    unsealed = card._SEAL.sub(
+    unsealed = markdown.SEAL.sub(
         "<!-- Written by draftsmith. As it once was. -->\n\n", ours.read_text()
     )
     for text, replaced in ((unsealed + "Mine.\n", False), (unsealed, True)):
