@@ -37,7 +37,7 @@ def longest(context, text):
 def test_a_match_lies_within_one_text_and_beats_the_contexts(context, answers):
     match = LookupDrafter(VOCAB).match(context, remembering(answers))
     own = longest(context, context)
-    if not (match and match.earlier):
+    if not (match and match.source == "history"):
         assert (match.length if match else 0) == own
         return
     assert own < match.length == max(longest(context, text) for text in answers)

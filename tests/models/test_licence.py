@@ -43,7 +43,8 @@ def stated_in(path):
 
 def assert_kept(made):
     if made.is_dir():
-        assert ModelCard.load(made / "README.md").data.to_dict() == STATED
+        header = ModelCard.load(made / "README.md").data.to_dict()
+        assert header == STATED | {"tags": ["pruned"]}
         assert {name: (made / name).read_bytes() for name in FILES} == FILES
     else:
         assert stated_in(made) == STATED and read_licence(made).files == FILES
