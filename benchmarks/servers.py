@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.request import ProxyHandler, Request, build_opener
 
 from distill.templates.template import Messages
@@ -35,9 +35,20 @@ def peer_flags(context: int, slots: int = 1) -> list[object]:
     return ["-t", cores(), "-c", context, "-np", slots, "--cache-ram", 0]
 
 
+class Server(NamedTuple):
+    url: str
+    pid: int
+
+
 @contextmanager
 def serving(command: Sequence[object]) -> Iterator[str]:
-    """Yields the server's address once it is ready."""
+    with started(command) as server:
+        yield server.url
+
+
+@contextmanager
+def started(command: Sequence[object]) -> Iterator[Server]:
+    """Yields once the server is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -50,11 +61,11 @@ def serving(command: Sequence[object]) -> Iterator[str]:
             while server.poll() is None:
                 with suppress(OSError), _open(f"{url}/health"):
                     break
-                time.sleep(0.2)
+                time.sleep(0.02)
             else:
                 log.seek(0)
                 raise RuntimeError(f"{command} did not start:\n{log.read()[-2000:]}")
-            yield url
+            yield Server(url, server.pid)
         finally:
             server.terminate()
 

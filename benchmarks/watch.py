@@ -34,6 +34,10 @@ def _status(pid: int) -> Counter[str]:
     return Counter({name: 1024 * int(size) for name, size in sizes})
 
 
+def peak_memory(pid: int) -> int:
+    return _status(pid)["VmHWM"]
+
+
 def watched(command: Sequence[object], folder: Path, cap: int | None = None) -> Usage:
     """Kills it if it passes `cap` bytes of memory."""
     free = shutil.disk_usage(folder).free
@@ -49,7 +53,7 @@ def watched(command: Sequence[object], folder: Path, cap: int | None = None) -> 
             child.kill()
         peaks = peaks | now
         disk = max(disk, used)
-        time.sleep(0.1)
+        time.sleep(0.02)
     peak = peaks["VmHWM"]
     if child.returncode:
         raise SystemExit(f"{command} ended with {child.returncode}, at {peak / GIB:.1f} GiB.")
