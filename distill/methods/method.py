@@ -110,6 +110,7 @@ class Method(ABC):
     loss_at_4_bits: float  # Agreement falls by about this much.
     brief_answers = False  # It learns more from many brief answers than from a few whole ones.
     falls_back = True  # If it is named and has an obstacle, the choice goes on as for `auto`.
+    last_resort = False  # `auto` weighs it only where no other head can be made.
     rounded = True  # Its draft is a language model, which can be fitted to 4-bit grids.
     improves = False  # Its source is a draft already, which the result must beat.
     family: Family | None = None  # A draft that has none of its own keeps its source's.

@@ -60,10 +60,11 @@ def make_plan(
         for one in found
     ]
     quants = [config.quant] if config.quant else [Q8_0, Q4_0]
+    hardware = elsewhere or this_machine(config.placement, config.folder)
+    found = _worth_weighing(config, hardware, found)
     ours = [Option(candidate, quant) for candidate in found for quant in quants]
     models = [one for method in METHODS.values() for one in method.off_the_shelf(config)]
     ready = [Option(one, Q8_0, ready=True) for one in models if one.source.name not in heard]
-    hardware = elsewhere or this_machine(config.placement, config.folder)
     timings, rate, is_timed = _timings(config, hardware, ours, ready)
 
     def weighed(config: RunConfig) -> tuple[list[Schedule], list[RunPrediction], int]:
@@ -127,6 +128,18 @@ def make_plan(
         rounded=schedules[winner].rounded,
         rounding_share=schedules[winner].rounding_share,
     )
+
+
+def _worth_weighing(
+    config: RunConfig, hardware: Hardware, found: list[Candidate]
+) -> list[Candidate]:
+    """Leaves out a last resort if another head suits the teacher and fits the machine."""
+    usual = [one for one in found if not one.method.last_resort]
+    if len(usual) == len(found):
+        return found
+    rough, rate = latency.estimated(config, [], hardware.processor)
+    heads = (Schedule(config, hardware, one, rough, rate) for one in usual if one.features)
+    return usual if any(not needs(head).reasons for head in heads) else found
 
 
 def _timings(

@@ -112,7 +112,7 @@ def test_a_plan_without_weights_estimates_a_donors_agreement(donors, folder_of):
     plan = distill.plan_run(folder_of("smollm3"))
     ready = {row["source"] for row in plan["candidates"] if row["method"] == "off the shelf"}
     assert (ready, plan["auditioned"]) == (set(map(str, donors)), [])
-    assert "medusa" in {row["method"] for row in plan["candidates"]}
+    assert "eagle3" in {row["method"] for row in plan["candidates"]}
 
 
 @pytest.mark.parametrize(

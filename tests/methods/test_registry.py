@@ -58,7 +58,8 @@ def test_a_method_is_planned_run_exported_and_decoded(
 def test_auto_weighs_a_new_method(with_toy, gguf_of):
     plan = distill.plan_run(gguf_of(), gpus="H100")
     assert plan["method"] == "toy"
-    assert {row["method"] for row in plan["candidates"]} == set(METHODS) - {"align", "tune"}
+    weighed = {row["method"] for row in plan["candidates"]}
+    assert weighed == set(METHODS) - {"align", "tune", "medusa"}
 
 
 def test_an_unknown_kind_of_head_is_an_error(gguf_of, tmp_path, monkeypatch):

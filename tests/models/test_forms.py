@@ -104,7 +104,7 @@ def test_a_family_that_cannot_be_cut_still_gets_a_student(
     target, small = make(gguf_of(), tmp_path / "m.gguf"), folder_of(num_hidden_layers=1)
     with pytest.raises(distill.DistillError, match="--student"):
         distill.plan_run(target, size="50%")
-    assert distill.plan_run(target)["method"] in ("eagle3", "dspark", "medusa")
+    assert distill.plan_run(target)["method"] in ("eagle3", "dspark")
     options = {"tokens": "2k", "out": tmp_path / "run", "prompts": few_prompts, "quant": "Q8_0"}
     curve = distill.run(target, student=small, **options)["run"]["stages"]["train"]["curve"]
     assert curve[-1]["kl"] < curve[0]["kl"]

@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -52,7 +53,7 @@ def test_a_config_alone_is_enough_and_torch_is_not_needed(folder_of, tmp_path):
     plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert (plan["format"], plan["fits"], plan["reasons"], plan["seconds"]) == (1, True, [], 1800)
     assert (plan["teacher"]["family"], plan["teacher"]["layers"]) == ("llama", 4)
-    assert {row["method"] for row in plan["candidates"]} == {"eagle3", "dspark", "medusa", "prune"}
+    assert {row["method"] for row in plan["candidates"]} == {"eagle3", "dspark", "prune"}
     assert plan["speedup"] == max(row["speedup"] for row in plan["candidates"])
     assert 0 < plan["cache_bytes"] < plan["disk_bytes"]
     assert list(tmp_path.iterdir()) == [tmp_path / "config.json"]
@@ -99,6 +100,24 @@ def test_a_family_without_hidden_states_gets_another_method(
     code, shown, _ = command("plan", "--teacher", folder_of("qwen2"), "--method", method)
     assert code == 0 and re.search(r"DSpark draft is ruled out\..* (prune|medusa) at", shown)
     assert "EAGLE-3 head is ruled out" in shown
+
+
+def test_auto_weighs_medusa_only_where_no_other_head_suits(timed, folder_of, monkeypatch):
+    plan = partial(timed, folder_of(), {"medusa": 0.02, "eagle3": 0.1})
+    assert (plan()["method"], plan(method="medusa")["method"]) == ("eagle3", "medusa")
+    monkeypatch.setattr("distill.methods.head.UNSEEN_LAYERS", {"llama"})
+    assert plan()["method"] == "medusa"
+
+
+def test_auto_weighs_medusa_where_no_other_head_fits(timed, folder_of, tmp_path, monkeypatch):
+    config = json.loads((folder_of() / "config.json").read_text())
+    config |= {"hidden_size": 4096, "num_attention_heads": 32, "head_dim": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    plan = partial(timed, tmp_path, {"medusa": 0.02}, tokens="100k")
+    medusa, *others = (plan(method=name)["memory_bytes"] for name in ("medusa", "eagle3", "dspark"))
+    assert medusa < min(others)
+    monkeypatch.setattr(machine, "free_memory", lambda: (medusa + min(others)) // 2)
+    assert plan()["method"] == "medusa"
 
 
 def test_a_plan_that_does_not_fit_says_why(folder_of, monkeypatch):

@@ -33,6 +33,7 @@ class Medusa(HeadMethod):
     generate_until = 0.65
     passes = 3
     falls_back = False
+    last_resort = True
 
     def shape(self, teacher: Shape) -> HeadShape:
         return shape_for(teacher)
