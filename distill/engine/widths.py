@@ -2,12 +2,9 @@
 
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from distill.decode.cost import WIDTHS
 from distill.decode.proposers.shapes import Shapes
 from distill.decode.proposers.steady import Learnt, Steady
 from distill.llamacpp import Model
@@ -16,16 +13,6 @@ from distill.llamacpp.devices.gpus import gpus
 from distill.methods.head import Draft
 from distill.util.errors import DistillError
 from distill.util.files import cache_home, digest, read_json, write_json
-
-_COUNT = len(WIDTHS)
-
-
-class _Stored(BaseModel):
-    best: int = Field(ge=1, le=_COUNT)
-    seconds: list[Annotated[float, Field(ge=0)]] = Field(min_length=_COUNT, max_length=_COUNT)
-    goes_on: list[Annotated[float, Field(ge=0, le=1)]] = Field(
-        min_length=_COUNT - 1, max_length=_COUNT - 1
-    )
 
 
 def setting_of(target: Model, draft: Draft | None) -> str:
@@ -45,10 +32,13 @@ def kept_shapes(setting: str, sequences: int) -> Shapes:
         with suppress(OSError):
             write_json(path, both, private=True)  # The chances were learnt on the user's text.
 
-    return Shapes(_read(path, "usual"), _read(path, "copying"), keep)
+    stored = {}
+    with suppress(OSError, DistillError):
+        stored = read_json(path)
+    return Shapes(_steady(stored.get("usual")), _steady(stored.get("copying")), keep)
 
 
-def _read(path: Path, name: str) -> Steady | None:
-    with suppress(OSError, DistillError, ValidationError):
-        return Steady(Learnt(**dict(_Stored.model_validate(read_json(path).get(name)))))
+def _steady(stored: object) -> Steady | None:
+    with suppress(ValidationError):
+        return Steady(TypeAdapter(Learnt).validate_python(stored))
     return None

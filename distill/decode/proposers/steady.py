@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from distill.decode.cost import COLD_STEPS, WIDTHS
 
@@ -27,6 +29,10 @@ _WORTH_A_TRIAL = 1.05  # Another width must be able to give so much more.
 _GOES_ON = 0.5  # At first, a guess is taken to have this chance.
 _ROW = 0.03  # One more row is taken to add this share to a step, beyond the widest that was timed.
 
+_COUNT = len(WIDTHS)
+_Seconds = Annotated[float, Field(ge=0)]
+_Chance = Annotated[float, Field(ge=0, le=1)]
+
 
 @dataclass
 class Mean:
@@ -43,9 +49,13 @@ class Mean:
 
 @dataclass(frozen=True)
 class Learnt:
-    best: int
-    seconds: list[float]  # of a step at each width, or zero where none was timed
-    goes_on: list[float]  # the chance of one more token, at each depth
+    """The bounds are checked when it is read from a file."""
+
+    best: Annotated[int, Field(ge=1, le=_COUNT)]
+    # A step's time at each width, or zero where none was timed.
+    seconds: Annotated[list[_Seconds], Field(min_length=_COUNT, max_length=_COUNT)]
+    # The chance of one more token, at each depth.
+    goes_on: Annotated[list[_Chance], Field(min_length=_COUNT - 1, max_length=_COUNT - 1)]
 
 
 class Steady:
