@@ -11,6 +11,7 @@ import llama_cpp
 
 from distill.kernel.building import host_features
 from distill.llamacpp import kernel
+from distill.llamacpp.bindings.library import rebuild_command
 from distill.llamacpp.devices.gpus import has_accelerator, has_gpu, wheel_command
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -28,8 +29,8 @@ def ways_to_go_faster() -> Iterator[str]:
         yield f"unset ${kernel.SWITCH}"
     if "avx2" in host_features() and b"AVX2 = 1" not in llama_cpp.llama_print_system_info():
         yield (
-            "this llama.cpp leaves AVX2 unused. For models in RAM, build it here: pip install "
-            f"--force-reinstall --no-deps --no-cache-dir llama-cpp-python=={llama_cpp.__version__}"
+            "this llama.cpp leaves AVX2 unused. For models in RAM, build it here: "
+            + rebuild_command()
         )
     if kernel.in_use() and _HUGE_PAGES.exists() and "[never]" in _HUGE_PAGES.read_text():
         yield f"allow huge pages: write madvise to {_HUGE_PAGES}"

@@ -20,7 +20,7 @@ from gguf import GGMLQuantizationType
 from distill.kernel.building import entry
 from distill.llamacpp.bindings.blank import write_blank
 from distill.llamacpp.bindings.ggml import on_threads
-from distill.llamacpp.bindings.library import library_fingerprint, prepare
+from distill.llamacpp.bindings.library import library_fingerprint, prepare, rebuild_command
 from distill.util.errors import DistillError
 from distill.util.files import cache_home, write_text
 from distill.util.progress import note
@@ -80,8 +80,7 @@ def _is_miscompiled() -> bool:
     elif status == -signal.SIGILL:
         note(
             "Quantised models will run slower: this llama-cpp-python's AMX code was miscompiled, "
-            'and is left unused. Rebuild it: CXXFLAGS="-fno-tree-dse -fno-dse" pip install '
-            f"--force-reinstall --no-cache-dir llama-cpp-python=={llama_cpp.__version__}"
+            f'and is left unused. Rebuild it: CXXFLAGS="-fno-tree-dse -fno-dse" {rebuild_command()}'
         )
     return status == -signal.SIGILL
 

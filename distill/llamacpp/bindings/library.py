@@ -77,6 +77,12 @@ def llama_cpp_version() -> str:
     return f"{version}, in llama-cpp-python {llama_cpp.__version__}"
 
 
+def rebuild_command() -> str:
+    """Compiles llama-cpp-python on this machine, and leaves the other packages as they are."""
+    package = f"llama-cpp-python=={llama_cpp.__version__}"
+    return f"pip install --force-reinstall --no-deps --no-cache-dir {package}"
+
+
 def library_fingerprint() -> str:
     """Identifies this build of llama.cpp's CPU code."""
     return fingerprint(sorted(Path(llama_cpp.llama_cpp._base_path).glob("*ggml-cpu*")))
