@@ -5,30 +5,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
+from itertools import groupby
+from string import digits
 from typing import Any
 
 import llama_cpp
+import numpy as np
 
+from distill.kernel import layout
 from distill.llamacpp.bindings.library import prepare, symbol
 
 
-class RawTensor(ctypes.Structure):
-    """Mirrors `struct ggml_tensor`, as far as its name."""
+def _fields(record: np.dtype) -> Iterator[tuple[str, Any]]:
+    """Gives them for ctypes. Numbered ones, such as `ne0` to `ne3`, become one array."""
+    for name, (first, *more) in groupby(record.names or (), lambda own: own.rstrip(digits)):
+        own = record[first]
+        kind = np.ctypeslib.as_ctypes_type(own) if own.kind == "i" else ctypes.c_char * own.itemsize
+        yield name, kind * (1 + len(more)) if more else kind
 
-    _fields_ = (
-        ("type", c_int),
-        ("buffer", c_void_p),
-        ("ne", c_int64 * 4),
-        ("nb", c_size_t * 4),
-        ("op", c_int),
-        ("op_params", ctypes.c_int32 * 16),
-        ("flags", ctypes.c_int32),
-        ("src", c_void_p * 10),
-        ("view_src", c_void_p),
-        ("view_offs", c_size_t),
-        ("data", c_void_p),
-        ("name", ctypes.c_char * 64),
-    )
+
+class RawTensor(ctypes.Structure):
+    """This is `struct ggml_tensor`. Its pointers are integers."""
+
+    _fields_ = tuple(_fields(layout.TENSOR))
 
 
 class ContextParams(ctypes.Structure):
