@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import shutil
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -20,11 +21,14 @@ def under_torchrun() -> bool:
 
 def cores() -> int:
     """Counts the performance cores that we may use. Hyperthreads slow matrix kernels down."""
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    allowed = frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    return max(int(min(_physical_cores(allowed), cgroups.cpu_quota())), 1)
+
+
+@cache  # It reads files for every CPU. Only the affinity and the quota change while we run.
+def _physical_cores(allowed: frozenset[int] | None) -> int:
     physical = performance_cores(allowed) or psutil.cpu_count(logical=False) or 1
-    if allowed:
-        physical = min(physical, len(allowed))
-    return max(int(min(physical, cgroups.cpu_quota())), 1)
+    return min(physical, len(allowed)) if allowed else physical
 
 
 def describe() -> str:

@@ -29,6 +29,7 @@ def test_a_containers_limits_hold(tmp_path, monkeypatch, files):
     monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
     monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "self")
     monkeypatch.setattr(core_kinds, "_DEVICES", tmp_path)
+    monkeypatch.setattr(machine, "_physical_cores", machine._physical_cores.__wrapped__)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
     assert machine.cores() == 8 and machine.free_memory() > 1000
