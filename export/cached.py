@@ -32,7 +32,7 @@ def as_gguf(model: str | Path, head: Family | None = None, target: Path | None =
     return converted
 
 
-def fetch_convertible(model: str | Path, head: Family | None = None, matched: bool = False) -> Path:
+def fetch_convertible(model: str | Path, head: Family | None, matched: bool = False) -> Path:
     """Fetches a model's weights only once its config and its tokenizer have been accepted.
 
     A model that is to be `matched` gets another's tokenizer, so its own need not be exact.

@@ -48,11 +48,13 @@ def rotations(shape: Shape, positions: Tensor) -> Callable[[int], Rotation]:
     return lambda layer: made[shape.is_global(layer)]
 
 
-def visibility(start: int, end: int, window: int, device: torch.device | None = None) -> Tensor:
-    """Says which of `end` keys each query from `start` on may see. A `window` of 0 is none."""
-    keys = torch.arange(end, device=device)
-    behind = keys[start:, None] - keys
-    return (behind >= 0) & (behind < (window or end))
+def window_mask(length: int, window: int, device: torch.device) -> Tensor | None:
+    """Says which keys each query may see. Gives None if the `window` is 0, or hides none."""
+    if not 0 < window < length:
+        return None
+    keys = torch.arange(length, device=device)
+    behind = keys[:, None] - keys
+    return (behind >= 0) & (behind < window)
 
 
 class PackedAttention:
@@ -69,7 +71,7 @@ class PackedAttention:
         parts = (x.transpose(0, 1)[None].split(self.lengths, 2) for x in (rotate(q), rotate(k), v))
         outputs = []
         for length, q, k, v in zip(self.lengths, *parts, strict=True):
-            mask = visibility(0, length, window, q.device) if 0 < window < length else None
+            mask = window_mask(length, window, q.device)
             output = functional.scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None, enable_gqa=True
             )

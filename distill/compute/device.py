@@ -14,6 +14,8 @@ from distill.llamacpp import Placement
 from distill.util.errors import DistillError
 from distill.util.machine import trim_heap, under_torchrun
 
+_TIMED_CALLS = 5
+
 
 def open_device(placement: Placement) -> torch.device:
     torch.set_num_threads(placement.threads)
@@ -82,10 +84,10 @@ def release_memory() -> None:
     trim_heap()
 
 
-def seconds_per_call(call: Callable[[], torch.Tensor], repeats: int = 5) -> float:
+def seconds_per_call(call: Callable[[], torch.Tensor]) -> float:
     """Times the best of several calls, after a warm-up."""
     times = []
-    for _ in range(repeats + 1):
+    for _ in range(_TIMED_CALLS + 1):
         began = time.perf_counter()
         call().flatten()[0].item()  # waits for the device
         times.append(time.perf_counter() - began)

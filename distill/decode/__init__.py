@@ -1,1 +1,1 @@
-"""This is the speculative decoder. Start with `decoder.py`, which holds its loop."""
+"""Holds the parts of a speculative step. The loop that joins them is in `engine/engine.py`."""

@@ -27,9 +27,9 @@ def writer_for(
     teacher: Weights,
     target: Model,
     placement: Placement,
-    layers: Sequence[int] = (),
-    server: Server | None = None,
-    tokens: int | None = None,
+    layers: Sequence[int],
+    server: Server | None,
+    tokens: int | None,
 ) -> Writer:
     """It takes no more memory than so many `tokens` need, if their number is known."""
     if server:

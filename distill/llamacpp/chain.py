@@ -57,7 +57,7 @@ class Chain:
     """It follows any `gbnf`. The penalties count the end of what was `said` before."""
 
     def __init__(
-        self, model: Model, sampling: Sampling, gbnf: str | None = None, said: Sequence[int] = ()
+        self, model: Model, sampling: Sampling, gbnf: str | None, said: Sequence[int]
     ) -> None:
         self._model = model  # A grammar reads its vocabulary.
         params = llama_cpp.llama_sampler_chain_default_params()
@@ -82,7 +82,7 @@ class Chain:
         self._tokens, self._logits = self._candidates["id"], self._candidates["logit"]
         self._address = self._candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
 
-    def apply(self, logits: np.ndarray, tokens: np.ndarray | None = None) -> tuple[int, np.ndarray]:
+    def apply(self, logits: np.ndarray, tokens: np.ndarray | None) -> tuple[int, np.ndarray]:
         """Chooses among `tokens`, or all. Also gives the candidates that it was left with."""
         self._tokens[: len(logits)] = self._ids if tokens is None else tokens
         self._logits[: len(logits)] = logits

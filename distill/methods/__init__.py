@@ -55,7 +55,7 @@ def head_of(model: Path | GGUFFile) -> HeadKind | None:
     )
 
 
-def head_family(model: Path, target: Path | None = None) -> Family | None:
+def head_family(model: Path, target: Path | None) -> Family | None:
     """Says how a head is laid out. Others' folders leave some of that to their `target`."""
     if (head := head_of(model)) and model.is_dir():
         return head.family_of(model, outline(target) if target else None)

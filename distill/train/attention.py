@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distill.compute.attention import visibility
+from distill.compute.attention import window_mask
 from distill.compute.device import is_cpu
 
 _BLOCK = 128  # queries
@@ -20,8 +20,7 @@ def attend_within(
     """Takes and gives [rows, heads, head size]. A `window` of 0 is none."""
     outputs = []
     for queries, keys, values in zip(*(x.split(list(lengths)) for x in (q, k, v)), strict=True):
-        length = len(queries)
-        mask = visibility(0, length, window, q.device) if 0 < window < length else None
+        mask = window_mask(len(queries), window, q.device)
         outputs.append(attend(queries, keys, values, mask))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 

@@ -134,9 +134,7 @@ def rising_shares(layers: int) -> list[float]:
     return [_FIRST_LAYER_SHARE ** (down / max(layers - 1, 1)) for down in range(layers)][::-1]
 
 
-def step_scale(
-    name: str, weight: Tensor, shares: Sequence[float], bias: Tensor | None = None
-) -> Tensor:
+def step_scale(name: str, weight: Tensor, shares: Sequence[float], bias: Tensor | None) -> Tensor:
     """Gives the size of a step for each row. Where `weight` is a shard of a `bias`, give that."""
     layer = re.search(r"\.(\d+)\.", name)
     depth = shares[int(layer[1])] if layer else max(shares[-1], _FIRST_LAYER_SHARE)

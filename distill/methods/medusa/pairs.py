@@ -12,7 +12,6 @@ from distill.formats.samples import Role, Sample
 def pairs(
     samples: Sequence[Sample],
     ahead: int,
-    least: Role,
     share: float,
     rng: np.random.Generator,
     device: torch.device,
@@ -21,7 +20,7 @@ def pairs(
     states = []
     rows = []
     for sample in samples:
-        has_loss = (sample["role"][:-ahead] > 0) & (sample["role"][ahead:] >= least)
+        has_loss = (sample["role"][:-ahead] > 0) & (sample["role"][ahead:] >= Role.ASKED)
         at = np.flatnonzero(has_loss & (rng.random(len(has_loss)) < share))
         states.append(sample["features"][at])
         rows.append(sample[at + ahead])

@@ -7,7 +7,6 @@ from torch import Tensor
 from distill.compute.block import head_of, load_outer, standardise
 from distill.compute.fitting import fit, whitening
 from distill.families.shape import HeadShape
-from distill.formats.samples import Role
 from distill.methods.medusa.pairs import column, pairs
 from distill.methods.method import Materials
 from distill.models.weights import Read
@@ -24,7 +23,7 @@ def first_weights(shape: HeadShape, draft_ids: np.ndarray, materials: Materials)
     random = torch.Generator().manual_seed(materials.seed)
     share = min(_ROWS / sum(int(np.count_nonzero(sample["role"])) for sample in samples), 1)
     rng = np.random.default_rng(materials.seed)
-    states, rows = pairs(samples, 1, Role.ASKED, share, rng, device)
+    states, rows = pairs(samples, 1, share, rng, device)
     gain = 1 / states.std(0).clamp_min(1e-4)
     mean = states.mean(0)
     table = standardise(outer["embed.weight"][: shape.vocab], shape)
@@ -42,7 +41,7 @@ def first_weights(shape: HeadShape, draft_ids: np.ndarray, materials: Materials)
         "head.bias": head @ mean,
     }
     for number in range(shape.layers):
-        states, rows = pairs(samples, number + 1, Role.ASKED, share, rng, device)
+        states, rows = pairs(samples, number + 1, share, rng, device)
         inputs = torch.cat([(states - mean) * gain, table[column(rows, "token", device).long()]], 1)
         later = (column(rows, "features", device).float() - mean) * gain
         tensors[f"{number}.linear.weight"] = fit(inputs, later)
