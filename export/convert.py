@@ -14,14 +14,14 @@ from gguf import GGMLQuantizationType as Type
 from distill.export.tokenizer import TOKENS, load_vocabulary, tokenizer_keys
 from distill.export.transplant import Transplant
 from distill.families import FAMILIES, capabilities_of
-from distill.families.family import Family
+from distill.families.family import Family, Stored
 from distill.families.metadata import ROPE_DIVISORS, write_metadata
 from distill.families.rope import llama3_divisors
 from distill.families.shape import DRAFT_IDS, MASK_TOKEN, HeadShape
 from distill.formats.gguf_file import GGUFFile, Metadata
 from distill.formats.gguf_writer import LazyTensor, write_gguf
 from distill.formats.quant import BLOCK, Q8_0, WRITABLE, Quant
-from distill.llamacpp.bindings.quantiser import quantise
+from distill.llamacpp.bindings.quantiser import quantise, quantised
 from distill.llamacpp.model import HEAD_TOKENS
 from distill.models.licence import read_licence
 from distill.models.lineage import base_model_keys, base_models
@@ -69,11 +69,14 @@ def convert(
     """
     floats = Type.F32 if types is not None or (quant and quant.type == Type.F32) else Type.F16
     model = source if isinstance(source, Path) else source.parts[0]
+    # Q8_0 gives every matrix one type, so it needs neither a wide file nor llama.cpp's presets.
+    is_uniform = quant == Q8_0 and head in (None, Q8_0) and types is None and not f16_layers
+    stored = Type.Q8_0 if is_uniform and not (family or match) else floats
     if model.is_file():
         contents = _from_gguf(open_gguf(source) if isinstance(source, Path) else source)
     else:
         weights = Weights(model, head=family)
-        contents = _from_folder(weights, floats, name or model.name, match)
+        contents = _from_folder(weights, stored, name or model.name, match)
     if match:
         contents = _matched(contents, match, advise)
     metadata = contents.metadata | {MADE_BY: GGUFValue(FORMAT, GGUFValueType.UINT32)}
@@ -84,31 +87,35 @@ def convert(
     tensors = contents.tensors
     if quant and types is not None:
         tensors = _typed(contents, _stored_types(Weights(model), types, head or Q8_0, f16_layers))
-        file_type = getattr(LlamaFileType, f"MOSTLY_{quant.name}")
-        metadata["general.file_type"] = GGUFValue(int(file_type), GGUFValueType.UINT32)
-        metadata["general.quantization_version"] = GGUFValue(
-            GGML_QUANT_VERSION, GGUFValueType.UINT32
-        )
+        metadata |= _type_keys(quant.name)
         quant = None
     elif quant and family and not family.capabilities.loads:
         tensors = _quantised_here(contents, quant, head or quant)
         quant = None
     size = sum(tensor.size for tensor in tensors.values())
-    if not quant or (model.is_dir() and quant.type == floats):
+    if not quant or (model.is_dir() and quant.type == stored):
         require_disk(size, out)
         with atomic(out) as result:
             write_gguf(result, contents.architecture, metadata, tensors)
-        return
-    require_disk(2 * size, out)
-    table = tensors.get("token_embd.weight") or tensors.get(_HEAD[0])
-    if table and table.dims[-1] % quant.block:
-        head = None
-    with atomic(out) as result, scratch_folder(out.parent) as scratch:
-        write_gguf(scratch / "wide.gguf", contents.architecture, metadata, tensors)
-        quantise(scratch / "wide.gguf", result, quant, head=head, f16_layers=f16_layers)
-    if any(t.dims[-1] % quant.block for t in tensors.values() if len(t.dims) == 2):
+    else:
+        require_disk(2 * size, out)
+        table = tensors.get("token_embd.weight") or tensors.get(_HEAD[0])
+        if table and table.dims[-1] % quant.block:
+            head = None
+        with atomic(out) as result, scratch_folder(out.parent) as scratch:
+            write_gguf(scratch / "wide.gguf", contents.architecture, metadata, tensors)
+            quantise(scratch / "wide.gguf", result, quant, head=head, f16_layers=f16_layers)
+    if quant and any(t.dims[-1] % quant.block for t in tensors.values() if len(t.dims) == 2):
         shares = show_shares(tensor_types(out))
         note(f"{quant.name} needs widths divisible by {quant.block}, so {out.name} is {shares}.")
+
+
+def _type_keys(name: str) -> Metadata:
+    file_type = LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"]
+    keys = {"general.file_type": int(file_type)}
+    if name not in ("F32", "F16"):
+        keys["general.quantization_version"] = GGML_QUANT_VERSION
+    return {key: GGUFValue(value, GGUFValueType.UINT32) for key, value in keys.items()}
 
 
 def _require_trimmable(model: Path, architecture: str) -> None:
@@ -143,14 +150,11 @@ def _from_folder(weights: Weights, matrices: Type, name: str, match: Metadata | 
     for stored in family.gguf_tensors(shape):
         dims = stored.dims(all_dims)
         kind = Type.F32 if stored.stays_f32(all_dims) else matrices
-        tensors[stored.name] = LazyTensor.of_floats(dims, kind, partial(stored.pack, weights.read))
+        kind = Type.F16 if kind == Type.Q8_0 and dims[-1] % BLOCK else kind
+        tensors[stored.name] = LazyTensor(dims, kind, partial(_packed, weights, stored, kind))
     if isinstance(shape, HeadShape) and "head.weight" in all_dims:
         tensors[DRAFT_IDS] = LazyTensor((shape.draft_vocab,), Type.I64, weights.draft_ids)
-    file_type = LlamaFileType.ALL_F32 if matrices == Type.F32 else LlamaFileType.MOSTLY_F16
-    general = {
-        "general.name": GGUFValue(name, GGUFValueType.STRING),
-        "general.file_type": GGUFValue(int(file_type), GGUFValueType.UINT32),
-    }
+    general = {"general.name": GGUFValue(name, GGUFValueType.STRING)} | _type_keys(matrices.name)
     keys = match if takes_targets_tokenizer(weights.path) else None
     if keys and len(keys[TOKENS].value) > shape.vocab:
         problem = f"it has {shape.vocab} tokens, and the target has {len(keys[TOKENS].value)}"
@@ -160,6 +164,16 @@ def _from_folder(weights: Weights, matrices: Type, name: str, match: Metadata | 
     metadata = general | read_licence(weights.path).metadata() | keys
     metadata |= base_model_keys(base_models(weights.path)) | write_metadata(family, shape)
     return _Contents(family.name, metadata, tensors)
+
+
+def _packed(weights: Weights, stored: Stored, kind: Type) -> np.ndarray:
+    values = stored.pack(weights.read)
+    if kind == Type.Q8_0 and not np.isfinite([values.min(), values.max()]).all():
+        raise DistillError(
+            f"{weights.name} has NaN or infinite weights in {stored.name}, which can't be "
+            "quantised. Download it again, or use an earlier checkpoint."
+        )
+    return values if kind == Type.F32 else quantised(values, kind)
 
 
 def _from_gguf(file: GGUFFile) -> _Contents:
@@ -220,7 +234,7 @@ def _rebuilt(
     if rows.min() >= 0 and len(dims) > 1:  # whole rows move as they are, in any type
         return LazyTensor(dims, table.type, lambda: table.data()[rows])
     kind = table.type if table.type in WRITABLE else Type.Q8_0
-    return LazyTensor.of_floats(dims, kind, lambda: build(table.floats()))
+    return LazyTensor(dims, kind, lambda: quantised(build(table.floats()), kind))
 
 
 def _quantised_here(contents: _Contents, quant: Quant, head: Quant) -> dict[str, LazyTensor]:

@@ -22,12 +22,13 @@ from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 
 from distill.util.errors import DistillError, Unsupported
 from distill.util.files import require_fetched
+from distill.util.pieces import in_pieces
 
 Dims = tuple[int, ...]
 Metadata = dict[str, GGUFValue]
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_PIECE = 1 << 22  # weights converted at a time
+_PIECE = 1 << 22  # weights compared at a time
 
 # Limits on a header. The largest real ones have a few hundred keys, a few thousand tensors, about
 # a million items in their arrays, and 20 MiB.
@@ -87,11 +88,12 @@ class Tensor:
             return whole if rows is None else whole[rows]
         rows = np.arange(self.dims[0]) if rows is None else rows
         result = np.empty((len(rows), *self.dims[1:]), np.float32)
-        step = max(_PIECE // prod(self.dims[1:]), 1)
-        for start in range(0, len(rows), step):
-            piece = slice(start, start + step)
+
+        def convert(piece: slice) -> None:
             result[piece] = gguf.dequantize(self.data[rows[piece]], self.type)
             self._let_go()
+
+        in_pieces(len(rows), prod(self.dims[1:]), convert)
         return result
 
     def rows(self, numbers: Sequence[int] | np.ndarray) -> "Tensor":

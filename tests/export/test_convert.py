@@ -1,8 +1,10 @@
 import json
 import shutil
 
+import gguf
 import numpy as np
 import pytest
+import safetensors.torch
 import transformers
 from gguf import GGUFValue, GGUFValueType
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
@@ -11,7 +13,9 @@ import distill
 from distill.export.convert import convert
 from distill.export.hf_tokenizer import write_tokenizer
 from distill.export.tokenizer import load_vocabulary, tokenizer_keys, vocabulary_keys
+from distill.formats.gguf_file import Tensor
 from distill.llamacpp import Model
+from distill.llamacpp.bindings.quantiser import quantised
 from tests import tiny
 
 SENTENCE = "In 2031,  they'd paid $12,345 for   café crème.\n\tdef f(x): return x**2 🙂"
@@ -41,6 +45,31 @@ def test_quantisations_load_as_reported(folder_of, tmp_path, quant, kind, most):
         tiny.error(tiny.llamacpp_logits(tmp_path / "out.gguf"), tiny.transformers_logits(folder))
         < most
     )
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q5_0", "Q4_0"])
+@pytest.mark.parametrize("shape", [(3, 64), (1100, 1024), (5, 300, 512)])
+def test_a_matrix_in_pieces_is_coded_as_the_gguf_package_codes_it_whole(kind, shape):
+    kind = gguf.GGMLQuantizationType[kind]
+    matrix = np.random.default_rng(0).integers(-64, 64, shape).astype(np.float32) / 64
+    matrix[..., ::32] = -1  # Every block then has an exact scale, however the CPU rounds.
+    data = quantised(matrix, kind)
+    assert np.array_equal(data, gguf.quantize(matrix, kind).view(np.uint8))
+    assert np.array_equal(Tensor(shape, kind, data).floats(), gguf.dequantize(data, kind))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_weights_that_are_not_finite_are_not_quantised(folder_of, tmp_path, value):
+    folder = shutil.copytree(folder_of(), tmp_path / "model")
+    name = "model.layers.1.mlp.up_proj.weight"
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    tensors = safetensors.torch.load_file(file := folder / index["weight_map"][name])
+    tensors = {key: tensor.clone() for key, tensor in tensors.items()}
+    tensors[name][3, 5] = value
+    safetensors.torch.save_file(tensors, file)
+    with pytest.raises(distill.DistillError, match=r"infinite weights in blk\.1\.ffn_up"):
+        distill.export_gguf(folder, tmp_path / "out.gguf")
+    assert not (tmp_path / "out.gguf").exists()
 
 
 def test_a_width_that_defeats_k_quants_is_reported(folder_of, tmp_path, command):

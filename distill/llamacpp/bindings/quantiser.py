@@ -15,17 +15,25 @@ from distill.formats.quant import Quant
 from distill.llamacpp.bindings.ggml import function
 from distill.llamacpp.bindings.library import last_error, prepare
 from distill.util.errors import DistillError
+from distill.util.pieces import in_pieces
 
 
-def quantised(matrix: np.ndarray, kind: GGMLQuantizationType, energies: np.ndarray) -> np.ndarray:
-    """Gives its bytes. It is rounded most finely where its inputs have the most energy."""
-    matrix = np.ascontiguousarray(matrix, np.float32)
-    importance = (energies / (energies.mean() + 1e-20) + 1e-3).astype(np.float32)
-    data = np.empty(quant_shape_to_byte_shape(matrix.shape, kind), np.uint8)
-    function("ggml_quantize_chunk")(
-        kind, matrix.ctypes.data, data.ctypes.data, 0, *matrix.shape, importance.ctypes.data
-    )
-    return data
+def quantised(
+    matrix: np.ndarray, kind: GGMLQuantizationType, energies: np.ndarray | None = None
+) -> np.ndarray:
+    """Gives its bytes. It is rounded most finely where its inputs have the most `energies`."""
+    rows = np.ascontiguousarray(matrix, np.float32).reshape(-1, matrix.shape[-1])
+    data = np.empty(quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
+    importance = None
+    if energies is not None:
+        importance = (energies / (energies.mean() + 1e-20) + 1e-3).astype(np.float32).ctypes
+    chunk = function("ggml_quantize_chunk")
+
+    def convert(piece: slice) -> None:
+        chunk(kind, rows[piece].ctypes, data[piece].ctypes, 0, *rows[piece].shape, importance)
+
+    in_pieces(*rows.shape, convert)
+    return data.reshape(*matrix.shape[:-1], -1)
 
 
 def quantise(
