@@ -1,6 +1,5 @@
 """Loads a GGUF in llama.cpp, with its tokenizer."""
 
-import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from distill.llamacpp.devices.gpus import device_list, roomiest
 from distill.llamacpp.devices.offload import Offload, experts_in_ram
 from distill.llamacpp.vocabulary import tokenising
 from distill.llamacpp.vocabulary.matching import Vocabulary
+from distill.llamacpp.vocabulary.pieces import Pieces
 from distill.util.errors import DistillError
 from distill.util.interrupts import held_back
 
@@ -234,31 +234,19 @@ class Model:
             count = llama_cpp.llama_tokenize(
                 self._vocab, data, len(data), buffer, len(buffer), added, special
             )
-            return list(buffer[:count])
+            return buffer[:count]
 
         return tokenising.guarded(tokenise, text, self.pre_tokenizer)
 
     def piece(self, token: int, special: bool = True) -> bytes:
-        if (found := self._pieces.get(key := (token, special))) is None:
-            found = self._pieces[key] = self._piece(token, special)
-        return found
+        return self._pieces[special][token]
 
     @cached_property
-    def _pieces(self) -> dict[tuple[int, bool], bytes]:
-        return {}
-
-    def _piece(self, token: int, special: bool) -> bytes:
-        if not 0 <= token < self.vocab_size:
-            return b""
-        size = -llama_cpp.llama_token_to_piece(
-            self._vocab, token, ctypes.create_string_buffer(1), 0, 0, special
-        )
-        buffer = ctypes.create_string_buffer(size)
-        llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, special)
-        return buffer.raw
+    def _pieces(self) -> tuple[Pieces, Pieces]:
+        return Pieces(self._vocab, special=False), Pieces(self._vocab, special=True)
 
     def text(self, tokens: list[int]) -> str:
-        return b"".join(map(self.piece, tokens)).decode(errors="replace")
+        return self._pieces[True].joined(tokens).decode(errors="replace")
 
 
 @lru_cache(1)  # A model is fitted at one size after another.

@@ -30,6 +30,7 @@ from distill.llamacpp.devices.gpus import has_gpu
 from distill.llamacpp.devices.offload import Offload, experts_in_ram, moe_cache_for
 from distill.llamacpp.model import Model, cannot_load, stoppable
 from distill.llamacpp.vocabulary import tokenising
+from distill.llamacpp.vocabulary.pieces import Pieces
 from distill.util.errors import BadValue
 from distill.util.interrupts import held_back
 
@@ -260,7 +261,16 @@ class _Tokenizer(LlamaTokenizer):
     def __init__(self, llama: StockLlama) -> None:
         super().__init__(llama)
         self._pre_tokenizer = llama._model.metadata().get("tokenizer.ggml.pre", "default")
+        self._pieces = [Pieces(llama._model.vocab, special=special) for special in (False, True)]
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
         tokenise = partial(super().tokenize, text, add_bos, special)
         return tokenising.guarded(tokenise, text.decode(errors="replace"), self._pre_tokenizer)
+
+    def detokenize(
+        self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
+    ) -> bytes:
+        """The stock one takes quadratic time, and garbles a token of over 32 bytes."""
+        text = self._pieces[bool(special)].joined(tokens)
+        is_start = len(tokens) and tokens[0] == self._model.token_bos()
+        return text.removeprefix(b" ") if is_start else text

@@ -54,6 +54,21 @@ def essence(reply):
     return reply["choices"], reply.get("usage")
 
 
+@pytest.mark.parametrize("special", [False, True])
+def test_tokens_are_spelt_as_the_stock_class_spells_them(ours, stock, special):
+    short = [n for n in range(stock.n_vocab()) if len(ours.detokenize([n], special=True)) <= 32]
+    for start in ([], [stock.token_bos()]):
+        tokens = start + np.random.default_rng(0).choice(short, 500).tolist() + [2]
+        assert ours.detokenize(tokens, special=special) == stock.detokenize(tokens, special=special)
+
+
+def test_a_token_of_over_32_bytes_is_spelt_whole(ours):
+    text = b"#" + b"-" * 200 + b"\n" + b" " * 70 + b"x"
+    tokens = ours.tokenize(text, add_bos=False)
+    assert ours.detokenize(tokens) == text
+    assert max(len(ours.detokenize([token])) for token in tokens) > 32
+
+
 def forbid_the(tokens, logits):
     logits[260] = -np.inf
     return logits

@@ -41,7 +41,7 @@ def guarded(tokenise: Callable[[], list[int]], text: str, pre_tokenizer: str) ->
 
 
 def _longest(run: str, text: str) -> int:
-    return max((match.end() - match.start() for match in re.finditer(run, text)), default=0)
+    return max(map(len, re.findall(run, text)), default=0)
 
 
 def _require_at_most(length: int, limit: int, what: str) -> None:
