@@ -90,7 +90,8 @@ def _resolved(
 ) -> DraftSource:
     draft = chosen_draft(draft, name, target, placement, thinking)
     _note_other_mode(draft, thinking)
-    require_compatible(target, vocabulary_of(target), draft)
+    if not is_fileless(draft):  # Loading a vocabulary takes half a second.
+        require_compatible(target, vocabulary_of(target), draft)
     return DraftSource.of(draft, target, placement.draft_gpu_layers)
 
 

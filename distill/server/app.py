@@ -74,7 +74,7 @@ def _routes(answering: Answering, worker: Worker) -> fastapi.FastAPI:
         prepare: Callable[[Any, int], Job], asked: Settings | Responses, http: fastapi.Request
     ) -> Response:
         if worker.waiting >= _MOST_WAITING:
-            return refusal(429, f"{_MOST_WAITING} requests are waiting. Try again later.")
+            return refusal(429, f"{_MOST_WAITING} requests are unfinished. Try again later.")
         try:
             with worker.counted():
                 worker.require_ready()
@@ -125,12 +125,13 @@ def _routes(answering: Answering, worker: Worker) -> fastapi.FastAPI:
         return await reply(answering.respond, request, connection)
 
     @app.post("/tokenize")
-    def tokenize(request: Tokenize) -> dict[str, Any]:
+    def tokenize(request: Tokenize) -> Response:
         flags = {"added": request.add_special, "special": request.parse_special}
         tokens = model.tokenize(request.content, **flags)
         if not request.with_pieces:
-            return {"tokens": tokens}
-        return {"tokens": [{"id": token, "piece": _shown(model.piece(token))} for token in tokens]}
+            return JSONResponse({"tokens": tokens})
+        known = {token: {"id": token, "piece": _shown(model.piece(token))} for token in set(tokens)}
+        return JSONResponse({"tokens": [known[token] for token in tokens]})
 
     @app.post("/detokenize")
     def detokenize(request: Detokenize) -> dict[str, Any]:

@@ -53,7 +53,9 @@ class Access:
         host = headers.get("host", "localhost")
         named = {origin.partition("://")[2] for origin in self.origins}
         if not (self.public or _is_local(host) or host in named):
-            raise HTTPException(403, "the Host is not this machine. Give the server an --api-key.")
+            raise HTTPException(
+                403, "the Host is a name, not an address. Give the server an --api-key."
+            )
         origin = headers.get("origin")
         if origin and origin.partition("://")[2] != host and not {origin, "*"} & {*self.origins}:
             raise HTTPException(403, "this page may not call the server. Add it to --cors-origins.")

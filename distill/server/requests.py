@@ -68,7 +68,7 @@ def describe(errors: Sequence[Any]) -> str:
 
 
 def require_known(tokens: Sequence[int], vocab_size: int, name: str) -> None:
-    if not all(0 <= token < vocab_size for token in tokens):
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
         raise BadValue(f"{name} has an unknown token. Use ids under {vocab_size}.")
 
 

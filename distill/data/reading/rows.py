@@ -15,6 +15,8 @@ TOOL_KEYS = ("tools", "functions")
 HISTORY_KEYS = ("history", "chat_history")
 ENVELOPES = ("body", "chat", "params", "request", "row")  # These hold the row itself.
 
+_HOLDERS = dict, list
+
 
 class Row(NamedTuple):
     place: str
@@ -40,7 +42,7 @@ class Skipped:
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(DEEPEST_ROW + 1):
-        holders = (x for x in level if isinstance(x, dict | list))
+        holders = [x for x in level if isinstance(x, _HOLDERS)]
         level = [item for x in holders for item in (x.values() if isinstance(x, dict) else x)]
         if not level:
             return False
