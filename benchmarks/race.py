@@ -175,6 +175,7 @@ class Track:
             OURS: (self.draft, ""),
             "lookup": ("lookup", ""),
             "no-kernel": (self.draft, "off"),
+            "no-draft": (None, ""),
         }
         with ExitStack() as servers:
             askers = {name: self.peer(servers, flags) for name, flags in best.items()}
@@ -230,10 +231,11 @@ class Track:
     def asker(self, url: str) -> Asker:
         return partial(ask, url)
 
-    def ours(self, draft: Path | str, switch: str = "") -> Any:
+    def ours(self, draft: Path | str | None, switch: str = "") -> Any:
         command = ["env", f"{kernel.SWITCH}={switch}", sys.executable, "-m", "distill", "serve"]
         command += ["--cache-limit", "0"]  # A prompt is asked more than once.
-        return serving([*command, "--target", self.target, "--draft", draft, "--context", CONTEXT])
+        command += ["--draft", str(draft)] if draft else []
+        return serving([*command, "--target", self.target, "--context", CONTEXT])
 
 
 def scrambled(draft: Path) -> Path:
@@ -255,7 +257,9 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=26)
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--finalists", type=int, default=3, help="of the peer's settings")
-    parser.add_argument("--also", action="append", default=[], choices=("lookup", "no-kernel"))
+    parser.add_argument(
+        "--also", action="append", default=[], choices=("lookup", "no-kernel", "no-draft")
+    )
     given = parser.parse_args()
     prompts = [prompt.messages for prompt in read_prompts(given.prompts)[: given.limit]]
     draft, peers = (as_gguf(run_draft(given.draft, fastest=ours)) for ours in (True, False))

@@ -1,6 +1,7 @@
 """Each benchmark runs here on a tiny model. Its figures must be sound, but may miss its targets."""
 
 import json
+import os
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
@@ -33,6 +34,8 @@ from benchmarks import (
     traffic,
     unseen,
 )
+from benchmarks.calls import __main__ as calls
+from benchmarks.calls import cases
 from benchmarks.servers import ask, serving
 from benchmarks.watch import watched
 from distill.data.prompts import read_prompts
@@ -278,6 +281,28 @@ def test_answers_to_schemas_are_judged(figures, gguf_of, monkeypatch):
     monkeypatch.setattr(sys, "argv", list(map(str, words)))
     assert figures(schemas.main)["answers"] == {"valid": 4}
     assert schemas.judged('{"age": 36}', {"properties": {"age": {"maximum": 20}}}) == "invalid"
+
+
+def test_a_case_counts_the_peer_at_its_best_and_judges_growth():
+    def taking(small, large):
+        return cases.cold(lambda scale: cases.Cost(small if scale == 1 else large, scale << 20))
+
+    peers = {"slow": taking(3, 90), "fast": taking(2, 20)}
+    row = cases.compare(cases.Case("case", {cases.OURS: taking(1, 30), **peers}))
+    assert row["peer"]["setting"] == "fast" and row[cases.OURS]["growth in time"] == 30
+    assert list(cases.verdicts(row).values()) == [False, True, False]
+
+
+@reads_proc
+def test_a_command_a_route_and_a_class_are_timed(figures, folder_of, monkeypatch):
+    if not (server := os.environ.get("LLAMA_SERVER")):
+        pytest.skip("$LLAMA_SERVER names no peer")
+    monkeypatch.setattr(cases, "ROUNDS", [(1, 100)])
+    model = str(folder_of())
+    found = figures(calls.main, model, model, model, server, "", "^check|^/detok|^Llama, by answer")
+    rows = [row for row in found.values() if isinstance(row, dict) and cases.OURS in row]
+    assert ["peer" in row for row in rows] == [False, True, True]
+    assert all(20 < size < 1000 for row in rows for size in row[cases.OURS]["MiB"])
 
 
 def test_a_short_soak_has_no_wrong_answer(figures, gguf_of, monkeypatch):

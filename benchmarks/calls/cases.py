@@ -3,6 +3,7 @@
 import inspect
 import logging
 import pydoc
+import random
 import threading
 import time
 from collections import defaultdict
@@ -61,12 +62,14 @@ def cold(caller: Caller) -> Contender:
 
 @cache
 def _words() -> list[str]:
-    return " ".join(map(inspect.getsource, (pydoc, logging, threading))).split()
+    words = " ".join(map(inspect.getsource, (pydoc, logging, threading))).split()
+    return random.Random(0).sample(words, len(words))
 
 
 def text(words: int, start: int = 0) -> str:
-    """Code and its comments, from modules that no other benchmark reads."""
-    return " ".join(np.take(_words(), range(start, start + words), mode="wrap").tolist())
+    """Words of code and comments, shuffled so that ten times as many are ten times the tokens."""
+    known = _words()
+    return " ".join(known[n % len(known)] for n in range(start, start + words))
 
 
 def compare(case: Case) -> dict[str, Any]:

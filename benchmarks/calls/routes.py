@@ -22,6 +22,7 @@ Json = dict[str, Any]
 Requests = Callable[[int], list[tuple[str, Json | None]]]  # Each has a route, and a body to post.
 
 _COMPLETE, _CHAT = "/v1/completions", "/v1/chat/completions"
+_FREE = {"ignore_eos": False}  # The peer refuses to ignore it under a grammar.
 
 
 def _settings(tokens: int) -> Json:
@@ -49,7 +50,7 @@ def _tools(count: int) -> list[Json]:
 
 
 def _choice_of(count: int) -> str:
-    return "root ::= (" + " | ".join(f'"item{n} "' for n in range(count)) + ")+"
+    return "root ::= item{30}\nitem ::= " + " | ".join(f'"item{n} "' for n in range(count))
 
 
 def _infill(words: int) -> Json:
@@ -78,11 +79,13 @@ LOADS: dict[str, Requests] = {
         (_CHAT, _asking(25 * n, presence_penalty=0.5, top_k=0, top_p=0.9))
     ],
     "chat, by turns": lambda n: [(_CHAT, _asking(1, messages=turns(10 * n)))],
-    "chat, by tools": lambda n: [(_CHAT, _asking(8, tools=_tools(2 * n)))],
+    "chat, by tools": lambda n: [(_CHAT, _asking(8, tools=_tools(2 * n), **_FREE))],
     "chat, by a schema's properties": lambda n: [
-        (_CHAT, _asking(25, json_schema=schema(20 * n), ignore_eos=False))
+        (_CHAT, _asking(25, json_schema=schema(20 * n), **_FREE))
     ],
-    "chat, by a grammar's choices": lambda n: [(_CHAT, _asking(25, grammar=_choice_of(100 * n)))],
+    "chat, by a grammar's choices": lambda n: [
+        (_CHAT, _asking(25, grammar=_choice_of(100 * n), **_FREE))
+    ],
     "chat, by clients": lambda n: [(_CHAT, _asking(25))] * n,
     "/v1/responses, by answer": lambda n: [
         (
