@@ -1,8 +1,11 @@
 """The docs' commands parse, their flags exist, and their Python runs on tiny models."""
 
+import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,10 +13,12 @@ import torch
 import transformers
 import typer
 
+from benchmarks.servers import serving
 from distill.cli import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {path.name: path.read_text() for path in PATHS}
 CLI = typer.main.get_command(app)
 OTHER_PROGRAMS = {
     "llama.cpp": "--chat-template --spec-type --spec-draft-p-min",
@@ -85,6 +90,49 @@ def test_every_flag_exists(name):
         if (source := ROOT.joinpath(*script).with_suffix(".py")).exists():
             known |= set(re.findall(r'add_argument\(\s*"(--[\w-]+)', source.read_text()))
     assert set(_FLAG.findall(PAGES[name])) - known == set()
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", _BLOCK.sub("", page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [ROOT / "CHANGELOG.md", *PATHS], ids=lambda path: path.name)
+def test_every_link_leads_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", _BLOCK.sub("", page.read_text()))
+    for name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target.read_text())), (
+            name + anchor
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "results"),
+    [
+        ("tutorial-faster.md", ["runs/shop/report.html"]),
+        ("tutorial-prune.md", ["layers.svg", "pruned/prune.html"]),
+    ],
+)
+def test_a_tutorial_runs(name, results, command, folder_of, tmp_path, monkeypatch):
+    """A tiny model stands for the real one, and only the sizes of the jobs are changed."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(folder_of(), "smollm2-360m")
+    shutil.copytree(ROOT / "examples", "examples")
+    page = PAGES[name].replace("10m", "5s").replace("--layers 26", "--layers 3")
+    for words, whole in commands(page.replace("--limit 6", "--limit 2")):
+        if words[0] == "serve":
+            with serving([sys.executable, "-m", "distill", *words]) as url:
+                (curl,) = (text for _, text in _BLOCK.findall(page) if text.startswith("curl"))
+                line = curl.replace("http://127.0.0.1:8000", url)
+                reply = json.loads(subprocess.check_output(line, shell=True))
+            assert reply["model"] == "shop" and "draft_n_accepted" in reply["timings"]
+        elif whole:
+            code, _, said = command(*words)
+            assert code == 0, (words, said)
+    stages = re.findall(r"^\| (?:generate|prune|train|export|eval) \|.*`(.+)` \|$", page, re.M)
+    for made in [*results, *(f"runs/quarter/{result}" for result in stages)]:
+        assert Path(made).exists(), made
 
 
 @pytest.mark.parametrize(
