@@ -252,7 +252,8 @@ class Schedule:
 
     def _seconds_a_weight(self, quant: Quant) -> float:
         quantising = _K_QUANTISING if quant.is_k_quant else _QUANTISING
-        return _READING + _WRITING + quantising / self.hardware.threads
+        wide_file = 0 if quant == Q8_0 else _WRITING
+        return _READING + wide_file + quantising / self.hardware.threads
 
     def _rounding(self, tokens: int) -> float:
         return tokens * self._training + _FITTING * self.candidate.shape.parameters

@@ -42,9 +42,9 @@ class Footprint:
         return Space(0, self._downloads)
 
     def convert(self) -> Space:
-        """The teacher goes through F16, a tensor at a time."""
+        """The teacher is converted a tensor at a time."""
         teacher = self.config.teacher.shape
-        return Space(_PROCESS + 6 * teacher.largest_tensor, self._models + 2 * teacher.parameters)
+        return Space(_PROCESS + 6 * teacher.largest_tensor, self._models)
 
     def generate(self) -> Space:
         disk = self._models + self.cache * (2 if self.writer else 1)
