@@ -132,8 +132,9 @@ class Schedule:
     @property
     def _convert(self) -> Duration:
         config = self.config
-        seconds = self._converting(config.teacher.shape, Q8_0) if config.converts else 0
-        return Duration(seconds, how=self._per_weight(Q8_0))
+        each = self._seconds_a_weight(Q8_0) - _WRITING  # It needs no file in F16.
+        seconds = 2 + each * config.teacher.shape.parameters if config.converts else 0
+        return Duration(seconds, how=self._per_weight(each))
 
     def _generate(self) -> Duration:
         config = self.config
@@ -193,8 +194,7 @@ class Schedule:
             return f"at {flops} a GPU, which is {OF_A_GPUS_PEAK:.0%} of its peak"
         return f"at {flops}, from torch's rate here"
 
-    def _per_weight(self, quant: Quant) -> str:
-        each = self._seconds_a_weight(quant)
+    def _per_weight(self, each: float) -> str:
         return (
             f"It reads, writes and quantises {show_count(1 / each)} weights a second, a fixed rate."
         )
@@ -245,15 +245,15 @@ class Schedule:
         judging /= weights_read(self.config.teacher.shape)
         timing = 100 * self.timings.step if self.config.loads_target else 0
         seconds = sum(self._converting(student, option.body) + judging for option in options)
-        return Duration(seconds + timing, how=self._per_weight(options[0].body))
+        each = self._seconds_a_weight(options[0].body)
+        return Duration(seconds + timing, how=self._per_weight(each))
 
     def _converting(self, shape: Shape, quant: Quant) -> float:
         return 2 + self._seconds_a_weight(quant) * shape.parameters
 
     def _seconds_a_weight(self, quant: Quant) -> float:
         quantising = _K_QUANTISING if quant.is_k_quant else _QUANTISING
-        wide_file = 0 if quant == Q8_0 else _WRITING
-        return _READING + wide_file + quantising / self.hardware.threads
+        return _READING + _WRITING + quantising / self.hardware.threads
 
     def _rounding(self, tokens: int) -> float:
         return tokens * self._training + _FITTING * self.candidate.shape.parameters
