@@ -71,8 +71,9 @@ def conditions(report: Report) -> str:
 
 
 def shape_line(shape: ShapeSummary) -> str:
+    layers = "1 layer" if shape.layers == 1 else f"{shape.layers} layers"
     return (
-        f"{show_count(shape.parameters)} parameters: {shape.layers} layers, width "
+        f"{show_count(shape.parameters)} parameters: {layers}, width "
         f"{shape.hidden}, heads {shape.heads}/{shape.kv_heads}, FFN {shape.ffn}"
     ) + f", {shape.experts} experts" * bool(shape.experts)
 
