@@ -31,6 +31,8 @@ def show_report(result: dict[str, Any]) -> None:
         _say(f"Stopped after {last}. Repeat without --until to go on.")
         return
     report = Report.model_validate(result)
+    if report.run and report.run.warning:
+        _say(f"warning: {report.run.warning}")
     if gains := verdict.gains(report):
         _say(*gains, "", style="bold")
     if report.run:
