@@ -148,7 +148,9 @@ def test_the_python_runs(code, folder_of, gguf_of, tmp_path, monkeypatch):
     """Files and folders here stand for the models that it names."""
     monkeypatch.chdir(tmp_path)
     small = {"num_hidden_layers": 2}
-    for name, options in {"model": {}, "target": {}, "draft": small}.items():
+    Path("runs/mine").mkdir(parents=True)
+    models = {"model": {}, "target": {}, "draft": small, "runs/mine/draft": small}
+    for name, options in models.items():
         shutil.copy(gguf_of(**options), f"{name}.gguf")
     shutil.copytree(folder_of(), "smollm2-360m")
     shutil.copytree(folder_of(**small), "smollm2-135m")

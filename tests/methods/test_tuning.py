@@ -94,7 +94,7 @@ def test_a_block_gives_llama_cpps_logits(converted, name, monkeypatch):
     for place, wanted in enumerate(expected):
         alone(drafter.guess(tokens[: 31 + place].tolist(), sampler))
         if name == "dflash2":  # llama.cpp gives only the best tokens, for its selector.
-            assert {*drafter._block[place, :4]} == {*np.argsort(-wanted)[:4]}
+            assert {*drafter._block.logits[place, :4]} == {*np.argsort(-wanted)[:4]}
         else:
             assert tiny.error(sampler.last[learner.weights.draft_ids()], wanted) < 0.02
 

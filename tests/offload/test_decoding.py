@@ -86,12 +86,13 @@ def test_a_draft_guesses_as_it_does_on_the_cpu(pair, place):
 def test_the_targets_graph_is_reused_in_nine_steps_of_ten(pair, monkeypatch):
     """A long copy changes the shape on purpose. At a width of 16, one answer has too few steps."""
     monkeypatch.setattr(LookupDrafter, "is_in_a_copy", lambda *_: False)
-    llama, steps = opened(pair, -1, -1, n_ctx=512), 0
+    llama, steps, drafted = opened(pair, -1, -1, n_ctx=512), 0, 0
     for _ in range(3):
         greedy(llama, PROMPTS[0], 440)
         steps += llama.speculation.steps - 2  # the first, and that at which the cache grows
+        drafted += llama.speculation.drafted
     assert reused(llama._lent) > 0.9 * steps
-    assert llama.speculation.drafted or pair[1] == "lookup"
+    assert drafted or pair[1] == "lookup"
     llama.close()
 
 
