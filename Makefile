@@ -49,7 +49,8 @@ $(LOOPBACK): tests/offload/loopback.c tests/offload/build | $(UPSTREAM)
 
 # Tests ask for a GPU, and llama.cpp's RPC back end makes the CPU look like two.
 test-offload: $(INSTALLED) $(UPSTREAM) $(LOOPBACK)
-	GGML_BACKEND_PATH=$(abspath $(LOOPBACK)) LLAMA_CPP_SOURCE=$(UPSTREAM) $(BIN)/pytest tests/offload
+	GGML_BACKEND_PATH=$(abspath $(LOOPBACK)) LLAMA_CPP_SOURCE=$(UPSTREAM) \
+		$(BIN)/pytest --numprocesses 2 tests/offload
 
 # Both peers borrow the installed ggml, whose GPU code is most of a build. That for tests is not
 # timed, so the rest of it is not optimised.

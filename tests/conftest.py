@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from functools import cache
@@ -5,6 +6,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from filelock import FileLock
 
 import distill
 from distill import cli
@@ -14,9 +16,25 @@ from distill.models.repository import repository
 from tests import tiny, upstream
 
 
+@pytest.fixture(scope="session")
+def common_folder(tmp_path_factory):
+    """Holds what is slow to make, for all of pytest's workers."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    os.environ["DISTILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def own_cache(tmp_path_factory, common_folder):
+    os.environ["DISTILL_CACHE"] = str(folder := tmp_path_factory.mktemp("cache"))
+    (kernels := common_folder / "kernels").mkdir(exist_ok=True)
+    (folder / "kernels").symlink_to(kernels)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """A run collects garbage after each stage, and would walk all that earlier tests left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -44,11 +62,14 @@ def gguf_of(folder_of):
 
 
 @pytest.fixture(scope="session")
-def converted(tmp_path_factory):
+def converted(tmp_path_factory, common_folder):
     """Gives the folder of the models in tests/upstream.py."""
     if not upstream.SOURCE:
         pytest.skip("`make test` fetches llama.cpp's source for this")
-    return upstream.make_all(tmp_path_factory.mktemp("converted"))
+    with FileLock(common_folder / "converted.lock"):
+        if not (link := common_folder / "converted").exists():
+            link.symlink_to(upstream.make_all(tmp_path_factory.mktemp("upstream")))
+    return link.resolve()
 
 
 @pytest.fixture(scope="session")

@@ -245,8 +245,11 @@ def test_only_what_a_model_needs_is_compiled_and_a_later_start_needs_no_numba(gg
 def test_an_untimed_cpu_races_once_and_keeps_the_faster(monkeypatch, gguf_of, tmp_path, capsys):
     monkeypatch.delenv(kernel.SWITCH, raising=False)
     monkeypatch.setattr(trial, "is_timed", lambda kind: False)
+    monkeypatch.setattr(trial, "digest", lambda *_: "rigged")  # Other workers read the real one.
+    trial.speedup.cache_clear()
     measured = trial.speedup(kernel.suitable()[0])
-    (kept,) = building.folder().glob("trial-*.json")
+    kept = building.folder() / "trial-rigged.json"
+    assert json.loads(kept.read_text()) == {"speedup": measured}
     assert measured > 0 and "Timing" in capsys.readouterr().err
     for speedup in (0.8, 1.2):
         kept.write_text(json.dumps({"speedup": speedup}))
