@@ -15,11 +15,12 @@ from distill.decode.proposers import Proposer, require_length
 from distill.decode.proposers.adaptive import Adaptive, Untimed
 from distill.decode.proposers.controller import Controller
 from distill.decode.proposers.fixed import FixedLength
-from distill.decode.proposers.shapes import OneShape
+from distill.decode.proposers.shapes import OneShape, Shapes
 from distill.engine.drafts import TRANSLATED, kind_of
 from distill.engine.request import Request
-from distill.engine.widths import kept_shapes, setting_of
+from distill.engine.widths import kept_shapes, setting_of, widest_of
 from distill.llamacpp import Model, Slot
+from distill.llamacpp.contexts.context import Context
 from distill.llamacpp.contexts.draft import DraftSlot, open_draft
 from distill.llamacpp.vocabulary.token_bytes import TokenBytes
 from distill.methods import head_of
@@ -65,7 +66,7 @@ class Speculating(Drafting):
             partial(Costs, share, routing=routing),
             trees=bool(context.branches.ids) and not on_gpu,  # There each tree is another shape.
             even=context.model.is_recurrent,
-            shapes=partial(kept_shapes, setting_of(context.model, draft)) if on_gpu else None,
+            shapes=_shapes(context, draft) if on_gpu else None,
         )
         dense = ON_GPU if on_gpu else ON_KERNEL if context.workspace else ON_CPU
         usual = AssumedCosts(share, routing.priced(dense))
@@ -123,6 +124,10 @@ def open_model(
     if is_trimmed(draft.file, draft.gpu_layers):
         return open_trimmed(draft, size, threads, count, scratch)
     return open_draft(draft, size, threads, count, only_best=only_best)
+
+
+def _shapes(target: Context, draft: Draft | None) -> Callable[[int], Shapes]:
+    return partial(kept_shapes, setting_of(target.model, draft), widest_of(target))
 
 
 def _share(draft: Draft, target: Model) -> float:

@@ -5,10 +5,12 @@ from dataclasses import asdict
 
 from pydantic import TypeAdapter, ValidationError
 
+from distill.decode.cost import WIDTHS
 from distill.decode.proposers.shapes import Shapes
 from distill.decode.proposers.steady import Learnt, Steady
 from distill.llamacpp import Model
 from distill.llamacpp.bindings.library import llama_cpp_version
+from distill.llamacpp.contexts.context import Context
 from distill.llamacpp.devices.gpus import gpus
 from distill.methods.head import Draft
 from distill.util.errors import DistillError
@@ -24,8 +26,14 @@ def setting_of(target: Model, draft: Draft | None) -> str:
     return digest(shapes, asdict(target.offload), draft_layers, cards, llama_cpp_version())
 
 
-def kept_shapes(setting: str, sequences: int) -> Shapes:
-    path = cache_home() / "widths" / f"{setting}-{sequences}.json"
+def widest_of(target: Context) -> int:
+    """Past its snapshots, a recurrent model undoes a guess by another pass, with a new graph."""
+    return target.snapshots + 1 if target.snapshots else WIDTHS[-1]
+
+
+def kept_shapes(setting: str, widest: int, sequences: int) -> Shapes:
+    """Copies are seldom rejected, so `widest` does not hold for them."""
+    path = cache_home() / "widths" / f"{setting}-{widest}-{sequences}.json"
 
     def keep(usual: Learnt, copying: Learnt | None) -> None:
         both = {"usual": asdict(usual), "copying": copying and asdict(copying)}
@@ -35,10 +43,11 @@ def kept_shapes(setting: str, sequences: int) -> Shapes:
     stored = {}
     with suppress(OSError, DistillError):
         stored = read_json(path)
-    return Shapes(_steady(stored.get("usual")), _steady(stored.get("copying")), keep)
+    usual, copying = _learnt(stored.get("usual")), _learnt(stored.get("copying"))
+    return Shapes(Steady(usual, widest), Steady(copying) if copying else None, keep)
 
 
-def _steady(stored: object) -> Steady | None:
+def _learnt(stored: object) -> Learnt | None:
     with suppress(ValidationError):
-        return Steady(TypeAdapter(Learnt).validate_python(stored))
+        return TypeAdapter(Learnt).validate_python(stored)
     return None

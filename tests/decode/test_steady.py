@@ -135,9 +135,16 @@ def test_it_finds_the_width_at_which_a_card_changes_kernel(monkeypatch, jump, sh
     assert gpu.speed(drafting) > 0.93 * best
 
 
+@pytest.mark.parametrize("widest", [4, 8, 16])
+def test_a_good_draft_goes_up_to_the_widest_shape_and_no_further(monkeypatch, widest):
+    gpu = Gpu(monkeypatch, 5, mostly(0.99), 0.01, row=0.01)
+    gpu.speed(gpu.drafting(shapes=lambda _: Shapes(Steady(widest=widest))))
+    assert max(gpu.rows) == widest
+
+
 def test_a_later_start_spends_its_first_answer_on_no_trial(monkeypatch, tmp_path):
     monkeypatch.setenv("DISTILL_CACHE", str(tmp_path))
-    gpu, kept = Gpu(monkeypatch, 5, mostly(0.9), 0.05), partial(kept_shapes, "card")
+    gpu, kept = Gpu(monkeypatch, 5, mostly(0.9), 0.05), partial(kept_shapes, "card", 16)
     first = gpu.speed(gpu.drafting(shapes=kept), tokens=150)
     gpu.speed(gpu.drafting(shapes=kept))
     gpu.rows.clear()

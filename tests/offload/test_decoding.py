@@ -17,6 +17,7 @@ from distill.decode.sampling import Sampler
 from distill.engine.drafting import Drafting
 from distill.engine.engine import Engine
 from distill.engine.request import Request
+from distill.engine.widths import widest_of
 from distill.eval.race import answer
 from distill.llamacpp import Model, kernel, open_slot
 from distill.llamacpp.chain import Sampling
@@ -94,6 +95,17 @@ def test_the_targets_graph_is_reused_in_nine_steps_of_ten(pair, monkeypatch):
     assert reused(llama._lent) > 0.9 * steps
     assert drafted or pair[1] == "lookup"
     llama.close()
+
+
+def test_a_hybrids_widest_shape_is_the_last_that_keeps_its_graph(converted):
+    def share(width):
+        llama = opened(pair, -1, -1, draft_max=width - 1)
+        greedy(llama, PROMPTS[0], 100)
+        return reused(llama._lent) / llama.speculation.steps
+
+    pair = converted / "qwen35.gguf", converted / "dflash-hybrid.gguf"
+    widest = widest_of(opened(pair, -1, -1)._lent.context)
+    assert share(widest) > 0.9 > 0.5 > share(widest + 1)
 
 
 @pytest.mark.parametrize("pair", ["model", "trimmed", "eagle3", "qwen35-mtp"], indirect=True)

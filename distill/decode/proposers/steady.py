@@ -59,9 +59,10 @@ class Learnt:
 
 
 class Steady:
-    """A width of 1 is plain decoding."""
+    """A width of 1 is plain decoding. None over `widest` is tried."""
 
-    def __init__(self, start: Learnt | None = None) -> None:
+    def __init__(self, start: Learnt | None = None, widest: int = WIDTHS[-1]) -> None:
+        self._widest = widest
         start = start or Learnt(USUAL_WIDTH, [0.0] * len(WIDTHS), [_GOES_ON] * (len(WIDTHS) - 1))
         self._seconds = {w: Mean(s) for w, s in zip(WIDTHS, start.seconds, strict=True)}
         # All widths share the chance of one more token at each depth, so that one is not preferred
@@ -156,7 +157,9 @@ class Steady:
         Between two timed widths, halving the gap finds such a change soonest.
         """
         timed = self._timed
-        below = {w: max(t for t in timed if t < w) for w in WIDTHS if w not in timed}
+        below = {
+            w: max(t for t in timed if t < w) for w in WIDTHS[: self._widest] if w not in timed
+        }
         enough = _WORTH_A_TRIAL * self._rate
         if not (hopeful := [w for w, t in below.items() if self._tokens(w) / timed[t] > enough]):
             return None

@@ -30,7 +30,6 @@ class CheckpointedSlot(Slot):
         super().__init__(context, number)
         self.checkpoints: dict[int, np.ndarray] = {}  # by how many tokens each has read
         self._is_recurrent = self.model.is_recurrent
-        self._snapshots: int = llama_cpp.llama_n_rs_seq(context.handle)
         self._passing: int | None = None  # This one makes way for the next that is marked.
         self._parted = 0  # Prompts that part here once will do so again.
 
@@ -62,7 +61,7 @@ class CheckpointedSlot(Slot):
         return (yield from super().read(tokens[done:], outputs, own, kind))
 
     def tree(self, tokens: list[int], parents: list[int]) -> Feed:
-        if self._is_recurrent and len(tokens) > self._snapshots + 1:
+        if self._is_recurrent and len(tokens) > self.context.snapshots + 1:
             self.mark()
         return super().tree(tokens, parents)
 

@@ -83,6 +83,7 @@ class Context:
         self._batch = Batch(self.handle)
         slides = llama_cpp.llama_model_n_swa(llama_cpp.llama_get_model(self.handle))
         self.window: int = 0 if self.params.swa_full else slides  # all that some layers keep
+        self.snapshots: int = llama_cpp.llama_n_rs_seq(self.handle)  # of a recurrent state
         self.unsettled: list[weakref.ref[Slot]] = []  # These slots hold a tree.
 
     def run(
