@@ -31,7 +31,9 @@ def test_a_refit_that_removes_nothing_changes_nothing(
 
 
 @pytest.mark.parametrize("kind", ["granite-moe", "qwen3-moe", "gemma3"])
-def test_training_reaches_every_matrix_of_the_saved_student(kind, folder_of, tmp_path):
+def test_training_reaches_every_matrix_of_the_saved_student(kind, folder_of, tmp_path, monkeypatch):
+    # A random teacher's agreement rises only by chance, and without that the start is saved.
+    monkeypatch.setattr("distill.train.recipe.Recipe.kept", lambda _, curve, __: len(curve) - 1)
     options = {"size": "50%", "tokens": "3k", "until": "train"}
     distill.run(folder_of(kind), out=tmp_path, **options)
     before, after = Weights(tmp_path / "untrained"), Weights(tmp_path / "student")
