@@ -42,7 +42,7 @@ $(UPSTREAM): $(INSTALLED)
 	rm -r $@.partial
 
 test: $(INSTALLED) $(UPSTREAM)
-	LLAMA_CPP_SOURCE=$(UPSTREAM) $(BIN)/pytest --numprocesses 2 --dist loadfile
+	LLAMA_CPP_SOURCE=$(UPSTREAM) $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 $(LOOPBACK): tests/offload/loopback.c tests/offload/build | $(UPSTREAM)
 	tests/offload/build $(BIN)/python $(UPSTREAM) $(@D)
