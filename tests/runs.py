@@ -1,4 +1,4 @@
-"""Looking into a run, and breaking one off."""
+"""Looking into a run, steering one, and breaking one off."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 
 from distill.formats.rundir import run_text
 from distill.formats.states import StateFile
+from distill.train.recipe import Recipe
 from distill.train.trainer import Trainer
 
 
@@ -19,6 +20,11 @@ def kept_states(run, features):
 
 def metrics_of(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def keep_last_weights(monkeypatch):
+    """Agreement with a random teacher rises only by chance, and without that the start is kept."""
+    monkeypatch.setattr(Recipe, "kept", lambda _, curve, __: len(curve) - 1)
 
 
 def interrupt_training(monkeypatch, at):

@@ -43,6 +43,7 @@ from distill.formats.recording import Recording
 from distill.llamacpp import Model, kernel, open_slot
 from distill.models.weights import Weights
 from tests import tiny
+from tests.runs import keep_last_weights
 
 needs_the_kernel = pytest.mark.skipif(not kernel.suitable(), reason="the kernel is not used here")
 reads_proc = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -238,7 +239,7 @@ def test_each_start_of_a_deep_cut_is_another_draft(
 
 def test_a_rival_from_random_weights_trains_all_of_them(gguf_of, tmp_path, monkeypatch):
     # A random teacher repeats its last token, as an untrained student does, so that could be kept.
-    monkeypatch.setattr("distill.train.recipe.Recipe.kept", lambda _, curve, __: len(curve) - 1)
+    keep_last_weights(monkeypatch)
     teacher, run = str(gguf_of()), tmp_path / "run"
     distill.run(teacher, size="40%", tokens="1k", out=run, until="generate")
     random_start.write_random(tmp_path / "start", teacher, "40%")

@@ -10,6 +10,7 @@ from distill.export.student import write_student
 from distill.llamacpp import Model
 from distill.models.weights import Weights
 from tests import tiny
+from tests.runs import keep_last_weights
 
 KINDS = ["smollm3", "granite", "granite-moe", "qwen3-moe", "gemma3"]
 YARN = {"rope_type": "yarn", "factor": 8.0}
@@ -32,8 +33,7 @@ def test_a_refit_that_removes_nothing_changes_nothing(
 
 @pytest.mark.parametrize("kind", ["granite-moe", "qwen3-moe", "gemma3"])
 def test_training_reaches_every_matrix_of_the_saved_student(kind, folder_of, tmp_path, monkeypatch):
-    # A random teacher's agreement rises only by chance, and without that the start is saved.
-    monkeypatch.setattr("distill.train.recipe.Recipe.kept", lambda _, curve, __: len(curve) - 1)
+    keep_last_weights(monkeypatch)
     options = {"size": "50%", "tokens": "3k", "until": "train"}
     distill.run(folder_of(kind), out=tmp_path, **options)
     before, after = Weights(tmp_path / "untrained"), Weights(tmp_path / "student")

@@ -28,6 +28,7 @@ from distill.llamacpp import Model
 from distill.templates.template import Template
 from distill.util.privacy import is_private
 from tests import tiny
+from tests.runs import keep_last_weights
 
 ASKED = [f"Order {n}: where is parcel {n * 7} of shelf {n % 5} now?\nBe brief." for n in range(30)]
 QUICK = {"tokens": "2k", "quant": "F16", "context": 96}
@@ -95,7 +96,7 @@ def test_the_start_is_kept_if_training_harms_it(
     gguf_of, folder_of, tmp_path, monkeypatch, few_prompts
 ):
     """The trainer is made to keep its last weights, which are ruined."""
-    monkeypatch.setattr("distill.train.recipe.Recipe.kept", lambda self, curve, _: len(curve) - 1)
+    keep_last_weights(monkeypatch)
     monkeypatch.setattr("distill.train.divergence._MARGIN", 1e9)
     monkeypatch.setattr("distill.decode.timing.Timings.speedup", lambda *_: 1.2)  # lookup's floor
     student = shutil.copytree(folder_of(), tmp_path / "shallow")
